@@ -1,0 +1,43 @@
+"""What hcq knows about compiled code, whichever vendor it is for. The ELF loaders subclass these."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Where a kernel reads one explicit argument, in bytes from the first."""
+
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCode:
+    """One kernel of a module, and what it asks of a launch."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    max_threads: int  # in a block, after launch bounds and register use
+    static_shared: int  # bytes that the kernel declares, without any that the chip reserves
+    scratch: int  # bytes of private memory for each thread
+
+
+class Module(ABC):
+    """A parsed cubin or AMD code object."""
+
+    arch: str
+    nbytes: int  # of `image`, including what instruction prefetch may run into
+    has_state: bool  # its kernels share writable globals, so their launches must not overlap
+
+    @abstractmethod
+    def runs_on(self, arch: str) -> bool:
+        """Whether a GPU of that architecture can execute this code."""
+
+    @abstractmethod
+    def kernel(self, name: str) -> KernelCode:
+        """Find a kernel by symbol or source name. Refuses one that is absent or needs what hcq lacks."""
+
+    @abstractmethod
+    def image(self, address: int) -> bytes:
+        """Code and data, relocated for upload to `address`, which is aligned to 4 KiB."""

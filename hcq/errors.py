@@ -1,0 +1,29 @@
+"""The errors that hcq raises. Each says what happened, where, and what to do."""
+
+
+class Error(Exception):
+    """The base of every hcq error."""
+
+
+class UsageError(Error, ValueError):
+    """A wrong call, binary or kernel name. Nothing was submitted or changed."""
+
+
+class CompileError(Error):
+    """Kernel source did not compile, or its compiler is not installed."""
+
+
+class DriverError(Error):
+    """No usable GPU, an unsupported driver or chip, or a failed call into the kernel driver."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """An allocation did not fit. The device stays usable."""
+
+
+class WaitTimeoutError(Error, TimeoutError):
+    """A wait saw no progress in time. Waiting again is allowed."""
+
+
+class DeviceFaultError(Error):
+    """A GPU faulted. Every later use of its `Devices` raises this again, until `close()`."""
