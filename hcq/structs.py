@@ -242,3 +242,8 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"<layout {self.name}>"
+
+
+def by_number(table: Mapping[str, object]) -> dict[int, Layout]:
+    """The layouts among a table's names, for a decoder to look up."""
+    return {entry.number: entry for entry in table.values() if isinstance(entry, Layout)}
