@@ -1,0 +1,212 @@
+"""Numbers whose value is known only when a recording is patched or a graph is called.
+
+An `Expr` is a pure tree over slots and constants, with Python's arithmetic. The functions here take plain numbers
+as well and then compute at once, so that one encoder or one check serves constants and slots alike.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from hcq.errors import UsageError
+
+Operand: TypeAlias = "int | Expr"
+Number: TypeAlias = "int | float | Expr"
+
+_INT128 = range(-(1 << 127), 1 << 127)
+
+
+def _binary(name: str, *, reflected: bool = False) -> Callable[["Expr", Any], "Expr"]:
+    def method(self: "Expr", other: Any) -> "Expr":
+        if isinstance(other, np.integer | np.floating | np.bool_):
+            other = other.item()
+        if not isinstance(other, int | float | Expr):
+            raise UsageError(f"a captured number cannot be combined with a {type(other).__name__}; {_ADVICE}")
+        return _combine(name, other, self) if reflected else _combine(name, self, other)
+
+    return method
+
+
+_ADVICE = 'to use its value, name the argument in @hcq.jit(static=("...",)), which captures again for each value'
+
+
+def _unknown(self: "Expr", *_: object, **__: object) -> NoReturn:
+    raise UsageError(f"the value of {self!r} is not known during a capture; {_ADVICE}")
+
+
+class Expr:
+    """`op` names an operation of the native evaluator; `what` words its failure."""
+
+    __slots__ = ("is_float", "op", "operands", "what")
+    __array_ufunc__ = None  # makes numpy scalars defer to the reflected operators
+
+    def __init__(self, op: str, *operands: Number, is_float: bool = False, what: str = "") -> None:
+        self.op = op
+        self.operands = operands
+        self.is_float = is_float
+        self.what = what
+
+    def __repr__(self) -> str:
+        names, pending, seen = {}, [self], set()
+        while pending:
+            node = pending.pop()
+            if isinstance(node, Slot):
+                names[node.what] = None
+            elif id(node) not in seen:
+                seen.add(id(node))
+                pending += [operand for operand in node.operands if isinstance(operand, Expr)]
+        return f"<a number computed from {', '.join(names)}>"
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("truediv"), _binary("truediv", reflected=True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", reflected=True)
+    __mod__, __rmod__ = _binary("mod"), _binary("mod", reflected=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
+    __lshift__, __rlshift__ = _binary("lshift"), _binary("lshift", reflected=True)
+    __rshift__, __rrshift__ = _binary("rshift"), _binary("rshift", reflected=True)
+    __and__ = __rand__ = _binary("and")
+    __or__ = __ror__ = _binary("or")
+    __xor__ = __rxor__ = _binary("xor")
+
+    def __neg__(self) -> "Expr":
+        return self * -1
+
+    def __pos__(self) -> "Expr":
+        return self
+
+    def __abs__(self) -> "Expr":
+        return Expr("float_abs", self, is_float=True) if self.is_float else Expr("max", self, -self)
+
+    def __divmod__(self, other: Number) -> tuple["Expr", "Expr"]:
+        return self // other, self % other
+
+    __bool__ = __index__ = __int__ = __float__ = __round__ = __trunc__ = __floor__ = __ceil__ = __array__ = _unknown
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _unknown
+
+
+class Slot(Expr):
+    """A number that is given from outside. `numpy_type` is that of a captured argument's example, if it had one."""
+
+    __slots__ = ("needs_numpy_type", "numpy_type")
+
+    def __init__(self, name: str, *, is_float: bool = False, numpy_type: type[np.generic] | None = None) -> None:
+        super().__init__("input", is_float=is_float, what=name)
+        self.numpy_type = numpy_type
+        self.needs_numpy_type = False
+
+    def __repr__(self) -> str:
+        return f"<{self.what}>"
+
+
+def is_float(value: Number) -> bool:
+    return value.is_float if isinstance(value, Expr) else isinstance(value, float)
+
+
+def to_float(value: Number) -> "float | Expr":
+    if isinstance(value, Expr):
+        return value if value.is_float else Expr("to_float", value, is_float=True)
+    return float(value)
+
+
+def _combine(name: str, left: Number, right: Number) -> Expr:
+    if is_float(left) or is_float(right):
+        if name in ("lshift", "rshift", "and", "or", "xor"):
+            raise UsageError("bit operations need integers, and this captured number is a float")
+        return Expr(f"float_{name}", to_float(left), to_float(right), is_float=True)
+    if any(isinstance(operand, int) and not _INT128.start <= operand < _INT128.stop for operand in (left, right)):
+        raise UsageError("arithmetic on captured integers has 128 bits, and a constant in it needs more")
+    if name == "sub" and isinstance(right, int):
+        name, right = "add", -right
+    if name == "add":
+        if isinstance(left, int):
+            left, right = right, left
+        if isinstance(left, Expr) and isinstance(right, int):
+            base, addend = split_addend(left)
+            return Expr("add", base, addend + right) if addend + right else base
+    return Expr(name, left, right, is_float=name == "truediv")
+
+
+def split_addend(value: Expr) -> tuple[Expr, int]:
+    """Take a constant term off, which a site can add by itself."""
+    if value.op == "add":
+        base, addend = value.operands
+        if isinstance(base, Expr) and isinstance(addend, int):
+            return base, addend
+    return value, 0
+
+
+def _integer_function(op: str, compute: Callable[[int, int], int]) -> Callable[[Operand, Operand], Operand]:
+    def function(left: Operand, right: Operand) -> Operand:
+        if isinstance(left, int) and isinstance(right, int):
+            return int(compute(left, right))
+        return Expr(op, left, right)
+
+    return function
+
+
+minimum = _integer_function("min", min)
+maximum = _integer_function("max", max)
+less = _integer_function("less", operator.lt)
+
+
+def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:
+    """`chosen if condition else otherwise`"""
+    if isinstance(condition, int):
+        return chosen if condition else otherwise
+    return Expr("where", condition, chosen, otherwise)
+
+
+def same(left: Number, right: Number) -> bool:
+    """Whether two operands are equal whatever the slots hold. False where that is not evident."""
+    if not isinstance(left, Expr) or not isinstance(right, Expr):
+        return type(left) is type(right) and left == right
+    if left is right:
+        return True
+    return left.op == right.op != "input" and all(map(same, left.operands, right.operands))
+
+
+def bounded(value: Operand, low: Operand, high: Operand, what: str) -> Operand:
+    """Return `value`, refusing it outside `low` to `high`: now if all are known, else whenever they are given."""
+    if isinstance(value, int) and isinstance(low, int) and isinstance(high, int):
+        if not low <= value <= high:
+            raise UsageError(describe_failure("bounded", what, value, low, high))
+        return value
+    return Expr("bounded", value, low, high, what=what)
+
+
+def require(condition: Operand, message: str) -> Operand:
+    """Refuse with `message` if `condition` is zero: now if it is known, else whenever it is given."""
+    if isinstance(condition, Expr):
+        return Expr("require", condition, what=message)
+    if not condition:
+        raise UsageError(message)
+    return condition
+
+
+def to_integer(value: Number, what: str) -> Operand:
+    """Refuse a fraction."""
+    if isinstance(value, Expr):
+        return Expr("to_integer", value, what=what) if value.is_float else value
+    if isinstance(value, float) and not value.is_integer():
+        raise UsageError(describe_failure("to_integer", what))
+    return int(value)
+
+
+def describe_failure(op: str, what: str, value: int = 0, low: int = 0, high: int = 0) -> str:
+    match op:
+        case "bounded" if low == high:
+            return f"{what} is {value:,}, but must be {low:,}"
+        case "bounded":
+            return f"{what} is {value:,}, but must be from {low:,} to {high:,}"
+        case "require":
+            return what
+        case "to_integer":
+            return f"{what} must be a whole number"
+        case "floordiv" | "mod" | "truediv" | "float_floordiv" | "float_mod" | "float_truediv":
+            return "with these arguments the captured function divides by zero"
+        case _:
+            return f"with these arguments a captured {op!r} has no result of its type (integers have 128 bits)"
