@@ -1,0 +1,149 @@
+"""One launch of a kernel, which can be run a little at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hcq.mock.shader.faults import ShaderFaultError
+from hcq.mock.shader.native import allocated, ffi, library
+from hcq.mock.shader.pages import PageTable
+from hcq.mock.shader.program import ProgramCache, Target
+
+Region = tuple[int, int]  # address, size
+
+DEFAULT_BUDGET = 2_000_000
+MAX_BARRIERS = 16
+KEPT_STATES = 16
+FAULT_KINDS = {
+    library.UNMAPPED: "unmapped",
+    library.PROTECTED: "protected",
+    library.MISALIGNED: "misaligned",
+    library.OUT_OF_RANGE: "out of range",
+    library.TRAP: "trap",
+    library.DEADLOCK: "deadlock",
+}
+ACCESSES = {library.READ: "read", library.WRITE: "write", library.ATOMIC: "atomic", library.ATOMIC_READ: "read"}
+SPACES = {library.GLOBAL: "global", library.SHARED: "shared", library.LOCAL: "local"}
+LAUNCH_POINTER = ffi.typeof("Launch *")
+
+_programs = ProgramCache()
+_idle_states: list[Any] = []
+
+
+class Footprint(NamedTuple):
+    """Bytes of global memory, each kind as sorted, merged rows of (start, end). Constant banks count as reads.
+
+    `atomics` were updated or stored atomically; `atomic_reads` were only loaded so.
+    """
+
+    reads: NDArray[np.int64]
+    writes: NDArray[np.int64]
+    atomics: NDArray[np.int64]
+    atomic_reads: NDArray[np.int64]
+
+
+class Dispatch:
+    """A grid of blocks on its way through a kernel.
+
+    Each thread has `local_bytes` from local address `local_origin`. The hardware would keep them in `local_backing`,
+    which must be mapped if they are used. Generic addresses inside the two windows mean shared and local memory.
+    `values` are what the micro-op `launch_value` reads.
+    """
+
+    def __init__(
+        self,
+        pages: PageTable,
+        target: Target,
+        *,
+        entry: int,
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared_bytes: int = 0,
+        local_bytes: int = 0,
+        local_origin: int = 0,
+        barrier_count: int = 1,
+        shared_window: Region = (0, 0),
+        local_window: Region = (0, 0),
+        local_backing: Region = (0, 0),
+        constant_banks: Sequence[Region] = (),
+        values: Sequence[int] = (),
+    ) -> None:
+        self._state = None
+        if not 0 < prod(block) <= library.MAX_THREADS or barrier_count > MAX_BARRIERS:
+            raise ValueError(f"no GPU runs blocks of {tuple(block)} threads with {barrier_count} barriers")
+        sizes = (shared_bytes, local_bytes, local_origin, barrier_count)
+        regions = (shared_window, local_window, local_backing, constant_banks)
+        launch = ffi.new(LAUNCH_POINTER, (entry, grid, block, *sizes, *regions, values))
+        self._pages, self._entry = pages, entry
+        self._program = _programs.borrow(target, pages, entry)
+        self._started = self._finished = False
+        self._failure: Exception | None = None
+        try:
+            self._state = _idle_states.pop()
+        except IndexError:
+            self._state = ffi.gc(allocated(library.hcq_dispatch_new()), library.hcq_dispatch_free)
+        library.hcq_dispatch_start(self._state, pages.handle, self._program.handle, launch)
+
+    def __del__(self, idle_states: list[Any] = _idle_states, kept: int = KEPT_STATES) -> None:
+        if self._state is not None and len(idle_states) < kept:
+            idle_states.append(self._state)
+
+    def run(self, budget: int = DEFAULT_BUDGET) -> bool:
+        """Run about `budget` micro-ops (the default takes some 10 ms), and return whether the grid has finished.
+
+        Raises `ShaderFaultError` or `UnknownInstructionError`, and the same again if called after that.
+        """
+        if self._failure:
+            raise self._failure
+        if self._finished:
+            return True
+        if self._started and not self._program.matches(self._pages, self._entry):
+            self._failure = self._fetch_fault(self._entry, "freed or overwritten while it runs")
+            raise self._failure
+        self._started = True
+        while (status := library.hcq_dispatch_run(self._state, budget)) == library.NEEDS_CODE:
+            if not self._translate_more():
+                break
+        if status == library.FINISHED:
+            self._finished = True
+            _programs.give_back(self._program)
+        elif status != library.RUNNING:
+            self._failure = self._describe(status)
+            raise self._failure
+        return self._finished
+
+    def take_footprint(self) -> Footprint:
+        """What has been accessed since the last call."""
+        words = allocated(library.hcq_dispatch_footprint(self._state))
+        reads, writes, atomics, end = (index // 2 for index in ffi.unpack(words, 4))
+        ranges = np.ndarray((end, 2), np.int64, ffi.buffer(words, 16 * end)[:])
+        return Footprint(ranges[2:reads], ranges[reads:writes], ranges[writes:atomics], ranges[atomics:])
+
+    def _translate_more(self) -> bool:
+        offset = int(ffi.cast("int64_t", library.hcq_dispatch_stop(self._state).address))
+        # An interrupted translation leaves the program half made. If so, it is never run or lent again.
+        self._failure = self._fetch_fault(self._entry + offset, "only partly translated, after an interrupt")
+        reached = self._program.reach(self._pages, self._entry, offset)
+        self._failure = None
+        return reached
+
+    def _fetch_fault(self, address: int, kind: str) -> ShaderFaultError:
+        stop = library.hcq_dispatch_stop(self._state)
+        return ShaderFaultError(kind, "execute", "global", address, stop.offset, tuple(stop.block), stop.thread)
+
+    def _describe(self, status: int) -> Exception:
+        allocated(status != library.OUT_OF_MEMORY)
+        stop = library.hcq_dispatch_stop(self._state)
+        if status == library.REFUSED:
+            return self._program.refusal(stop.address)
+        if status == library.NEEDS_CODE:
+            address = (self._entry + stop.address) % 2**64
+            return self._fetch_fault(address, "protected" if self._pages.find(address) else "unmapped")
+        space = SPACES.get(stop.space, f"constant bank {stop.bank}")
+        where = (stop.offset, tuple(stop.block), stop.thread)
+        return ShaderFaultError(FAULT_KINDS[status], ACCESSES[stop.access], space, stop.address, *where)

@@ -1,0 +1,121 @@
+/* Micro-ops on integers, conditions and lanes. */
+#include "interpreter.h"
+
+OP1(move, u32, u32, a)
+OP3(select, u32, u32, u32, u32, a & LANE_BIT[lane] ? b : c)
+
+OP2(add, u32, u32, u32, a + b)
+OP2(subtract, u32, u32, u32, a - b)
+OP2(multiply, u32, u32, u32, a * b)
+OP3(add3, u32, u32, u32, u32, a + b + c)
+OP3(multiply_add, u32, u32, u32, u32, a * b + c)
+OP2(u32_multiply_high, u32, u32, u32, (u64)a * b >> 32)
+OP2(i32_multiply_high, i32, i32, i32, (i64)a * b >> 32)
+OP3(u32_multiply_add_wide, u64, u32, u32, u64, (u64)a * b + c)
+OP3(i32_multiply_add_wide, u64, i32, i32, u64, (u64)((i64)a * b) + c)
+OP2(u32_min, u32, u32, u32, a < b ? a : b)
+OP2(u32_max, u32, u32, u32, a > b ? a : b)
+OP2(i32_min, i32, i32, i32, a < b ? a : b)
+OP2(i32_max, i32, i32, i32, a > b ? a : b)
+OP1(i32_abs, u32, u32, a >> 31 ? -a : a)
+OP2(u64_add, u64, u64, u64, a + b)
+OP2(u64_subtract, u64, u64, u64, a - b)
+OP2(u64_multiply, u64, u64, u64, a * b)
+
+/* The carry comes in as a condition. The result is the pair (sum, condition for the carry out). */
+INLINE u64 with_carry(u32 sum, u32 carries) { return (u64)TRUTH(carries >> 31) << 32 | sum; }
+INLINE u64 add_carry(u32 a, u32 b, u32 sum) { return with_carry(sum, (a & b) | ((a | b) & ~sum)); }
+INLINE u64 subtract_borrow(u32 a, u32 b, u32 rest) { return with_carry(rest, (~a & b) | ((~a | b) & rest)); }
+OP3(add_carry, u64, u32, u32, u32, add_carry(a, b, a + b + ((c & LANE_BIT[lane]) != 0)))
+OP3(subtract_borrow, u64, u32, u32, u32, subtract_borrow(a, b, a - b - ((c & LANE_BIT[lane]) != 0)))
+
+OP2(u32_compare, u32, u32, u32, RELATED(a, b))
+OP2(i32_compare, u32, i32, i32, RELATED(a, b))
+OP2(u64_compare, u32, u64, u64, RELATED(a, b))
+OP2(i64_compare, u32, i64, i64, RELATED(a, b))
+
+OP1(bit_not, u32, u32, ~a)
+OP2(bit_and, u32, u32, u32, a & b)
+OP2(bit_or, u32, u32, u32, a | b)
+OP2(bit_xor, u32, u32, u32, a ^ b)
+OP2(bit_and_not, u32, u32, u32, a & ~b)
+OP3(bit_select, u32, u32, u32, u32, (a & b) | (~a & c))
+
+/* Any function of three bits: the immediate is its value for a = 0xF0, b = 0xCC and c = 0xAA. */
+INLINE u32 choose(u32 bits, u32 ones, u32 zeros) { return (bits & ones) | (~bits & zeros); }
+INLINE u32 lookup2(u32 table, u32 b, u32 c) {
+    return choose(b, choose(c, -(table >> 3 & 1), -(table >> 2 & 1)), choose(c, -(table >> 1 & 1), -(table & 1)));
+}
+OP3(bit_lookup, u32, u32, u32, u32, choose(a, lookup2(op->immediate >> 4, b, c), lookup2(op->immediate, b, c)))
+
+/* Shift counts wrap at the width. */
+OP2(shift_left, u32, u32, u32, a << (b & 31))
+OP2(u32_shift_right, u32, u32, u32, a >> (b & 31))
+OP2(i32_shift_right, i32, i32, u32, a >> (b & 31))
+OP2(u64_shift_left, u64, u64, u32, a << (b & 63))
+OP2(u64_shift_right, u64, u64, u32, a >> (b & 63))
+OP2(i64_shift_right, i64, i64, u32, a >> (b & 63))
+
+/* (value, first bit, width), both of which wrap at 32. */
+INLINE i32 sign_extend(u32 value, u32 width) { return width ? (i32)(value << (-width & 31)) >> (-width & 31) : 0; }
+OP3(u32_extract, u32, u32, u32, u32, a >> (b & 31) & ~(~0u << (c & 31)))
+OP3(i32_extract, i32, i32, u32, u32, sign_extend(a >> (b & 31), c & 31))
+OP2(pack_halves, u32, u32, u32, (a & 0xFFFF) | b << 16)
+
+INLINE u32 reverse_bits(u32 bits) {
+    bits = (bits & 0x55555555) << 1 | (bits >> 1 & 0x55555555);
+    bits = (bits & 0x33333333) << 2 | (bits >> 2 & 0x33333333);
+    return __builtin_bswap32((bits & 0x0F0F0F0F) << 4 | (bits >> 4 & 0x0F0F0F0F));
+}
+OP1(reverse_bits, u32, u32, reverse_bits(a))
+OP1(count_ones, u32, u32, __builtin_popcount(a))
+OP1(leading_zeros, i32, u32, a ? __builtin_clz(a) : -1)
+OP1(trailing_zeros, i32, u32, a ? __builtin_ctz(a) : -1)
+
+OP0(lane_index, u32, lane)
+OP(shuffle, "1", "11") { /* (value, the lane to take it from) */
+    const u32 *value = operand(wave, op, 0), *source = operand(wave, op, 1);
+    Row result;
+    ALL_LANES result[lane] = value[source[lane] % LANES];
+    write_result(wave, op, 0, result);
+}
+
+OP(ballot, "1", "11") { /* the mask of the lanes in which both conditions hold */
+    const u32 *first = operand(wave, op, 0), *second = operand(wave, op, 1);
+    u32 mask = 0;
+    ALL_LANES mask |= first[lane] & second[lane] & LANE_BIT[lane];
+    Row result;
+    ALL_LANES result[lane] = mask;
+    write_result(wave, op, 0, result);
+}
+
+/* The immediate picks the axis or the value. */
+OP0(thread_index, u32, wave->dispatch->thread_indices[wave->index * LANES + lane] >> 10 * (u32)op->immediate & 1023)
+OP0(packed_thread_index, u32, (wave->dispatch->thread_indices + wave->index * LANES)[lane])
+OP0(block_index, u32, wave->block->index[op->immediate])
+OP0(block_size, u32, wave->dispatch->launch.block[op->immediate])
+OP0(grid_size, u32, wave->dispatch->launch.grid[op->immediate])
+OP0(launch_value, u32, wave->dispatch->launch.values[op->immediate])
+OP0(wave_index, u32, wave->index)
+OP0(code_address, u64, wave->dispatch->launch.entry + op->immediate)
+OP0(shared_window, u64, wave->dispatch->launch.shared_window.start)
+OP0(local_window, u64, wave->dispatch->launch.local_window.start)
+OP0(clock, u64, wave->dispatch->clock += lane == 0)
+
+/* Registers picked at run time: (first row, uniform index), with the number of rows that follow as the immediate. */
+static u32 indexed_row(Wave *wave, const Op *op) {
+    u32 index = operand(wave, op, 1)[0];
+    if (index >= op->immediate) stop_wave(wave, TRAP, index, 0);
+    return op->operands[0] + index;
+}
+
+OP(read_indexed, "1", "11") {
+    Row value;
+    memcpy(value, row(wave, indexed_row(wave, op)), sizeof value);
+    write_result(wave, op, 0, value);
+}
+
+OP(write_indexed, "", "111") {
+    u32 *target = row(wave, indexed_row(wave, op));
+    LANES_IN(true_lanes(row(wave, op->guard))) target[lane] = operand(wave, op, 2)[lane];
+}

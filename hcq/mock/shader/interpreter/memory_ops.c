@@ -1,0 +1,294 @@
+/* Loads, stores and atomics. The address is the first operand plus the immediate; its high row is the bank of a
+   constant, and is ignored for shared and local memory. */
+#include "interpreter.h"
+
+enum { MAX_ACCESS_BYTES = 16 };
+
+/* Lanes whose addresses repeat or follow one another are translated, checked and recorded together. */
+typedef struct {
+    Wave *wave;
+    const Op *op;
+    Access access;
+    u32 lane;
+} Request;
+
+static _Noreturn void fault(const Request *request, Status status, Space space, u64 address) {
+    Stop *stop = &request->wave->dispatch->stop;
+    stop->access = request->access;
+    stop->space = space;
+    stop->bank = address >> 32;
+    stop_wave(request->wave, status, space == GLOBAL ? address : (u32)address, request->lane);
+}
+
+static const Mapping *remember_mapping(const Request *request, u64 address) {
+    Dispatch *dispatch = request->wave->dispatch;
+    const Mapping *mapping = hcq_pages_find(dispatch->pages, address);
+    if (!mapping) fault(request, UNMAPPED, GLOBAL, address);
+    Mapping *slot = &dispatch->recent[dispatch->recent_turn++ % 4];
+    *slot = *mapping;
+    return slot;
+}
+
+INLINE const Mapping *permitted_mapping(const Request *request, u64 address) {
+    const Mapping *mapping = request->wave->dispatch->recent, *end = mapping + 4;
+    while (mapping < end && address - mapping->start >= mapping->end - mapping->start) mapping++;
+    if (mapping == end) mapping = remember_mapping(request, address);
+    u32 needed = request->access == WRITE || request->access == ATOMIC ? WRITABLE : READABLE;
+    if (!(mapping->permissions & needed)) fault(request, PROTECTED, GLOBAL, address);
+    return mapping;
+}
+
+/* NULL if the bytes are void or lie in more than one mapping. */
+INLINE uint8_t *locate_global(const Request *request, u64 address, u64 size) {
+    const Mapping *mapping = permitted_mapping(request, address);
+    if (size > mapping->end - address || mapping->permissions & VOID) return NULL;
+    if (!footprint_mark(&request->wave->dispatch->footprint, request->access, address, address + size))
+        stop_wave(request->wave, OUT_OF_MEMORY, 0, 0);
+    return (uint8_t *)(uintptr_t)(mapping->host + (address - mapping->start));
+}
+
+/* Local data stays in the interpreter, but the memory that the hardware would keep it in has to be there. */
+static void check_backing(const Request *request) {
+    Dispatch *dispatch = request->wave->dispatch;
+    Region backing = dispatch->launch.local_backing;
+    Request writing = *request;
+    writing.access = WRITE;
+    for (u64 address = backing.start; address - backing.start < backing.size;)
+        address = permitted_mapping(&writing, address)->end;
+    dispatch->backing_checked = true;
+}
+
+static uint8_t *locate_local(const Request *request, u32 address, u64 size) {
+    Wave *wave = request->wave;
+    const Launch *launch = &wave->dispatch->launch;
+    u32 offset = address - launch->local_origin;
+    if (offset + size > launch->local_bytes) fault(request, OUT_OF_RANGE, LOCAL, address);
+    if (!wave->dispatch->backing_checked) check_backing(request);
+    if (!wave->local_in_use) {
+        size_t bytes = (size_t)launch->local_bytes * LANES;
+        if (bytes > wave->local_capacity) {
+            free(wave->local);
+            wave->local = malloc(bytes);
+            wave->local_capacity = wave->local ? bytes : 0;
+            if (!wave->local) stop_wave(wave, OUT_OF_MEMORY, 0, 0);
+        }
+        memset(wave->local, FRESH_BYTE, bytes);
+        wave->local_in_use = true;
+    }
+    return wave->local + (size_t)request->lane * launch->local_bytes + offset;
+}
+
+/* The host address of `size` bytes, or NULL if they must be taken in smaller pieces. */
+INLINE uint8_t *locate(const Request *request, u64 address, u64 size, bool one_lane) {
+    const Launch *launch = &request->wave->dispatch->launch;
+    Space space = request->op->space;
+    if (request->op->flags & ALIGNED && address & (request->op->size - 1) && size >= request->op->size)
+        fault(request, MISALIGNED, space == GENERIC ? GLOBAL : space, address);
+    if (space == GENERIC) {
+        space = GLOBAL;
+        if (address - launch->shared_window.start < launch->shared_window.size) {
+            space = SHARED;
+            address -= launch->shared_window.start;
+        } else if (address - launch->local_window.start < launch->local_window.size) {
+            space = LOCAL;
+            address -= launch->local_window.start;
+        }
+    }
+    if (space == GLOBAL) return locate_global(request, address, size);
+    if (space == LOCAL) return one_lane ? locate_local(request, address, size) : NULL;
+    u32 offset = address, bank = address >> 32;
+    if (space == SHARED && offset + size <= launch->shared_bytes) return request->wave->block->shared + offset;
+    if (space == CONSTANT && bank < sizeof launch->constant_banks / sizeof(Region) &&
+        offset + size <= launch->constant_banks[bank].size)
+        return locate_global(request, launch->constant_banks[bank].start + offset, size);
+    if (one_lane) fault(request, OUT_OF_RANGE, space, address);
+    return NULL;
+}
+
+static void transfer_lane(const Request *request, u64 address, uint8_t *data) {
+    u32 size = request->op->size;
+    bool writing = request->access == WRITE || request->access == ATOMIC;
+    uint8_t *host = locate(request, address, size, true);
+    if (host) {
+        memcpy(writing ? host : data, writing ? data : host, size);
+        return;
+    }
+    for (u32 byte = 0; byte < size; byte++) {
+        host = locate(request, address + byte, 1, true);
+        if (!writing) data[byte] = host ? *host : 0;
+        else if (host) *host = data[byte];
+    }
+}
+
+/* Entry 0 is spare, so that every lane has one before it. */
+typedef struct {
+    u32 low[LANES + 1], high[LANES + 1];
+} Addresses;
+
+INLINE u64 address_of(const Addresses *addresses, u32 lane) {
+    return GET_u64(addresses->low[lane + 1], addresses->high[lane + 1]);
+}
+
+INLINE void compute_addresses(const Wave *wave, const Op *op, Addresses *addresses) {
+    const u32 *low = row(wave, op->operands[0]), *high = row(wave, op->operands[1]);
+    u32 wide = TRUTH(op->space == GLOBAL || op->space == GENERIC);
+    u32 add_low = op->immediate, add_high = op->immediate >> 32;
+    addresses->low[0] = addresses->high[0] = 0;
+    ALL_LANES {
+        u32 sum = low[lane] + add_low;
+        addresses->low[lane + 1] = sum;
+        addresses->high[lane + 1] = high[lane] + ((add_high + (sum < add_low)) & wide);
+    }
+}
+
+/* The lanes that carry on from the lane before: at the same address, or right after it. */
+INLINE void find_runs(const Addresses *addresses, u32 size, u32 lanes, u32 *repeating, u32 *following) {
+    u32 same = 0, next = 0;
+    ALL_LANES {
+        u32 step = addresses->low[lane + 1] - addresses->low[lane];
+        u32 near = TRUTH(addresses->high[lane + 1] == addresses->high[lane]) & TRUTH(step <= addresses->low[lane + 1]);
+        same |= TRUTH(step == 0) & near & LANE_BIT[lane];
+        next |= TRUTH(step == size) & near & LANE_BIT[lane];
+    }
+    *repeating = same & lanes & lanes << 1;
+    *following = next & lanes & lanes << 1;
+}
+
+INLINE void copy_lane(Row *words, u32 lane, uint8_t *host, u32 size, bool writing) {
+    for (u32 word = 0; word * 4 < size; word++) {
+        if (writing) memcpy(host + 4 * word, &words[word][lane], size < 4 ? size : 4);
+        else memcpy(&words[word][lane], host + 4 * word, size < 4 ? size : 4);
+    }
+}
+
+INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writing) {
+    Access access = op->flags & COHERENT ? (writing ? ATOMIC : ATOMIC_READ) : (writing ? WRITE : READ);
+    u32 lanes = true_lanes(row(wave, op->guard)), repeating, following;
+    Addresses addresses;
+    compute_addresses(wave, op, &addresses);
+    find_runs(&addresses, size, lanes, &repeating, &following);
+    LANES_IN(lanes & ~repeating & ~following) {
+        u32 first = lane, count = 1 + __builtin_ctzll(~((u64)(repeating | following) >> first >> 1));
+        u32 run = (u32)(((1ull << count) - 1) << first);
+        u64 start = address_of(&addresses, first);
+        Request request = {wave, op, access, first};
+        uint8_t *host = locate(&request, start, addresses.low[first + count] - (u32)start + size, count == 1);
+        if (host && following == ~1u) {
+            ALL_LANES copy_lane(words, lane, host + (size_t)lane * size, size, writing);
+        } else if (host && !writing && !(following & run) && count > 4 && size >= 4) {
+            for (u32 word = 0; word * 4 < size; word++) {
+                u32 value;
+                memcpy(&value, host + 4 * word, 4);
+                ALL_LANES words[word][lane] = run & LANE_BIT[lane] ? value : words[word][lane];
+            }
+        } else if (host && size == 4 && !(repeating & run) && count == LANES / 2) {
+            memcpy(writing ? (void *)host : &words[0][first], writing ? (void *)&words[0][first] : host, 2 * LANES);
+        } else if (host) {
+            for (u32 member = first; member < first + count; member++)
+                copy_lane(words, member, host + (addresses.low[member + 1] - (u32)start), size, writing);
+        } else {
+            for (request.lane = first; request.lane < first + count; request.lane++) {
+                uint8_t data[MAX_ACCESS_BYTES];
+                if (writing) copy_lane(words, request.lane, data, size, true);
+                transfer_lane(&request, address_of(&addresses, request.lane), data);
+                if (!writing) copy_lane(words, request.lane, data, size, false);
+            }
+        }
+    }
+}
+
+INLINE void load(Wave *wave, const Op *op, u32 size) {
+    Row words[4];
+    for (u32 word = 0; word * 4 < size; word++) ALL_LANES words[word][lane] = 0;
+    transfer(wave, op, words, size, false);
+    if (size < 4 && op->flags & SIGNED)
+        ALL_LANES words[0][lane] = size == 1 ? (int8_t)words[0][lane] : (int16_t)words[0][lane];
+    for (u32 word = 0; word * 4 < size; word++) write_result(wave, op, word, words[word]);
+}
+
+INLINE void store(Wave *wave, const Op *op, u32 size) {
+    Row words[4];
+    for (u32 word = 0; word * 4 < size; word++) ALL_LANES words[word][lane] = row(wave, op->operands[2 + word])[lane];
+    transfer(wave, op, words, size, true);
+}
+
+#define TRANSFERS(size, rows)                               \
+    OP(load_##size, rows, "2") { load(wave, op, size); }    \
+    OP(store_##size, "", "2" rows) { store(wave, op, size); }
+
+TRANSFERS(1, "1")
+TRANSFERS(2, "1")
+TRANSFERS(4, "1")
+TRANSFERS(8, "2")
+TRANSFERS(12, "3")
+TRANSFERS(16, "4")
+
+typedef u64 Update(u64 old, u64 value, u64 other, bool wide);
+
+/* The host and other machines' threads may share the memory, so these are atomic on the host too. */
+static u64 update_atomically(void *host, Update *update, u64 value, u64 other, bool wide) {
+    if (wide) {
+        u64 old = __atomic_load_n((u64 *)host, __ATOMIC_RELAXED);
+        while (!__atomic_compare_exchange_n((u64 *)host, &old, update(old, value, other, true), true, __ATOMIC_SEQ_CST,
+                                            __ATOMIC_RELAXED)) {}
+        return old;
+    }
+    u32 old = __atomic_load_n((u32 *)host, __ATOMIC_RELAXED);
+    while (!__atomic_compare_exchange_n((u32 *)host, &old, update(old, (u32)value, (u32)other, false), true,
+                                        __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) {}
+    return old;
+}
+
+static void atomic(Wave *wave, const Op *op, Update *update) {
+    Addresses addresses;
+    compute_addresses(wave, op, &addresses);
+    Row low = {0}, high = {0};
+    LANES_IN(true_lanes(row(wave, op->guard))) {
+        BIND(u64, value, 1)
+        BIND(u64, other, 2)
+        uint8_t *host = locate(&(Request){wave, op, ATOMIC, lane}, address_of(&addresses, lane), op->size, true);
+        u64 old = host ? update_atomically(host, update, value, other, op->size == 8) : 0;
+        low[lane] = old;
+        high[lane] = old >> 32;
+    }
+    write_result(wave, op, 0, low);
+    write_result(wave, op, 1, high);
+}
+
+/* (address, value, other) gives the old contents. The expression gives the new. */
+#define ATOMIC_OP(name, expression)                                       \
+    static u64 update_##name(u64 old, u64 value, u64 other, bool wide) { \
+        (void)old, (void)other, (void)wide;                               \
+        return expression;                                                \
+    }                                                                     \
+    OP(atomic_##name, "2", "222") { atomic(wave, op, update_##name); }
+
+#define AS_SIGNED(bits) (wide ? (i64)(bits) : (i32)(bits))
+#define AS_FLOAT(bits) (wide ? as_f64(bits) : as_f32(bits))
+#define FLOAT_BITS(value) (wide ? bits_f64(value) : bits_f32(value))
+
+static u32 add_f16(u32 a, u32 b) { return narrow_f16((f64)widen_f16(a) + widen_f16(b), NEAREST_EVEN); }
+static u32 add_bf16(u32 a, u32 b) { return narrow_bf16((f64)as_f32(a << 16) + as_f32(b << 16), NEAREST_EVEN); }
+
+ATOMIC_OP(exchange, value)
+ATOMIC_OP(compare_exchange, old == other ? value : old)
+ATOMIC_OP(add, old + value)
+ATOMIC_OP(subtract, old - value)
+ATOMIC_OP(subtract_saturating, old < value ? 0 : old - value)
+ATOMIC_OP(subtract_if_enough, old < value ? old : old - value)
+ATOMIC_OP(and, old & value)
+ATOMIC_OP(or, old | value)
+ATOMIC_OP(xor, old ^ value)
+ATOMIC_OP(mask_or, (old & ~value) | other)
+ATOMIC_OP(unsigned_min, old < value ? old : value)
+ATOMIC_OP(unsigned_max, old > value ? old : value)
+ATOMIC_OP(signed_min, AS_SIGNED(old) < AS_SIGNED(value) ? old : value)
+ATOMIC_OP(signed_max, AS_SIGNED(old) > AS_SIGNED(value) ? old : value)
+ATOMIC_OP(increment, old >= value ? 0 : old + 1)
+ATOMIC_OP(decrement, old == 0 || old > value ? value : old - 1)
+ATOMIC_OP(float_add, FLOAT_BITS(AS_FLOAT(old) + AS_FLOAT(value)))
+ATOMIC_OP(float_min, FLOAT_BITS(smaller(AS_FLOAT(old), AS_FLOAT(value))))
+ATOMIC_OP(float_max, FLOAT_BITS(larger(AS_FLOAT(old), AS_FLOAT(value))))
+ATOMIC_OP(float_compare_exchange, AS_FLOAT(old) == AS_FLOAT(other) ? value : old)
+ATOMIC_OP(f16x2_add, add_f16(old, value) | add_f16(old >> 16, value >> 16) << 16)
+ATOMIC_OP(bf16x2_add, add_bf16(old, value) | add_bf16(old >> 16, value >> 16) << 16)
