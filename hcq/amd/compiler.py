@@ -1,0 +1,112 @@
+"""CUDA C++ to AMD code objects, with clang and lld from the ziglang wheel or from the system. It needs no ROCm."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from hcq import toolchain
+from hcq.errors import CompileError
+
+# For clang's front end, which unlike its driver looks for no ROCm. Its defaults keep subnormals and round / and sqrt
+# correctly.
+OPTIONS = (
+    "-cc1",
+    "-triple", "amdgcn-amd-amdhsa",
+    "-x", "hip",
+    "-fcuda-is-device",
+    "-mcode-object-version=5",
+    "-std=c++20",
+    "-fgnuc-version=4.2.1",
+    "-fdeclspec",
+    "-fvisibility=hidden",
+    "-fno-threadsafe-statics",
+    "-nostdsysteminc",
+    "-nobuiltininc",
+    "-ferror-limit", "20",
+    "-w",
+    # What NVIDIA's compilers let pass, and CUDA code therefore does.
+    "-relaxed-aliasing",
+    "-Wno-c++11-narrowing",
+    "-Wno-register",
+    "-include", "hcq_prelude.h",
+)  # fmt: skip
+HEADERS = toolchain.STANDARD_HEADERS | dict.fromkeys(("vector_types.h", "vector_functions.h", "device_functions.h"), "")
+FOLDERS = (Path(__file__).parent / "include", toolchain.INCLUDE)
+
+CLANG_SUFFIXES = ("", *(f"-{major}" for major in range(30, 18, -1)))
+REFERENCE = re.compile(r'^@__hcq_kernel_(\d+) = .*?@"?([\w$.]+)', re.MULTILINE)
+
+
+class Commands(NamedTuple):
+    clang: tuple[str, ...]
+    linker: tuple[str, ...]
+
+
+def version() -> str:
+    return toolchain.file_version(Path(locate().clang[0]))
+
+
+def compile(source: str, arch: str, kernels: Sequence[str]) -> bytes:
+    with _workspace(source, kernels) as folder:
+        _clang(folder, arch, "-O3", "-mllvm", "-amdgpu-internalize-symbols", "-emit-obj", "-o", "kernel.o")
+        _run(folder, arch, *locate().linker, "-shared", "--no-undefined", "--threads=1", "kernel.o", "-o", "kernel.co")
+        return (folder / "kernel.co").read_bytes()
+
+
+def symbols(source: str, arch: str, kernels: Sequence[str]) -> list[str]:
+    with _workspace(source, kernels) as folder:
+        module = _clang(folder, arch, "-include", "hcq_probe.h", "-disable-llvm-passes", "-emit-llvm", "-o", "-")
+    found = dict(REFERENCE.findall(module))
+    return [found[str(index)] for index in range(len(kernels))]
+
+
+def locate() -> Commands:
+    for entry in sys.path:
+        if entry and (zig := Path(entry, "ziglang", "zig").absolute()).is_file():
+            return Commands((str(zig), "clang"), (str(zig), "ld.lld"))
+    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "llvm", "bin")
+    for path in (str(rocm), None):
+        for suffix in CLANG_SUFFIXES:
+            clang, linker = (shutil.which(name + suffix, path=path) for name in ("clang", "ld.lld"))
+            if clang and linker:
+                return Commands((clang,), (linker,))
+    raise toolchain.not_installed("clang with lld", "amd")
+
+
+@contextmanager
+def _workspace(source: str, kernels: Sequence[str]) -> Iterator[Path]:
+    """A folder with the source, which takes the address of each kernel expression so as to instantiate it."""
+    references = "".join(
+        f'extern "C" __device__ constexpr auto __hcq_kernel_{index} __attribute__((used)) = &{kernel};\n'
+        for index, kernel in enumerate(kernels)
+    )
+    if references:
+        source += f'\n\n#line 1 "kernel name"\n{references}'
+    try:
+        with tempfile.TemporaryDirectory(prefix="hcq-") as name:
+            for file, text in (HEADERS | {toolchain.SOURCE_NAME: source}).items():
+                Path(name, file).write_text(text, encoding="utf-8")
+            yield Path(name)
+    except OSError as error:
+        raise CompileError(f"clang could not be run ({error}); check its installation, and that TMPDIR has room") from error
+
+
+def _clang(folder: Path, arch: str, *options: str) -> str:
+    includes = [f"-I{path}" for path in (".", *FOLDERS)]
+    return _run(folder, arch, *locate().clang, *OPTIONS, "-target-cpu", arch, *includes, *options, toolchain.SOURCE_NAME)
+
+
+def _run(folder: Path, arch: str, *command: str) -> str:
+    result = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+    )
+    if result.returncode:
+        raise toolchain.failed(arch, result.stderr or f"{command[0]} ended with status {result.returncode}")
+    return result.stdout

@@ -1,0 +1,37 @@
+// Memory functions, clocks and traps, and the calls that need a vendor's runtime.
+#pragma once
+
+__forceinline__ void *memcpy(void *dest, const void *src, size_t size) { return __builtin_memcpy(dest, src, size); }
+__forceinline__ void *memset(void *dest, int byte, size_t size) { return __builtin_memset(dest, byte, size); }
+__forceinline__ void *operator new(size_t, void *place) noexcept { return place; }
+
+typedef long clock_t;
+inline long long clock64() { return __builtin_readcyclecounter(); }
+inline clock_t clock() { return clock64(); }
+inline void __nanosleep(unsigned) { __builtin_amdgcn_s_sleep(1); }
+
+// A trap instruction is not reported on every chip, and a page fault is.
+[[noreturn]] __forceinline__ void __trap() {
+  *(volatile __attribute__((address_space(1))) int *)8 = 0;
+  __builtin_amdgcn_endpgm();
+}
+
+// These read the hidden argument that ROCm would serve them through. That lists it in the metadata of just the
+// kernels that call them, which the loader then refuses by name.
+namespace __hcq {
+
+constexpr int hostcall_buffer = 80, heap = 96;
+
+__forceinline__ void *use_service(int offset) {
+  uint64_t service = hidden_argument<uint64_t>(offset);
+  asm volatile("" : "+v"(service));
+  return (void *)service;
+}
+
+}  // namespace __hcq
+
+template <class... Values> __forceinline__ int printf(const char *, Values...) {
+  return __hcq::use_service(__hcq::hostcall_buffer) != nullptr;
+}
+__forceinline__ void *malloc(size_t) { return __hcq::use_service(__hcq::heap); }
+__forceinline__ void free(void *) { __hcq::use_service(__hcq::heap); }

@@ -1,0 +1,241 @@
+"""AMD code objects, versions 4 to 6, linked or not."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+from elftools.elf.constants import SH_FLAGS
+
+from hcq import mangling
+from hcq.binary import KernelCode, Module, Parameter
+from hcq.elf import Elf, Field, Image, Relocation, Symbol, refusing_damage, round_up
+from hcq.errors import UsageError
+
+# By the low byte of e_flags. Those that hcq cannot drive are here to be named in errors.
+TARGETS = {
+    0x2F: "gfx906", 0x30: "gfx908", 0x33: "gfx1010", 0x36: "gfx1030", 0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950",
+    0x41: "gfx1100", 0x46: "gfx1101", 0x47: "gfx1102", 0x44: "gfx1103", 0x43: "gfx1150", 0x4A: "gfx1151",
+    0x48: "gfx1200", 0x4E: "gfx1201", 0x54: "gfx11-generic", 0x59: "gfx12-generic",
+}  # fmt: skip
+
+# In the order of their request bits in the descriptor, which is also the order in which they are packed.
+USER_SGPRS = {
+    "private_segment_buffer": 4,
+    "dispatch_ptr": 2,
+    "queue_ptr": 2,
+    "kernarg_segment_ptr": 2,
+    "dispatch_id": 2,
+    "flat_scratch_init": 2,
+    "private_segment_size": 1,
+}
+
+RELOCATIONS = {
+    1: Field(32),  # R_AMDGPU_ABS32_LO
+    2: Field(32, drop=32),  # R_AMDGPU_ABS32_HI
+    3: Field(64),  # R_AMDGPU_ABS64
+    4: Field(32, relative=True),  # R_AMDGPU_REL32
+    5: Field(64, relative=True),  # R_AMDGPU_REL64
+    6: Field(32),  # R_AMDGPU_ABS32
+    10: Field(32, relative=True),  # R_AMDGPU_REL32_LO
+    11: Field(32, drop=32, relative=True),  # R_AMDGPU_REL32_HI
+    13: Field(64),  # R_AMDGPU_RELATIVE64
+}
+RELATIVE64 = 13
+
+# Hidden arguments through which a kernel calls on ROCm's runtime.
+RUNTIME_SERVICES = {
+    "hostcall_buffer": "device printf or another host call",
+    "heap_v1": "device malloc",
+    "multigrid_sync_arg": "a cooperative launch",
+    "default_queue": "launches from the device",
+}
+RUNTIME_FUNCTIONS = ("__ockl_hostcall", "__ockl_printf", "__ockl_fprintf", "__ockl_dm_")
+
+ELFOSABI_AMDGPU_HSA = 64
+ABI_VERSIONS = (2, 3, 4)  # code objects v4, v5 and v6
+DESCRIPTOR = struct.Struct("<III4xq20xIIIHH4x")
+WAVE32 = 1 << 10
+USES_DYNAMIC_STACK = 1 << 11
+DYNAMIC_STACK_BYTES = 4096  # for recursion and calls through pointers, whose depth no compiler knows
+NT_AMDGPU_METADATA = 32
+ENTRY_ALIGNMENT = 256
+PREFETCH_BYTES = 1024
+MAX_KERNARG_BYTES = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class AmdKernel(KernelCode):
+    """`name` is the symbol. Parameter offsets count from the start of the argument segment."""
+
+    entry: int  # offset into the image
+    descriptor: int  # offset into the image
+    rsrc1: int
+    rsrc2: int
+    rsrc3: int
+    user_sgprs: tuple[str, ...]  # the keys of USER_SGPRS that it requests, in order
+    preload: range  # dwords of the argument segment that go into the SGPRs after those
+    kernarg_size: int  # explicit and hidden arguments
+    kernarg_alignment: int
+    hidden: Mapping[str, Parameter]  # by kind, without the prefix: "block_count_x", "dynamic_lds_size"
+
+
+class CodeObject(Module):
+    def __init__(self, elf: Elf) -> None:
+        if elf.os_abi != ELFOSABI_AMDGPU_HSA or elf.abi_version not in ABI_VERSIONS:
+            raise UsageError(
+                "this is not an HSA code object of version 4 to 6; "
+                "compile for amdgcn-amd-amdhsa with -mcode-object-version=5"
+            )
+        target = elf.header.e_flags & 0xFF
+        self.arch = TARGETS.get(target, f"AMD target {target:#x}")
+        self._linked = elf.header.e_type != "ET_REL"
+        self._image = Image()
+        self._targets: dict[int, int] = {}  # of the relocations, by place
+        self._lay_out(elf)
+        self.nbytes = round_up(self._image.nbytes, ENTRY_ALIGNMENT) + PREFETCH_BYTES
+
+        tables = elf.of_type("SHT_DYNSYM", "SHT_SYMTAB")
+        symbols = {symbol.name: symbol for table in tables for symbol in elf.symbols(table)}
+        self.has_state = _has_state(elf, symbols)
+        self._kernels: dict[str, AmdKernel] = {}
+        self._refusals: dict[str, str | None] = {}
+        metadata = _metadata(elf)
+        for entry in metadata["amdhsa.kernels"]:
+            kernel = self._read_kernel(elf, entry, symbols)
+            self._kernels[kernel.name] = kernel
+            self._refusals[kernel.name] = _lacking(kernel, entry, symbols, "amdhsa.printf" in metadata)
+        self.symbols = tuple(self._kernels)
+
+    def runs_on(self, arch: str) -> bool:
+        family, _, generic = self.arch.partition("-")
+        return arch.startswith(family) if generic else arch == self.arch
+
+    def kernel(self, name: str) -> AmdKernel:
+        symbol = mangling.find(name, self._kernels)
+        if refusal := self._refusals[symbol]:
+            raise UsageError(f"kernel {mangling.source_name(symbol)!r} {refusal}")
+        return self._kernels[symbol]
+
+    def image(self, address: int) -> bytes:
+        return bytes(self._image.relocated(address, self.nbytes))
+
+    def _lay_out(self, elf: Elf) -> None:
+        for section in elf.sections:
+            if section.flags & SH_FLAGS.SHF_ALLOC and self._linked:
+                self._image.place(section, section.address)
+            elif section.flags & SH_FLAGS.SHF_ALLOC:
+                self._image.append(section, ENTRY_ALIGNMENT)
+        for table in elf.of_type("SHT_RELA", "SHT_REL"):
+            # A linked object's own relocations are loaded with it; any others there were applied by the linker.
+            if (table.index if self._linked else table.info) in self._image.offsets:
+                start = 0 if self._linked else self._image.offsets[table.info]
+                for relocation in elf.relocations(table):
+                    self._relocate(start + relocation.offset, relocation)
+
+    def _relocate(self, place: int, relocation: Relocation) -> None:
+        if relocation.type not in RELOCATIONS or relocation.addend is None:
+            raise UsageError(
+                f"this code object has a relocation of type {relocation.type} that only a linker can apply; "
+                "link it with `ld.lld -shared`"
+            )
+        base = 0 if relocation.type == RELATIVE64 else self._offset(relocation.symbol)
+        self._image.point(place, RELOCATIONS[relocation.type], base + relocation.addend)
+        self._targets[place] = base + relocation.addend
+
+    def _offset(self, symbol: Symbol) -> int:
+        if symbol.section is None:
+            raise UsageError(f"this code object uses {symbol.name!r} without defining it; link in its definition")
+        return symbol.value + (0 if self._linked else self._image.offsets[symbol.section])
+
+    def _read_kernel(self, elf: Elf, entry: dict[str, Any], symbols: dict[str, Symbol]) -> AmdKernel:
+        symbol = symbols[entry[".symbol"]]
+        descriptor = self._offset(symbol)
+        section = elf.sections[symbol.section or 0]
+        fields = DESCRIPTOR.unpack_from(section.data, descriptor - self._image.offsets[section.index])
+        shared, private, _, distance, rsrc3, rsrc1, rsrc2, properties, preload = fields
+        if not self._linked:
+            distance = self._targets[descriptor + 16] - (descriptor + 16)
+        start = descriptor + distance
+        if not 0 <= start < self._image.nbytes or start % ENTRY_ALIGNMENT:
+            raise ValueError(f"{symbol.name} has its entry at {start:#x}")
+        if bool(properties & WAVE32) != (entry[".wavefront_size"] == 32):
+            raise ValueError(f"{symbol.name} has two wave sizes")
+        kernarg_size = int(entry[".kernarg_segment_size"])
+        if not 0 <= kernarg_size <= MAX_KERNARG_BYTES:
+            raise UsageError(f"{symbol.name} takes {kernarg_size} bytes of arguments; pass large ones in a buffer")
+        parameters, hidden = _arguments(entry, kernarg_size)
+        return AmdKernel(
+            name=symbol.name.removesuffix(".kd"),
+            parameters=parameters,
+            max_threads=min(int(entry[".max_flat_workgroup_size"]), 1024),
+            static_shared=shared,
+            scratch=private + (DYNAMIC_STACK_BYTES if properties & USES_DYNAMIC_STACK else 0),
+            entry=start,
+            descriptor=descriptor,
+            rsrc1=rsrc1,
+            rsrc2=rsrc2,
+            rsrc3=rsrc3,
+            user_sgprs=tuple(name for bit, name in enumerate(USER_SGPRS) if properties >> bit & 1),
+            preload=range(preload >> 7, (preload >> 7) + (preload & 0x7F)),
+            kernarg_size=kernarg_size,
+            kernarg_alignment=max(int(entry[".kernarg_segment_align"]), 16),
+            hidden=hidden,
+        )
+
+
+def parse(binary: bytes) -> CodeObject:
+    with refusing_damage("code object"):
+        return CodeObject(Elf(binary))
+
+
+def _metadata(elf: Elf) -> dict[str, Any]:
+    for section in elf.of_type("SHT_NOTE"):
+        notes = section.data
+        while notes:
+            owner_size, size, kind = struct.unpack_from("<III", notes)
+            start = 12 + round_up(owner_size, 4)
+            if kind == NT_AMDGPU_METADATA and notes[12 : 12 + owner_size] == b"AMDGPU\0":
+                return dict(msgpack.unpackb(notes[start : start + size]))
+            notes = notes[start + round_up(size, 4) :]
+    raise ValueError("it has no kernel metadata")
+
+
+def _arguments(entry: dict[str, Any], kernarg_size: int) -> tuple[tuple[Parameter, ...], dict[str, Parameter]]:
+    explicit, hidden = [], {}
+    for argument in entry.get(".args", ()):
+        kind, place = str(argument[".value_kind"]), Parameter(int(argument[".offset"]), int(argument[".size"]))
+        if not 0 <= place.offset <= place.offset + place.size <= kernarg_size:
+            raise ValueError(f"an argument of {entry['.symbol']} lies outside its segment")
+        if not kind.startswith("hidden_"):
+            explicit.append(place)
+        elif kind != "hidden_none":
+            hidden[kind.removeprefix("hidden_")] = place
+    return tuple(explicit), hidden
+
+
+def _lacking(kernel: AmdKernel, entry: dict[str, Any], symbols: dict[str, Symbol], has_formats: bool) -> str | None:
+    """Why hcq cannot launch the kernel, if it cannot."""
+    if entry[".wavefront_size"] != 32:
+        return "is compiled for wave64, and hcq launches wave32 only; compile it with -mno-wavefrontsize64"
+    needs = [service for kind, service in RUNTIME_SERVICES.items() if kind in kernel.hidden]
+    # A compiler that cannot see every callee lists all services in case; then only the functions present tell.
+    if "completion_action" in kernel.hidden and not any(name.startswith(RUNTIME_FUNCTIONS) for name in symbols):
+        needs = []
+    if has_formats and "printf_buffer" in kernel.hidden:
+        needs.append("device printf")
+    kinds = {str(argument[".value_kind"]) for argument in entry.get(".args", ())} - {"by_value", "global_buffer"}
+    needs += [f"an argument of kind {kind}" for kind in sorted(kinds) if not kind.startswith("hidden_")]
+    return f"needs {needs[0]}, which hcq does not provide; take it out of the kernel" if needs else None
+
+
+def _has_state(elf: Elf, symbols: dict[str, Symbol]) -> bool:
+    writable = sum(
+        section.size
+        for section in elf.sections
+        if section.flags & SH_FLAGS.SHF_WRITE
+        and not section.name.startswith((".dynamic", ".got", ".relro_padding", ".data.rel.ro"))
+    )
+    # clang marks each HIP source with one writable byte that no code touches.
+    return writable > sum(name.startswith("__hip_cuid_") for name in symbols)

@@ -1,0 +1,81 @@
+"""Compiler output on disk: first what shipped with the package, then the user's own cache."""
+
+import hashlib
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+PREBUILT = Path(__file__).parent / "prebuilt"
+CHECKSUM_BYTES = 32
+
+log = logging.getLogger("hcq")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+class Cache:
+    def fetch(self, key: str, compiler_version: Callable[[], str], make: Callable[[], bytes]) -> bytes:
+        """Prebuilt entries serve whatever the compiler, so that they are found where none is installed."""
+        if (payload := read(PREBUILT / key)) is not None:
+            return payload
+        path = user_folder() / digest(key, compiler_version())
+        if (payload := read(path)) is not None:
+            return payload
+        payload = make()
+        try:
+            write(path, payload, 0o600)
+        except OSError as error:
+            log.info("compiled code is not cached: %s", error)
+        return payload
+
+
+class Prefill(Cache):
+    """Puts all that it is asked for among the prebuilt entries."""
+
+    def __init__(self) -> None:
+        self.keys: set[str] = set()
+
+    def fetch(self, key: str, compiler_version: Callable[[], str], make: Callable[[], bytes]) -> bytes:
+        self.keys.add(key)
+        if (payload := read(PREBUILT / key)) is None:
+            write(PREBUILT / key, payload := make(), 0o644)
+        return payload
+
+
+def user_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache")) / "hcq"
+
+
+def read(path: Path) -> bytes | None:
+    """None for an entry that is absent, unreadable or damaged."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, payload = entry[:CHECKSUM_BYTES], entry[CHECKSUM_BYTES:]
+    return payload if checksum == _checksum(path, payload) else None
+
+
+def write(path: Path, payload: bytes, mode: int) -> None:
+    """Renames a finished file into place, so that readers and other writers never meet half of one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(_checksum(path, payload) + payload)
+        os.replace(draft, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()

@@ -1,0 +1,268 @@
+"""Cubins of CUDA 12 and 13."""
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from math import prod
+
+from hcq import mangling
+from hcq.binary import KernelCode, Module, Parameter
+from hcq.elf import Elf, Field, Image, Relocation, Section, Symbol, refusing_damage, round_up
+from hcq.errors import UsageError
+
+
+class Attribute(IntEnum):
+    """The records of `.nv.info` that a launch depends on."""
+
+    MAX_THREADS = 0x05
+    PARAM_CBANK = 0x0A
+    EXTERNS = 0x0F
+    REQNTID = 0x10
+    FRAME_SIZE = 0x11
+    MIN_STACK_SIZE = 0x12
+    KPARAM_INFO = 0x17
+    REGCOUNT = 0x2F
+    CTA_PER_CLUSTER = 0x3D
+    EXPLICIT_CLUSTER = 0x3E
+    KPARAM_INFO_V2 = 0x45
+    NUM_BARRIERS = 0x4C
+
+
+RELOCATIONS = {
+    0x02: Field(64),  # R_CUDA_64
+    0x04: Field(64),  # R_CUDA_G64
+    0x38: Field(32, position=32),  # R_CUDA_ABS32_LO_32
+    0x39: Field(32, drop=32, position=32),  # R_CUDA_ABS32_HI_32
+}
+
+# Functions that libcuda links in, by what the source did to need them.
+RUNTIME_SERVICES = {
+    "vprintf": "device printf",
+    "malloc": "device malloc",
+    "free": "device malloc",
+    "__assertfail": "device assert",
+}
+
+# Each kernel has its own copy of what it calls, named `$kernel$callee`. The math library's never recurse.
+USER_CALLEE = re.compile(r"\$([^$]+)\$(?!__internal_|__cuda_)")
+
+OLD_ABI = 7  # CUDA 12 up to sm_90
+OLD_ABI_ONE_CHIP = 1 << 11
+COMPAT_ONE_CHIP = 9
+SIZED_RECORD = 4
+UNKNOWN_STACK = 0xFFFFFFFF
+DYNAMIC_STACK_BYTES = 1024  # for recursion, whose depth no compiler knows; CUDA's default
+RESERVED_SHARED_BYTES = 1024
+REGISTERS_PER_QUARTER = 16384  # a warp lives in one of an SM's four register files
+ALIGNMENT = 256  # of a constant bank, and of code that is to be prefetched
+PREFETCH_BYTES = 4096
+MAX_BANK_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Bank:
+    """A constant bank that is part of the image."""
+
+    offset: int  # a multiple of 256
+    size: int  # a multiple of 16
+
+
+@dataclass(frozen=True, eq=False)
+class NvKernel(KernelCode):
+    """`name` is the symbol and `scratch` the stack. Parameter offsets count from `parameter_base`."""
+
+    entry: int  # offset into the image, a multiple of 256
+    code_size: int
+    registers: int
+    barriers: int
+    shared_section: int  # bytes of `.nv.shared`, which from sm_90 on include the reserved KiB
+    parameter_base: int  # in bank 0
+    bank0_size: int  # the driver's area and the parameters
+    banks: Mapping[int, Bank]  # the other banks, by number
+
+
+class Cubin(Module):
+    def __init__(self, elf: Elf) -> None:
+        self._elf = elf
+        self._sections = {section.name: section for section in elf.sections}
+        self._old_abi = elf.abi_version <= OLD_ABI
+        flags = elf.header.e_flags
+        self._sm = (flags if self._old_abi else flags >> 8) & 0xFF
+        self.arch = f"sm_{self._sm}"
+        if self._old_abi:
+            self._one_chip = bool(flags & OLD_ABI_ONE_CHIP)
+        else:
+            self._one_chip = any(_number(value) for value in self._attributes(".nv.compat")[COMPAT_ONE_CHIP])
+        if elf.header.e_type == "ET_REL":
+            raise UsageError("this cubin is relocatable device code; compile it without -rdc, or link it with nvlink")
+
+        self._symbols = elf.symbols(self._sections[".symtab"])
+        self._image = Image()
+        self._lay_out()
+        self.nbytes = round_up(self._image.nbytes, ALIGNMENT) + PREFETCH_BYTES
+        self.has_state = any(self._is_variable(symbol) for symbol in self._symbols)
+
+        self._by_function: dict[tuple[int, int], int] = {
+            (attribute, _number(value[:4])): _number(value[4:8])
+            for attribute, value in _records(self._sections.get(".nv.info"))
+        }
+        self._callers = {match[1] for symbol in self._symbols if (match := USER_CALLEE.match(symbol.name))}
+        self._kernels: dict[str, NvKernel] = {}
+        self._refusals: dict[str, str | None] = {}
+        for index, symbol in enumerate(self._symbols):
+            if symbol.type == "STT_FUNC" and f".nv.constant0.{symbol.name}" in self._sections:
+                attributes = self._attributes(f".nv.info.{symbol.name}")
+                self._kernels[symbol.name] = self._read_kernel(index, symbol, attributes)
+                self._refusals[symbol.name] = self._lacking(attributes)
+        self.symbols = tuple(self._kernels)
+
+    def runs_on(self, arch: str) -> bool:
+        if self._one_chip or not arch.startswith("sm_"):
+            return arch == self.arch
+        sm = int(arch.removeprefix("sm_"))
+        return sm // 10 == self._sm // 10 and sm >= self._sm
+
+    def kernel(self, name: str) -> NvKernel:
+        symbol = mangling.find(name, self._kernels)
+        if need := self._refusals[symbol]:
+            raise UsageError(
+                f"kernel {mangling.source_name(symbol)!r} needs {need}, which hcq does not provide; "
+                "take it out of the kernel"
+            )
+        return self._kernels[symbol]
+
+    def image(self, address: int) -> bytes:
+        return bytes(self._image.relocated(address, self.nbytes))
+
+    def _lay_out(self) -> None:
+        # By name, because sections that only libcuda's recompiler reads are flagged allocatable too.
+        for section in self._elf.sections:
+            if section.name == ".nv.global":
+                self._image.append(replace(section, data=section.data[:0]), ALIGNMENT)
+            elif section.name.startswith((".text.", ".nv.global.init")) or _bank_number(section):
+                self._image.append(section, ALIGNMENT)
+        for table in self._elf.of_type("SHT_REL", "SHT_RELA"):
+            if table.info in self._image.offsets and not table.name.startswith(".nv.merc"):
+                for relocation in self._elf.relocations(table):
+                    self._relocate(self._elf.sections[table.info], relocation)
+
+    def _relocate(self, section: Section, relocation: Relocation) -> None:
+        symbol = relocation.symbol
+        if symbol.section is None:
+            return  # a function of libcuda's: the kernels that call it are refused
+        if relocation.type not in RELOCATIONS:
+            raise UsageError(
+                f"this cubin has a relocation of type {relocation.type:#x} in {section.name}, "
+                "which hcq cannot apply; compile it without -G"
+            )
+        field, addend = RELOCATIONS[relocation.type], relocation.addend
+        if addend is None:
+            addend = _number(section.data[relocation.offset :][: field.nbytes]) >> field.position << field.drop
+        target = self._image.offsets[symbol.section] + symbol.value + addend
+        self._image.point(self._image.offsets[section.index] + relocation.offset, field, target)
+
+    def _is_variable(self, symbol: Symbol) -> bool:
+        """Strings and the math library's tables lie among the variables, but are never written."""
+        if symbol.section is None or symbol.type == "STT_SECTION" or symbol.name.startswith(("$str", "__cudart_")):
+            return False
+        return self._elf.sections[symbol.section].name.startswith(".nv.global")
+
+    def _attributes(self, section_name: str) -> dict[int, list[memoryview]]:
+        attributes = defaultdict(list)
+        for attribute, value in _records(self._sections.get(section_name)):
+            attributes[attribute].append(value)
+        return attributes
+
+    def _read_kernel(self, index: int, symbol: Symbol, attributes: dict[int, list[memoryview]]) -> NvKernel:
+        text = self._sections[f".text.{symbol.name}"]
+        bank0 = self._sections[f".nv.constant0.{symbol.name}"]
+        shared = section.size if (section := self._sections.get(f".nv.shared.{symbol.name}")) else 0
+        registers = self._by_function[Attribute.REGCOUNT, index]
+        barriers = max(map(_number, attributes[Attribute.NUM_BARRIERS]), default=0)
+        parameters = _parameters(attributes)
+        base = next((_number(value[4:6]) for value in attributes[Attribute.PARAM_CBANK]), bank0.size)
+        end = base + max((parameter.offset + parameter.size for parameter in parameters), default=0)
+        if not end <= bank0.size <= MAX_BANK_BYTES or not 0 < registers <= 255:
+            raise ValueError(f"{symbol.name} has {registers} registers, and {end} of {bank0.size} bytes in bank 0")
+        bounds = attributes[Attribute.MAX_THREADS] + attributes[Attribute.REQNTID]
+        warps = 4 * (REGISTERS_PER_QUARTER // (32 * round_up(registers, 8)))
+        return NvKernel(
+            name=symbol.name,
+            parameters=parameters,
+            max_threads=min(1024, 32 * warps, *(prod(struct.unpack("<III", value)) for value in bounds)),
+            static_shared=max(shared - RESERVED_SHARED_BYTES, 0) if self._sm >= 90 else shared,
+            scratch=self._stack(index, symbol.name),
+            entry=self._image.offsets[text.index],
+            code_size=text.size,
+            registers=registers,
+            barriers=max(barriers, text.flags >> 20 & 0x1F if self._old_abi else 0),
+            shared_section=shared,
+            parameter_base=base,
+            bank0_size=bank0.size,
+            banks=self._banks(symbol.name),
+        )
+
+    def _stack(self, index: int, kernel: str) -> int:
+        frame = self._by_function.get((Attribute.FRAME_SIZE, index), 0)
+        stack = self._by_function.get((Attribute.MIN_STACK_SIZE, index), 0)
+        if stack == UNKNOWN_STACK:
+            return frame + DYNAMIC_STACK_BYTES
+        # CUDA 13 marks recursion in no way, so any call that was not inlined may be one.
+        return max(frame, stack) + (DYNAMIC_STACK_BYTES if kernel in self._callers else 0)
+
+    def _banks(self, kernel: str) -> dict[int, Bank]:
+        banks = {}
+        for number in range(1, 8):
+            name = f".nv.constant{number}"
+            section = self._sections.get(f"{name}.{kernel}") or self._sections.get(name)
+            if section and section.size > MAX_BANK_BYTES:
+                raise ValueError(f"{section.name} is larger than a constant bank")
+            if section and section.size:
+                banks[number] = Bank(self._image.offsets[section.index], round_up(section.size, 16))
+        return banks
+
+    def _lacking(self, attributes: dict[int, list[memoryview]]) -> str | None:
+        if attributes[Attribute.EXPLICIT_CLUSTER] or attributes[Attribute.CTA_PER_CLUSTER]:
+            return "thread block clusters"
+        for value in attributes[Attribute.EXTERNS]:
+            for (index,) in struct.iter_unpack("<I", value):
+                name = self._symbols[index].name
+                if not name.startswith(".nv.reservedSmem"):
+                    return RUNTIME_SERVICES.get(name, f"the undefined function {name}")
+        return None
+
+
+def parse(binary: bytes) -> Cubin:
+    with refusing_damage("cubin"):
+        return Cubin(Elf(binary))
+
+
+def _records(section: Section | None) -> Iterator[tuple[int, memoryview]]:
+    """Each attribute with its value, which is either two bytes or follows them."""
+    data = section.data if section else memoryview(b"")
+    while data:
+        form, attribute, size = struct.unpack_from("<BBH", data)
+        end = 4 + size if form == SIZED_RECORD else 4
+        yield attribute, data[4:end] if form == SIZED_RECORD else data[2:4]
+        data = data[end:]
+
+
+def _parameters(attributes: dict[int, list[memoryview]]) -> tuple[Parameter, ...]:
+    found = {}
+    for attribute, shift in ((Attribute.KPARAM_INFO, 18), (Attribute.KPARAM_INFO_V2, 0)):
+        for value in attributes[attribute]:
+            _, ordinal, offset, size = struct.unpack("<IHHI", value)
+            found[ordinal] = Parameter(offset, size >> shift & 0xFFFF)
+    return tuple(found[ordinal] for ordinal in range(len(found)))
+
+
+def _bank_number(section: Section) -> int:
+    number = section.name.removeprefix(".nv.constant").partition(".")[0]
+    return int(number) if number.isdecimal() else 0
+
+
+def _number(data: memoryview) -> int:
+    return int.from_bytes(data, "little")

@@ -1,0 +1,46 @@
+"""`python -m hcq.prebuild` compiles hcq's own kernels ahead of time, so that they run where no compiler is installed."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hcq import cache, compiler
+from hcq.errors import CompileError
+from hcq.toolchain import CompilerMissingError
+
+
+def prebuild(package: Path) -> None:
+    """Fill the prebuilt cache for every `*.cu` under `package`, and drop the entries that nothing asks for."""
+    prefill = cache.Prefill()
+    missing: dict[str, CompileError] = {}
+
+    def fill(path: Path, vendor: str, arch: str) -> None:
+        try:
+            program = compiler.Program(path.read_text("utf-8"), arch, prefill)
+            for symbol in compiler.parse(program.binary).symbols:
+                program.build(symbol)
+        except CompilerMissingError as error:
+            missing[vendor] = error
+        except CompileError as error:
+            raise CompileError(f"{path}: {error}") from None
+
+    # Threads suffice: clang is a process of its own, and NVRTC runs without the GIL.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        jobs = [
+            pool.submit(fill, path, vendor, arch)
+            for path in sorted(package.rglob("*.cu"))
+            for vendor, architectures in compiler.ARCHITECTURES.items()
+            for arch in architectures
+        ]
+        for job in jobs:
+            job.result()
+    for vendor, error in missing.items():
+        print(f"warning: hcq's own kernels are not prebuilt for {vendor}: {error}", file=sys.stderr)
+    for entry in cache.PREBUILT.glob("[!.]*"):
+        if entry.name not in prefill.keys:
+            entry.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    prebuild(Path(__file__).parent)
