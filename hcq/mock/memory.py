@@ -1,0 +1,129 @@
+"""The bytes behind VRAM and pinned memory. They live in this process, at their *host* address."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from typing import Any
+
+from cffi import FFI
+
+from hcq.mock.errors import refusal
+from hcq.system import MAP_FIXED, MAP_NORESERVE, PAGE, PRIVATE_MEMORY, READ_WRITE, align_up
+
+PATTERN = (0xDEADBEEF).to_bytes(4, "little")
+PATTERN_FILE_BYTES = 16 << 20
+HUGE_PAGE = 2 << 20
+SHARED_MEMORY = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | MAP_NORESERVE
+MREMAP_TO = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+
+# All of this process's memory, indexed by host address: over 4 for WORDS, over 8 for QUADS.
+BYTES = memoryview((ctypes.c_char * (1 << 56)).from_address(0)).cast("B")
+WORDS = BYTES.cast("I")
+QUADS = BYTES.cast("Q")
+
+_ffi: Any = FFI()
+_ffi.cdef("""
+    intptr_t mmap(uintptr_t address, size_t nbytes, int protection, int flags, int fd, uint64_t offset);
+    intptr_t mremap(uintptr_t address, size_t nbytes, size_t new_nbytes, int flags, uintptr_t new_address);
+    int munmap(uintptr_t address, size_t nbytes);
+    int madvise(uintptr_t address, size_t nbytes, int advice);
+    int msync(uintptr_t address, size_t nbytes, int flags);
+    void *memmove(uintptr_t dest, uintptr_t src, size_t nbytes);
+""")
+libc: Any = _ffi.dlopen(None)
+
+
+def checked(result: int) -> int:
+    if result == -1:
+        raise refusal(_ffi.errno)
+    return result
+
+
+def is_mapped(address: int, nbytes: int) -> bool:
+    """Whether this process has anything at all at these addresses."""
+    asynchronously = 1
+    return bool(libc.msync(address - address % PAGE, nbytes + address % PAGE, asynchronously) == 0)
+
+
+def repeat(host: int, nbytes: int, pattern: bytes) -> None:
+    block = memoryview(pattern * -(-min(nbytes, 1 << 16) // len(pattern)))
+    for start in range(host, host + nbytes, len(block) or 1):
+        length = min(len(block), host + nbytes - start)
+        BYTES[start : start + length] = block[:length]
+
+
+@functools.cache
+def _pattern_file() -> int:
+    file = os.memfd_create("hcq-fresh-vram")
+    block = PATTERN * (1 << 16)
+    for _ in range(PATTERN_FILE_BYTES // len(block)):
+        os.write(file, block)
+    return file
+
+
+class Memory:
+    """One allocation, whoever maps it. `owner` is the index of the GPU whose VRAM it is, if any."""
+
+    def __init__(self, host: int, nbytes: int, owner: int | None = None) -> None:
+        """Memory that stays the client's own."""
+        self.host = host
+        self.nbytes = nbytes
+        self.owner = owner
+
+    def prepare_write(self, host: int, nbytes: int) -> None:
+        """These bytes are about to be overwritten."""
+
+    def discard(self) -> None:
+        """Give the bytes back to the operating system."""
+
+
+class OwnedMemory(Memory):
+    """Memory that the mock provides. It reads as zeros, and costs nothing until it is touched."""
+
+    def __init__(self, nbytes: int, owner: int | None = None, flags: int = SHARED_MEMORY) -> None:
+        padding = HUGE_PAGE if nbytes >= HUGE_PAGE else 0
+        start = checked(libc.mmap(0, nbytes + padding, READ_WRITE, flags, -1, 0))
+        super().__init__(align_up(start, padding or PAGE), nbytes, owner)
+        self._unmap = weakref.finalize(self, libc.munmap, start, nbytes + padding)
+        self._unmap.atexit = False  # a background scheduler may outlive the exit handlers
+
+    def discard(self) -> None:
+        self._unmap()
+
+    def map_for_cpu(self, address: int, nbytes: int, offset: int) -> None:
+        """Make these same pages appear at `address` too."""
+        checked(libc.mremap(self.host + offset, 0, nbytes, MREMAP_TO, address))
+
+
+class Vram(OwnedMemory):
+    """It starts as copy-on-write views of one file of the pattern, so gigabytes of it cost no memory."""
+
+    def __init__(self, nbytes: int, owner: int) -> None:
+        super().__init__(nbytes, owner, PRIVATE_MEMORY | MAP_NORESERVE)
+        self._shared = False
+        self._in_file = bytearray([True]) * (nbytes // HUGE_PAGE)
+        flags = mmap.MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE
+        for offset in range(0, nbytes, PATTERN_FILE_BYTES):
+            length = min(PATTERN_FILE_BYTES, nbytes - offset)
+            checked(libc.mmap(self.host + offset, length, READ_WRITE, flags, _pattern_file(), 0))
+
+    def prepare_write(self, host: int, nbytes: int) -> None:
+        """Swap in huge pages where nothing will be left of the pattern: copying it page by page is slow."""
+        for page in range(-(-(host - self.host) // HUGE_PAGE), (host + nbytes - self.host) // HUGE_PAGE):
+            if self._in_file[page] and not self._shared:
+                self._in_file[page] = False
+                address = self.host + page * HUGE_PAGE
+                checked(libc.mmap(address, HUGE_PAGE, READ_WRITE, PRIVATE_MEMORY | MAP_FIXED | MAP_NORESERVE, -1, 0))
+                libc.madvise(address, HUGE_PAGE, mmap.MADV_HUGEPAGE)
+
+    def map_for_cpu(self, address: int, nbytes: int, offset: int) -> None:
+        if not self._shared:  # only shared pages can appear at two addresses
+            shared = checked(libc.mmap(0, self.nbytes, READ_WRITE, SHARED_MEMORY, -1, 0))
+            libc.memmove(shared, self.host, self.nbytes)
+            checked(libc.mremap(shared, self.nbytes, self.nbytes, MREMAP_TO, self.host))
+            self._shared = True
+        super().map_for_cpu(address, nbytes, offset)

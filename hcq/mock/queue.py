@@ -1,0 +1,314 @@
+"""What the engines of both vendors have in common: waits, signals, caches, copies and kernels."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from hcq.errors import Error
+from hcq.mock.address_space import AddressSpace
+from hcq.mock.errors import PageFaultError, RuleError
+from hcq.mock.memory import QUADS, WORDS, libc, repeat
+from hcq.mock.ordering import COUNTER_BITS, Clock
+from hcq.mock.races import READ, WRITE, Command, Extents
+from hcq.mock.shader import Dispatch, ShaderFaultError, UnknownInstructionError
+
+if TYPE_CHECKING:
+    from hcq.mock.system import Gpu
+
+RELATIONS: dict[str, Callable[[int, int], object]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+COPY_SLICE_BYTES = 16 << 20
+SLICE_STEPS = 400  # what a slice of a long kernel or copy counts for in the scheduler's budget
+FEW_EXTENTS = 8
+KEPT_ARGUMENTS = 4096
+INJECTED_FAULT_ADDRESS = 0xBAD000
+
+
+@dataclass(slots=True)
+class Wait:
+    """A queue is held until `holds(the value at address, reference)`."""
+
+    space: AddressSpace
+    address: int
+    nbytes: int
+    mask: int
+    relation: str
+    reference: int
+    holds: Callable[[int, int], object]
+
+    def value(self) -> int:
+        host = self.address + self.space.find(self.address).to_host
+        return QUADS[host >> 3] if self.nbytes == 8 else WORDS[host >> 2]
+
+    def over(self) -> bool:
+        try:
+            return bool(self.holds(self.value() & self.mask, self.reference))
+        except PageFaultError:
+            return True  # the queue goes on, into the fault
+
+    def __str__(self) -> str:
+        return f"waits for the signal at {self.address:#x} to be {self.relation} {self.reference}, but it is {self.value()}"
+
+
+# An engine yields wherever another may take over: the steps that it took, or what holds it. A string holds for ever.
+Steps: TypeAlias = Iterator[int | Wait | str]
+
+
+class Queue(ABC):
+    """A hardware queue. Its kernels, copies and fills overlap each other, unless a `barrier` stands between them."""
+
+    def __init__(self, gpu: Gpu, space: AddressSpace, name: str) -> None:
+        self.gpu = gpu
+        self.space = space
+        self.name = f"{gpu}, {name}"
+        self.cautious = False  # hcq rang the doorbell, so hcq's own caution applies beside the hardware's rules
+        self.blocker: Wait | str | None = "was accepted, but never runs" if gpu.stalled else None
+        self.faulted = False
+        self.error: Error | None = None
+        self._scheduler = gpu.system.scheduler
+        self._ordering = gpu.system.ordering
+        self._races = gpu.system.races
+        self._stats = gpu.system.stats
+        self._steps: Steps | None = None
+        self._lane, self._count = self._ordering.open_lane()
+        self._first_count = self._count
+        self._after: Clock = 0  # what is ordered before the next command
+        self._visible_data: Clock = 0  # `_after`, when the caches were last invalidated
+        self._visible_code: Clock = 0
+        self._cached_arguments: dict[tuple[int, int], bytes] = {}
+        self._scheduler.queues.append(self)
+
+    @abstractmethod
+    def commands(self) -> Steps:
+        """Execute what has been submitted, and end when nothing is left. Raises `RuleError` or `PageFaultError`."""
+
+    @abstractmethod
+    def report_fault(self, fault: PageFaultError | ShaderFaultError) -> None:
+        """Tell the driver the way the kernel does, and `halt` the queues that the fault takes with it."""
+
+    def wake(self, *, cautious: bool) -> Clock:
+        """The doorbell rang. Give the result to `begin_submission` on reaching the work that it announced."""
+        self.cautious = cautious
+        if self._steps is None and not (self.faulted or self.error):
+            self._steps = self.commands()
+            self._scheduler.busy.append(self)
+        return self._ordering.published
+
+    def begin_submission(self, before_doorbell: Clock) -> None:
+        self._after = self._ordering.merge(self._after, before_doorbell)
+
+    def step(self) -> int:
+        """Run up to the next point where queues may interleave, and return the steps taken."""
+        assert self._steps is not None
+        self.blocker = None
+        try:
+            outcome = next(self._steps, None)
+        except (PageFaultError, ShaderFaultError) as fault:
+            self.halt()
+            self.report_fault(fault)
+        except Exception as error:
+            self.refuse(error)
+        else:
+            if isinstance(outcome, int):
+                return outcome
+            if outcome is None:
+                self._stop()
+            self.blocker = outcome
+        return 1
+
+    def refuse(self, error: Exception) -> None:
+        """Stop for good, and have the host's next wait raise."""
+        self.error = RuleError(f"{self.name}: {error}" if isinstance(error, Error) else f"{self.name}: {error!r}")
+        self.error.__cause__ = None if isinstance(error, RuleError) else error
+        self._stop()
+        self._scheduler.report(self.error)
+
+    def halt(self) -> None:
+        """Stop for good, because of a fault that the driver is told about."""
+        self.faulted = True
+        self._stop()
+
+    def destroy(self) -> None:
+        self._stop()
+        self._scheduler.queues.remove(self)
+        self._ordering.close_lane(self._lane, self._count)
+
+    def barrier(self, *, write_back: bool = False) -> None:
+        """Later commands start after earlier ones have ended."""
+        self._after = self._with_own_work(write_back)
+
+    def invalidate(self, *, data: bool = False, constants: bool = False, code: bool = False) -> None:
+        """Drop caches. Kernels see what was ordered before `data`, and arguments rewritten before `constants`."""
+        if data:
+            self._visible_data = self._after
+        if constants:
+            self._cached_arguments.clear()
+        if code:
+            self._visible_code = self._after
+
+    def read_arguments(self, address: int, nbytes: int) -> None:
+        """A kernel is about to read these. The mock cannot see the host write, but can see that they have changed."""
+        if not self.cautious:
+            return
+        if len(self._cached_arguments) > KEPT_ARGUMENTS:
+            self._cached_arguments.clear()
+        current = self.space.read(address, nbytes)
+        if self._cached_arguments.setdefault((address, nbytes), current) != current:
+            raise RuleError(
+                f"missing cache maintenance: the kernel arguments at {address:#x} were rewritten after an earlier "
+                "kernel read them, and the constant cache has not been invalidated since"
+            )
+
+    def wait(
+        self,
+        address: int,
+        nbytes: int,
+        relation: str,
+        reference: int,
+        mask: int = -1,
+        holds: Callable[[int, int], object] | None = None,
+    ) -> Steps:
+        """Hold the queue on a semaphore of 4 or 8 bytes. A relation that is not in `RELATIONS` needs `holds`."""
+        _check_alignment(address, nbytes)
+        wait = Wait(self.space, address, nbytes, mask, relation, reference, holds or RELATIONS[relation])
+        while True:
+            host, value = address + self.space.find(address).to_host, wait.value()
+            if wait.holds(value & mask, reference):
+                break
+            self._ordering.observe(host, value & 0xFFFFFFFF)
+            yield wait
+        least = reference if relation == ">=" and value & mask == value < 1 << 32 else value
+        self._after = self._ordering.merge(self._after, self._ordering.acquire(host, value & 0xFFFFFFFF, least))
+
+    def signal(
+        self, address: int, nbytes: int, value: int, *, after_work: bool, write_back: bool, add: bool = False
+    ) -> None:
+        """Store or add to a semaphore: `after_work` once earlier commands have ended. Later ones are not held."""
+        _check_alignment(address, nbytes)
+        mapping = self.space.find(address, "write")
+        if mapping.void:
+            return
+        host = address + mapping.to_host
+        cells, old = QUADS if nbytes == 8 else WORDS, WORDS[host >> 2]
+        if add:
+            value = cells[host // nbytes] + value & (1 << 8 * nbytes) - 1
+        clock = self._with_own_work(write_back or not self.cautious) if after_work else self._after
+        self._ordering.release(host, old, value & 0xFFFFFFFF, clock, accumulate=add)
+        cells[host // nbytes] = value
+
+    def store(self, label: str, address: int, data: bytes) -> None:
+        """Write data that came with a command."""
+        self._record_range(self._start(label), WRITE, address, len(data))
+        self.space.write(address, data)
+
+    def copy(self, label: str, dest: int, src: int, nbytes: int, *, cached: bool = False) -> Steps:
+        """`cached` says that the engine reads through caches that `invalidate` must have dropped."""
+        if abs(dest - src) < nbytes and self.cautious:
+            raise RuleError(f"{label} copies {nbytes:,} bytes between overlapping ranges, {src:#x} and {dest:#x}")
+        command = self._start(f"{label} of {nbytes:,} bytes from {src:#x} to {dest:#x}")
+        self._record_range(command, READ, src, nbytes, self._visible_data if cached and self.cautious else None)
+        self._record_range(command, WRITE, dest, nbytes)
+        while nbytes:
+            source, target = self.space.find(src), self.space.find(dest, "write")
+            length = min(nbytes, source.end - src, target.end - dest, COPY_SLICE_BYTES - dest % COPY_SLICE_BYTES)
+            if not target.void:
+                target.memory.prepare_write(dest + target.to_host, length)
+                if source.void:
+                    repeat(dest + target.to_host, length, bytes(1))
+                else:
+                    libc.memmove(dest + target.to_host, src + source.to_host, length)
+            self._stats.bytes_copied += length
+            dest, src, nbytes = dest + length, src + length, nbytes - length
+            yield 1 + length * SLICE_STEPS // COPY_SLICE_BYTES
+
+    def fill(self, label: str, dest: int, pattern: bytes, nbytes: int) -> Steps:
+        self._record_range(self._start(f"{label} of {nbytes:,} bytes at {dest:#x}"), WRITE, dest, nbytes)
+        while nbytes:
+            target = self.space.find(dest, "write")
+            length = min(nbytes, target.end - dest, COPY_SLICE_BYTES - dest % COPY_SLICE_BYTES)
+            if not target.void:
+                target.memory.prepare_write(dest + target.to_host, length)
+                repeat(dest + target.to_host, length, pattern)
+            phase = length % len(pattern)
+            dest, nbytes, pattern = dest + length, nbytes - length, pattern[phase:] + pattern[:phase]
+            yield 1 + length * SLICE_STEPS // COPY_SLICE_BYTES
+
+    def run_kernel(self, label: str, entry: int, dispatch: Dispatch) -> Steps:
+        """Run a grid in slices, so that an endless one holds up neither other queues nor the host."""
+        self._stats.kernels += 1
+        mishap = self.gpu.next_kernel()
+        if mishap == "fault":
+            raise PageFaultError(INJECTED_FAULT_ADDRESS, "read")
+        command = self._start(f"{label} of the kernel at {entry:#x}")
+        if mishap == "hang":
+            yield f"hangs in {command.label}, as injected"
+        to_host = self.space.find(entry, "execute").to_host
+        self._races.record(command, READ, entry, entry + 4, to_host, self._visible_code if self.cautious else None)
+        while True:
+            try:
+                finished = dispatch.run()
+            except ShaderFaultError as fault:
+                if fault.space == "global" and fault.kind in ("unmapped", "protected"):
+                    access = "write" if fault.access == "atomic" else fault.access
+                    raise PageFaultError(fault.address, access, present=fault.kind == "protected") from None
+                raise
+            except UnknownInstructionError as error:
+                raise RuleError(f"{command.label}: {error}") from None
+            for kind, extents in enumerate(dispatch.take_footprint()):
+                if len(extents):
+                    self._record_extents(command, kind, extents)
+            if finished:
+                break
+            yield SLICE_STEPS
+        yield 1
+
+    def _stop(self) -> None:
+        if self._steps is not None:
+            self._steps = None
+            self._scheduler.busy.remove(self)
+
+    def _start(self, label: str) -> Command:
+        self._count += 1
+        label = f"{label} (command {self._count - self._first_count})"
+        return Command(self.name, label, self._lane, self._count, self._after)
+
+    def _with_own_work(self, write_back: bool) -> Clock:
+        counters = self._count | self._count << COUNTER_BITS if write_back else self._count
+        return self._ordering.merge(self._after, counters << self._lane)
+
+    def _record_range(
+        self, command: Command, kind: int, address: int, nbytes: int, visible: Clock | None = None
+    ) -> None:
+        for mapping, start, length in self.space.pieces(address, nbytes, "write" if kind == WRITE else "read"):
+            if not mapping.void:
+                self._races.record(command, kind, start, start + length, mapping.to_host, visible)
+
+    def _record_extents(self, command: Command, kind: int, extents: Extents) -> None:
+        visible = self._visible_data if self.cautious and kind == READ else None
+        if len(extents) <= FEW_EXTENTS:
+            for start, end in extents.tolist():
+                self._record_range(command, kind, start, end - start, visible)
+            return
+        start, end = int(extents[0, 0]), int(extents[-1, 1])
+        for mapping in self.space.overlapping(start, end - start):
+            first = extents[:, 1].searchsorted(mapping.start, side="right")
+            inside = extents[first : extents[:, 0].searchsorted(mapping.end)].clip(mapping.start, mapping.end)
+            if len(inside) and not mapping.void:
+                self._races.record(
+                    command, kind, int(inside[0, 0]), int(inside[-1, 1]), mapping.to_host, visible, inside
+                )
+
+
+def _check_alignment(address: int, nbytes: int) -> None:
+    if address % nbytes:
+        raise RuleError(f"a semaphore of {nbytes} bytes must be aligned to {nbytes}, but is at {address:#x}")

@@ -1,0 +1,306 @@
+"""The mock's `System`: device files, sysfs, mmap and the accounts of memory, for the vendors' kernel drivers."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import mmap
+import os
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hcq.errors import UsageError
+from hcq.mock.address_space import AddressSpace
+from hcq.mock.doorbells import Doorbells
+from hcq.mock.errors import RuleError, refusal
+from hcq.mock.memory import Memory, OwnedMemory, Vram, checked, is_mapped, libc
+from hcq.mock.options import Options
+from hcq.mock.ordering import Ordering
+from hcq.mock.races import RaceChecker
+from hcq.mock.scheduler import Scheduler
+from hcq.system import MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_NORESERVE, PAGE, PRIVATE_MEMORY, PROT_NONE, System, align_up
+
+FIRST_FD = 1 << 20  # far from any real one
+
+
+@dataclass
+class Stats:
+    """Live figures: four counters, and the levels `vram_bytes`, `pinned_bytes` and `open_files`."""
+
+    _doorbells: Doorbells = field(repr=False)
+    ioctls: int = 0
+    kernels: int = 0
+    bytes_copied: int = 0
+    vram_bytes: int = 0
+    pinned_bytes: int = 0
+    open_files: int = 0
+
+    @property
+    def doorbells(self) -> int:
+        return self._doorbells.count
+
+
+class File:
+    """An open device node. A call fails by raising `refusal(errno)`."""
+
+    def ioctl(self, request: int, argument: bytearray) -> None:
+        raise refusal(errno.ENOTTY)
+
+    def sleeps_in(self, request: int) -> bool:
+        """Such an ioctl is called without the machine's lock, and takes it itself."""
+        return False
+
+    def mmap(self, offset: int, nbytes: int) -> tuple[OwnedMemory, int]:
+        """The memory to map, and the offset in it."""
+        raise refusal(errno.ENODEV)
+
+    def close(self) -> None:
+        """The descriptor is closed. Mappings stay."""
+
+
+class Gpu:
+    """What every mock GPU has, whatever its vendor. `index` is its place in the machine's spec."""
+
+    def __init__(self, system: MockSystem, index: int, arch: str) -> None:
+        self.system = system
+        self.index = index
+        self.arch = arch
+        self.vram_bytes = 0
+        self.stalled = False
+        self.kernels = 0
+        self.mishaps: dict[int, Literal["fault", "hang"]] = {}  # by the count of kernels
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.arch})"
+
+    def address_space(self) -> AddressSpace:
+        space = AddressSpace(self.index, broken_peers=self.system.options.p2p == "broken")
+        self.system.spaces.add(space)
+        return space
+
+    def next_kernel(self) -> str | None:
+        self.kernels += 1
+        return self.mishaps.pop(self.kernels, None)
+
+
+class MockSystem(System):
+    """A vendor's `install(system, gpus)` adds its `nodes` and `sysfs` files. Its code runs under the machine's lock."""
+
+    def __init__(self, archs: tuple[str, ...], options: Options) -> None:
+        self.options = options
+        self.gpus = [Gpu(self, index, arch) for index, arch in enumerate(archs)]
+        self.nodes: dict[str, Callable[[], File]] = {}
+        self.sysfs: dict[str, str] = {}
+        self.denied: dict[str, int] = {}  # the errno, by path
+        self.failing_allocations = range(0)
+        self.allocations = 0
+        self.files: dict[int, File] = {}
+        self.spaces: weakref.WeakSet[AddressSpace] = weakref.WeakSet()
+        self.doorbells = Doorbells(self._to_host)
+        self.doorbell = self.doorbells.store
+        self.stats = Stats(self.doorbells)
+        self.scheduler = Scheduler(self.doorbells, options.seed, options.schedule)
+        self.ordering = Ordering()
+        self.races = RaceChecker(self.scheduler.report)
+        self._inherited = False
+        self._descriptors = itertools.count(FIRST_FD)
+        self._windows: dict[int, tuple[int, OwnedMemory, int]] = {}  # by client address: length, memory, offset
+        self._registered: set[Memory] = set()
+        self._pinned: set[Memory] = set()
+        self._pins: Counter[tuple[int, int]] = Counter()
+        _systems.add(self)
+
+    def allocate_vram(self, gpu: Gpu, nbytes: int) -> Vram:
+        self._count_allocation(fits=gpu.vram_bytes + nbytes <= self.options.vram)
+        memory = Vram(nbytes, gpu.index)
+        gpu.vram_bytes += nbytes
+        self.stats.vram_bytes += nbytes
+        return memory
+
+    def allocate_pinned(self, nbytes: int) -> OwnedMemory:
+        """Zeroed host memory that the kernel driver owns."""
+        memory = OwnedMemory(nbytes)
+        self._pin(memory)
+        return memory
+
+    def register(self, address: int, nbytes: int, *, pinned: bool = True) -> Memory:
+        """The client's own pages. Once it unmaps them, a GPU's access is a fault."""
+        if not is_mapped(address, nbytes):
+            raise refusal(errno.EFAULT)
+        memory = Memory(address, nbytes)
+        if pinned:
+            self._pin(memory)
+        self._registered.add(memory)
+        return memory
+
+    def release(self, memory: Memory) -> None:
+        """Free memory, and take it out of every page table. A mapping for the CPU keeps its pages."""
+        self._revoke(memory)
+        self._registered.discard(memory)
+        if memory.owner is not None:
+            self.gpus[memory.owner].vram_bytes -= memory.nbytes
+            self.stats.vram_bytes -= memory.nbytes
+        if memory in self._pinned:
+            self._pinned.remove(memory)
+            pages = (memory.host, memory.nbytes)
+            self._pins[pages] -= 1
+            if not self._pins[pages]:
+                del self._pins[pages]
+                self.stats.pinned_bytes -= memory.nbytes
+        memory.discard()
+
+    def open(self, path: str) -> int:
+        return int(self._call(self._open, path))
+
+    def close(self, fd: int) -> None:
+        if not self._inherited:
+            self._call(self._close, fd)
+
+    def ioctl(self, fd: int, request: int, argument: bytearray) -> None:
+        if self._inherited:
+            raise refusal(errno.EBADF)
+        file = self.file(fd)
+        self.stats.ioctls += 1
+        if file.sleeps_in(request):
+            file.ioctl(request, argument)
+        else:
+            self._call(file.ioctl, request, argument)
+
+    def mmap(self, address: int, nbytes: int, protection: int, flags: int, fd: int = -1, offset: int = 0) -> int:
+        if flags & mmap.MAP_ANONYMOUS and (self._inherited or not flags & MAP_FIXED):
+            return checked(libc.mmap(address, nbytes, protection, flags, -1, 0))
+        return int(self._call(self._mmap, address, nbytes, protection, flags, fd, offset))
+
+    def munmap(self, address: int, nbytes: int) -> None:
+        if not self._inherited:
+            self._call(self._forget_client_range, address, nbytes)
+        checked(libc.munmap(address, nbytes))
+
+    def read_text(self, path: str) -> str:
+        self._check_access(path)
+        if path not in self.sysfs:
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return self.sysfs[path]
+
+    def list_directory(self, path: str) -> list[str]:
+        self._check_access(path)
+        prefix = path.rstrip("/") + "/"
+        names = {
+            name[len(prefix) :].partition("/")[0] for name in (*self.sysfs, *self.nodes) if name.startswith(prefix)
+        }
+        if not names:
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return sorted(name for name in names if name and self.denied.get(prefix + name) != errno.ENOENT)
+
+    def poll(self) -> None:
+        self.check_process()
+        self.scheduler.advance()
+        self.scheduler.raise_unreported()
+
+    def idle(self, done: Callable[[], bool]) -> None:
+        self.check_process()
+        self.scheduler.idle(done)
+
+    def file(self, fd: int) -> File:
+        if fd not in self.files:
+            raise refusal(errno.EBADF)
+        return self.files[fd]
+
+    def check_process(self) -> None:
+        if self._inherited:
+            raise UsageError("this mock machine belongs to the parent process: make a new one after a fork")
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        def call() -> Any:
+            self.scheduler.on_call()
+            return function(*arguments)
+
+        self.check_process()
+        try:
+            return self.scheduler.atomically(call)
+        except RuleError as error:
+            raise self.scheduler.with_seed(error) from None
+
+    def _check_access(self, path: str) -> None:
+        if path in self.denied:
+            raise OSError(self.denied[path], os.strerror(self.denied[path]), path)
+
+    def _open(self, path: str) -> int:
+        self._check_access(path)
+        if path not in self.nodes:
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        fd = next(self._descriptors)
+        self.files[fd] = self.nodes[path]()
+        self.stats.open_files += 1
+        return fd
+
+    def _close(self, fd: int) -> None:
+        file = self.file(fd)
+        del self.files[fd]
+        self.stats.open_files -= 1
+        file.close()
+
+    def _mmap(self, address: int, nbytes: int, protection: int, flags: int, fd: int, offset: int) -> int:
+        if flags & mmap.MAP_ANONYMOUS:
+            self._forget_client_range(address, nbytes)
+            return checked(libc.mmap(address, nbytes, protection, flags, -1, 0))
+        nbytes = align_up(nbytes, PAGE)
+        memory, start = self.file(fd).mmap(offset, nbytes)
+        if not flags & mmap.MAP_SHARED or start + nbytes > align_up(memory.nbytes, PAGE):
+            raise refusal(errno.EINVAL)
+        placement = flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)
+        address = checked(libc.mmap(address, nbytes, PROT_NONE, PRIVATE_MEMORY | MAP_NORESERVE | placement, -1, 0))
+        self._forget_client_range(address, nbytes)
+        memory.map_for_cpu(address, nbytes, start)
+        self._windows[address] = (nbytes, memory, start)
+        return address
+
+    def _to_host(self, address: int) -> int | None:
+        for start in range(address - address % PAGE, address - 16 * PAGE, -PAGE):  # no doorbell page is larger
+            if start in self._windows:
+                nbytes, memory, offset = self._windows[start]
+                return memory.host + offset + address - start if address < start + nbytes else None
+        return None
+
+    def _forget_client_range(self, address: int, nbytes: int) -> None:
+        end = address + nbytes
+        for start in [start for start in self._windows if address <= start < end]:
+            del self._windows[start]
+        for memory in [memory for memory in self._registered if address - memory.nbytes < memory.host < end]:
+            self._registered.remove(memory)
+            self._revoke(memory)
+
+    def _revoke(self, memory: Memory) -> None:
+        for space in self.spaces:
+            space.revoke(memory)
+        self.races.forget(memory.host, memory.host + memory.nbytes)
+        self.ordering.forget(memory.host, memory.host + memory.nbytes)
+
+    def _count_allocation(self, *, fits: bool) -> None:
+        self.allocations += 1
+        if not fits or self.allocations in self.failing_allocations:
+            raise refusal(errno.ENOMEM)
+
+    def _pin(self, memory: Memory) -> None:
+        pages = (memory.host, memory.nbytes)
+        if not self._pins[pages]:
+            limit = self.options.pinned_limit
+            self._count_allocation(fits=limit is None or self.stats.pinned_bytes + memory.nbytes <= limit)
+            self.stats.pinned_bytes += memory.nbytes
+        self._pins[pages] += 1
+        self._pinned.add(memory)
+
+
+_systems: weakref.WeakSet[MockSystem] = weakref.WeakSet()
+
+
+def _disown_systems() -> None:
+    """A child shares some pages with its parent, and a thread that it lacks may hold the lock."""
+    for system in _systems:
+        system._inherited = True
+
+
+os.register_at_fork(after_in_child=_disown_systems)
