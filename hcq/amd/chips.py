@@ -1,0 +1,47 @@
+"""The chips that hcq drives, a row each, and the reasons why it leaves the others alone."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chip:
+    arch: str
+    name: str
+    generation: int
+    vgpr_bytes: int  # in one compute unit; sizes the area where preempted waves are saved
+    integrated: bool = False
+    privileged_waves: bool = False  # wave save is broken on GC 11.0.0 to 11.0.3 unless waves start with PRIV
+
+
+CHIPS = {
+    chip.arch: chip
+    for chip in (
+        Chip("gfx1100", "AMD Navi 31", 11, 0x60000, privileged_waves=True),
+        Chip("gfx1101", "AMD Navi 32", 11, 0x60000, privileged_waves=True),
+        Chip("gfx1102", "AMD Navi 33", 11, 0x40000, privileged_waves=True),
+        Chip("gfx1103", "AMD Phoenix", 11, 0x40000, integrated=True, privileged_waves=True),
+        Chip("gfx1150", "AMD Strix Point", 11, 0x40000, integrated=True),
+        Chip("gfx1151", "AMD Strix Halo", 11, 0x60000, integrated=True),
+        Chip("gfx1200", "AMD Navi 44", 12, 0x60000),
+        Chip("gfx1201", "AMD Navi 48", 12, 0x60000),
+    )
+}
+CDNA = ("gfx908", "gfx90a", "gfx940", "gfx941", "gfx942", "gfx950")
+
+
+def arch_name(target_version: int) -> str:
+    """KFD counts in decimal what the name spells in hexadecimal: 90010 is gfx90a."""
+    major, rest = divmod(target_version, 10000)
+    return "gfx{}{:x}{:x}".format(major, *divmod(rest, 100))
+
+
+def why_unsupported(arch: str) -> str | None:
+    if arch in CHIPS:
+        return None
+    if arch in CDNA:
+        reason = "is a CDNA chip, which needs AQL queues, and hcq has only PM4 ones"
+    elif len(arch) < len("gfx1100") or arch < "gfx1100":
+        reason = "is older than RDNA 3"
+    else:
+        reason = "is a chip that this version of hcq does not know"
+    return f"{arch} {reason}; use one of {', '.join(CHIPS)}"

@@ -1,0 +1,145 @@
+"""What a kernel expects when it starts: its registers, hidden arguments and dispatch packet.
+
+On ROCm's queues firmware derives these from the kernel's descriptor. On a PM4 queue that falls to the driver.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hcq.amd.abi import gfx11, gfx12
+from hcq.amd.loader import USER_SGPRS, AmdKernel
+from hcq.amd.target import Target
+from hcq.backend import Launch
+from hcq.binary import KernelCode
+from hcq.errors import UsageError
+from hcq.expression import Expr, Operand
+from hcq.system import align_up
+
+WAVE_LANES = 32
+LDS_GRANULE = 512
+SCRATCH_UNIT = 256
+DISPATCH_PACKET_BYTES = 64
+KERNARG_ADDRESS_OFFSET = 40  # in the dispatch packet
+KERNEL_DISPATCH_HEADER = 2 | 1 << 8 | 2 << 9 | 2 << 11  # the type, a barrier, and fences of system scope
+DIMENSIONS = 3  # as HIP always says
+TMPRING_SIZES = {11: gfx11.COMPUTE_TMPRING_SIZE, 12: gfx12.COMPUTE_TMPRING_SIZE}
+
+# The registers and fields used here are at the same places on gfx12.
+START_X = gfx11.COMPUTE_START_X.number
+NUM_THREAD_X = gfx11.COMPUTE_NUM_THREAD_X.number
+RESTART_X = gfx11.COMPUTE_RESTART_X.number
+USER_DATA = gfx11.COMPUTE_USER_DATA_0.number
+PRIV = gfx11.COMPUTE_PGM_RSRC1.encode(PRIV=1)
+TRAP_PRESENT = gfx11.COMPUTE_PGM_RSRC2.encode(TRAP_PRESENT=1)
+LDS_SIZE = gfx11.COMPUTE_PGM_RSRC2["LDS_SIZE"]
+INITIATOR = gfx11.COMPUTE_DISPATCH_INITIATOR.encode(
+    COMPUTE_SHADER_EN=1, FORCE_START_AT_000=1, ORDER_MODE=1, CS_W32_EN=1
+)
+_ZEROED = (*range(START_X, START_X + 3), gfx11.COMPUTE_RESOURCE_LIMITS.number, *range(RESTART_X, RESTART_X + 3))
+
+
+class Segment(NamedTuple):
+    """The memory of one launch: its arguments, and after them the dispatch packet if the kernel reads that."""
+
+    content: bytes
+    variable: list[tuple[int, int, Expr]]  # the offset, size and value of what is not in `content`
+    packet: int | None  # offset
+
+
+def registers(launch: Launch, code: AmdKernel, target: Target) -> dict[int, Operand]:
+    """All but the pointers into the launch's segment, by number and in order."""
+    entry = launch.module_address + code.entry
+    lds_granules = (launch.shared + (code.static_shared + LDS_GRANULE - 1)) // LDS_GRANULE
+    # The kernel's wave-save handler is always installed. On gfx12 the bit means dynamic VGPRs instead.
+    rsrc2 = code.rsrc2 & ~LDS_SIZE.encode(LDS_SIZE.mask) | (TRAP_PRESENT if target.generation < 12 else 0)
+    values: dict[int, Operand] = dict.fromkeys(_ZEROED, 0)
+    values.update(enumerate(launch.block, NUM_THREAD_X))
+    values |= {
+        gfx11.COMPUTE_PGM_LO.number: entry >> 8 & 0xFFFFFFFF,
+        gfx11.COMPUTE_PGM_HI.number: entry >> 40,
+        gfx11.COMPUTE_PGM_RSRC1.number: code.rsrc1 | (PRIV if target.privileged_waves else 0),
+        gfx11.COMPUTE_PGM_RSRC2.number: (lds_granules << LDS_SIZE.low) + rsrc2,
+        gfx11.COMPUTE_PGM_RSRC3.number: code.rsrc3,
+    }
+    constants = {"queue_ptr": target.queue_descriptor, "dispatch_id": 0, "private_segment_size": code.scratch}
+    for name, register in user_registers(code).items():
+        if name in constants:
+            for index in range(USER_SGPRS[name]):
+                values[register + index] = constants[name] >> 32 * index & 0xFFFFFFFF
+    return {register: values[register] for register in sorted(values)}
+
+
+def user_registers(code: AmdKernel) -> dict[str, int]:
+    """The first register of each value that the kernel asks to find in its SGPRs."""
+    if code.preload or {"private_segment_buffer", "flat_scratch_init"} & set(code.user_sgprs):
+        raise UsageError(
+            f"the descriptor of kernel {code.name!r} asks for preloaded arguments or a scratch descriptor, "
+            "which RDNA 3 and 4 do not have; compile it again for this GPU"
+        )
+    places, register = {}, USER_DATA
+    for name in code.user_sgprs:
+        places[name] = register
+        register += USER_SGPRS[name]
+    return places
+
+
+def segment(launch: Launch, code: AmdKernel, target: Target) -> Segment:
+    # Scalar loads are merged, and so can read past the last argument.
+    nbytes, packet = align_up(code.kernarg_size, 16), None
+    fields = list(_hidden_arguments(launch, code, target))
+    if "dispatch_ptr" in code.user_sgprs:
+        packet = align_up(nbytes, DISPATCH_PACKET_BYTES)
+        nbytes = packet + DISPATCH_PACKET_BYTES
+        fields += [(packet + offset, size, value) for offset, size, value in _dispatch_packet(launch, code)]
+    content, variable = bytearray(nbytes), []
+    for offset, size, value in fields:
+        if isinstance(value, Expr):
+            variable.append((offset, size, value))
+        else:
+            content[offset : offset + size] = value.to_bytes(size, "little")
+    return Segment(bytes(content), variable, packet)
+
+
+def _hidden_arguments(launch: Launch, code: AmdKernel, target: Target) -> Iterator[tuple[int, int, Operand]]:
+    """Those left out are zero: the remainders and global offsets, since a grid is of whole blocks from the origin."""
+    values: dict[str, Operand] = {
+        "block_count_x": launch.grid[0],
+        "block_count_y": launch.grid[1],
+        "block_count_z": launch.grid[2],
+        "group_size_x": launch.block[0],
+        "group_size_y": launch.block[1],
+        "group_size_z": launch.block[2],
+        "grid_dims": DIMENSIONS,
+        "dynamic_lds_size": launch.shared,
+        "queue_ptr": target.queue_descriptor,
+        "shared_base": target.shared_base,
+        "private_base": target.private_base,
+    }
+    return ((place.offset, place.size, values[kind]) for kind, place in code.hidden.items() if kind in values)
+
+
+def _dispatch_packet(launch: Launch, code: AmdKernel) -> Iterator[tuple[int, int, Operand]]:
+    """An hsa_kernel_dispatch_packet_t, whose grid counts threads."""
+    yield 0, 2, KERNEL_DISPATCH_HEADER
+    yield 2, 2, DIMENSIONS
+    for axis, (blocks, threads) in enumerate(zip(launch.grid, launch.block, strict=True)):
+        yield 4 + 2 * axis, 2, threads
+        yield 12 + 4 * axis, 4, blocks * threads
+    yield 24, 4, code.scratch
+    yield 28, 4, launch.shared + code.static_shared
+    yield 32, 8, launch.module_address + code.descriptor
+
+
+def scratch_units(code: KernelCode, generation: int) -> int:
+    """The scratch of one wave, in `SCRATCH_UNIT`s."""
+    most = TMPRING_SIZES[generation]["WAVESIZE"].mask * SCRATCH_UNIT // WAVE_LANES
+    if code.scratch > most:
+        raise UsageError(
+            f"kernel {code.name!r} needs {code.scratch:,} bytes of scratch for each thread, and this GPU has at most "
+            f"{most:,}; move its local arrays to a buffer"
+        )
+    return align_up(code.scratch * WAVE_LANES, SCRATCH_UNIT) // SCRATCH_UNIT
+
+
+def tmpring_size(code: KernelCode, generation: int, waves_per_engine: int) -> int:
+    return TMPRING_SIZES[generation].encode(WAVES=waves_per_engine, WAVESIZE=scratch_units(code, generation))

@@ -1,0 +1,111 @@
+"""One open AMD GPU."""
+
+import dataclasses
+import errno
+import struct
+
+from hcq.amd import dispatch
+from hcq.amd.chips import CHIPS
+from hcq.amd.clock import Clock
+from hcq.amd.events import Events
+from hcq.amd.memory import Memory
+from hcq.amd.pm4 import Pm4Encoder
+from hcq.amd.process import IoctlError, Kfd
+from hcq.amd.queues import Queues
+from hcq.amd.sdma import SdmaEncoder
+from hcq.amd.target import Target
+from hcq.amd.topology import Node
+from hcq.backend import Engine, Fault, Gpu, Limits, Ring
+from hcq.binary import KernelCode
+from hcq.native import core
+from hcq.patch import Recording
+from hcq.system import PAGE, align_up
+
+LIMITS = Limits(
+    block=(1024, 1024, 1024),
+    grid=(2**31 - 1, 65535, 65535),  # gfx12 packs the last two block indices into one register
+    shared_bytes=64 << 10,
+    threads_in_dimension=2**32 - 1,
+)
+QUEUE_APERTURES = struct.Struct("<64xII")  # the part of ROCm's amd_queue_t that compiled code reads
+
+
+class AmdGpu(Gpu):
+    vendor = "amd"
+    limits = LIMITS
+
+    def __init__(self, driver: Kfd, memory: Memory, node: Node) -> None:
+        chip = CHIPS[node.arch]
+        self.arch = chip.arch
+        self.name = chip.name
+        self.node = node
+        self._memory = memory
+        driver.acquire(node)
+        self._clock = Clock(driver, node)
+        apertures = driver.apertures(node)
+        shared_base, private_base = apertures.lds_base >> 32, apertures.scratch_base >> 32
+        queue_descriptor = memory.gtt(node.gpu_id, PAGE)
+        QUEUE_APERTURES.pack_into(core.view(queue_descriptor, PAGE), 0, shared_base, private_base)
+        self._events = Events(driver, node.gpu_id)
+        self._queues = Queues(driver, memory, node, self._events)
+        # Of the two gfx1103 dies, the one with a single shader array (GC 11.0.4) saves its waves correctly.
+        mended = chip.arch == "gfx1103" and node.properties["simd_arrays_per_engine"] == 1
+        self._target = Target(
+            generation=chip.generation,
+            privileged_waves=chip.privileged_waves and not mended,
+            event_id=self._events.event_id,
+            event_slot=self._events.slot,
+            queue_descriptor=queue_descriptor,
+            shared_base=shared_base,
+            private_base=private_base,
+        )
+
+    def allocate(self, nbytes: int) -> int:
+        return self._memory.vram(self.node.gpu_id, nbytes)
+
+    def free(self, address: int) -> None:
+        self._memory.free(address)
+
+    def map_peer(self, owner: Gpu, address: int) -> bool:
+        try:
+            self._memory.map(address, self.node.gpu_id)
+        except IoctlError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return False
+        return True
+
+    def create_ring(self, engine: Engine, nbytes: int) -> Ring:
+        return self._queues.create(engine, nbytes)
+
+    def compute_encoder(self, out: Recording, progress: int) -> Pm4Encoder:
+        return Pm4Encoder(out, self._target, progress)
+
+    def copy_encoder(self, out: Recording) -> SdmaEncoder:
+        return SdmaEncoder(out, self._target)
+
+    def scratch_bytes(self, code: KernelCode) -> int:
+        units = dispatch.scratch_units(code, self._target.generation)
+        return units * dispatch.SCRATCH_UNIT * self._scratch_waves_per_engine() * self.node.shader_engines
+
+    def use_scratch(self, address: int, code: KernelCode) -> None:
+        size = dispatch.tmpring_size(code, self._target.generation, self._scratch_waves_per_engine())
+        self._target = dataclasses.replace(self._target, scratch_address=address, tmpring_size=size)
+
+    def read_timestamp(self, address: int) -> int:
+        return self._clock.nanoseconds(core.view(address, 8).cast("Q")[0])
+
+    def sleep(self, seconds: float) -> None:
+        self._events.sleep(seconds)
+
+    def fault(self) -> Fault | None:
+        return self._events.fault()
+
+    def close(self) -> None:
+        self._queues.close()
+        self._events.close()
+
+    def _scratch_waves_per_engine(self) -> int:
+        """Every engine gets as many as the fullest one can run, since some lose compute units in the factory."""
+        engines = self.node.shader_engines
+        return align_up(self.node.compute_units, engines) // engines * self.node.properties["max_slots_scratch_cu"]

@@ -1,0 +1,288 @@
+"""Encodes the packets of the compute engine."""
+
+import functools
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hcq.amd import dispatch, packets
+from hcq.amd.abi import gfx11, pm4
+from hcq.amd.loader import AmdKernel
+from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
+from hcq.amd.target import Target
+from hcq.backend import ComputeEncoder, Dimensions, Launch
+from hcq.expression import Expr, Operand, minimum, split_addend, where
+from hcq.patch import Recording
+
+EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
+SEND_32_BITS, SEND_GPU_CLOCK = 1, 3  # data_sel
+INTERRUPT_AFTER_CONFIRM, CONFIRM = 2, 3  # int_sel
+MEMORY_SPACE = 1
+TO_MEMORY = 5  # dst_sel
+BYPASS_CACHE = 2
+POLL_INTERVAL = 4
+ALL_MEMORY = (1 << 40) - 1
+
+
+def _caches(*actions: str) -> int:
+    return sum(getattr(pm4, f"PACKET3_ACQUIRE_MEM_GCR_CNTL_{action}").encode(1) for action in actions)
+
+
+def _acquire_mem(gcr_cntl: int) -> bytes:
+    return packets.prebuilt(ACQUIRE_MEM, coher_size=ALL_MEMORY, poll_interval=POLL_INTERVAL, gcr_cntl=gcr_cntl)
+
+
+_ABOVE_L2 = _caches("GLK_INV", "GLV_INV", "GL1_INV")
+_ALL_DATA = _ABOVE_L2 | _caches("GLM_WB", "GLM_INV", "GL2_WB", "GL2_INV")
+RELEASE_L2 = (pm4.PACKET3_RELEASE_MEM_GCR_GL2_WB | pm4.PACKET3_RELEASE_MEM_GCR_SEQ) >> 12
+
+DRAIN = packets.prebuilt(EVENT_WRITE, event_type=pm4.CS_PARTIAL_FLUSH, event_index=EVENT_INDEX_PARTIAL_FLUSH)
+# Kernels of one GPU meet in L2, and the caches above it write through.
+BARRIER = DRAIN + _acquire_mem(_ABOVE_L2)
+FULL_BARRIER = DRAIN + _acquire_mem(_ALL_DATA | _caches("GLI_INV"))
+ACQUIRE = _acquire_mem(_ALL_DATA)
+
+DISPATCH_HEADER = pm4_header(pm4.PACKET3_DISPATCH_DIRECT, 3)
+SKIPPED_DISPATCH_HEADER = pm4_header(pm4.PACKET3_NOP, 3)
+_ONLY_INT = frozenset([int])
+
+
+@dataclass(eq=False)
+class Program:
+    """The registers of a kernel with one block size, and the packets that set them after another program's."""
+
+    sizes: tuple[Operand, ...]  # of the block and its dynamic LDS
+    registers: dict[int, Operand]
+    changes: dict["Program | None", bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A launch, ready to be appended at any place in a recording."""
+
+    program: Program
+    segment: dispatch.Segment
+    alignment: int
+    commands: bytes  # the pointers into the segment, and the dispatch
+    pointers: list[tuple[int, int]]  # for each, its offset back from the end of `commands`, and where it points
+    variable: list[tuple[int, Expr]]  # likewise, the words that follow slots
+
+
+class Pm4Encoder(ComputeEncoder):
+    def __init__(self, out: Recording, target: Target, progress: int) -> None:
+        super().__init__(out)
+        self._target = target
+        # A mark is not confirmed, which would stall the queue for a round trip to the host.
+        self._mark = packets.prebuilt(WRITE_DATA, dst_sel=TO_MEMORY, cache_policy=BYPASS_CACHE, addr=progress)[:-4]
+        self._marked = False
+        self._launches = 0
+        self._busy = False  # a kernel may be running
+        self._barrier_due = False
+        self._signal_in_flight = False
+        self._signal_due = False  # a barrier stands after that signal
+        self._program: Program | None = None  # whose values the registers hold
+        self._programs: dict[tuple[object, ...], Program] = {}
+        self._plans: dict[Launch, Plan] = {}
+
+    def begin(self) -> None:
+        self.memory_barrier()
+        base = self._target.scratch_address >> 8
+        scratch = {
+            gfx11.COMPUTE_DISPATCH_SCRATCH_BASE_LO.number: base & 0xFFFFFFFF,
+            gfx11.COMPUTE_DISPATCH_SCRATCH_BASE_HI.number: base >> 32,
+            gfx11.COMPUTE_TMPRING_SIZE.number: self._target.tmpring_size,
+        }
+        self.out.emit(*_set_registers(scratch, {}))
+
+    def finish(self, address: Operand, value: Operand) -> None:
+        self._release(address, value, gcr_cntl=RELEASE_L2)
+        event_id = self._target.event_id
+        self._release(self._target.event_slot, event_id, int_sel=INTERRUPT_AFTER_CONFIRM, int_ctxid=event_id)
+
+    def wait(self, address: Operand, value: Operand) -> None:
+        if self._signal_due:
+            self._land_signals()
+        self._poll(address, packets.GREATER_OR_EQUAL, value)
+
+    def acquire(self) -> None:
+        self.out.raw(ACQUIRE)
+
+    def signal(self, address: Operand, value: Operand) -> None:
+        self._release(address, value, gcr_cntl=RELEASE_L2)
+        in_image = isinstance(address, Expr) and split_addend(address)[0] is self.out.slots.base
+        self._signal_in_flight |= not in_image  # an image's own words only rise
+
+    def timestamp(self, address: Operand) -> None:
+        self._release(address, 0, data_sel=SEND_GPU_CLOCK)
+
+    def barrier(self) -> None:
+        # Held back for the next launch: signals and timestamps wait for earlier kernels by themselves.
+        self._barrier_due = self._busy
+        self._signal_due = self._signal_in_flight
+
+    def memory_barrier(self) -> None:
+        self.out.raw(FULL_BARRIER)
+        self._busy = self._barrier_due = False
+
+    def raw(self, words: Sequence[int]) -> None:
+        self._hand_over()
+        self.out.raw(words)
+
+    def call(self, address: Operand, nwords: Operand) -> None:
+        self._hand_over()
+        self.out.packet(INDIRECT_BUFFER, addr=address, ib_size=nwords, valid=1, cache_policy=BYPASS_CACHE)
+
+    def close(self) -> None:
+        if self._signal_in_flight:
+            self._land_signals()
+        if self._marked:
+            self.out.raw(DRAIN + self._mark + bytes(4))
+            self._marked = False
+
+    def launch(self, launch: Launch) -> int:
+        if not _ONLY_INT.issuperset(map(type, (*launch.grid, *launch.block, launch.shared))):
+            plan = self._plan(launch)
+        elif (known := self._plans.get(launch)) is not None:
+            plan = known
+        else:
+            plan = self._plans[launch] = self._plan(launch)
+        out, data = self.out, self.out.data
+
+        start = data.allocate(0, plan.alignment)
+        data.content += plan.segment.content
+        for offset, size, value in plan.segment.variable:
+            data.store(start + offset, size, value)
+        if plan.segment.packet is not None:
+            data.store(start + plan.segment.packet + dispatch.KERNARG_ADDRESS_OFFSET, 8, data.address(start))
+
+        commands = BARRIER if self._barrier_due else b""
+        if self._launches and (self._barrier_due or not self._busy):
+            commands += self._mark + self._launches.to_bytes(4, "little")
+            self._marked = True
+        if plan.program is not self._program:
+            commands = self._switch_program(plan.program, commands)
+        out.raw(commands + plan.commands)
+        end = len(out.content)
+        for back, offset in plan.pointers:
+            out.sites.extend((8 * (end - back), 64, 0, start + offset, 0))  # slot 0 is the image's address
+        for back, value in plan.variable:
+            out.store(end - back, 4, value)
+
+        self._launches += 1
+        self._busy, self._barrier_due = True, False
+        return start
+
+    def _plan(self, launch: Launch) -> Plan:
+        code = launch.code
+        assert isinstance(code, AmdKernel)
+        segment = dispatch.segment(launch, code, self._target)
+        places = dispatch.user_registers(code)
+        offsets = {
+            places[name]: offset
+            for name, offset in (("dispatch_ptr", segment.packet), ("kernarg_segment_ptr", 0))
+            if name in places and offset is not None
+        }
+        words: list[Operand] = []
+        pointers = []
+        for register, offset in offsets.items():
+            pointers.append((len(words) + 2, offset))
+            words += (pm4_header(pm4.PACKET3_SET_SH_REG, 2), register, 0, 0)
+        words += (_dispatch_header(launch.grid), *launch.grid, dispatch.INITIATOR)
+        return Plan(
+            self._find_program(launch, code),
+            segment,
+            code.kernarg_alignment if segment.packet is None else max(code.kernarg_alignment, 64),
+            _constant_part(words),
+            [(4 * (len(words) - index), offset) for index, offset in pointers],
+            [(4 * (len(words) - index), word) for index, word in enumerate(words) if isinstance(word, Expr)],
+        )
+
+    def _find_program(self, launch: Launch, code: AmdKernel) -> Program:
+        sizes = (*launch.block, launch.shared)
+        # The program keeps its sizes alive, so their ids stay theirs.
+        key = (code, launch.module_address, *[size if isinstance(size, int) else (id(size),) for size in sizes])
+        if key not in self._programs:
+            self._programs[key] = Program(sizes, dispatch.registers(launch, code, self._target))
+        return self._programs[key]
+
+    def _switch_program(self, program: Program, commands: bytes) -> bytes:
+        """Add the registers that differ to `commands`, and return what of it is still to be emitted."""
+        previous, self._program = self._program, program
+        if previous not in program.changes:
+            words = _set_registers(program.registers, previous.registers if previous else {})
+            if not _ONLY_INT.issuperset(map(type, words)):
+                self.out.raw(commands)
+                self.out.emit(*words)
+                return b""
+            program.changes[previous] = _constant_part(words)
+        return commands + program.changes[previous]
+
+    def _hand_over(self) -> None:
+        """Packets follow that may do anything."""
+        if self._signal_due:
+            self._land_signals()
+        if self._barrier_due:
+            self.out.raw(BARRIER)
+        self._busy, self._barrier_due, self._program = True, False, None
+
+    def _land_signals(self) -> None:
+        """RELEASE_MEM holds nothing back, so a wait could see the old value of a signal that this queue has lowered.
+
+        Releases land in order: wait for one more, to a word of the image, and clear that for the next run.
+        """
+        word = self.out.data.address(self.out.data.allocate(4))
+        self._release(word, 1)
+        self._poll(word, packets.EQUAL, 1)
+        self.out.packet(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)
+        self._signal_in_flight = self._signal_due = False
+
+    def _release(
+        self, address: Operand, value: Operand, *, data_sel: int = SEND_32_BITS, int_sel: int = CONFIRM, **fields: int
+    ) -> None:
+        self.out.packet(
+            RELEASE_MEM,
+            event_type=pm4.CACHE_FLUSH_AND_INV_TS_EVENT,
+            event_index=EVENT_INDEX_END_OF_PIPE,
+            data_sel=data_sel,
+            int_sel=int_sel,
+            addr=address,
+            data=value,
+            **fields,
+        )
+
+    def _poll(self, address: Operand, function: int, value: Operand) -> None:
+        self.out.packet(
+            WAIT_REG_MEM,
+            function=function,
+            mem_space=MEMORY_SPACE,
+            addr=address,
+            reference=value,
+            mask=0xFFFFFFFF,
+            poll_interval=POLL_INTERVAL,
+            optimize_ace_offload_mode=1,  # other queues of the pipe run meanwhile
+        )
+
+
+def _set_registers(values: Mapping[int, Operand], held: Mapping[int, Operand]) -> list[Operand]:
+    """One SET_SH_REG for each run of neighbours that do not hold their value yet."""
+    runs: dict[int, list[Operand]] = {}
+    following = None
+    for register, value in values.items():
+        old = held.get(register)
+        if old is value or (isinstance(old, int) and isinstance(value, int) and old == value):
+            continue
+        if register != following:
+            run = runs[register] = []
+        run.append(value)
+        following = register + 1
+    return [word for first, run in runs.items() for word in (pm4_header(pm4.PACKET3_SET_SH_REG, len(run)), first, *run)]
+
+
+def _dispatch_header(grid: Dimensions) -> Operand:
+    """A grid that turns out empty makes its dispatch a NOP."""
+    unknown: list[Operand] = [count for count in grid if isinstance(count, Expr)]
+    return where(functools.reduce(minimum, unknown) if unknown else 1, DISPATCH_HEADER, SKIPPED_DISPATCH_HEADER)
+
+
+def _constant_part(words: Sequence[Operand]) -> bytes:
+    return struct.pack(f"<{len(words)}I", *[word if isinstance(word, int) else 0 for word in words])

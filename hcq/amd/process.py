@@ -1,0 +1,151 @@
+"""Calls into KFD, and the state that it ties to a process for life.
+
+Closing /dev/kfd resets nothing: a GPU's address space stays bound to the first render file that acquired it, the
+event page cannot be replaced, and queues stay evicted after a memory fault. So all opens of one `System` share these.
+"""
+
+import errno
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+from hcq.amd.abi import drm, kfd
+from hcq.amd.topology import Node
+from hcq.backend import Fault
+from hcq.errors import DriverError
+from hcq.native import core
+from hcq.structs import Record
+from hcq.system import System
+
+DEVICE = "/dev/kfd"
+OLDEST_MINOR_VERSION = 14  # the first with event ages, without which two threads cannot share an event
+
+
+class IoctlError(DriverError):
+    def __init__(self, name: str, error: OSError) -> None:
+        super().__init__(f"the amdgpu driver refused {name}: {error.strerror}; `dmesg` may say why")
+        self.errno = error.errno
+
+
+@dataclass
+class Process:
+    """It holds no reference to its `System`, so that it goes when that does."""
+
+    fd: int
+    version: str
+    render_fds: dict[int, int] = field(default_factory=dict)  # by GPU id, like `faults`
+    faults: dict[int, Fault] = field(default_factory=dict)
+    event_page: int = 0  # address
+    event_page_handle: int = 0
+    event_page_gpus: set[int] = field(default_factory=set)
+    fault_events: dict[int, int] = field(default_factory=dict)  # ids by type
+
+
+_processes: weakref.WeakKeyDictionary[System, Process] = weakref.WeakKeyDictionary()
+process_lock = threading.RLock()
+
+
+class Kfd:
+    """A handle on the KFD of a `System`."""
+
+    def __init__(self, system: System) -> None:
+        self.system = system
+        with process_lock:
+            if system not in _processes:
+                _processes[system] = _open_process(system)
+            self.process = _processes[system]
+
+    def call(self, request: int, arguments: Record) -> Record:
+        _ioctl(self.system, self.process.fd, request, arguments, kfd.IOCTL_NAMES[request])
+        return arguments
+
+    def acquire(self, node: Node) -> None:
+        """Bind the GPU's address space to this process, unless an earlier open has."""
+        with process_lock:
+            if node.gpu_id in self.process.render_fds:
+                return
+            fd = open_render_node(self.system, node)
+            try:
+                self.call(kfd.AMDKFD_IOC_ACQUIRE_VM, kfd.kfd_ioctl_acquire_vm_args(drm_fd=fd, gpu_id=node.gpu_id))
+            except IoctlError as error:
+                self.system.close(fd)
+                if error.errno != errno.EBUSY:
+                    raise
+                raise DriverError(
+                    f"another library in this process (ROCm, perhaps through PyTorch) holds the {node.arch} at "
+                    f"{node.pci_address}, and KFD allows only one; use hcq in a process of its own"
+                ) from None
+            self.process.render_fds[node.gpu_id] = fd
+            self._enable_queue_errors()
+
+    def apertures(self, node: Node) -> Record:
+        """Where flat addresses reach LDS and scratch."""
+        request, entry = kfd.AMDKFD_IOC_GET_PROCESS_APERTURES_NEW, kfd.kfd_process_device_apertures
+        arguments = self.call(request, kfd.kfd_ioctl_get_process_apertures_new_args())
+        entries = bytearray(entry.size * arguments.num_of_nodes)
+        arguments.kfd_process_device_apertures_ptr = core.address_of(entries)
+        self.call(request, arguments)
+        records = (entry.view(entries, offset) for offset in range(0, len(entries), entry.size))
+        return {record.gpu_id: record for record in records}[node.gpu_id]
+
+    def device_info(self, node: Node) -> Record:
+        info = drm.drm_amdgpu_info_device()
+        query = drm.drm_amdgpu_info(
+            return_pointer=core.address_of(info.raw), return_size=len(info.raw), query=drm.AMDGPU_INFO_DEV_INFO
+        )
+        fd = self.process.render_fds[node.gpu_id]
+        _ioctl(self.system, fd, drm.DRM_IOCTL_AMDGPU_INFO, query, "DRM_IOCTL_AMDGPU_INFO")
+        return info
+
+    def _enable_queue_errors(self) -> None:
+        """Without this a bad packet or instruction only stalls its queue."""
+        arguments = kfd.kfd_ioctl_runtime_enable_args(mode_mask=kfd.KFD_RUNTIME_ENABLE_MODE_ENABLE_MASK)
+        try:
+            self.call(kfd.AMDKFD_IOC_RUNTIME_ENABLE, arguments)
+        except IoctlError as error:
+            if error.errno not in (errno.EBUSY, errno.EEXIST):  # done before; too late, as a queue exists
+                raise
+
+
+def open_render_node(system: System, node: Node) -> int:
+    try:
+        return system.open(node.render_node)
+    except OSError as error:
+        raise DriverError(cannot_open(node.render_node, error)) from None
+
+
+def cannot_open(path: str, error: OSError) -> str:
+    remedies = {
+        errno.ENOENT: f"load the amdgpu kernel module or, in a container, pass `--device {path}`",
+        errno.EACCES: f"join the group that owns it (`ls -l {path}`; usually render) and log in again",
+        errno.EPERM: f"this container or job may not use it, so start it with `--device {path}`",
+    }
+    return f"cannot open {path}: {error.strerror}; {remedies.get(error.errno or 0, '`dmesg` may say why')}"
+
+
+def _open_process(system: System) -> Process:
+    try:
+        fd = system.open(DEVICE)
+    except OSError as error:
+        raise DriverError(cannot_open(DEVICE, error)) from None
+    try:
+        reply = kfd.kfd_ioctl_get_version_args()
+        _ioctl(system, fd, kfd.AMDKFD_IOC_GET_VERSION, reply, "AMDKFD_IOC_GET_VERSION")
+        version = f"{reply.major_version}.{reply.minor_version}"
+        if reply.major_version != kfd.KFD_IOCTL_MAJOR_VERSION or reply.minor_version < OLDEST_MINOR_VERSION:
+            raise DriverError(
+                f"this kernel has KFD {version}, and hcq needs 1.{OLDEST_MINOR_VERSION} or a later 1.x; "
+                "install Linux 6.6 or later, or AMD's amdgpu-dkms"
+            )
+    except DriverError:
+        system.close(fd)
+        raise
+    return Process(fd, version)
+
+
+def _ioctl(system: System, fd: int, request: int, arguments: Record, name: str) -> None:
+    assert isinstance(arguments.raw, bytearray)
+    try:
+        system.ioctl(fd, request, arguments.raw)
+    except OSError as error:
+        raise IoctlError(name, error) from None

@@ -1,0 +1,180 @@
+"""Encodes the packets of the copy engine."""
+
+from collections.abc import Iterator, Sequence
+
+from hcq.amd import packets
+from hcq.amd.abi import sdma
+from hcq.amd.packets import CONSTANT_FILL, COPY_LINEAR, FENCE, POLL_REGMEM, TIMESTAMP_GET_GLOBAL, TRAP, USER_GCR
+from hcq.amd.target import Target
+from hcq.backend import CopyEncoder
+from hcq.expression import Operand, maximum, minimum, where
+from hcq.layout import Layout
+from hcq.patch import Recording, high, low
+
+MAX_PIECE_BYTES = (1 << 30) - 256  # within the 30-bit count, and aligned so that later pieces run as fast as the first
+SEED_BYTES = 256
+MTYPE_UNCACHED = 3
+POLL_FOREVER = 0xFFF
+POLL_INTERVAL = 4
+FILL_SIZES = {1: 0, 4: 2}  # the engine's code for each element size that it has
+
+_WRITE_BACK = sdma.SDMA_GCR_GL2_WB | sdma.SDMA_GCR_GLK_WB
+_INVALIDATE = sdma.SDMA_GCR_GL2_INV | sdma.SDMA_GCR_GL1_INV | sdma.SDMA_GCR_GLV_INV | sdma.SDMA_GCR_GLK_INV
+RELEASE = packets.prebuilt(USER_GCR, gcr_control=_WRITE_BACK)
+ACQUIRE = packets.prebuilt(USER_GCR, gcr_control=_WRITE_BACK | _INVALIDATE)
+# A peer's writes arrive through the BAR, and can linger in the host data path. The packet is ROCm's.
+FLUSH_HDP = packets.prebuilt(POLL_REGMEM, addr=1 << 63)
+
+
+class SdmaEncoder(CopyEncoder):
+    def __init__(self, out: Recording, target: Target) -> None:
+        super().__init__(out)
+        self._target = target
+        self._busy = False  # a transfer may be under way
+        self._dirty = False  # L2 may hold what one wrote
+        self._barrier_due = False
+        self._spare_word: int | None = None
+
+    def begin(self) -> None:
+        self.acquire()  # the fence that ended the last submission has waited for its work
+
+    def finish(self, address: Operand, value: Operand) -> None:
+        self._dirty = True
+        self.signal(address, value)
+        self._fence(self._target.event_slot, self._target.event_id)
+        self.out.packet(TRAP, int_context=self._target.event_id)
+
+    def wait(self, address: Operand, value: Operand) -> None:
+        self.out.packet(
+            POLL_REGMEM,
+            mem_poll=1,
+            func=packets.GREATER_OR_EQUAL,
+            addr=address,
+            value=value,
+            mask=0xFFFFFFFF,
+            interval=POLL_INTERVAL,
+            retry_count=POLL_FOREVER,
+        )
+        self._end_poll()
+
+    def acquire(self) -> None:
+        self.out.raw(FLUSH_HDP)
+        self._end_poll()
+        self.out.raw(ACQUIRE)
+
+    def signal(self, address: Operand, value: Operand) -> None:
+        if self._dirty:
+            self.out.raw(RELEASE)
+            self._dirty = False
+        self._fence(address, value)
+
+    def timestamp(self, address: Operand) -> None:
+        self._drain()
+        self.out.packet(TIMESTAMP_GET_GLOBAL, write_addr=address)
+
+    def barrier(self) -> None:
+        self._barrier_due = self._busy  # held back, since a signal may follow and make it needless
+
+    def memory_barrier(self) -> None:
+        self._busy = True
+        self._drain()
+        self.acquire()
+        self._dirty = False
+
+    def raw(self, words: Sequence[int]) -> None:
+        self._start_transfer()
+        self.out.raw(words)
+
+    def close(self) -> None:
+        """A barrier with nothing after it is dropped."""
+
+    def copy(self, dest: Operand, src: Operand, nbytes: Operand, most: int) -> None:
+        for offset, length in _pieces(nbytes, most):
+            source, destination = src + offset, dest + offset
+            self._start_transfer()
+            header = _unless_empty(length, COPY_LINEAR, COPY_LINEAR.preset)
+            self.out.emit(header, length - 1, 0, low(source), high(source), low(destination), high(destination))
+
+    def fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
+        while isinstance(pattern, int) and itemsize in (2, 8):
+            upper, lower = divmod(pattern, 1 << 4 * itemsize)
+            if upper != lower:
+                break
+            pattern, itemsize = lower, itemsize // 2  # zero, above all
+        if itemsize == 2:
+            self._fill_halfwords(dest, pattern, nbytes, most)
+        elif itemsize == 8:
+            self._fill_by_doubling(dest, pattern, nbytes, most)
+        else:
+            self._constant_fill(dest, pattern, itemsize, nbytes, most)
+
+    def _constant_fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
+        header = CONSTANT_FILL.insert(CONSTANT_FILL.preset, "fillsize", FILL_SIZES[itemsize])
+        word = pattern * 0x01010101 if itemsize == 1 else pattern
+        for offset, length in _pieces(nbytes, most):
+            destination = dest + offset
+            self._start_transfer()
+            self.out.emit(
+                _unless_empty(length, CONSTANT_FILL, header), low(destination), high(destination), word, length - 1
+            )
+
+    def _fill_halfwords(self, dest: Operand, pattern: Operand, nbytes: Operand, most: int) -> None:
+        """Whole words in the middle, and a byte at a time for an element that is left over at either end."""
+        head = minimum(dest & 2, nbytes)
+        tail = (nbytes - head) & 2
+        self._constant_fill(dest + head, pattern * 0x10001, 4, nbytes - head - tail, most)
+        for address, length in ((dest, head), (dest + nbytes - 2, tail)):
+            self._constant_fill(address, pattern & 0xFF, 1, length >> 1, 1)
+            self._constant_fill(address + 1, pattern >> 8, 1, length >> 1, 1)
+
+    def _fill_by_doubling(self, dest: Operand, pattern: Operand, nbytes: Operand, most: int) -> None:
+        """Copy in a few elements, then copy what is filled onto what follows: 23 rounds for a gigabyte."""
+        most = nbytes if isinstance(nbytes, int) else most
+        filled = min(most, SEED_BYTES)
+        seed = self.out.data.allocate(filled, 8)
+        for offset in range(seed, seed + filled, 8):
+            self.out.data.store(offset, 8, pattern)
+        self.copy(dest, self.out.data.address(seed), minimum(nbytes, filled), filled)
+        while filled < most:
+            step = min(filled, most - filled)
+            self.barrier()
+            self.copy(dest + filled, dest, _part(nbytes, filled, step), step)
+            filled += step
+
+    def _start_transfer(self) -> None:
+        if self._barrier_due:
+            self._drain()
+        self._busy = self._dirty = True
+
+    def _drain(self) -> None:
+        """The engine overlaps transfers, but not across a fence."""
+        if self._busy:
+            if self._spare_word is None:
+                self._spare_word = self.out.data.allocate(4)
+            self._fence(self.out.data.address(self._spare_word), 0)
+
+    def _fence(self, address: Operand, value: Operand) -> None:
+        # gfx12 must be told that the word is in host memory.
+        self.out.packet(FENCE, mtype=MTYPE_UNCACHED, sys=int(self._target.generation >= 12), addr=address, data=value)
+        self._busy = self._barrier_due = False
+
+    def _end_poll(self) -> None:
+        """AMD's sources disagree on whether a gfx12 poll has a seventh word. A zero is that word, or else a NOP."""
+        if self._target.generation >= 12:
+            self.out.content += bytes(4)
+
+
+def _pieces(nbytes: Operand, most: int) -> Iterator[tuple[int, Operand]]:
+    """The offset and length of each packet. A constant length is never zero."""
+    most = nbytes if isinstance(nbytes, int) else most
+    for offset in range(0, most, MAX_PIECE_BYTES):
+        yield offset, nbytes if most <= MAX_PIECE_BYTES else _part(nbytes, offset, MAX_PIECE_BYTES)
+
+
+def _part(nbytes: Operand, offset: int, most: int) -> Operand:
+    return minimum(maximum(nbytes - offset, 0), most)
+
+
+def _unless_empty(length: Operand, layout: Layout, header: int) -> Operand:
+    """A count holds one less than the length, so it cannot say zero: the packet becomes a NOP of its own size."""
+    return where(length, header, sdma.SDMA_PKT_NOP["count"].encode(layout.nwords - 1))

@@ -1,0 +1,16 @@
+"""All that the encoders know about the GPU that they encode for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    generation: int  # 11 or 12
+    privileged_waves: bool
+    event_id: int  # stored at `event_slot` and sent with an interrupt, it wakes the host
+    event_slot: int
+    queue_descriptor: int  # the address that a kernel gets as its queue pointer
+    shared_base: int  # the high words of the flat addresses that reach LDS and scratch
+    private_base: int
+    scratch_address: int = 0
+    tmpring_size: int = 0

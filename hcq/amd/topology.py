@@ -1,0 +1,78 @@
+"""The GPUs that KFD lists in sysfs. Reading them opens no device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hcq.amd.abi import kfd
+from hcq.amd.chips import arch_name
+from hcq.errors import DriverError
+from hcq.system import System
+
+NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
+
+
+@dataclass(frozen=True)
+class Node:
+    number: int
+    gpu_id: int
+    properties: Mapping[str, int]
+    vram_bytes: int
+    large_bar: bool
+
+    @property
+    def arch(self) -> str:
+        return arch_name(self.properties.get("gfx_target_version", 0))
+
+    @property
+    def render_node(self) -> str:
+        return f"/dev/dri/renderD{self.properties['drm_render_minor']}"
+
+    @property
+    def uuid(self) -> str | None:
+        """As rocminfo prints it. Not every chip has one."""
+        unique_id = self.properties.get("unique_id")
+        return f"GPU-{unique_id:016x}" if unique_id else None
+
+    @property
+    def pci_address(self) -> str:
+        bus, slot = divmod(self.properties.get("location_id", 0), 256)
+        return f"{self.properties.get('domain', 0):04x}:{bus:02x}:{slot >> 3:02x}.{slot & 7}"
+
+    @property
+    def compute_units(self) -> int:
+        return self.properties["simd_count"] // self.properties["simd_per_cu"]
+
+    @property
+    def shader_engines(self) -> int:
+        return self.properties["array_count"] // self.properties["simd_arrays_per_engine"]
+
+
+def read_nodes(system: System) -> tuple[list[Node], list[int]]:
+    """The GPUs in KFD's order, and the numbers of the nodes that this process's device cgroup hides."""
+    nodes, forbidden = [], []
+    try:
+        for number in sorted(map(int, system.list_directory(NODES))):
+            try:
+                if gpu_id := int(system.read_text(f"{NODES}/{number}/gpu_id")):  # a CPU has 0
+                    nodes.append(_read_node(system, number, gpu_id))
+            except PermissionError:
+                forbidden.append(number)
+    except OSError as error:
+        raise DriverError(f"cannot read the AMD GPUs in {NODES}: {error.strerror}; mount sysfs at /sys") from None
+    return nodes, forbidden
+
+
+def _read_node(system: System, number: int, gpu_id: int) -> Node:
+    folder = f"{NODES}/{number}"
+    properties = _read_properties(system, folder)
+    banks = [
+        _read_properties(system, f"{folder}/mem_banks/{bank}") for bank in range(properties.get("mem_banks_count", 0))
+    ]
+    vram_bytes = sum(bank["size_in_bytes"] for bank in banks)
+    large_bar = any(bank["heap_type"] == kfd.HSA_MEM_HEAP_TYPE_FB_PUBLIC for bank in banks)
+    return Node(number, gpu_id, properties, vram_bytes, large_bar)
+
+
+def _read_properties(system: System, folder: str) -> dict[str, int]:
+    words = system.read_text(f"{folder}/properties").split()
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
