@@ -1,0 +1,165 @@
+"""Commands for the compute engine. The methods used here are the same from NVC6C0 to NVCEC0."""
+
+import functools
+from array import array
+from collections.abc import Sequence
+
+from hcq.backend import ComputeEncoder, Launch
+from hcq.expression import Expr, Operand, minimum, where
+from hcq.nv import methods
+from hcq.nv.abi import clc6c0
+from hcq.nv.launch import IMAGE_SLOT, ComputeContext, is_constant
+from hcq.nv.loader import NvKernel
+from hcq.nv.methods import COMPUTE, header, immediate
+from hcq.patch import Recording, high, low
+
+SET_OBJECT = header(COMPUTE, clc6c0.SET_OBJECT)
+SHARED_WINDOW = header(COMPUTE, clc6c0.SET_SHADER_SHARED_MEMORY_WINDOW_A, 2)
+LOCAL_WINDOW = header(COMPUTE, clc6c0.SET_SHADER_LOCAL_MEMORY_WINDOW_A, 2)
+LOCAL_MEMORY = header(COMPUTE, clc6c0.SET_SHADER_LOCAL_MEMORY_A, 2)
+LOCAL_MEMORY_SIZE = header(COMPUTE, clc6c0.SET_SHADER_LOCAL_MEMORY_NON_THROTTLED_A, 3)
+SEND_QMD = header(COMPUTE, clc6c0.SEND_PCAS_A)
+SEND_ACTION = header(COMPUTE, clc6c0.SEND_SIGNALING_PCAS2_B)
+NO_ACTION = clc6c0.SEND_SIGNALING_PCAS2_B.encode(PCAS_ACTION="NOP")
+QMD_ADDRESS_SHIFT = 8
+
+WAIT_FOR_IDLE = immediate(COMPUTE, clc6c0.WAIT_FOR_IDLE)
+DROP_QMDS = immediate(COMPUTE, clc6c0.INVALIDATE_SKED_CACHES)
+DROP_DATA = immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI, GLOBAL_DATA="TRUE", CONSTANT="TRUE")
+DROP_DATA_AND_CODE = DROP_DATA | immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI, INSTRUCTION="TRUE")
+
+
+class NvComputeEncoder(ComputeEncoder):
+    """Launches that are sent overlap. A barrier is paid for by the launch after it, in one of two ways.
+
+    If one launch is all that runs, its QMD can schedule the next one's, and the engine never drains. That orders
+    nothing but the two, so the second is held back until it is clear that no other launch runs beside it.
+    Otherwise the host engine waits for idle.
+    """
+
+    def __init__(self, out: Recording, context: ComputeContext, progress: int) -> None:
+        super().__init__(out)
+        self._context = context
+        self._progress = progress
+        self._send_words = array("I", (SEND_QMD, 0, SEND_ACTION, context.options.launch_action)).tobytes()
+        self._launches = 0
+        self._reported = False  # whether the progress word will need clearing
+        self._busy = False  # whether work may be running
+        self._barrier = False  # whether the next launch must wait for that work
+        self._tail: int | None = None  # the QMD whose end is the end of all work, if a launch can follow it directly
+        self._held: int | None = None  # the last launch's QMD, which waits to be linked to the tail or sent
+
+    def begin(self) -> None:
+        # Nothing runs on a channel before its first submission, so each one brings the channel's set-up along.
+        context = self._context
+        self._link_held()
+        self.out.emit(
+            *(SET_OBJECT, context.chip.compute_class),
+            WAIT_FOR_IDLE,
+            *(SHARED_WINDOW, high(context.shared_window), low(context.shared_window)),
+            *(LOCAL_WINDOW, high(context.local_window), low(context.local_window)),
+        )
+        if context.local_memory:
+            address, per_tpc = context.local_memory
+            self.out.emit(
+                *(LOCAL_MEMORY, high(address), low(address)),
+                *(LOCAL_MEMORY_SIZE, high(per_tpc), low(per_tpc), context.local_count),
+            )
+        self.out.emit(DROP_QMDS, DROP_DATA_AND_CODE)
+        self._now_idle()
+
+    def finish(self, address: Operand, value: Operand) -> None:
+        self.signal(address, value)
+
+    def wait(self, address: Operand, value: Operand) -> None:
+        self._end_chain()
+        methods.semaphore(self.out, address, value, methods.ACQUIRE)
+
+    def acquire(self) -> None:
+        self._end_chain()
+        self.out.emit(DROP_DATA)
+
+    def signal(self, address: Operand, value: Operand) -> None:
+        self._release(address, value, methods.RELEASE)
+
+    def timestamp(self, address: Operand) -> None:
+        self._release(address, 0, methods.RELEASE_WITH_TIME)
+
+    def barrier(self) -> None:
+        self._link_held()
+        self._barrier = self._busy
+
+    def memory_barrier(self) -> None:
+        self._link_held()
+        self.out.emit(methods.WAIT_FOR_ENGINE, *methods.SYSTEM_MEMORY_BARRIER, DROP_DATA_AND_CODE)
+        self._now_idle()
+
+    def raw(self, words: Sequence[int]) -> None:
+        self._end_chain()
+        if self._barrier:
+            self.out.emit(methods.WAIT_FOR_ENGINE)
+        self.out.raw(words)
+        self._busy, self._barrier = True, False
+
+    def close(self) -> None:
+        self._link_held()
+        if self._reported:
+            self._release(self._progress, 0, methods.RELEASE)
+
+    def call(self, address: Operand, nwords: Operand) -> None:
+        """A GPFIFO entry does this."""
+
+    def launch(self, launch: Launch) -> int:
+        assert isinstance(launch.code, NvKernel)
+        qmd = self._context.describe(self.out.data, launch)
+        always_runs = is_constant(launch.grid)
+        if self._held is not None:
+            self._end_chain()
+        if self._barrier and self._tail is not None and always_runs:
+            self._held = qmd
+        else:
+            alone = self._barrier or not self._busy
+            if self._barrier or (alone and self._launches):
+                self._report(self._launches)
+            self._send(qmd, None if always_runs else launch)
+            self._tail = qmd if alone and always_runs and self._context.options.chain else None
+        self._busy, self._barrier = True, False
+        self._launches += 1
+        return qmd + self._context.bank_offset + launch.code.parameter_base
+
+    def _send(self, qmd: int, unless_empty: Launch | None = None) -> None:
+        out = self.out
+        if unless_empty is None:
+            out.raw(self._send_words)
+        else:
+            smallest = functools.reduce(minimum, [size for size in unless_empty.grid if isinstance(size, Expr)])
+            out.emit(SEND_QMD, 0, SEND_ACTION, where(smallest, self._context.options.launch_action, NO_ACTION))
+        out.sites.extend((32 * (len(out) - 3), 32, IMAGE_SLOT, qmd, QMD_ADDRESS_SHIFT))
+
+    def _link_held(self) -> None:
+        """Whatever comes next waits for the held launch, so that launch can be the tail's only successor."""
+        if self._held is not None and self._tail is not None:
+            self._context.link(self.out.data, self._tail, self._held, self._progress, self._launches - 1)
+            self._tail, self._held = self._held, None
+            self._reported = True
+
+    def _end_chain(self) -> None:
+        """Whatever comes next does not wait for the held launch, but must still wait for the work before it."""
+        if self._held is not None:
+            self._report(self._launches - 1)
+            self._send(self._held)
+        self._tail = self._held = None
+
+    def _report(self, finished: int) -> None:
+        """Wait for idle, and note how many launches have finished."""
+        methods.semaphore(self.out, self._progress, finished, methods.RELEASE)
+        self._reported = True
+
+    def _release(self, address: Operand, value: Operand, operation: int) -> None:
+        self._link_held()
+        methods.semaphore(self.out, address, value, operation)
+        self._now_idle()
+
+    def _now_idle(self) -> None:
+        self._busy = self._barrier = False
+        self._tail = None

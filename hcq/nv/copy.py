@@ -1,0 +1,114 @@
+"""Commands for the copy engine. The methods used here are the same from NVC6B5 to NVCAB5."""
+
+from collections.abc import Iterator, Sequence
+
+from hcq.backend import CopyEncoder
+from hcq.expression import Operand, maximum, minimum, where
+from hcq.nv import methods
+from hcq.nv.abi import clc6b5, clc56f
+from hcq.nv.chips import Chip
+from hcq.nv.methods import COPY, header
+from hcq.patch import Recording, high, low
+
+PIECE_BYTES = 1 << 31  # LINE_LENGTH_IN has 32 bits, and this keeps every piece aligned like the first
+
+SET_OBJECT = header(COPY, clc56f.SET_OBJECT)
+OFFSETS = header(COPY, clc6b5.OFFSET_IN_UPPER, 4)
+OFFSET_OUT = header(COPY, clc6b5.OFFSET_OUT_UPPER, 2)
+LINE_LENGTH = header(COPY, clc6b5.LINE_LENGTH_IN)
+REMAP = header(COPY, clc6b5.SET_REMAP_CONST_A, 3)
+SEMAPHORE = header(COPY, clc6b5.SET_SEMAPHORE_A, 3)
+LAUNCH = header(COPY, clc6b5.LAUNCH_DMA)
+
+_launch = clc6b5.LAUNCH_DMA.encode
+NOTHING = _launch(DATA_TRANSFER_TYPE="NONE")
+ORDERED = _launch(DATA_TRANSFER_TYPE="NON_PIPELINED")
+OVERLAPPING = _launch(DATA_TRANSFER_TYPE="PIPELINED")
+LINEAR = _launch(SRC_MEMORY_LAYOUT="PITCH", DST_MEMORY_LAYOUT="PITCH")
+REMAPPED = LINEAR | _launch(REMAP_ENABLE="TRUE")
+RELEASE = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="SYS", SEMAPHORE_TYPE="RELEASE_ONE_WORD_SEMAPHORE")
+RELEASE_WITH_TIME = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="SYS", SEMAPHORE_TYPE="RELEASE_FOUR_WORD_SEMAPHORE")
+
+# A fill is a copy whose elements are all remapped to constants, by the size of an element.
+_components = clc6b5.SET_REMAP_COMPONENTS.encode
+COMPONENTS = {
+    1: _components(DST_X="CONST_A", COMPONENT_SIZE="ONE"),
+    2: _components(DST_X="CONST_A", COMPONENT_SIZE="TWO"),
+    4: _components(DST_X="CONST_A", COMPONENT_SIZE="FOUR"),
+    8: _components(DST_X="CONST_A", DST_Y="CONST_B", COMPONENT_SIZE="FOUR", NUM_DST_COMPONENTS="TWO"),
+}
+
+
+class NvCopyEncoder(CopyEncoder):
+    """A barrier costs no words: the transfer after it is launched as one that waits for those before it."""
+
+    def __init__(self, out: Recording, chip: Chip) -> None:
+        super().__init__(out)
+        self._chip = chip
+        self._order = ORDERED  # for the next transfer
+
+    def begin(self) -> None:
+        self.out.emit(SET_OBJECT, self._chip.copy_class)
+        self._order = ORDERED
+
+    def finish(self, address: Operand, value: Operand) -> None:
+        self.signal(address, value)
+
+    def wait(self, address: Operand, value: Operand) -> None:
+        methods.semaphore(self.out, address, value, methods.ACQUIRE)
+
+    def acquire(self) -> None:
+        """The engine has no cache, and L2 holds only this GPU's own VRAM."""
+
+    def signal(self, address: Operand, value: Operand) -> None:
+        self.out.emit(SEMAPHORE, high(address), low(address), value, LAUNCH, RELEASE)
+
+    def timestamp(self, address: Operand) -> None:
+        self.out.emit(SEMAPHORE, high(address), low(address), 0, LAUNCH, RELEASE_WITH_TIME)
+
+    def barrier(self) -> None:
+        self._order = ORDERED
+
+    def memory_barrier(self) -> None:
+        self.out.emit(methods.WAIT_FOR_ENGINE, *methods.SYSTEM_MEMORY_BARRIER)
+
+    def raw(self, words: Sequence[int]) -> None:
+        if len(self.out) and self._order == ORDERED:  # the caller's packets know nothing of a barrier
+            self.out.emit(methods.WAIT_FOR_ENGINE)
+        self.out.raw(words)
+        self._order = ORDERED
+
+    def close(self) -> None:
+        """Nothing is held back."""
+
+    def copy(self, dest: Operand, src: Operand, nbytes: Operand, most: int) -> None:
+        for offset, length in _pieces(nbytes, most):
+            source, target = src + offset, dest + offset
+            self.out.emit(
+                *(OFFSETS, high(source), low(source), high(target), low(target)),
+                *(LINE_LENGTH, length),
+                *(LAUNCH, self._transfer(LINEAR, length)),
+            )
+
+    def fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
+        for offset, length in _pieces(nbytes, most):
+            target = dest + offset
+            self.out.emit(
+                *(REMAP, low(pattern), high(pattern), COMPONENTS[itemsize]),
+                *(OFFSET_OUT, high(target), low(target)),
+                *(LINE_LENGTH, length >> itemsize.bit_length() - 1),  # in elements
+                *(LAUNCH, self._transfer(REMAPPED, length)),
+            )
+
+    def _transfer(self, kind: int, length: Operand) -> Operand:
+        launch = where(length, kind | self._order, NOTHING)
+        if isinstance(length, int):  # one that may turn out to be empty cannot be the barrier for later ones
+            self._order = OVERLAPPING
+        return launch
+
+
+def _pieces(nbytes: Operand, most: int) -> Iterator[tuple[int, Operand]]:
+    end = nbytes if isinstance(nbytes, int) else most
+    for offset in range(0, end, PIECE_BYTES):
+        length = maximum(nbytes - offset, 0) if offset else nbytes
+        yield offset, minimum(length, PIECE_BYTES) if end - offset > PIECE_BYTES else length

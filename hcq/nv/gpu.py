@@ -1,0 +1,94 @@
+"""An open NVIDIA GPU."""
+
+import threading
+import time
+from contextlib import ExitStack
+
+from hcq.backend import Engine, Fault, Gpu, Ring
+from hcq.binary import KernelCode
+from hcq.errors import DriverError
+from hcq.native import core
+from hcq.nv import chips, faults
+from hcq.nv.channel import Channels
+from hcq.nv.compute import NvComputeEncoder
+from hcq.nv.copy import NvCopyEncoder
+from hcq.nv.device import Device
+from hcq.nv.launch import ComputeContext
+from hcq.nv.memory import AddressSpace
+from hcq.nv.methods import TIME_OFFSET
+from hcq.nv.options import Options
+from hcq.patch import Recording
+
+RECALIBRATE_NS = 1_000_000_000  # the two clocks drift apart by microseconds in this time
+
+
+class NvGpu(Gpu):
+    vendor = "nv"
+
+    def __init__(self, undo: ExitStack, device: Device, memory: AddressSpace, options: Options) -> None:
+        self.device = device
+        self.name = device.name()
+        geometry = device.geometry()
+        self.arch = chips.arch_of(geometry.sm_version)
+        if problem := chips.problem_with(self.arch, device.classes()):
+            raise DriverError(f"{self.name} cannot be used: {problem}")
+        self._chip = chips.CHIPS[self.arch]
+        self.limits = self._chip.limits
+        self._memory = memory
+        self._channels = Channels(undo, device, self._chip, memory, options)
+        enabled_tpcs = device.enabled_tpcs()
+        self._enabled_sms = enabled_tpcs * geometry.sms_per_tpc
+        self._context = ComputeContext(
+            self._chip, geometry, options, memory.shared_window, memory.local_window, enabled_tpcs
+        )
+        self._clocks: tuple[int, int] | None = None
+        self._fault: Fault | None = None
+        self._notifiers = threading.Lock()  # any thread may be reading them when the GPU closes
+
+    def allocate(self, nbytes: int) -> int:
+        return self._memory.allocate_vram(self.device, nbytes).address
+
+    def free(self, address: int) -> None:
+        self._memory.free(address)
+
+    def map_peer(self, owner: Gpu, address: int) -> bool:
+        assert isinstance(owner, NvGpu)
+        return self._memory.map_peer(self.device, owner.device, address)
+
+    def create_ring(self, engine: Engine, nbytes: int) -> Ring:
+        return self._channels.create(engine, nbytes)
+
+    def compute_encoder(self, out: Recording, progress: int) -> NvComputeEncoder:
+        return NvComputeEncoder(out, self._context, progress)
+
+    def copy_encoder(self, out: Recording) -> NvCopyEncoder:
+        return NvCopyEncoder(out, self._chip)
+
+    def scratch_bytes(self, code: KernelCode) -> int:
+        return self._context.local_bytes(code)
+
+    def use_scratch(self, address: int, code: KernelCode) -> None:
+        self._context.local_memory = address, self._context.local_bytes_per_tpc(code)
+
+    def read_timestamp(self, address: int) -> int:
+        stamp = int.from_bytes(core.view(address + TIME_OFFSET, 8), "little")
+        if self._clocks is None or stamp > self._clocks[0] + RECALIBRATE_NS:
+            self._clocks = self.device.read_clocks()
+        on_gpu, on_host = self._clocks
+        return on_host + stamp - on_gpu
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def fault(self) -> Fault | None:
+        if self._fault is None and self._notifiers.acquire(blocking=False):
+            try:
+                if stopped := next((channel for channel in self._channels.all if channel.notifier.status), None):
+                    self._fault = faults.diagnose(self.device, stopped, self._enabled_sms)
+            finally:
+                self._notifiers.release()
+        return self._fault
+
+    def stop(self) -> None:
+        with self._notifiers:
+            self._channels.stop()

@@ -1,0 +1,227 @@
+"""What a launch reads from memory: a QMD, then constant bank 0 with the driver's values and the arguments."""
+
+import functools
+import struct
+
+from hcq.backend import Dimensions, Launch
+from hcq.binary import KernelCode
+from hcq.expression import Operand, less, maximum, minimum, where
+from hcq.nv import qmd
+from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
+from hcq.nv.loader import NvKernel
+from hcq.nv.options import Options
+from hcq.patch import Section, SlotTable
+from hcq.system import align_up
+
+ALIGNMENT = 256  # of a QMD, and of a constant bank
+IMAGE_SLOT = 0  # the image's own address
+WARP_THREADS = 32
+MAX_BLOCKS_PER_SM = 32
+CONSTANTS_BANK = 3  # holds `__constant__` data
+
+LOCAL_WINDOW_BYTES = 1 << 24
+RESERVED_LOCAL_BYTES = 0x240  # of each thread, above its stack
+STACK_TOP = LOCAL_WINDOW_BYTES - RESERVED_LOCAL_BYTES
+
+_VALUES = qmd.TABLES[4].fields
+GRID_OF_BLOCKS = _VALUES["QMD_TYPE"].values["GRID_CTA"]
+NO_CALL_LIMIT = _VALUES["API_VISIBLE_CALL_LIMIT"].values["NO_CHECK"]
+ONE_WORD = _VALUES["RELEASE_STRUCTURE_SIZE"].values["SEMAPHORE_ONE_WORD"]
+# With these a kernel sees what any earlier one wrote, so that a chain needs no methods between its launches.
+COHERENCE = {
+    "CWD_MEMBAR_TYPE": _VALUES["CWD_MEMBAR_TYPE"].values["L1_SYSMEMBAR"],
+    "INVALIDATE_TEXTURE_DATA_CACHE": 1,
+    "INVALIDATE_SHADER_DATA_CACHE": 1,
+    "INVALIDATE_SHADER_CONSTANT_CACHE": 1,
+}
+
+
+class ComputeContext:
+    """All that launches on one GPU have in common."""
+
+    def __init__(
+        self, chip: Chip, geometry: Geometry, options: Options, shared_window: int, local_window: int, enabled_tpcs: int
+    ) -> None:
+        self.chip = chip
+        self.options = options
+        self.shared_window = shared_window
+        self.local_window = local_window
+        self.local_memory: tuple[int, int] | None = None  # its address, and the bytes for each TPC
+        self.local_count = enabled_tpcs if options.local_count == "tpcs" else 0xFF
+        self._geometry = geometry
+        self._area = chip.driver_area
+        self._qmd = qmd.LAYOUTS[chip.qmd_version]
+        self.bank_offset = align_up(4 * self._qmd.nwords, ALIGNMENT)
+        (self._bank_address,) = self._qmd.fields["CONSTANT_BUFFER_ADDR(0)"]
+        (self._successor,) = self._qmd.fields["DEPENDENT_QMD0_POINTER"]
+        (self._payload,) = self._qmd.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"]
+        self._prebuilt = functools.lru_cache(maxsize=1024)(self._build)
+        self._link_bits = functools.lru_cache(maxsize=16)(self._build_link)
+
+    def local_bytes_per_tpc(self, code: KernelCode) -> int:
+        per_warp = align_up(WARP_THREADS * _local_bytes_per_thread(code), 0x200)
+        return align_up(per_warp * self._geometry.warps_per_sm * self._geometry.sms_per_tpc, 0x8000)
+
+    def local_bytes(self, code: KernelCode) -> int:
+        """Every thread that the chip can hold has its own place."""
+        return align_up(self.local_bytes_per_tpc(code) * self._geometry.tpcs, 0x20000)
+
+    def describe(self, data: Section, launch: Launch) -> int:
+        """Append the QMD and the bank to `data`, and return the QMD's offset."""
+        code, module_address, grid, block, shared = launch
+        assert isinstance(code, NvKernel)
+        fixed_grid = is_constant(grid)
+        fixed_block = is_constant(block) and isinstance(shared, int)
+        content = self._prebuilt(
+            code, module_address, grid if fixed_grid else None, (block, shared) if fixed_block else None
+        )
+        offset = data.allocate(0, ALIGNMENT)
+        data.content += content
+        if not fixed_grid:
+            self._put_grid(data, offset, grid)
+        if not fixed_block:
+            self._put_block(data, offset, code, block, shared)
+
+        # These sites are written out, because making an expression for each would double the cost of a launch.
+        area, bank = self._area, offset + self.bank_offset
+        position, width, shift = self._bank_address
+        data.sites.extend((8 * offset + position, width, IMAGE_SLOT, bank, shift))
+        own_address = bank if area.own_address_is_bank else bank + code.parameter_base
+        data.sites.extend((8 * (bank + area.own_address), 64, IMAGE_SLOT, own_address, 0))
+        return offset
+
+    def link(self, data: Section, first: int, second: int, progress: int, count: int) -> None:
+        """When the QMD at `first` completes, it stores `count` at `progress` and schedules the one at `second`."""
+        nbytes = 4 * self._qmd.nwords
+        bits = int.from_bytes(data.content[first : first + nbytes], "little")
+        bits |= self._link_bits(progress) | count << self._payload.position
+        data.write(first, bits.to_bytes(nbytes, "little"))
+        position, width, shift = self._successor
+        data.sites.extend((8 * first + position, width, IMAGE_SLOT, second, shift))
+
+    def _build_link(self, progress: int) -> int:
+        fields = {
+            "DEPENDENT_QMD_ENABLE": 1,
+            "DEPENDENT_QMD_ACTION": self.options.chain_action,
+            "DEPENDENT_QMD_PREFETCH": 1,
+            "RELEASE_ENABLE": 1,
+            "RELEASE_STRUCTURE_SIZE": ONE_WORD,
+            "RELEASE_SEMAPHORE0_ADDR": progress,
+        }
+        return sum(self._qmd.insert(0, field, value) for field, value in fields.items())
+
+    def _build(
+        self, code: NvKernel, module_address: int, grid: Dimensions | None, block: tuple[Dimensions, Operand] | None
+    ) -> bytes:
+        """The bytes of a launch, without its own addresses and without the sizes that are None."""
+        if grid is None and block is None:
+            return self._build_kernel(code, module_address)
+        data = Section(SlotTable())
+        data.content += self._prebuilt(code, module_address, None, None)
+        if grid is not None:
+            self._put_grid(data, 0, grid)
+        if block is not None:
+            self._put_block(data, 0, code, *block)
+        return bytes(data.content)
+
+    def _build_kernel(self, code: NvKernel, module_address: int) -> bytes:
+        bank_bytes = align_up(max(code.bank0_size, self._area.nbytes), 16)
+        data = Section(SlotTable())
+        data.allocate(self.bank_offset + bank_bytes)
+        fields = self._common_fields() | {
+            "PROGRAM_ADDRESS": module_address + code.entry,
+            "REGISTER_COUNT": code.registers,
+            "BARRIER_COUNT": code.barriers,
+            "SHADER_LOCAL_MEMORY_HIGH_SIZE": _local_bytes_per_thread(code),
+            "MAX_SM_CONFIG_SHARED_MEM_SIZE": _carveout_code(self.chip.carveouts[-1]),
+        }
+        banks = {number: (module_address + bank.offset, bank.size) for number, bank in code.banks.items()}
+        for number, (address, nbytes) in ({0: (0, bank_bytes)} | banks).items():
+            fields[f"CONSTANT_BUFFER_VALID({number})"] = fields[f"CONSTANT_BUFFER_INVALIDATE({number})"] = 1
+            fields[f"CONSTANT_BUFFER_ADDR({number})"] = address
+            fields[f"CONSTANT_BUFFER_SIZE({number})"] = nbytes
+        data.put(0, self._qmd, **fields)
+
+        area = self._area
+        constants_address = banks[CONSTANTS_BANK][0] if CONSTANTS_BANK in banks else 0
+        for offset, form, *values in (
+            (area.stack_pointer, "<I", STACK_TOP),
+            (area.shared_window, "<Q", self.shared_window),
+            (area.local_window, "<Q", self.local_window),
+            (area.reserved_shared, "<I", RESERVED_SHARED_BYTES),
+            (area.constants_address, "<Q", constants_address),
+            (area.sm_count, "<I", self._geometry.tpcs * self._geometry.sms_per_tpc),
+            # Without clusters, each block is a cluster of its own.
+            (area.cluster, "<3I", 1, 1, 1),
+            (area.cluster_reciprocals, "<3f", 1, 1, 1),
+            (area.blocks_in_cluster, "<I", 1),
+        ):
+            if offset is not None:
+                data.write(self.bank_offset + offset, struct.pack(form, *values))
+        return bytes(data.content)
+
+    def _common_fields(self) -> dict[str, int]:
+        fields = COHERENCE | {"API_VISIBLE_CALL_LIMIT": NO_CALL_LIMIT, "QMD_GROUP_ID": self.options.qmd_group}
+        fields |= {"SM_GLOBAL_CACHING_ENABLE": 1} if self.chip.qmd_version == 3 else {"QMD_TYPE": GRID_OF_BLOCKS}
+        if self.options.qmd == "full":
+            major, minor = divmod(self._geometry.sm_version, 0x100)
+            fields |= {
+                "SASS_VERSION": major << 4 | minor,
+                "SAMPLER_INDEX": 1,
+                "INVALIDATE_TEXTURE_HEADER_CACHE": 1,
+                "INVALIDATE_TEXTURE_SAMPLER_CACHE": 1,
+            }
+        return fields
+
+    def _put_grid(self, data: Section, offset: int, grid: Dimensions) -> None:
+        data.put(offset, self._qmd, GRID_WIDTH=grid[0], GRID_HEIGHT=grid[1], GRID_DEPTH=grid[2])
+        for place in (self._area.grid, self._area.clusters_in_grid):
+            if place is not None:
+                _store_dimensions(data, offset + self.bank_offset + place, grid)
+
+    def _put_block(self, data: Section, offset: int, code: NvKernel, block: Dimensions, dynamic: Operand) -> None:
+        shared = (dynamic + (RESERVED_SHARED_BYTES + code.static_shared + 0xFF)) & ~0xFF
+        carveout = self._carveout(shared, block)
+        data.put(
+            offset,
+            self._qmd,
+            CTA_THREAD_DIMENSION0=block[0],
+            CTA_THREAD_DIMENSION1=block[1],
+            CTA_THREAD_DIMENSION2=block[2],
+            SHARED_MEMORY_SIZE=shared,
+            MIN_SM_CONFIG_SHARED_MEM_SIZE=carveout,
+            TARGET_SM_CONFIG_SHARED_MEM_SIZE=carveout,
+        )
+        bank = offset + self.bank_offset
+        _store_dimensions(data, bank + self._area.block, block)
+        data.store(bank + self._area.dynamic_shared, 4, dynamic)
+
+    def _carveout(self, shared: Operand, block: Dimensions) -> Operand:
+        """The least shared memory that lets an SM hold as many blocks as its threads allow. The rest stays cache."""
+        *smaller, largest = self.chip.carveouts
+        chosen: Operand = _carveout_code(largest)
+        if self.options.carveout == "fit":
+            threads = maximum(block[0] * block[1] * block[2], 1)  # a slot holds 0 until it is first set
+            blocks = minimum(WARP_THREADS * self._geometry.warps_per_sm // threads, MAX_BLOCKS_PER_SM)
+            wanted = shared * blocks
+            for kib in reversed(smaller):
+                chosen = where(less(kib * 1024, wanted), chosen, _carveout_code(kib))
+        return chosen
+
+
+def is_constant(sizes: Dimensions) -> bool:
+    x, y, z = sizes
+    return isinstance(x, int) and isinstance(y, int) and isinstance(z, int)
+
+
+def _store_dimensions(data: Section, offset: int, sizes: Dimensions) -> None:
+    for axis, size in enumerate(sizes):
+        data.store(offset + 4 * axis, 4, size)
+
+
+def _local_bytes_per_thread(code: KernelCode) -> int:
+    return align_up(code.scratch + RESERVED_LOCAL_BYTES, 32) if code.scratch else 0
+
+
+def _carveout_code(kib: int) -> int:
+    return kib // 4 + 1
