@@ -83,6 +83,7 @@ class Builder:
     def __init__(self) -> None:
         self.row_count = 1
         self.constants: dict[int, int] = {TRUE: library.CONSTANT_ROW}
+        self.refusals: list[str] = []
         self._ops: list[Op] = []
         self._named: dict[object, Row] = {}
         self._temporaries: list[int] = []
@@ -196,13 +197,20 @@ class Builder:
         )
         return old[: size // 4]
 
+    def refuse_if(self, condition: Word, reason: str) -> None:
+        """Fail as an unknown instruction does, for a case that only shows at run time."""
+        self.refuse(guard=condition, immediate=len(self.refusals))
+        self.refusals.append(reason)
+
     def take_instruction(self) -> list[Op]:
         """End a machine instruction and return its ops."""
-        ops, self._ops, self._temporaries_used = self._ops, [], 0
-        self._fold_final_moves(ops)
+        self.fold()
+        ops, self._ops = self._ops, []
         return ops
 
-    def _fold_final_moves(self, ops: list[Op]) -> None:
+    def fold(self) -> None:
+        """Give up all temporaries, which lets the op that made the last values written write them itself."""
+        ops, self._temporaries_used = self._ops, 0
         for count in range(1, min(len(ops), 5)):
             producer, moves = ops[-count - 1], ops[-count:]
             if moves[0].name != "move":

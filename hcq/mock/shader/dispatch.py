@@ -140,7 +140,7 @@ class Dispatch:
         allocated(status != library.OUT_OF_MEMORY)
         stop = library.hcq_dispatch_stop(self._state)
         if status == library.REFUSED:
-            return self._program.refusal(stop.address)
+            return self._program.refusal(stop.address, stop.offset)
         if status == library.NEEDS_CODE:
             address = (self._entry + stop.address) % 2**64
             return self._fetch_fault(address, "protected" if self._pages.find(address) else "unmapped")

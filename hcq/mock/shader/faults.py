@@ -6,8 +6,6 @@ from hcq.errors import Error
 class UnsupportedError(Exception):
     """Raised while lowering an instruction, with the name of what is unknown about it."""
 
-    length: int | None = None  # of the instruction, if that much is known
-
 
 class UnknownInstructionError(Error):
     """A kernel reached an instruction that the mock GPU cannot run."""
@@ -15,7 +13,7 @@ class UnknownInstructionError(Error):
     def __init__(self, arch: str, offset: int, encoding: bytes, reason: str) -> None:
         words = " ".join(encoding[start : start + 4][::-1].hex() for start in range(0, len(encoding), 4))
         super().__init__(
-            f"the mock cannot run the {arch} instruction at offset {offset:#x} (dwords {words}): {reason}. "
+            f"the mock cannot run the {arch} instruction at offset {offset:#x} (dwords from there: {words}): {reason}. "
             "Run this kernel on a real GPU, or write it without that instruction."
         )
         self.offset, self.encoding, self.reason = offset, encoding, reason

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from threading import Lock
 from typing import Any, Protocol
 
-from hcq.mock.shader.builder import Builder
+from hcq.mock.shader.builder import TRUE, Builder
 from hcq.mock.shader.faults import UnknownInstructionError, UnsupportedError
 from hcq.mock.shader.native import DEFINITIONS, allocated, ffi, library
 from hcq.mock.shader.pages import PageTable
@@ -42,7 +42,6 @@ class Program:
     def __init__(self, target: Target, key: Hashable) -> None:
         self.handle = ffi.gc(allocated(library.hcq_program_new()), library.hcq_program_free)
         self.key = key
-        self.refusals: list[tuple[str, int, bytes, str]] = []
         self._arch = target.arch
         self._builder = Builder()
         self._lowering = target.begin(self._builder)
@@ -68,8 +67,9 @@ class Program:
         allocated(library.hcq_program_label(self.handle, offset, self._op_indices[offset]))
         return True
 
-    def refusal(self, number: int) -> UnknownInstructionError:
-        return UnknownInstructionError(*self.refusals[number])
+    def refusal(self, number: int, offset: int) -> UnknownInstructionError:
+        encoding = self._code[offset - self._code_start :][:MAX_INSTRUCTION_BYTES]
+        return UnknownInstructionError(self._arch, offset, encoding, self._builder.refusals[number])
 
     def _translate(self, pages: PageTable, entry: int, offset: int) -> int:
         """Translate up to the first instruction that nothing follows. Returns where the bytes that mattered end."""
@@ -86,8 +86,7 @@ class Program:
             except UnsupportedError as error:
                 # What follows a trap or a call that never returns need not be code, so this fails only if it is run.
                 self._builder.take_instruction()
-                self._builder.refuse(immediate=len(self.refusals))
-                self.refusals.append((self._arch, offset, code[: error.length], str(error)))
+                self._builder.refuse_if(TRUE, str(error))
                 length, continues = len(code), False
             ops += self._take_instruction(offset)
             offset += length

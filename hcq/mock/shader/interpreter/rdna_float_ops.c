@@ -1,0 +1,142 @@
+/* Floating-point micro-ops that only RDNA has. */
+#include <float.h>
+
+#include "interpreter.h"
+
+INLINE i32 exponent_f32(f32 value) { return bits_f32(value) >> 23 & 0xFF; }
+INLINE i32 exponent_f64(f64 value) { return bits_f64(value) >> 52 & 0x7FF; }
+
+/* Division is a sequence: scale both sides away from the ends of the range, refine a reciprocal, undo the scaling in
+   the last multiply-add, and fix up the special cases. SHIFT is the scaling's exponent. */
+#define DIVISION_OPS(T, suffix, LIMITS, SHIFT, LARGE_QUOTIENT)                                              \
+    typedef struct {                                                                                        \
+        i32 denominator, numerator;                                                                         \
+    } Shifts_##T;                                                                                           \
+    static Shifts_##T shifts_##T(T denominator, T numerator) {                                              \
+        bool tiny_reciprocal = fabs##suffix(denominator) > 1 / LIMITS##_MIN;                                \
+        bool tiny_quotient = fabs##suffix(numerator / denominator) < LIMITS##_MIN;                          \
+        if (exponent_##T(numerator) - exponent_##T(denominator) >= LARGE_QUOTIENT) return (Shifts_##T){SHIFT, 0}; \
+        if (!exponent_##T(denominator)) return (Shifts_##T){SHIFT, SHIFT};                                  \
+        if (tiny_reciprocal) return (Shifts_##T){-SHIFT, tiny_quotient ? 0 : -SHIFT};                       \
+        if (tiny_quotient) return (Shifts_##T){0, SHIFT};                                                   \
+        return exponent_##T(numerator) < LIMITS##_MANT_DIG + 1 ? (Shifts_##T){SHIFT, SHIFT} : (Shifts_##T){0, 0}; \
+    }                                                                                                       \
+    static T scale_##T(T value, T denominator, T numerator) {                                               \
+        if (denominator == 0 || numerator == 0) return NAN;                                                 \
+        Shifts_##T shifts = shifts_##T(denominator, numerator);                                             \
+        i32 shift = value == denominator ? shifts.denominator : shifts.numerator;                           \
+        return shift ? ldexp##suffix(value, shift) : value;                                                 \
+    }                                                                                                       \
+    static bool rescales_##T(T denominator, T numerator) {                                                  \
+        Shifts_##T shifts = shifts_##T(denominator, numerator);                                             \
+        return denominator != 0 && numerator != 0 && shifts.denominator != shifts.numerator;                \
+    }                                                                                                       \
+    static T rescaled_fma_##T(T a, T b, T c) {                                                              \
+        T sum = fma##suffix(a, b, c), error = fma##suffix(a, b, c - sum);                                   \
+        if (fabs##suffix(c) >= 1) return ldexp##suffix(sum, SHIFT);                                         \
+        /* The hardware rounds once: a sum that only rounding put halfway between two denormals is no tie. */ \
+        T lost = fabs##suffix(sum - ldexp##suffix(ldexp##suffix(sum, -SHIFT), SHIFT));                      \
+        if (error != 0 && lost == ldexp##suffix(LIMITS##_TRUE_MIN, SHIFT - 1))                              \
+            sum = nextafter##suffix(sum, error > 0 ? INFINITY : -INFINITY);                                 \
+        return ldexp##suffix(sum, -SHIFT);                                                                  \
+    }                                                                                                       \
+    static T fixup_##T(T quotient, T denominator, T numerator) {                                            \
+        if (!isfinite(denominator) || !isfinite(numerator) || denominator == 0 || numerator == 0)           \
+            return numerator / denominator;                                                                 \
+        T sign = !signbit(denominator) == !signbit(numerator) ? 1 : -1;                                     \
+        if (exponent_##T(numerator) - exponent_##T(denominator) < LIMITS##_MIN_EXP - LIMITS##_MANT_DIG - 1) \
+            return sign * 0;                                                                                \
+        return sign * (isfinite(quotient) ? fabs##suffix(quotient) : INFINITY);                             \
+    }                                                                                                       \
+    OP3(rdna_##T##_divide_scale, T, T, T, T, scale_##T(a, b, c))                                            \
+    OP2(rdna_##T##_divide_rescales, u32, T, T, TRUTH(rescales_##T(a, b)))                                   \
+    OP4(rdna_##T##_divide_fma, T, T, T, T, u32, d & LANE_BIT[lane] ? rescaled_fma_##T(a, b, c) : fma##suffix(a, b, c)) \
+    OP3(rdna_##T##_divide_fixup, T, T, T, T, fixup_##T(a, b, c))
+
+DIVISION_OPS(f32, f, FLT, 64, 96)
+DIVISION_OPS(f64, , DBL, 128, 768)
+
+static f64 fraction(f64 value, f64 largest) {
+    f64 part = value - floor(value);
+    return part > largest ? largest : part;
+}
+
+static f64 mantissa(f64 value) { return frexp(value, &(int){0}); }
+
+static i32 exponent(f64 value) {
+    int result = 0;
+    if (isfinite(value)) frexp(value, &result);
+    return result;
+}
+
+#define FLOAT_OPS(T)                                                       \
+    OP2(rdna_##T##_minimum, T, T, T, a != a || b != b ? NAN : smaller(a, b)) \
+    OP2(rdna_##T##_maximum, T, T, T, a != a || b != b ? NAN : larger(a, b))  \
+    OP1(rdna_##T##_mantissa, T, T, mantissa(a))                            \
+    OP1(rdna_##T##_exponent, i32, T, exponent(a))
+
+FLOAT_OPS(f32)
+FLOAT_OPS(f64)
+OP1(rdna_f16_fraction, f32, f32, fraction(a, 1 - 0x1p-11))
+OP1(rdna_f32_fraction, f32, f32, fraction(a, 1 - 0x1p-24))
+OP1(rdna_f64_fraction, f64, f64, fraction(a, 1 - 0x1p-53))
+
+static f64 median(f64 a, f64 b, f64 c) {
+    if (a != a || b != b || c != c) return smaller(smaller(a, b), c);
+    return larger(smaller(a, b), smaller(larger(a, b), c));
+}
+OP3(rdna_f32_median, f32, f32, f32, f32, median(a, b, c))
+
+/* A double holds enough of the exact result for halves. */
+OP3(rdna_f16_fma, f32, f32, f32, f32, widen_f16(narrow_f16((f64)a * b + c, op->rounding)))
+OP2(rdna_multiply_legacy, f32, f32, f32, a == 0 || b == 0 ? 0 : a * b)
+OP3(rdna_fma_legacy, f32, f32, f32, f32, a == 0 || b == 0 ? c : fmaf(a, b, c))
+
+/* The bit of a class mask that stands for this value: signalling and quiet NaN, then from -infinity to +infinity. */
+static u32 class_of(u64 bits, u32 width) {
+    u32 fraction_bits = width == 16 ? 10 : width == 32 ? 23 : 52;
+    u64 sign = 1ull << (width - 1), magnitude = bits & (sign - 1), infinity = (sign - 1) >> fraction_bits << fraction_bits;
+    if (magnitude > infinity) return magnitude >> (fraction_bits - 1) & 1;
+    u32 size = magnitude == infinity ? 3 : magnitude >> fraction_bits ? 2 : magnitude != 0;
+    return bits & sign ? 5 - size : 6 + size;
+}
+OP2(rdna_class, u32, u64, u32, TRUTH(b >> class_of(a, op->immediate) & 1))
+
+/* The first 1201 bits of 2/pi. */
+static const u64 TWO_OVER_PI[] = {
+    0xA2F9836E4E441529, 0xFC2757D1F534DDC0, 0xDB6295993C439041, 0xFE5163ABDEBBC561, 0xB7246E3A424DD2E0,
+    0x06492EEA09D1921C, 0xFE1DEB1CB129A73E, 0xE88235F52EBB4484, 0xE99C7026B45F7E41, 0x3991D639835339F4,
+    0x9C845F8BBDF9283B, 0x1FF897FFDE05980F, 0xEF2F118B5A0A6D1F, 0x6D367ECF27CB09B7, 0x4F463F669E5FEA2D,
+    0x7527BAC7EBE5F17B, 0x3D0739F78A5292EA, 0x6BFB5FB11F8D5D08, 0x56033046FC7B0000,
+};
+
+/* The piece of 2/pi, 53 bits long, that matters when reducing this angle. */
+static f64 two_over_pi(f64 angle, u32 piece) {
+    i32 size = exponent_f64(angle), shift = piece % 32 * 53 + (size > 1077 ? size - 1077 : 0);
+    u64 bits = 0;
+    for (u32 bit = shift; bit < shift + 53u; bit++)
+        bits = bits << 1 | (bit < 8 * sizeof TWO_OVER_PI && TWO_OVER_PI[bit / 64] >> (63 - bit % 64) & 1);
+    return ldexp(bits, (size >= 1968 ? 128 : 0) - 53 - shift);
+}
+OP2(rdna_two_over_pi, f64, f64, u32, two_over_pi(a, b))
+
+/* The immediate is the number of fraction bits: 3 for E4M3, which has no infinity, and 2 for E5M2. */
+static f32 from_float8(u32 bits, u32 fraction_bits) {
+    if (fraction_bits == 2) return widen_f16(bits << 8);
+    return (bits & 0x7F) == 0x7F ? NAN : 256 * widen_f16((bits & 0x80) << 8 | (bits & 0x7F) << 7);
+}
+
+static u32 to_float8(f32 value, i32 fraction_bits) {
+    u32 sign = bits_f32(value) >> 31 << 7, too_large = fraction_bits == 2 ? 0x7C : 0x7F;
+    if (!isfinite(value)) return sign | (isnan(value) ? 0x7F : too_large);
+    i32 least = fraction_bits == 2 ? -14 : -6, power = value == 0 || ilogbf(value) < least ? least : ilogbf(value);
+    u32 bits = ((power - least) << fraction_bits) + (u32)rintf(ldexpf(fabsf(value), fraction_bits - power));
+    return sign | (bits < too_large ? bits : too_large);
+}
+OP1(rdna_from_float8, f32, u32, from_float8(a, op->immediate))
+OP1(rdna_to_float8, u32, f32, to_float8(a, op->immediate))
+
+static u32 insert_byte(f32 value, u32 shift, u32 word) {
+    return (word & ~(0xFFu << shift)) | (value > 255 ? 255u : value > 0 ? (u32)rintf(value) : 0) << shift;
+}
+OP3(rdna_insert_float_byte, u32, f32, u32, u32, insert_byte(a, b % 4 * 8, c))

@@ -1,0 +1,123 @@
+/* Integer and cross-lane micro-ops that only RDNA has. */
+#include "interpreter.h"
+
+/* The result is the pair (value, condition for signed overflow). */
+OP2(rdna_add_overflow, u64, u32, u32, (u64)TRUTH((~(a ^ b) & (a ^ (a + b))) >> 31) << 32 | (u32)(a + b))
+OP2(rdna_subtract_overflow, u64, u32, u32, (u64)TRUTH(((a ^ b) & (a ^ (a - b))) >> 31) << 32 | (u32)(a - b))
+
+INLINE i64 limit(i64 value, i64 low, i64 high) { return value < low ? low : value > high ? high : value; }
+INLINE u32 limit_u32(u64 value) { return value >> 32 ? UINT32_MAX : value; }
+OP2(rdna_u32_add_saturating, u32, u32, u32, a + b < a ? UINT32_MAX : a + b)
+OP2(rdna_u32_subtract_saturating, u32, u32, u32, a < b ? 0 : a - b)
+OP2(rdna_i32_add_saturating, i32, i32, i32, limit((i64)a + b, INT32_MIN, INT32_MAX))
+OP2(rdna_i32_subtract_saturating, i32, i32, i32, limit((i64)a - b, INT32_MIN, INT32_MAX))
+OP3(rdna_u32_multiply_add_saturating, u32, u32, u32, u32, limit_u32((u64)a * b + c))
+OP3(rdna_i32_multiply_add_saturating, i32, i32, i32, i32, limit((i64)a * b + c, INT32_MIN, INT32_MAX))
+
+/* Bit 64 of a * b + c. */
+OP3(rdna_u32_multiply_add_carry, u32, u32, u32, u64, TRUTH((u64)a * b + c < c))
+OP3(rdna_i32_multiply_add_carry, u32, i32, i32, i64, TRUTH(c < -((i64)a * b)))
+
+/* Scalar bit fields: the second operand has the first bit in its low half and the width in its high half. */
+static u64 field(u64 shifted, u32 control, bool is_signed) {
+    u32 width = control >> 16 & 0x7F;
+    if (width == 0 || width >= 64) return width ? shifted : 0;
+    shifted <<= 64 - width;
+    return is_signed ? (u64)((i64)shifted >> (64 - width)) : shifted >> (64 - width);
+}
+OP2(rdna_u32_field, u32, u32, u32, field(a >> b % 32, b, false))
+OP2(rdna_i32_field, u32, i32, u32, field(a >> b % 32, b, true))
+OP2(rdna_u64_field, u64, u64, u32, field(a >> b % 64, b, false))
+OP2(rdna_i64_field, u64, i64, u32, field(a >> b % 64, b, true))
+
+static u32 permute_bytes(u64 bytes, u32 selectors) {
+    u32 result = 0;
+    for (u32 shift = 0; shift < 32; shift += 8) {
+        u32 selector = selectors >> shift & 0xFF;
+        /* 8 to 11 spread the sign of an odd byte, 12 gives zeros, and the rest ones. */
+        u32 byte = selector < 8    ? bytes >> 8 * selector
+                   : selector < 12 ? -(bytes >> (16 * (selector - 8) + 15) & 1)
+                                   : TRUTH(selector > 12);
+        result |= (byte & 0xFF) << shift;
+    }
+    return result;
+}
+OP2(rdna_permute_bytes, u32, u64, u32, permute_bytes(a, b))
+
+/* The immediate is the width of the elements. If it is negative, elements that are 0 in `b` do not count. */
+static u32 sum_of_differences(u32 a, u32 b, i32 width) {
+    u32 sum = 0, mask = ~0u >> (32 - abs(width));
+    for (u32 shift = 0; shift < 32; shift += abs(width)) {
+        u32 x = a >> shift & mask, y = b >> shift & mask;
+        if (y || width > 0) sum += x > y ? x - y : y - x;
+    }
+    return sum;
+}
+OP2(rdna_sum_of_differences, u32, u32, u32, sum_of_differences(a, b, op->immediate))
+OP3(rdna_average_bytes, u32, u32, u32, u32, (a & b) + ((a ^ b) >> 1 & 0x7F7F7F7F) + ((a ^ b) & c & 0x01010101))
+
+enum { DOT_WIDTH = 15, DOT_FIRST_SIGNED = 16, DOT_SECOND_SIGNED = 32, DOT_SIGNED = 64, DOT_CLAMP = 128 };
+
+static u32 integer_dot(u32 a, u32 b, u32 c, u32 options) {
+    u32 width = options & DOT_WIDTH;
+    i64 sum = options & DOT_SIGNED ? (i64)(i32)c : (i64)c;
+    for (u32 shift = 0; shift < 32; shift += width)
+        sum += (i64)field(a >> shift, width << 16, options & DOT_FIRST_SIGNED) *
+               (i64)field(b >> shift, width << 16, options & DOT_SECOND_SIGNED);
+    if (!(options & DOT_CLAMP)) return sum;
+    return options & DOT_SIGNED ? limit(sum, INT32_MIN, INT32_MAX) : limit(sum, 0, UINT32_MAX);
+}
+OP3(rdna_integer_dot, u32, u32, u32, u32, integer_dot(a, b, c, op->immediate))
+
+static u64 double_bits(u32 bits) {
+    u64 result = 0;
+    LANES_IN(bits) result |= 3ull << 2 * lane;
+    return result;
+}
+OP1(rdna_double_bits, u64, u32, double_bits(a))
+OP1(rdna_whole_quads, u32, u32, ((a | a >> 1 | a >> 2 | a >> 3) & 0x11111111) * 15)
+
+/* (base, offset, mask for the low row), plus the immediate. */
+OP3(rdna_scalar_address, u64, u64, u32, i32, (a + b + op->immediate) & (u64)(i64)c)
+
+/* ((records, stride), the descriptor's last dword, index, offset). The immediate is where the access ends. */
+static bool inside_buffer(u32 records, u32 stride, u32 rule, u32 index, u64 end) {
+    if (rule == 0) return index < records && end <= stride;
+    return rule == 1 ? index < records : rule == 2 ? records != 0 : end <= records;
+}
+OP4(rdna_inside_buffer, u32, u64, u32, u32, u32, TRUTH(inside_buffer(a, a >> 32, b >> 28 & 3, c, (u64)d + op->immediate)))
+
+OP0(rdna_group_info, u32, (u32)(wave->index == 0) << 31 | wave->index << 20 | wave->dispatch->wave_count)
+
+/* The lane that each lane reads from, or LANES if there is none. */
+static u32 dpp16_source(u32 control, u32 lane) {
+    u32 row = lane & 16, column = lane & 15, count = control & 15;
+    if (control < 0x100) return (lane & ~3u) | (control >> lane % 4 * 2 & 3);
+    switch (control >> 4) {
+    case 0x10: return column + count < 16 ? lane + count : LANES; /* row_shl */
+    case 0x11: return column >= count ? lane - count : LANES;     /* row_shr */
+    case 0x12: return row | ((column - count) & 15);              /* row_ror */
+    case 0x14: return lane ^ (count ? 7 : 15);                    /* row_half_mirror, row_mirror */
+    case 0x15: return row | count;                                /* row_share */
+    default: return lane ^ count;                                 /* row_xmask */
+    }
+}
+
+static u32 swizzle_source(u32 control, u32 lane) {
+    u32 keep = control & 31, second = control >> 5 & 31;
+    if (control >= 0xC000) return (lane & keep) | ((control & 0x400 ? lane - second : lane + second) & 31 & ~keep);
+    if (control >= 0x8000) return dpp16_source(control & 0xFF, lane);
+    return ((lane & keep) | second) ^ (control >> 10 & 31);
+}
+
+OP0(rdna_dpp16_source, u32, dpp16_source(op->immediate, lane))
+OP0(rdna_dpp8_source, u32, (lane & ~7u) | ((u32)op->immediate >> lane % 8 * 3 & 7))
+OP0(rdna_swizzle_source, u32, swizzle_source(op->immediate, lane))
+OP1(rdna_lane_nibble, u32, u64, a >> lane % 16 * 4 & 15)
+OP2(rdna_has_lane, u32, u32, u32, TRUTH((b < LANES) & (a >> b % LANES)))
+
+OP(rdna_send_to_lane, "1", "111") { /* (value, lane, senders); the highest sender wins */
+    Row result = {0};
+    LANES_IN(true_lanes(operand(wave, op, 2))) result[operand(wave, op, 1)[lane] % LANES] = operand(wave, op, 0)[lane];
+    write_result(wave, op, 0, result);
+}

@@ -1,0 +1,215 @@
+"""Lowers scalar ALU and program-control instructions."""
+
+import re
+from typing import Any
+
+from hcq.mock.shader.builder import Relation, words_of
+from hcq.mock.shader.faults import UnsupportedError
+from hcq.mock.shader.rdna.arithmetic import OPERATIONS, Rounded
+from hcq.mock.shader.rdna.decode import VCC, Instruction, signed
+from hcq.mock.shader.rdna.wave import B32, B64, EXEC, KINDS, M0, SGPRS, Kind, Wave
+
+# Results are ready at once here and there are no caches, so waits and hints have nothing to do.
+NO_EFFECT = re.compile(
+    "nop|wait.*|clause|delay_alu|set_inst_prefetch_distance|singleuse_vdst|setprio|version|wakeup|icache_inv|"
+    "(inc|dec)perflevel|ttracedata.*|cbranch_cdbg.*"
+)
+SCC_IS_NONZERO = re.compile(
+    r"(n?and|n?or|xn?or|and_not1|or_not1|not|lshl|lshr|ashr|abs|absdiff|wqm|bcnt[01]_i32)_\w\d+"
+)
+CARRYING = {"add_u32": False, "sub_u32": False, "addc_u32": True, "subb_u32": True}
+RDNA4_NAMES = {"add_co_ci_u32": "addc_u32", "sub_co_ci_u32": "subb_u32"}
+DEBUG_TRAP, DEALLOCATE_VGPRS, GET_REALTIME = 3, 3, 131
+WORKGROUP_BARRIER = -1
+MODE_REGISTER, HARDWARE_ID, CYCLES, CYCLES_HIGH = 1, 23, 29, 30
+
+
+def lower_control(wave: Wave, instruction: Instruction, name: str, offset: int) -> bool:
+    """Lower a SOPP instruction, and return whether the next one can follow it."""
+    out, argument = wave.out, instruction["simm"]
+    if NO_EFFECT.fullmatch(name) or (name, argument) in (("sendmsg", DEALLOCATE_VGPRS), ("trap", DEBUG_TRAP)):
+        return True
+    if "branch" in name:
+        target = offset + 4 + 4 * signed(argument, 16)
+        wave.leave_for(target)
+        out.branch(immediate=target, guard=_branch_condition(wave, name))
+        return name != "branch"
+    if name == "endpgm":
+        out.exit()
+        return False
+    if name == "trap":
+        out.trap(immediate=argument)
+        return False
+    if name == "barrier" or (name == "barrier_wait" and signed(argument, 16) == WORKGROUP_BARRIER):
+        out.barrier(0, 0, 0)
+    elif name == "sleep":
+        out.yield_lanes()
+    elif name in ("round_mode", "denorm_mode"):
+        _set_mode(wave, 0 if name == "round_mode" else 4, 4, argument)
+    else:
+        raise UnsupportedError("it is not supported")
+    return True
+
+
+def _branch_condition(wave: Wave, name: str) -> Any:
+    if name == "branch":
+        return -1
+    if name.startswith("cbranch_scc"):
+        return wave.scc if name.endswith("1") else wave.out.bit_not(wave.scc)
+    relation = Relation.DIFFERENT if name.endswith("nz") else Relation.EQUAL
+    return wave.out.u32_compare(wave.sgpr(VCC if "vcc" in name else EXEC), 0, immediate=relation)
+
+
+def _set_mode(wave: Wave, first: int, width: int, value: int) -> None:
+    mask = 2**width - 1 << first
+    mode = wave.mode & ~mask | value << first & mask
+    if (mode ^ wave.mode) >> 8:
+        raise UnsupportedError("it changes more of the mode register than rounding and denormals")
+    wave.mode = mode
+
+
+def lower_immediate(wave: Wave, instruction: Instruction, name: str, offset: int) -> bool:
+    """Lower a SOPK instruction."""
+    out, target, value = wave.out, instruction["sdst"], signed(instruction["simm"], 16)
+    register, first, width = value & 63, value >> 6 & 31, (value >> 11 & 31) + 1
+    if NO_EFFECT.fullmatch(name):
+        return True
+    if name == "call_b64":
+        wave.leave_for(None)
+        wave.write_scalar(target, out.code_address(immediate=offset + 4), 2)
+        out.branch(immediate=offset + 4 + 4 * value)
+        return False
+    if name in ("movk_i32", "cmovk_i32"):
+        wave.write_scalar(target, value, guard=-1 if name == "movk_i32" else wave.scc)
+    elif name.startswith("cmpk"):
+        compare = OPERATIONS[name.replace("cmpk", "cmp")].compute
+        out.write(wave.scc, compare(out, wave.source(target), value if name.endswith("i32") else instruction["simm"]))
+    elif name in ("addk_i32", "addk_co_i32"):
+        _write_with_scc(wave, target, out.rdna_add_overflow(wave.source(target), value))
+    elif name == "mulk_i32":
+        wave.write_scalar(target, out.multiply(wave.source(target), value))
+    elif name == "setreg_imm32_b32" and register == MODE_REGISTER:
+        _set_mode(wave, first, width, instruction["literal"])
+    elif name == "getreg_b32":
+        contents = out.u32_shift_right(_hardware_register(wave, register), first)
+        wave.write_scalar(target, out.bit_and(contents, 2**width - 1))
+    else:
+        raise UnsupportedError("it is not supported")
+    return True
+
+
+def _hardware_register(wave: Wave, register: int) -> Any:
+    if register == MODE_REGISTER:
+        return wave.mode
+    if register == HARDWARE_ID:
+        return wave.out.wave_index()
+    if register == CYCLES:
+        return wave.out.bit_and(wave.out.clock()[0], 2**20 - 1 if wave.generation == 3 else -1)
+    if register == CYCLES_HIGH and wave.generation == 4:
+        return wave.out.clock()[1]
+    raise UnsupportedError(f"hardware register {register} is not modelled")
+
+
+def _write_with_scc(wave: Wave, target: int, result: Any) -> None:
+    wave.write_scalar(target, result[0])
+    wave.out.write(wave.scc, result[1])
+
+
+def _nonzero(wave: Wave, value: Any, kind: Kind) -> Any:
+    return wave.out.emit(f"u{kind.bits}_compare", value, 0, immediate=Relation.DIFFERENT)
+
+
+def lower_scalar(wave: Wave, instruction: Instruction, name: str, offset: int) -> bool:
+    """Lower a SOP1, SOP2 or SOPC instruction."""
+    out, target = wave.out, instruction["sdst"]
+    name = RDNA4_NAMES.get(name, name).replace("_co_", "_")
+    kind = KINDS.get(name[-3:], B32)
+
+    def source(position: int, kind: Kind = B32) -> Any:
+        return wave.source(instruction[f"src{position}"], kind, instruction["literal"])
+
+    if name in ("setpc_b64", "swappc_b64"):
+        wave.leave_for(None)
+        address = tuple(map(out.move, source(0, B64)))
+        if name == "swappc_b64":
+            wave.write_scalar(target, out.code_address(immediate=offset + instruction.length), 2)
+        out.branch_indirect(address)
+        return False
+    if name == "getpc_b64":
+        wave.write_scalar(target, out.code_address(immediate=offset + 4), 2)
+    elif name in CARRYING:
+        step = out.add_carry if name.startswith("add") else out.subtract_borrow
+        _write_with_scc(wave, target, step(source(0), source(1), wave.scc if CARRYING[name] else 0))
+    elif name in ("add_i32", "sub_i32"):
+        step = out.rdna_add_overflow if name == "add_i32" else out.rdna_subtract_overflow
+        _write_with_scc(wave, target, step(source(0), source(1)))
+    elif shifted := re.fullmatch(r"lshl(\d)_add_u32", name):
+        low, high = out.u32_multiply_add_wide(source(0), 2 ** int(shifted[1]), source(1))
+        _write_with_scc(wave, target, (low, _nonzero(wave, high, B32)))
+    elif name in ("min_i32", "min_u32", "max_i32", "max_u32"):
+        relation = Relation.LESS if name.startswith("min") else Relation.GREATER | Relation.EQUAL
+        first_wins = out.emit(f"{name[-3:]}_compare", source(0), source(1), immediate=relation)
+        _write_with_scc(wave, target, (out.select(first_wins, source(0), source(1)), first_wins))
+    elif name.startswith("cselect"):
+        pairs = zip(words_of(source(0, kind), kind.rows), words_of(source(1, kind), kind.rows), strict=True)
+        wave.write_scalar(target, [out.select(wave.scc, *pair) for pair in pairs], kind.rows)
+    elif name.startswith("cmov"):
+        wave.write_scalar(target, source(0, kind), kind.rows, guard=wave.scc)
+    elif name.startswith("bfe"):
+        field = out.emit(f"rdna_{name[-3:]}_field", source(0, kind), source(1))
+        out.write(wave.scc, _nonzero(wave, field, kind))
+        wave.write_scalar(target, field, kind.rows)
+    elif name.startswith("bitcmp"):
+        shifted_down = words_of(out.emit(f"u{kind.bits}_shift_right", source(0, kind), source(1)), kind.rows)[0]
+        out.write(wave.scc, out.u32_compare(out.bit_and(shifted_down, 1), int(name[6]), immediate=Relation.EQUAL))
+    elif exec_form := re.fullmatch(r"(\w+)_(save|wr)exec_(b\d+)", name):
+        old = [out.move(row) for row in wave.scalars(EXEC, kind.rows)]
+        combine = OPERATIONS[f"{exec_form[1]}_{exec_form[3]}"].compute
+        new = combine(out, source(0, kind), old if kind.rows == 2 else old[0])
+        wave.write_scalar(EXEC, new, kind.rows)
+        wave.write_scalar(target, old if exec_form[2] == "save" else new, kind.rows)
+        out.write(wave.scc, _nonzero(wave, new, kind))
+    elif name.startswith(("movrels_", "movreld_")):
+        _move_relative(wave, instruction, kind, source(0, kind))
+    elif name.startswith("sendmsg_rtn") and instruction["src0"] == GET_REALTIME:
+        wave.write_scalar(target, out.clock()[: kind.rows], kind.rows)
+    elif name == "barrier_signal" and instruction["src0"] != M0 and source(0) == WORKGROUP_BARRIER % 2**32:
+        pass  # The wait that must follow does both halves.
+    elif name == "sleep_var":
+        out.yield_lanes()
+    else:
+        _lower_arithmetic(wave, instruction, name)
+    return True
+
+
+def _move_relative(wave: Wave, instruction: Instruction, kind: Kind, value: Any) -> None:
+    """Scalar registers are not consecutive rows, so this tries each index in turn. Compilers rarely emit it."""
+    out, reading = wave.out, instruction.name.startswith("movrels")
+    first = instruction["src0" if reading else "sdst"]
+    index = out.move(wave.sgpr(M0))
+    out.refuse_if(out.u32_compare(index, SGPRS - first - kind.rows, immediate=Relation.GREATER), "M0 is out of range")
+    for distance in range(0, SGPRS - first - kind.rows + 1, kind.rows):
+        chosen = out.u32_compare(index, distance, immediate=Relation.EQUAL)
+        if reading:
+            wave.write_scalar(instruction["sdst"], wave.scalars(first + distance, kind.rows), kind.rows, chosen)
+        else:
+            wave.write_scalar(first + distance, value, kind.rows, chosen)
+
+
+def _lower_arithmetic(wave: Wave, instruction: Instruction, name: str) -> None:
+    if name not in OPERATIONS:
+        raise UnsupportedError("it is not supported")
+    operation, target = OPERATIONS[name], instruction["sdst"]
+    numbers = instruction.sources(target)
+    operands = [
+        wave.widen(wave.source(number, kind, instruction["literal"]), kind)
+        for number, kind in zip(numbers, operation.operands, strict=False)
+    ]
+    kind = operation.result
+    result = wave.narrow(operation.compute(Rounded(wave.out, wave.rounding(kind)), *operands), kind)
+    if instruction.encoding == "SOPC":
+        wave.out.write(wave.scc, result)
+        return
+    if SCC_IS_NONZERO.fullmatch(name):
+        wave.out.write(wave.scc, _nonzero(wave, result, kind))
+    wave.write_scalar(target, result, kind.rows)
