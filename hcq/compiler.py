@@ -180,7 +180,7 @@ def _cleaned(source: str) -> str:
 
 
 def _probe(kernel: str) -> str:
-    return f"__hcq::probe<decltype(__hcq::parameters(&{kernel}))>"
+    return f"__hcq::probe<decltype(__hcq::parameters(&::{kernel.removeprefix('::')}))>"
 
 
 def _decode(symbol: str) -> tuple[ParameterType, ...]:

@@ -14,7 +14,6 @@ from hcq.errors import CompileError
 
 OPTIONS = (
     "--std=c++20",
-    "--device-as-default-execution-space",
     "--no-source-include",
     "--disable-warnings",
     "--device-int128",
@@ -25,6 +24,10 @@ OPTIONS = (
 )
 HEADERS = toolchain.STANDARD_HEADERS
 FOLDERS = (Path(__file__).parent / "include", toolchain.INCLUDE)
+
+# Admits functions without a qualifier, constexpr ones among them. It also turns every constant into a variable, for
+# which the module's launches would have to be kept apart, so it is given only where NVRTC asks for it.
+DEFAULT_DEVICE = "-default-device"
 
 DECLARATIONS = """
 typedef struct program *program;
@@ -97,10 +100,15 @@ class _Nvrtc:
         try:
             for kernel in kernels:
                 self._call("AddNameExpression", handle[0], kernel.encode())
-            if status := self._library.nvrtcCompileProgram(handle[0], len(options), options):
-                log = self.output(handle[0], "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            status = self._library.nvrtcCompileProgram(handle[0], len(options), options)
+            log = self.output(handle[0], "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if not status:
+                yield handle[0]
+            elif DEFAULT_DEVICE in log and DEFAULT_DEVICE not in extra:
+                with self.compiled(source, arch, kernels, *extra, DEFAULT_DEVICE) as program:
+                    yield program
+            else:
                 raise toolchain.failed(arch, log or self._text(self._library.nvrtcGetErrorString(status)))
-            yield handle[0]
         finally:
             self._call("DestroyProgram", handle)
 

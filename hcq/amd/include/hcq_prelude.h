@@ -25,6 +25,6 @@
 #include <hcq_math.h>
 #include <hcq_conversions.h>
 #include <hcq_runtime.h>
-//#include <hcq_cmath.h>
+#include <hcq_cmath.h>
 
 #pragma clang force_cuda_host_device end
