@@ -19,7 +19,7 @@ from hcq.backend import Engine, Fault, Gpu, Limits, Ring
 from hcq.binary import KernelCode
 from hcq.native import core
 from hcq.patch import Recording
-from hcq.system import PAGE, align_up
+from hcq.system import PAGE
 
 LIMITS = Limits(
     block=(1024, 1024, 1024),
@@ -86,10 +86,10 @@ class AmdGpu(Gpu):
 
     def scratch_bytes(self, code: KernelCode) -> int:
         units = dispatch.scratch_units(code, self._target.generation)
-        return units * dispatch.SCRATCH_UNIT * self._scratch_waves_per_engine() * self.node.shader_engines
+        return units * dispatch.SCRATCH_UNIT * self.node.scratch_waves_per_engine * self.node.shader_engines
 
     def use_scratch(self, address: int, code: KernelCode) -> None:
-        size = dispatch.tmpring_size(code, self._target.generation, self._scratch_waves_per_engine())
+        size = dispatch.tmpring_size(code, self._target.generation, self.node.scratch_waves_per_engine)
         self._target = dataclasses.replace(self._target, scratch_address=address, tmpring_size=size)
 
     def read_timestamp(self, address: int) -> int:
@@ -104,8 +104,3 @@ class AmdGpu(Gpu):
     def close(self) -> None:
         self._queues.close()
         self._events.close()
-
-    def _scratch_waves_per_engine(self) -> int:
-        """Every engine gets as many as the fullest one can run, since some lose compute units in the factory."""
-        engines = self.node.shader_engines
-        return align_up(self.node.compute_units, engines) // engines * self.node.properties["max_slots_scratch_cu"]

@@ -69,14 +69,12 @@ class SdmaEncoder(CopyEncoder):
         self._fence(address, value)
 
     def timestamp(self, address: Operand) -> None:
-        self._drain()
-        self.out.packet(TIMESTAMP_GET_GLOBAL, write_addr=address)
+        self.out.packet(TIMESTAMP_GET_GLOBAL, write_addr=address)  # it waits for earlier packets by itself
 
     def barrier(self) -> None:
         self._barrier_due = self._busy  # held back, since a signal may follow and make it needless
 
     def memory_barrier(self) -> None:
-        self._busy = True
         self._drain()
         self.acquire()
         self._dirty = False
@@ -148,10 +146,9 @@ class SdmaEncoder(CopyEncoder):
 
     def _drain(self) -> None:
         """The engine overlaps transfers, but not across a fence."""
-        if self._busy:
-            if self._spare_word is None:
-                self._spare_word = self.out.data.allocate(4)
-            self._fence(self.out.data.address(self._spare_word), 0)
+        if self._spare_word is None:
+            self._spare_word = self.out.data.allocate(4)
+        self._fence(self.out.data.address(self._spare_word), 0)
 
     def _fence(self, address: Operand, value: Operand) -> None:
         # gfx12 must be told that the word is in host memory.

@@ -46,6 +46,11 @@ class Node:
     def shader_engines(self) -> int:
         return self.properties["array_count"] // self.properties["simd_arrays_per_engine"]
 
+    @property
+    def scratch_waves_per_engine(self) -> int:
+        """As many as the fullest engine can run, since some lose compute units in the factory."""
+        return -(-self.compute_units // self.shader_engines) * self.properties["max_slots_scratch_cu"]
+
 
 def read_nodes(system: System) -> tuple[list[Node], list[int]]:
     """The GPUs in KFD's order, and the numbers of the nodes that this process's device cgroup hides."""

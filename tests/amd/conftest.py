@@ -1,0 +1,36 @@
+from array import array
+
+import pytest
+
+from hcq.amd.pm4 import Pm4Encoder
+from hcq.amd.sdma import SdmaEncoder
+from hcq.amd.target import Target
+from hcq.patch import Recording, Section, SlotTable
+
+
+@pytest.fixture(autouse=True)
+def all_gpus_visible(monkeypatch):
+    for name in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def encode():
+    """The words that `record(encoder)` emits for a GPU whose event is number 5. Words that slots fill are zero."""
+
+    def words(engine, record, generation=11, **changes):
+        target = Target(
+            generation=generation,
+            privileged_waves=generation == 11,
+            event_id=5,
+            event_slot=0x7F00_0010_0028,
+            queue_descriptor=0x7F00_0020_0000,
+            shared_base=1 << 16,
+            private_base=2 << 16,
+            **changes,
+        )
+        out = Recording(Section(SlotTable()))
+        record(Pm4Encoder(out, target, progress=0x10_0000_0040) if engine == "pm4" else SdmaEncoder(out, target))
+        return array("I", out.content).tolist()
+
+    return words
