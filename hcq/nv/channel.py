@@ -116,18 +116,18 @@ class Channels:
             # A group of its own on an engine of its own, where there are enough: nothing else can hold it up.
             taken = sum(channel.engine == "copy" for channel in self.all)
             engine_type = self._copy_engines[taken % len(self._copy_engines)]
-            return Group(self._create_group(engine_type), engine_type)
+            return Group(self._create_group(engine_type, self._space), engine_type)
         if self._graphics is None:
-            handle = self._create_group(rm.NV2080_ENGINE_TYPE_GRAPHICS)
+            handle = self._create_group(rm.NV2080_ENGINE_TYPE_GRAPHICS, space=0)  # the context share has it
             flags = rm.NV_CTXSHARE_ALLOCATION_FLAGS.encode(SUBCONTEXT="ASYNC")
             parameters = rm.NV_CTXSHARE_ALLOCATION_PARAMETERS(hVASpace=self._space, flags=flags)
             share = self._client.allocate(handle, rm.FERMI_CONTEXT_SHARE_A, parameters, "create a compute context")
             self._graphics = Group(handle, rm.NV2080_ENGINE_TYPE_GRAPHICS, share)
         return self._graphics
 
-    def _create_group(self, engine_type: int) -> int:
+    def _create_group(self, engine_type: int, space: int) -> int:
         parent = self._device.handle
-        parameters = rm.NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS(hVASpace=self._space, engineType=engine_type)
+        parameters = rm.NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS(hVASpace=space, engineType=engine_type)
         handle = self._client.allocate(parent, rm.KEPLER_CHANNEL_GROUP_A, parameters, "create a channel group")
         self._running.callback(self._client.free, parent, handle)
         return handle

@@ -18,7 +18,7 @@ CONTROL_NODE = "/dev/nvidiactl"
 MAX_CARDS = 32
 FIRST_HANDLE = 0x5C000001  # far from the handles that RM makes up itself
 UNANSWERED = 0xDEADBEEF  # a status that stays when the kernel has another layout in mind
-SLACK_BYTES = 256  # RM copies as many bytes of allocation parameters as its own struct has, whatever it is told
+SLACK_BYTES = 256  # for a release whose struct has grown at the end
 
 REMEDIES = {
     rm.NV_ERR_INSUFFICIENT_PERMISSIONS: "check that this process may use the GPU's node in /dev",
@@ -135,9 +135,9 @@ class Client:
         handle = next(self._handles)
         request = rm.NVOS64_PARAMETERS(hRoot=self.handle, hObjectParent=parent, hObjectNew=handle, hClass=kind)
         if parameters is not None:
+            # No size goes with them: RM takes it from the class, and gVisor refuses one that differs from its own.
             padded = bytearray(parameters.raw) + bytes(SLACK_BYTES)
             request.pAllocParms = core.address_of(padded)
-            request.paramsSize = parameters.struct.size
         self._call(rm.NV_ESC_RM_ALLOC, request, purpose)
         return handle
 

@@ -85,4 +85,4 @@ def _uuid(client: Client, card: Card) -> str:
     except StatusError:
         with closing(Device(client, card)) as device:
             return f"GPU-{device.uuid}"
-    return c_string(bytes(list(reply.gpuUuid)))
+    return c_string(reply.gpuUuid)

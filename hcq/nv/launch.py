@@ -5,7 +5,7 @@ import struct
 
 from hcq.backend import Dimensions, Launch
 from hcq.binary import KernelCode
-from hcq.expression import Operand, less, maximum, minimum, where
+from hcq.expression import Expr, Operand, less, maximum, minimum, where
 from hcq.nv import qmd
 from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
 from hcq.nv.loader import NvKernel
@@ -55,7 +55,9 @@ class ComputeContext:
         (self._bank_address,) = self._qmd.fields["CONSTANT_BUFFER_ADDR(0)"]
         (self._successor,) = self._qmd.fields["DEPENDENT_QMD0_POINTER"]
         (self._payload,) = self._qmd.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"]
-        self._prebuilt = functools.lru_cache(maxsize=1024)(self._build)
+        self._grid_places = [self._places_of_grid(axis) for axis in range(3)]
+        self._kernel_bytes = functools.lru_cache(maxsize=256)(self._build_kernel)
+        self._launch_bytes = functools.lru_cache(maxsize=1024)(self._build_launch)
         self._link_bits = functools.lru_cache(maxsize=16)(self._build_link)
 
     def local_bytes_per_tpc(self, code: KernelCode) -> int:
@@ -67,22 +69,26 @@ class ComputeContext:
         return align_up(self.local_bytes_per_tpc(code) * self._geometry.tpcs, 0x20000)
 
     def describe(self, data: Section, launch: Launch) -> int:
-        """Append the QMD and the bank to `data`, and return the QMD's offset."""
+        """Append the QMD and the bank to `data`, and return the QMD's offset.
+
+        Sites are written out here, because making an expression for each would double the cost of a launch.
+        """
         code, module_address, grid, block, shared = launch
         assert isinstance(code, NvKernel)
         fixed_grid = is_constant(grid)
         fixed_block = is_constant(block) and isinstance(shared, int)
-        content = self._prebuilt(
-            code, module_address, grid if fixed_grid else None, (block, shared) if fixed_block else None
-        )
+        known_grid = grid if fixed_grid else tuple(size if isinstance(size, int) else 0 for size in grid)
         offset = data.allocate(0, ALIGNMENT)
-        data.content += content
-        if not fixed_grid:
-            self._put_grid(data, offset, grid)
+        data.content += self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
         if not fixed_block:
             self._put_block(data, offset, code, block, shared)
+        if not fixed_grid:
+            for size, places in zip(grid, self._grid_places, strict=True):
+                if isinstance(size, Expr):
+                    slot = data.slots.index(size)
+                    for place, nbytes in places:
+                        data.sites.extend((8 * (offset + place), 8 * nbytes, slot, 0, 0))
 
-        # These sites are written out, because making an expression for each would double the cost of a launch.
         area, bank = self._area, offset + self.bank_offset
         position, width, shift = self._bank_address
         data.sites.extend((8 * offset + position, width, IMAGE_SLOT, bank, shift))
@@ -110,16 +116,21 @@ class ComputeContext:
         }
         return sum(self._qmd.insert(0, field, value) for field, value in fields.items())
 
-    def _build(
-        self, code: NvKernel, module_address: int, grid: Dimensions | None, block: tuple[Dimensions, Operand] | None
+    def _places_of_grid(self, axis: int) -> list[tuple[int, int]]:
+        """The offset and length of each copy of one of the grid's sizes."""
+        ((position, width, _),) = self._qmd.fields[("GRID_WIDTH", "GRID_HEIGHT", "GRID_DEPTH")[axis]]
+        in_bank = [place for place in (self._area.grid, self._area.clusters_in_grid) if place is not None]
+        return [(position // 8, width // 8), *((self.bank_offset + place + 4 * axis, 4) for place in in_bank)]
+
+    def _build_launch(
+        self, code: NvKernel, module_address: int, grid: tuple[int, ...], block: tuple[Dimensions, Operand] | None
     ) -> bytes:
-        """The bytes of a launch, without its own addresses and without the sizes that are None."""
-        if grid is None and block is None:
-            return self._build_kernel(code, module_address)
+        """The bytes of a launch, without its own addresses, and without its block and shared bytes if they are None."""
         data = Section(SlotTable())
-        data.content += self._prebuilt(code, module_address, None, None)
-        if grid is not None:
-            self._put_grid(data, 0, grid)
+        data.content += self._kernel_bytes(code, module_address)
+        for size, places in zip(grid, self._grid_places, strict=True):
+            for place, nbytes in places:
+                data.store(place, nbytes, size)
         if block is not None:
             self._put_block(data, 0, code, *block)
         return bytes(data.content)
@@ -173,12 +184,6 @@ class ComputeContext:
             }
         return fields
 
-    def _put_grid(self, data: Section, offset: int, grid: Dimensions) -> None:
-        data.put(offset, self._qmd, GRID_WIDTH=grid[0], GRID_HEIGHT=grid[1], GRID_DEPTH=grid[2])
-        for place in (self._area.grid, self._area.clusters_in_grid):
-            if place is not None:
-                _store_dimensions(data, offset + self.bank_offset + place, grid)
-
     def _put_block(self, data: Section, offset: int, code: NvKernel, block: Dimensions, dynamic: Operand) -> None:
         shared = (dynamic + (RESERVED_SHARED_BYTES + code.static_shared + 0xFF)) & ~0xFF
         carveout = self._carveout(shared, block)
@@ -193,7 +198,8 @@ class ComputeContext:
             TARGET_SM_CONFIG_SHARED_MEM_SIZE=carveout,
         )
         bank = offset + self.bank_offset
-        _store_dimensions(data, bank + self._area.block, block)
+        for axis, size in enumerate(block):
+            data.store(bank + self._area.block + 4 * axis, 4, size)
         data.store(bank + self._area.dynamic_shared, 4, dynamic)
 
     def _carveout(self, shared: Operand, block: Dimensions) -> Operand:
@@ -212,11 +218,6 @@ class ComputeContext:
 def is_constant(sizes: Dimensions) -> bool:
     x, y, z = sizes
     return isinstance(x, int) and isinstance(y, int) and isinstance(z, int)
-
-
-def _store_dimensions(data: Section, offset: int, sizes: Dimensions) -> None:
-    for axis, size in enumerate(sizes):
-        data.store(offset + 4 * axis, 4, size)
 
 
 def _local_bytes_per_thread(code: KernelCode) -> int:

@@ -149,6 +149,7 @@ class AddressSpace:
             attr2=rm.NVOS32_ATTR2.encode(
                 ZBC="PREFER_NO_ZBC",
                 GPU_CACHEABLE="YES" if in_vram else "NO",
+                P2P_GPU_CACHEABLE="NO",  # a peer's L2 would not learn of the owner's writes
                 PAGE_SIZE_HUGE="2MB" if page == HUGE_PAGE else "DEFAULT",
             ),
             format=GENERIC_MEMORY,
