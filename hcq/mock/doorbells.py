@@ -25,7 +25,7 @@ class Register(NamedTuple):
     nbytes: int
     ring: Callable[[int, bool], None]  # takes the value, and whether hcq stored it
     cells: memoryview
-    index: int
+    cell: int
     untouched: int
 
 
@@ -48,7 +48,7 @@ class Doorbells:
         """Of several stores that another client makes between two polls, `ring` sees only the last."""
         cells = QUADS if nbytes == 8 else WORDS
         register = Register(nbytes, ring, cells, (page.host + offset) // nbytes, (1 << 8 * nbytes) - 1)
-        cells[register.index] = register.untouched
+        cells[register.cell] = register.untouched
         self._registers[page.host + offset] = register
 
     def remove(self, page: Memory, offset: int) -> None:
@@ -61,9 +61,9 @@ class Doorbells:
             stores = ffi.unpack(self._batch, 2 * library.hcq_doorbell_take(log, self._batch, BATCH))
             for place, value in zip(stores[::2], stores[1::2], strict=True):
                 self._deliver_store(place >> 8, place & 0xFF, value)
-        for _, ring, cells, index, untouched in self._registers.values():
-            if cells[index] != untouched:
-                value, cells[index] = cells[index], untouched
+        for _, ring, cells, cell, untouched in self._registers.values():
+            if cells[cell] != untouched:
+                value, cells[cell] = cells[cell], untouched
                 self._polled += 1
                 ring(value, False)
 

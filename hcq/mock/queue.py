@@ -12,7 +12,7 @@ from hcq.errors import Error
 from hcq.mock.address_space import AddressSpace
 from hcq.mock.errors import PageFaultError, RuleError
 from hcq.mock.memory import QUADS, WORDS, libc, repeat
-from hcq.mock.ordering import COUNTER_BITS, Clock
+from hcq.mock.ordering import COUNTER_BITS, COUNTER_MASK, Clock
 from hcq.mock.races import READ, WRITE, Command, Extents
 from hcq.mock.shader import Dispatch, ShaderFaultError, UnknownInstructionError
 
@@ -30,6 +30,7 @@ RELATIONS: dict[str, Callable[[int, int], object]] = {
 COPY_SLICE_BYTES = 16 << 20
 SLICE_STEPS = 400  # what a slice of a long kernel or copy counts for in the scheduler's budget
 FEW_EXTENTS = 8
+MOST_ARGUMENT_BYTES = 4096
 KEPT_ARGUMENTS = 4096
 INJECTED_FAULT_ADDRESS = 0xBAD000
 
@@ -57,7 +58,8 @@ class Wait:
             return True  # the queue goes on, into the fault
 
     def __str__(self) -> str:
-        return f"waits for the signal at {self.address:#x} to be {self.relation} {self.reference}, but it is {self.value()}"
+        wanted = f"{self.relation} {self.reference}"
+        return f"waits for the signal at {self.address:#x} to be {wanted}, but it is {self.value()}"
 
 
 # An engine yields wherever another may take over: the steps that it took, or what holds it. A string holds for ever.
@@ -95,6 +97,10 @@ class Queue(ABC):
     @abstractmethod
     def report_fault(self, fault: PageFaultError | ShaderFaultError) -> None:
         """Tell the driver the way the kernel does, and `halt` the queues that the fault takes with it."""
+
+    def unannounced(self) -> bool:
+        """Whether the write pointer in memory is ahead of the doorbell. It helps to explain a deadlock."""
+        return False
 
     def wake(self, *, cautious: bool) -> Clock:
         """The doorbell rang. Give the result to `begin_submission` on reaching the work that it announced."""
@@ -147,17 +153,29 @@ class Queue(ABC):
         """Later commands start after earlier ones have ended."""
         self._after = self._with_own_work(write_back)
 
-    def invalidate(self, *, data: bool = False, constants: bool = False, code: bool = False) -> None:
-        """Drop caches. Kernels see what was ordered before `data`, and arguments rewritten before `constants`."""
+    def write_back(self) -> None:
+        """Write caches back. That covers the commands which have ended, and waits for no others."""
+        ended = self._after >> self._lane & COUNTER_MASK
+        self._after = self._ordering.merge(self._after, ended << self._lane + COUNTER_BITS)
+
+    def invalidate(
+        self, *, data: bool = False, own_data: bool = False, constants: bool = False, code: bool = False
+    ) -> None:
+        """Drop caches, so that later commands see what has been written by now.
+
+        `data` is for any queue's writes, `own_data` for this queue's only, and `constants` for the host's.
+        """
         if data:
             self._visible_data = self._after
+        elif own_data:
+            self._visible_data = self._ordering.merge(self._visible_data, self._after & COUNTER_MASK << self._lane)
         if constants:
             self._cached_arguments.clear()
         if code:
             self._visible_code = self._after
 
     def read_arguments(self, address: int, nbytes: int) -> None:
-        """A kernel is about to read these. The mock cannot see the host write, but can see that they have changed."""
+        """A kernel reads these. The mock cannot see the host write, but can see that they have changed."""
         if not self.cautious:
             return
         if len(self._cached_arguments) > KEPT_ARGUMENTS:
@@ -298,6 +316,8 @@ class Queue(ABC):
         if len(extents) <= FEW_EXTENTS:
             for start, end in extents.tolist():
                 self._record_range(command, kind, start, end - start, visible)
+                if kind == READ and end - start <= MOST_ARGUMENT_BYTES and self.space.find(start).memory.owner is None:
+                    self.read_arguments(start, end - start)
             return
         start, end = int(extents[0, 0]), int(extents[-1, 1])
         for mapping in self.space.overlapping(start, end - start):

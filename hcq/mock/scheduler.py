@@ -147,8 +147,11 @@ class Scheduler:
         if self.paused:
             reason = "the machine is paused"
         else:
-            reason = "; ".join(f"{queue.name} {queue.blocker}" for queue in self.busy)
-        reason = reason or "every queue has finished all that its doorbell announced"
+            held = [f"{queue.name} {queue.blocker}" for queue in self.busy]
+            unrung = [
+                f"{queue.name} has work, but its doorbell was not rung" for queue in self.queues if queue.unannounced()
+            ]
+            reason = "; ".join(held + unrung) or "every queue has finished its work"
         raise self.with_seed(WaitTimeoutError(f"deadlock, since no other thread can end this wait: {reason}"))
 
 

@@ -155,6 +155,9 @@ class MockSystem(System):
     def open(self, path: str) -> int:
         return int(self._call(self._open, path))
 
+    def can_open(self, path: str) -> bool:
+        return path in self.nodes and path not in self.denied
+
     def close(self, fd: int) -> None:
         if not self._inherited:
             self._call(self._close, fd)

@@ -1,0 +1,5 @@
+"""AMD's half of the mock: the KFD kernel driver, and the PM4 and SDMA engines."""
+
+from hcq.mock.amd.kfd import install
+
+__all__ = ["install"]

@@ -1,0 +1,95 @@
+"""KFD's buffers: allocated on one GPU, and mapped into any."""
+
+import errno
+import itertools
+
+from hcq.amd.abi import kfd
+from hcq.mock.amd.device import DOORBELL_PAGE_BYTES, Allocation, Device
+from hcq.mock.errors import refusal
+from hcq.mock.memory import Memory, OwnedMemory
+from hcq.mock.system import MockSystem
+from hcq.system import PAGE, align_up
+
+GPU_ADDRESSES = range(0x10000, 1 << 47)
+
+
+class Allocations:
+    def __init__(self, system: MockSystem) -> None:
+        self._system = system
+        self._by_handle: dict[int, Allocation] = {}
+        self._serial_numbers = itertools.count()
+
+    def allocate(self, device: Device, address: int, nbytes: int, flags: int, client_address: int) -> int:
+        if not nbytes:
+            raise refusal(errno.EINVAL)
+        if (
+            flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM
+            and flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_PUBLIC
+            and not device.large_bar
+        ):
+            raise refusal(errno.EINVAL)
+        if not device.render_file:
+            raise refusal(errno.ENODEV)
+        memory = self._memory(device, align_up(nbytes, PAGE), flags, client_address)
+        serial_number = next(self._serial_numbers)
+        allocation = Allocation(device, memory, address, flags, mmap_offset=(1 << 32) + serial_number * PAGE)
+        device.by_mmap_offset[allocation.mmap_offset] = allocation
+        handle = device.gpu_id << 32 | serial_number
+        self._by_handle[handle] = allocation
+        return handle
+
+    def find(self, handle: int, otherwise: int = errno.EINVAL) -> Allocation:
+        if handle not in self._by_handle:
+            raise refusal(otherwise)
+        return self._by_handle[handle]
+
+    def containing(self, memory: Memory) -> Allocation:
+        return next(allocation for allocation in self._by_handle.values() if allocation.memory is memory)
+
+    def free(self, handle: int) -> None:
+        allocation = self.find(handle)
+        if allocation.mapped_on:
+            raise refusal(errno.EBUSY)
+        del self._by_handle[handle], allocation.device.by_mmap_offset[allocation.mmap_offset]
+        self._system.release(allocation.memory)
+
+    def map(self, allocation: Allocation, device: Device) -> None:
+        if device in allocation.mapped_on:
+            return
+        if not device.render_file:
+            raise refusal(errno.ENODEV)
+        address, nbytes, flags = allocation.address, allocation.memory.nbytes, allocation.flags
+        in_range = address in GPU_ADDRESSES and address + nbytes <= GPU_ADDRESSES.stop
+        if address % PAGE or not in_range or device.space.overlapping(address, nbytes):
+            raise refusal(errno.EINVAL)
+        if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM and not device.reaches(allocation.device):
+            raise refusal(errno.EINVAL)
+        device.space.map(
+            address,
+            nbytes,
+            allocation.memory,
+            writable=bool(flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_WRITABLE),
+            executable=bool(flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_EXECUTABLE),
+        )
+        allocation.mapped_on.add(device)
+
+    def unmap(self, allocation: Allocation, device: Device) -> None:
+        if device not in allocation.mapped_on:
+            raise refusal(errno.EINVAL)
+        allocation.mapped_on.remove(device)
+        device.space.revoke(allocation.memory)
+
+    def _memory(self, device: Device, nbytes: int, flags: int, client_address: int) -> Memory:
+        if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM:
+            return self._system.allocate_vram(device.gpu, nbytes)
+        if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT:
+            return self._system.allocate_pinned(nbytes)
+        if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR and client_address and not client_address % PAGE:
+            # KFD pins no client pages. Those that the host and the GPU share all the time count as if it did.
+            shared = bool(flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_UNCACHED)
+            return self._system.register(client_address, nbytes, pinned=shared)
+        if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_DOORBELL and nbytes == DOORBELL_PAGE_BYTES:
+            return Memory(device.doorbells.host, nbytes)
+        if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_MMIO_REMAP and nbytes == PAGE:
+            return OwnedMemory(nbytes)
+        raise refusal(errno.EINVAL)

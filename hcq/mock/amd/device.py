@@ -1,0 +1,111 @@
+"""One AMD GPU as the kernel holds it for a process: its address space, its buffers and its render node."""
+
+from __future__ import annotations
+
+import errno
+import time
+from dataclasses import dataclass, field
+
+from hcq.amd.abi import drm, kfd
+from hcq.mock.amd.chips import CHIPS, CLOCK_HZ
+from hcq.mock.errors import RuleError, refusal
+from hcq.mock.memory import BYTES, Memory, OwnedMemory, is_mapped
+from hcq.mock.system import File, Gpu
+
+DOORBELL_PAGE_BYTES = 0x2000
+FIRST_RENDER_MINOR = 128
+
+
+def client_memory(address: int, nbytes: int) -> memoryview:
+    """What a pointer in an ioctl's argument points at."""
+    if not address or not is_mapped(address, nbytes):
+        raise refusal(errno.EFAULT)
+    return BYTES[address : address + nbytes]
+
+
+@dataclass(eq=False)
+class Allocation:
+    device: Device
+    memory: Memory
+    address: int
+    flags: int
+    mmap_offset: int
+    mapped_on: set[Device] = field(default_factory=set)
+
+
+class Device:
+    def __init__(self, gpu: Gpu, position: int) -> None:
+        """`position` counts the machine's AMD GPUs."""
+        self.gpu = gpu
+        self.chip = CHIPS[gpu.arch]
+        self.node = position + 1  # the CPU is node 0
+        self.gpu_id = 0x4000 + (0x2F1B * self.node) % 0xBFFF  # the kernel's is a hash: nothing follows from it
+        self.render_minor = FIRST_RENDER_MINOR + position
+        self.space = gpu.address_space()
+        self.doorbells = OwnedMemory(DOORBELL_PAGE_BYTES)
+        self.render_file: RenderNode | None = None  # whose address space KFD has acquired, for the process's life
+        self.by_mmap_offset: dict[int, Allocation] = {}
+        self.evicted = False
+        self._powered_on_ns = time.monotonic_ns() - self.node * 1_000_000_000
+
+    @property
+    def large_bar(self) -> bool:
+        return self.chip.integrated or not self.gpu.system.options.small_bar
+
+    def ticks(self) -> int:
+        return (time.monotonic_ns() - self._powered_on_ns) * CLOCK_HZ // 1_000_000_000
+
+    def reaches(self, owner: Device) -> bool:
+        """Whether this GPU can map the VRAM of `owner`."""
+        return owner is self or (owner.large_bar and self.gpu.system.options.p2p != "off")
+
+
+class RenderNode(File):
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def ioctl(self, request: int, argument: bytearray) -> None:
+        if request != drm.DRM_IOCTL_AMDGPU_INFO:
+            raise refusal(errno.EINVAL)
+        query = drm.drm_amdgpu_info.view(argument)
+        if query.query == drm.AMDGPU_INFO_DEV_INFO:
+            reply = self._device_info()
+        elif query.query == drm.AMDGPU_INFO_TIMESTAMP:
+            reply = self.device.ticks().to_bytes(8, "little")
+        else:
+            raise refusal(errno.EINVAL)
+        if not query.return_size or not query.return_pointer:
+            raise refusal(errno.EINVAL)
+        reply = reply[: query.return_size]
+        client_memory(query.return_pointer, len(reply))[:] = reply
+
+    def mmap(self, offset: int, nbytes: int) -> tuple[OwnedMemory, int]:
+        allocation = self.device.by_mmap_offset.get(offset)
+        if allocation is None:
+            raise refusal(errno.EINVAL)
+        if self is not self.device.render_file:
+            raise refusal(errno.EACCES)
+        if not isinstance(allocation.memory, OwnedMemory):
+            raise refusal(errno.EPERM)
+        if allocation.flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM and not self.device.large_bar:
+            raise RuleError(
+                f"{self.device.gpu} has a small BAR, so the CPU cannot see the VRAM at {allocation.address:#x}: "
+                "touching it may kill the process with SIGBUS. Fill it with a copy from host memory"
+            )
+        return allocation.memory, 0
+
+    def _device_info(self) -> bytes:
+        chip = self.device.chip
+        units_in_array = chip.compute_units // (chip.shader_engines * chip.arrays_per_engine)
+        info = drm.drm_amdgpu_info_device(
+            device_id=chip.device_id,
+            family=chip.family,
+            num_shader_engines=chip.shader_engines,
+            num_shader_arrays_per_engine=chip.arrays_per_engine,
+            gpu_counter_freq=CLOCK_HZ // 1000,
+            cu_active_number=chip.compute_units,
+            num_cu_per_sh=units_in_array,
+            ids_flags=drm.AMDGPU_IDS_FLAGS_FUSION if chip.integrated else 0,
+            wave_front_size=32 if chip.generation >= 10 else 64,
+        )
+        return bytes(info.raw)

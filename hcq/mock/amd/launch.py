@@ -1,0 +1,104 @@
+"""A compute queue's registers, and the dispatch that they describe."""
+
+from math import prod
+
+from hcq.amd.abi import gfx11, gfx12
+from hcq.mock.amd.chips import LDS_BYTES, Chip
+from hcq.mock.errors import RuleError
+from hcq.mock.shader import Dispatch, PageTable, rdna
+
+# gfx12 has these registers at the same offsets.
+COMPUTE_REGISTERS = range(gfx11.COMPUTE_DISPATCH_INITIATOR.number, gfx11.COMPUTE_NOWHERE.number + 1)
+START, NUM_THREAD = gfx11.COMPUTE_START_X.number, gfx11.COMPUTE_NUM_THREAD_X.number
+PGM, PGM_RSRC = gfx11.COMPUTE_PGM_LO.number, gfx11.COMPUTE_PGM_RSRC1.number
+SCRATCH_BASE, TMPRING_SIZE = gfx11.COMPUTE_DISPATCH_SCRATCH_BASE_LO.number, gfx11.COMPUTE_TMPRING_SIZE.number
+USER_DATA, USER_DATA_COUNT = gfx11.COMPUTE_USER_DATA_0.number, 16
+
+_initiator = gfx11.COMPUTE_DISPATCH_INITIATOR.encode
+NEEDED = _initiator(COMPUTE_SHADER_EN=1, CS_W32_EN=1)
+UNSUPPORTED = _initiator(PARTIAL_TG_EN=1, ORDERED_APPEND_ENBL=1, RESTORE=1, AMP_SHADER_EN=1)
+START_AT_ZERO, COUNTS_THREADS = _initiator(FORCE_START_AT_000=1), _initiator(USE_THREAD_DIMENSIONS=1)
+PRIVILEGED = gfx11.COMPUTE_PGM_RSRC1.encode(PRIV=1)
+SCRATCH_ENABLED = gfx11.COMPUTE_PGM_RSRC2.encode(SCRATCH_EN=1)
+DYNAMIC_VGPRS = gfx12.COMPUTE_PGM_RSRC2.encode(DYNAMIC_VGPR=1)
+LDS_SIZE, LDS_UNIT = gfx11.COMPUTE_PGM_RSRC2["LDS_SIZE"], 512
+SCRATCH_UNIT = 256
+MOST_THREADS = 1024
+NEED_PRIVILEGE = ("gfx1100", "gfx1101", "gfx1102")  # or else saving their waves fails
+UNSET_USER_DATA = 0xDEADBEEF
+
+
+class Registers:
+    def __init__(self, arch: str, chip: Chip) -> None:
+        self._arch = arch
+        self._chip = chip
+        self._table = gfx11 if chip.generation == 11 else gfx12
+        self._values = [-1] * COMPUTE_REGISTERS.stop
+        # Compilers pad the count of user SGPRs, so nobody can tell which of them must be set.
+        self._values[USER_DATA : USER_DATA + USER_DATA_COUNT] = [UNSET_USER_DATA] * USER_DATA_COUNT
+
+    def set(self, first: int, values: tuple[int, ...]) -> None:
+        if first < COMPUTE_REGISTERS.start or first + len(values) > COMPUTE_REGISTERS.stop:
+            raise RuleError(f"SET_SH_REG of {len(values)} registers from {first:#x} leaves the compute registers")
+        self._values[first : first + len(values)] = values
+
+    def launch(
+        self, pages: PageTable, counts: tuple[int, ...], initiator: int, *, cautious: bool
+    ) -> tuple[int, Dispatch]:
+        """The entry point, and the grid ready to run."""
+        if initiator & (NEEDED | UNSUPPORTED) != NEEDED:
+            raise RuleError(f"the mock runs whole work-groups of wave32 only, but the initiator is {initiator:#x}")
+        if not initiator & START_AT_ZERO and any(self._get(START, 3)):
+            raise RuleError("the mock runs only dispatches that start at work-group 0, 0, 0")
+        block = [threads & 0xFFFF for threads in self._get(NUM_THREAD, 3)]
+        if not 0 < prod(block) <= MOST_THREADS:
+            raise RuleError(f"a work-group has 1 to {MOST_THREADS} work-items, not {' x '.join(map(str, block))}")
+        if initiator & COUNTS_THREADS:
+            if any(count % threads for count, threads in zip(counts, block, strict=True)):
+                raise RuleError(f"the mock runs whole work-groups only, but {block} does not divide {counts}")
+            counts = tuple(count // threads for count, threads in zip(counts, block, strict=True))
+        rsrc1, rsrc2 = self._get(PGM_RSRC, 2)
+        self._check_resources(rsrc1, rsrc2, cautious)
+        entry = self._address(PGM)
+        scratch_base, wave_bytes, scratch_bytes = self._scratch() if rsrc2 & SCRATCH_ENABLED else (0, 0, 0)
+        return entry, rdna.dispatch(
+            pages,
+            self._arch,
+            entry=entry,
+            rsrc1=rsrc1,
+            rsrc2=rsrc2,
+            user_sgprs=self._values[USER_DATA : USER_DATA + USER_DATA_COUNT],
+            grid=counts,
+            block=block,
+            scratch_base=scratch_base,
+            scratch_wave_bytes=wave_bytes,
+            scratch_size=scratch_bytes,
+        )
+
+    def _check_resources(self, rsrc1: int, rsrc2: int, cautious: bool) -> None:
+        if LDS_SIZE.decode(rsrc2) * LDS_UNIT > LDS_BYTES:
+            raise RuleError(
+                f"a work-group has at most {LDS_BYTES} bytes of LDS, not {LDS_SIZE.decode(rsrc2) * LDS_UNIT}"
+            )
+        if self._chip.generation == 12 and rsrc2 & DYNAMIC_VGPRS:
+            raise RuleError("bit 6 of COMPUTE_PGM_RSRC2 is set, which on gfx12 means dynamic VGPRs, not TRAP_PRESENT")
+        if cautious and self._arch in NEED_PRIVILEGE and not rsrc1 & PRIVILEGED:
+            raise RuleError(f"COMPUTE_PGM_RSRC1.PRIV must be set on {self._arch}, or waves cannot be preempted")
+
+    def _scratch(self) -> tuple[int, int, int]:
+        """The base, the bytes for one wave, and the bytes for all that may run at once."""
+        fields = self._table.COMPUTE_TMPRING_SIZE.decode(self._get(TMPRING_SIZE, 1)[0])
+        wave_bytes = fields["WAVESIZE"] * SCRATCH_UNIT
+        return self._address(SCRATCH_BASE), wave_bytes, fields["WAVES"] * self._chip.shader_engines * wave_bytes
+
+    def _address(self, first: int) -> int:
+        low, high = self._get(first, 2)
+        return low << 8 | (high & 0xFF) << 40
+
+    def _get(self, first: int, count: int) -> list[int]:
+        values = self._values[first : first + count]
+        if -1 in values:
+            raise RuleError(
+                f"a dispatch needs {self._table.REGISTERS[first + values.index(-1)].name}, which was never set"
+            )
+        return values

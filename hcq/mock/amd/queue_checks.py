@@ -1,0 +1,88 @@
+"""What CREATE_QUEUE refuses, in the kernel's order, and then what the kernel accepts but the hardware does not."""
+
+import errno
+
+from hcq.amd.abi import kfd
+from hcq.mock.amd.allocations import GPU_ADDRESSES, Allocations
+from hcq.mock.amd.device import Device
+from hcq.mock.errors import RuleError, refusal
+from hcq.mock.memory import Memory
+from hcq.structs import Record
+from hcq.system import PAGE, align_up
+
+ENOTSUPP = 524
+EOP_BYTES = 4096
+COMPUTE_TYPES = (kfd.KFD_IOC_QUEUE_TYPE_COMPUTE, kfd.KFD_IOC_QUEUE_TYPE_COMPUTE_AQL)
+
+
+def check_values(request: Record) -> None:
+    if request.queue_percentage & 0xFF > kfd.KFD_MAX_QUEUE_PERCENTAGE:
+        raise refusal(errno.EINVAL)
+    if request.queue_priority > kfd.KFD_MAX_QUEUE_PRIORITY:
+        raise refusal(errno.EINVAL)
+    _check_user_addresses(request.ring_base_address)
+    if request.ring_size & request.ring_size - 1:
+        raise refusal(errno.EINVAL)
+    request.ring_size = max(request.ring_size, kfd.KFD_MIN_QUEUE_RING_SIZE)
+    _check_user_addresses(request.read_pointer_address, request.write_pointer_address)
+    _check_user_addresses(request.eop_buffer_address, request.ctx_save_restore_address)
+    if request.queue_type > kfd.KFD_IOC_QUEUE_TYPE_SDMA_BY_ENG_ID:
+        raise refusal(ENOTSUPP)
+
+
+def check_buffers(request: Record, device: Device) -> list[Memory]:
+    """Return the buffers, which stay mapped as long as the queue lives."""
+    chip = device.chip
+    buffers = [
+        _whole(device, request.write_pointer_address, PAGE),
+        _whole(device, request.read_pointer_address, PAGE),
+        _whole(device, request.ring_base_address, request.ring_size),
+    ]
+    if request.queue_type not in COMPUTE_TYPES:
+        return buffers
+    if request.eop_buffer_address:
+        if request.eop_buffer_size < EOP_BYTES:
+            raise refusal(errno.EINVAL)
+        buffers.append(_whole(device, request.eop_buffer_address, align_up(request.eop_buffer_size, PAGE)))
+    if request.ctl_stack_size != chip.control_stack_bytes or request.ctx_save_restore_size < chip.save_area_bytes:
+        raise refusal(errno.EINVAL)
+    save_area_bytes = align_up(request.ctx_save_restore_size + chip.debugger_bytes, PAGE)
+    return [*buffers, _whole(device, request.ctx_save_restore_address, save_area_bytes)]
+
+
+def check_hardware(request: Record, device: Device, allocations: Allocations) -> None:
+    write_pointer = allocations.containing(device.space.find(request.write_pointer_address).memory)
+    if write_pointer.device is not device:
+        raise refusal(errno.EINVAL)
+    is_compute = request.queue_type in COMPUTE_TYPES
+    pointers = (request.read_pointer_address, request.write_pointer_address)
+    if device.chip.generation < 11:
+        problem = "the mock has engines for gfx11 and gfx12 only"
+    elif request.queue_type == kfd.KFD_IOC_QUEUE_TYPE_COMPUTE_AQL:
+        problem = "the mock runs PM4 and SDMA queues, but not AQL ones"
+    elif request.ring_base_address % 256 or (is_compute and request.eop_buffer_address % 256):
+        problem = "the ring and the EOP buffer must be aligned to 256, since the low bits are dropped"
+    elif any(pointer % 8 or any(device.space.read(pointer, 8)) for pointer in pointers):
+        problem = "the read and write pointers must be aligned to 8, and start at zero"
+    elif not write_pointer.flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT:
+        problem = "the write pointer must be in GTT, where the scheduler's firmware can read it"
+    elif not request.queue_percentage & 0xFF:
+        problem = "a queue_percentage of 0 leaves it inactive"
+    elif is_compute and not request.eop_buffer_address:
+        problem = "a PM4 queue needs an EOP buffer"
+    else:
+        return
+    raise RuleError(f"{device.gpu} cannot run the queue given to CREATE_QUEUE: {problem}")
+
+
+def _check_user_addresses(*addresses: int) -> None:
+    if max(addresses) >= GPU_ADDRESSES.stop:
+        raise refusal(errno.EFAULT)
+
+
+def _whole(device: Device, address: int, nbytes: int) -> Memory:
+    """The address must be in the first page of a mapping that has exactly this many whole pages, if any."""
+    for mapping in device.space.overlapping(address, 1):
+        if address - mapping.start < PAGE and nbytes // PAGE in (0, (mapping.end - mapping.start) // PAGE):
+            return mapping.memory
+    raise refusal(errno.EINVAL)

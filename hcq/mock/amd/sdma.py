@@ -1,0 +1,122 @@
+"""The copy engine: it runs SDMA packets, in the user queues of gfx11 and gfx12."""
+
+from __future__ import annotations
+
+import struct
+
+from hcq.amd.abi import sdma
+from hcq.mock.amd.ring import Handler, RingQueue, Words
+from hcq.mock.errors import RuleError
+from hcq.mock.queue import Steps
+
+COUNT_MASK = sdma.SDMA_PKT_COPY_LINEAR["count"].mask
+WRITE_COUNT_MASK = sdma.SDMA_PKT_WRITE_UNTILED["count"].mask
+UNSUPPORTED_COPIES = sdma.SDMA_PKT_COPY_LINEAR.encode(encrypt=1, tmz=1, backwards=1, broadcast=1)
+USER_GCR = 1  # sub-opcode 0 is the kernel's
+POLL_FOR_EVER = 0xFFF
+ADD_64 = 47
+
+
+class CopyQueue(RingQueue):
+    engine = "copy"
+    pointer_units = 4
+
+    def read_pointer(self, consumed: int) -> int:
+        return 4 * consumed
+
+    def identify(self, words: Words, position: int) -> tuple[Handler | None, int]:
+        """Headers hold no length."""
+        header = words[position]
+        kind = (header & 0xFF, header >> 8 & 0xFF)
+        if kind[0] == sdma.SDMA_OP_NOP:
+            return None, 1 + (header >> 16 & 0x3FFF)
+        if kind[0] == sdma.SDMA_OP_INDIRECT:
+            raise RuleError("SDMA user queues have no indirect buffers: copy the commands into the ring")
+        if kind not in PACKETS:
+            name = sdma.OPCODE_NAMES.get(kind[0], f"{kind[0]:#04x}").removeprefix("SDMA_OP_")
+            raise RuleError(f"the mock cannot run the SDMA packet {name}, with the header {header:#010x}")
+        handler, length = PACKETS[kind]
+        if kind[0] == sdma.SDMA_OP_WRITE and position + 3 < len(words):
+            length += words[position + 3] & WRITE_COUNT_MASK
+        return handler, length
+
+    def _copy_linear(self, packet: Words) -> Steps:
+        header, count, parameters, src_low, src_high, dest_low, dest_high = packet
+        if header & UNSUPPORTED_COPIES or parameters & 0x03030000:
+            raise RuleError("the mock runs no COPY_LINEAR that is encrypted, backwards, broadcast or byte-swapped")
+        if count > COUNT_MASK:
+            raise RuleError(f"the count of COPY_LINEAR has 30 bits, which cannot hold {count:#x}")
+        return self.copy("COPY_LINEAR", dest_low | dest_high << 32, src_low | src_high << 32, count + 1, cached=True)
+
+    def _write_linear(self, packet: Words) -> None:
+        self.store(
+            "WRITE_LINEAR", _address("WRITE_LINEAR", packet, 4), struct.pack(f"<{len(packet) - 4}I", *packet[4:])
+        )
+
+    def _constant_fill(self, packet: Words) -> Steps:
+        element = {0: 1, 2: 4}.get(packet[0] >> 30)
+        if element is None or packet[4] > COUNT_MASK:
+            raise RuleError("CONSTANT_FILL repeats a byte or a dword, and its count has 30 bits")
+        nbytes = packet[4] // element * element + element
+        pattern = packet[3].to_bytes(4, "little")[:element]
+        return self.fill("CONSTANT_FILL", _address("CONSTANT_FILL", packet, element), pattern, nbytes)
+
+    def _fence(self, packet: Words) -> Steps:
+        self._drain()
+        self.signal(packet[1] | packet[2] << 32, 4, packet[3], after_work=True, write_back=False)
+        yield 1
+
+    def _atomic(self, packet: Words) -> Steps:
+        if packet[0] >> 25 != ADD_64:
+            raise RuleError(f"the mock runs only the 64-bit add among SDMA's atomics, not operation {packet[0] >> 25}")
+        self._drain()
+        addend = packet[3] | packet[4] << 32
+        self.signal(packet[1] | packet[2] << 32, 8, addend, after_work=True, write_back=False, add=True)
+        yield 1
+
+    def _trap(self, packet: Words) -> None:
+        self.process.events.interrupt(packet[1] & sdma.SDMA_PKT_TRAP["int_context"].mask)
+
+    def _poll_regmem(self, packet: Words) -> Steps | None:
+        header, low, high, reference, mask, retries = packet
+        if not header >> 31:
+            return None  # a handshake with a register, as for an HDP flush, which ends at once here
+        if retries >> 16 & 0xFFF != POLL_FOR_EVER:
+            raise RuleError("POLL_REGMEM gives up after its retries and goes on: ask for 0xfff, which never does")
+        return self.compare(header >> 28 & 7, low | high << 32, 4, reference, mask)
+
+    def _timestamp(self, packet: Words) -> None:
+        alignment = 32 if self.cautious else 8
+        self.signal(_address("TIMESTAMP", packet, alignment), 8, self.device.ticks(), after_work=True, write_back=False)
+
+    def _gcr(self, packet: Words) -> None:
+        caches = packet[2] >> 16
+        if caches & sdma.SDMA_GCR_GL2_WB:
+            self.barrier(write_back=True)
+        self.invalidate(data=caches & sdma.SDMA_GCR_GL2_INV != 0, own_data=True)
+
+    def _drain(self) -> None:
+        """The engine reads and writes through the one L2, so its own writes need no cache work."""
+        self.barrier()
+        self.invalidate(own_data=True)
+
+
+def _address(name: str, packet: Words, alignment: int) -> int:
+    address = packet[1] | packet[2] << 32
+    if address % alignment:
+        raise RuleError(f"{name} needs an address aligned to {alignment}, not {address:#x}")
+    return address
+
+
+PACKETS: dict[tuple[int, int], tuple[Handler, int]] = {
+    (sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR): (CopyQueue._copy_linear, 7),
+    (sdma.SDMA_OP_WRITE, sdma.SDMA_SUBOP_WRITE_LINEAR): (CopyQueue._write_linear, 5),
+    (sdma.SDMA_OP_CONST_FILL, 0): (CopyQueue._constant_fill, 5),
+    (sdma.SDMA_OP_FENCE, 0): (CopyQueue._fence, 4),
+    (sdma.SDMA_OP_ATOMIC, 0): (CopyQueue._atomic, 8),
+    (sdma.SDMA_OP_TRAP, 0): (CopyQueue._trap, 2),
+    (sdma.SDMA_OP_POLL_REGMEM, 0): (CopyQueue._poll_regmem, 6),
+    (sdma.SDMA_OP_TIMESTAMP, sdma.SDMA_SUBOP_TIMESTAMP_GET): (CopyQueue._timestamp, 3),
+    (sdma.SDMA_OP_TIMESTAMP, sdma.SDMA_SUBOP_TIMESTAMP_GET_GLOBAL): (CopyQueue._timestamp, 3),
+    (sdma.SDMA_OP_GCR_REQ, USER_GCR): (CopyQueue._gcr, 5),
+}
