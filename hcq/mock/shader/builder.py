@@ -147,12 +147,16 @@ class Builder:
         signed: bool = False,
         aligned: bool = False,
         coherent: bool = False,
+        uniform: bool = False,
     ) -> tuple[Row, ...]:
         """Load 1, 2, 4, 8, 12 or 16 bytes. A constant's address is (offset, bank).
 
-        An `aligned` access faults unless its size divides its address. A `coherent` one counts as atomic.
+        An `aligned` access faults unless its size divides its address. A `coherent` one counts as atomic. A
+        `uniform` one promises that all lanes have the same address, which makes it quicker.
         """
         flags = signed * library.SIGNED | aligned * library.ALIGNED | coherent * library.COHERENT
+        if uniform or (space == Space.CONSTANT and all(isinstance(word, int) for word in words_of(address, 2))):
+            flags |= library.UNIFORM
         loaded = self.emit(f"load_{size}", address, immediate=offset, guard=guard, space=space, size=size, flags=flags)
         return loaded if size > 4 else (loaded,)
 

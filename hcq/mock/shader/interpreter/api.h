@@ -4,7 +4,7 @@ typedef enum { READABLE = 1, WRITABLE = 2, EXECUTABLE = 4, VOID = 8 } Permission
 typedef enum { GLOBAL, SHARED, LOCAL, CONSTANT, GENERIC } Space;
 typedef enum { NEAREST_EVEN, DOWN, UP, TOWARD_ZERO } Rounding;
 typedef enum { READ, WRITE, ATOMIC, ATOMIC_READ, ACCESS_KINDS } Access;
-typedef enum { SIGNED = 1, ALIGNED = 2, COHERENT = 4, STARTS_INSTRUCTION = 8 } OpFlag;
+typedef enum { SIGNED = 1, ALIGNED = 2, COHERENT = 4, UNIFORM = 8, STARTS_INSTRUCTION = 16 } OpFlag;
 typedef enum { MAX_ROWS = 1024, CONSTANT_ROW = 0x8000, MAX_THREADS = 1024 } Limit;
 
 typedef enum {

@@ -1,7 +1,7 @@
 /* The exact bytes of global memory that a dispatch has touched. */
 #include "interpreter.h"
 
-enum { KIND_SHIFT = 60, KEPT_CHUNKS = 64 };
+enum { KEPT_CHUNKS = 64 };
 
 static u32 *find_slot(const Footprint *footprint, u64 key) {
     u32 mask = 2 * footprint->capacity - 1, index = key * 0x9E3779B97F4A7C15 >> 36;
@@ -23,7 +23,7 @@ static bool grow(Footprint *footprint) {
     return true;
 }
 
-bool footprint_mark(Footprint *footprint, Access access, u64 start, u64 end) {
+bool footprint_mark_slowly(Footprint *footprint, Access access, u64 start, u64 end) {
     while (start < end) {
         if (footprint->count == footprint->capacity && !grow(footprint)) return false;
         u64 key = (u64)access << KIND_SHIFT | start / CHUNK_BYTES;
@@ -33,6 +33,7 @@ bool footprint_mark(Footprint *footprint, Access access, u64 start, u64 end) {
             *slot = ++footprint->count;
         }
         u64 *bits = footprint->chunks[*slot - 1].bits;
+        footprint->recent[start / CHUNK_BYTES % RECENT_CHUNKS] = *slot - 1;
         do {
             u64 first = start % 64, count = end - start < 64 - first ? end - start : 64 - first;
             bits[start % CHUNK_BYTES / 64] |= ~0ull >> (64 - count) << first;

@@ -22,12 +22,11 @@ OP2(u64_add, u64, u64, u64, a + b)
 OP2(u64_subtract, u64, u64, u64, a - b)
 OP2(u64_multiply, u64, u64, u64, a * b)
 
-/* The carry comes in as a condition. The result is the pair (sum, condition for the carry out). */
-INLINE u64 with_carry(u32 sum, u32 carries) { return (u64)TRUTH(carries >> 31) << 32 | sum; }
-INLINE u64 add_carry(u32 a, u32 b, u32 sum) { return with_carry(sum, (a & b) | ((a | b) & ~sum)); }
-INLINE u64 subtract_borrow(u32 a, u32 b, u32 rest) { return with_carry(rest, (~a & b) | ((~a | b) & rest)); }
-OP3(add_carry, u64, u32, u32, u32, add_carry(a, b, a + b + ((c & LANE_BIT[lane]) != 0)))
-OP3(subtract_borrow, u64, u32, u32, u32, subtract_borrow(a, b, a - b - ((c & LANE_BIT[lane]) != 0)))
+/* The carry comes in as a condition, and goes out as one beside the sum. */
+#define CARRY_IN (u32)((c & LANE_BIT[lane]) != 0)
+OP3(add_with_carry_in, u32, u32, u32, u32, a + b + CARRY_IN)
+FLAGGED_OP(add_carry, "111", BIND(u32, c, 2), a + b + CARRY_IN, (a & b) | ((a | b) & ~value))
+FLAGGED_OP(subtract_borrow, "111", BIND(u32, c, 2), a - b - CARRY_IN, (~a & b) | ((~a | b) & value))
 
 OP2(u32_compare, u32, u32, u32, RELATED(a, b))
 OP2(i32_compare, u32, i32, i32, RELATED(a, b))

@@ -65,7 +65,7 @@ struct Block {
     Wave waves[MAX_WAVES];
 };
 
-enum { CHUNK_BYTES = 4096 };
+enum { CHUNK_BYTES = 4096, RECENT_CHUNKS = 256, KIND_SHIFT = 60 };
 
 /* One bit for each byte of an aligned piece of address space, for one kind of access. */
 typedef struct {
@@ -77,6 +77,7 @@ typedef struct {
     Chunk *chunks;
     u32 *slots; /* an open hash table of chunk numbers plus one */
     u32 count, capacity;
+    u32 recent[RECENT_CHUNKS]; /* guesses at chunk numbers, by address */
     i64 *ranges;
     size_t range_capacity;
 } Footprint;
@@ -106,7 +107,7 @@ void define_op(const char *name, const char *results, const char *operands, OpFu
 _Noreturn void stop_wave(Wave *wave, Status status, u64 address, u32 lane);
 void choose_lanes(Wave *wave);
 void end_turn(Wave *wave);
-bool footprint_mark(Footprint *footprint, Access access, u64 start, u64 end);
+bool footprint_mark_slowly(Footprint *footprint, Access access, u64 start, u64 end);
 void footprint_clear(Footprint *footprint);
 void footprint_free(Footprint *footprint);
 
@@ -123,6 +124,15 @@ u32 narrow_bf16(f64 value, Rounding rounding);
 #define VECTORIZED
 #endif
 #define INLINE static inline __attribute__((always_inline))
+
+INLINE bool footprint_mark(Footprint *footprint, Access access, u64 start, u64 end) {
+    u32 guess = footprint->recent[start / CHUNK_BYTES % RECENT_CHUNKS];
+    if (start / 64 != (end - 1) / 64 || guess >= footprint->count ||
+        footprint->chunks[guess].key != ((u64)access << KIND_SHIFT | start / CHUNK_BYTES))
+        return footprint_mark_slowly(footprint, access, start, end);
+    footprint->chunks[guess].bits[start % CHUNK_BYTES / 64] |= ~0ull >> (64 - (end - start)) << start % 64;
+    return true;
+}
 
 #define EACH_LANE for (u32 lane = 0; lane < LANES; lane++)
 /* Without this a loop of 32 is unrolled before the vectorizer sees it. */
@@ -219,6 +229,19 @@ INLINE u64 bits_f64(f64 value) { return (union { f64 value; u64 bits; }){value}.
             BIND(A, a, 0) BIND(B, b, 1) BIND(C, c, 2) BIND(D, d, 3), expression)
 
 #define TRUTH(condition) ((condition) ? ~0u : 0u)
+
+/* An op on `a` and `b` that gives the pair (`value`, the condition that the top bit of `flag` is set). */
+#define FLAGGED_OP(name, operands, more_bindings, expression, flag) \
+    OP(name, "2", operands) {                                       \
+        Row values, flags;                                          \
+        ALL_LANES {                                                 \
+            BIND(u32, a, 0) BIND(u32, b, 1) more_bindings;          \
+            u32 value = values[lane] = expression;                  \
+            flags[lane] = (i32)(flag) >> 31;                        \
+        }                                                           \
+        write_result(wave, op, 0, values);                          \
+        write_result(wave, op, 1, flags);                           \
+    }
 
 /* The immediate of a comparison has a bit for each relation that makes it true: less, equal, greater, unordered. */
 #define RELATED(a, b)                                                                                   \

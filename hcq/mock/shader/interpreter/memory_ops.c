@@ -4,6 +4,8 @@
 
 enum { MAX_ACCESS_BYTES = 16 };
 
+typedef u32 Unaligned __attribute__((aligned(1)));
+
 /* Lanes whose addresses repeat or follow one another are translated, checked and recorded together. */
 typedef struct {
     Wave *wave;
@@ -120,38 +122,50 @@ static void transfer_lane(const Request *request, u64 address, uint8_t *data) {
     }
 }
 
-/* Entry 0 is spare, so that every lane has one before it. */
 typedef struct {
-    u32 low[LANES + 1], high[LANES + 1];
+    Row low, high;
 } Addresses;
 
 INLINE u64 address_of(const Addresses *addresses, u32 lane) {
-    return GET_u64(addresses->low[lane + 1], addresses->high[lane + 1]);
+    return GET_u64(addresses->low[lane], addresses->high[lane]);
 }
 
 INLINE void compute_addresses(const Wave *wave, const Op *op, Addresses *addresses) {
     const u32 *low = row(wave, op->operands[0]), *high = row(wave, op->operands[1]);
     u32 wide = TRUTH(op->space == GLOBAL || op->space == GENERIC);
     u32 add_low = op->immediate, add_high = op->immediate >> 32;
-    addresses->low[0] = addresses->high[0] = 0;
     ALL_LANES {
-        u32 sum = low[lane] + add_low;
-        addresses->low[lane + 1] = sum;
-        addresses->high[lane + 1] = high[lane] + ((add_high + (sum < add_low)) & wide);
+        addresses->low[lane] = low[lane] + add_low;
+        addresses->high[lane] = high[lane] + ((add_high + (addresses->low[lane] < add_low)) & wide);
     }
+}
+
+/* Gives each lane the value of the lane before. Copying with an offset of one would stall on the recent stores. */
+INLINE void shift_up(const u32 *values, u32 *shifted) {
+#if __has_builtin(__builtin_shufflevector)
+    typedef u32 Half __attribute__((vector_size(64), aligned(4)));
+    const Half *from = (const Half *)values;
+    for (u32 half = 0; half < 2; half++)
+        ((Half *)shifted)[half] =
+            __builtin_shufflevector(from[0], from[half], 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30);
+#else
+    EACH_LANE shifted[lane] = values[(lane - 1) % LANES];
+#endif
 }
 
 /* The lanes that carry on from the lane before: at the same address, or right after it. */
 INLINE void find_runs(const Addresses *addresses, u32 size, u32 lanes, u32 *repeating, u32 *following) {
-    u32 same = 0, next = 0;
+    Addresses before;
+    shift_up(addresses->low, before.low);
+    shift_up(addresses->high, before.high);
+    Row same, next;
     ALL_LANES {
-        u32 step = addresses->low[lane + 1] - addresses->low[lane];
-        u32 near = TRUTH(addresses->high[lane + 1] == addresses->high[lane]) & TRUTH(step <= addresses->low[lane + 1]);
-        same |= TRUTH(step == 0) & near & LANE_BIT[lane];
-        next |= TRUTH(step == size) & near & LANE_BIT[lane];
+        u32 low = addresses->low[lane], near = TRUTH(addresses->high[lane] == before.high[lane]);
+        same[lane] = TRUTH(low == before.low[lane]) & near;
+        next[lane] = TRUTH(low - before.low[lane] == size) & TRUTH(low >= size) & near;
     }
-    *repeating = same & lanes & lanes << 1;
-    *following = next & lanes & lanes << 1;
+    *repeating = true_lanes(same) & lanes & lanes << 1;
+    *following = true_lanes(next) & lanes & lanes << 1;
 }
 
 INLINE void copy_lane(Row *words, u32 lane, uint8_t *host, u32 size, bool writing) {
@@ -172,7 +186,7 @@ INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writin
         u32 run = (u32)(((1ull << count) - 1) << first);
         u64 start = address_of(&addresses, first);
         Request request = {wave, op, access, first};
-        uint8_t *host = locate(&request, start, addresses.low[first + count] - (u32)start + size, count == 1);
+        uint8_t *host = locate(&request, start, addresses.low[first + count - 1] - (u32)start + size, count == 1);
         if (host && following == ~1u) {
             ALL_LANES copy_lane(words, lane, host + (size_t)lane * size, size, writing);
         } else if (host && !writing && !(following & run) && count > 4 && size >= 4) {
@@ -181,11 +195,16 @@ INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writin
                 memcpy(&value, host + 4 * word, 4);
                 ALL_LANES words[word][lane] = run & LANE_BIT[lane] ? value : words[word][lane];
             }
-        } else if (host && size == 4 && !(repeating & run) && count == LANES / 2) {
-            memcpy(writing ? (void *)host : &words[0][first], writing ? (void *)&words[0][first] : host, 2 * LANES);
+        } else if (host && !writing && !(repeating & run) && count > 4 && size == 4) {
+            const Unaligned *source = (const Unaligned *)(host - 4 * first);
+            ALL_LANES {
+                u32 value = words[0][lane];
+                if (run & LANE_BIT[lane]) value = source[lane];
+                words[0][lane] = value;
+            }
         } else if (host) {
             for (u32 member = first; member < first + count; member++)
-                copy_lane(words, member, host + (addresses.low[member + 1] - (u32)start), size, writing);
+                copy_lane(words, member, host + (addresses.low[member] - (u32)start), size, writing);
         } else {
             for (request.lane = first; request.lane < first + count; request.lane++) {
                 uint8_t data[MAX_ACCESS_BYTES];
@@ -197,10 +216,30 @@ INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writin
     }
 }
 
+/* Every lane has the same address. */
+INLINE void broadcast(Wave *wave, const Op *op, Row *words, u32 size) {
+    u32 lanes = op->guard == CONSTANT_ROW ? 1 : true_lanes(row(wave, op->guard)), data[4] = {0};
+    if (lanes) {
+        u32 lane = __builtin_ctz(lanes);
+        BIND(u64, address, 0)
+        bool wide = op->space == GLOBAL || op->space == GENERIC;
+        address = wide ? address + op->immediate : GET_u64((u32)(address + op->immediate), address >> 32);
+        Request request = {wave, op, op->flags & COHERENT ? ATOMIC_READ : READ, lane};
+        const uint8_t *host = locate(&request, address, size, true);
+        if (host) memcpy(data, host, size);
+        else transfer_lane(&request, address, (uint8_t *)data);
+    }
+    for (u32 word = 0; word * 4 < size; word++) ALL_LANES words[word][lane] = data[word];
+}
+
 INLINE void load(Wave *wave, const Op *op, u32 size) {
     Row words[4];
-    for (u32 word = 0; word * 4 < size; word++) ALL_LANES words[word][lane] = 0;
-    transfer(wave, op, words, size, false);
+    if (op->flags & UNIFORM) {
+        broadcast(wave, op, words, size);
+    } else {
+        for (u32 word = 0; word * 4 < size; word++) ALL_LANES words[word][lane] = 0;
+        transfer(wave, op, words, size, false);
+    }
     if (size < 4 && op->flags & SIGNED)
         ALL_LANES words[0][lane] = size == 1 ? (int8_t)words[0][lane] : (int16_t)words[0][lane];
     for (u32 word = 0; word * 4 < size; word++) write_result(wave, op, word, words[word]);

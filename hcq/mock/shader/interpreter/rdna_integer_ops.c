@@ -1,9 +1,22 @@
 /* Integer and cross-lane micro-ops that only RDNA has. */
 #include "interpreter.h"
 
-/* The result is the pair (value, condition for signed overflow). */
-OP2(rdna_add_overflow, u64, u32, u32, (u64)TRUTH((~(a ^ b) & (a ^ (a + b))) >> 31) << 32 | (u32)(a + b))
-OP2(rdna_subtract_overflow, u64, u32, u32, (u64)TRUTH(((a ^ b) & (a ^ (a - b))) >> 31) << 32 | (u32)(a - b))
+FLAGGED_OP(rdna_add_overflow, "11", , a + b, ~(a ^ b) & (a ^ value))
+FLAGGED_OP(rdna_subtract_overflow, "11", , a - b, (a ^ b) & (a ^ value))
+
+/* (a, b, the row for the mask of carries). It starts most address computations, so it is worth being one op. */
+OP(rdna_add_setting_carries, "1", "111") {
+    Row sums, carries;
+    const u32 *guard = row(wave, op->guard);
+    ALL_LANES {
+        BIND(u32, a, 0) BIND(u32, b, 1)
+        sums[lane] = a + b;
+        carries[lane] = TRUTH(a + b < a) & guard[lane];
+    }
+    u32 mask = true_lanes(carries), *target = row(wave, op->operands[4]);
+    write_result(wave, op, 0, sums);
+    ALL_LANES target[lane] = mask;
+}
 
 INLINE i64 limit(i64 value, i64 low, i64 high) { return value < low ? low : value > high ? high : value; }
 INLINE u32 limit_u32(u64 value) { return value >> 32 ? UINT32_MAX : value; }

@@ -156,7 +156,14 @@ def lower_scalar_load(wave: Wave, instruction: Instruction, name: str, offset: i
             )
         size, coherent = min(step, transfer.size - start), _is_coherent(instruction)
         rows = out.load(
-            place.space, address, size, offset=start, guard=place.allowed, signed=transfer.signed, coherent=coherent
+            place.space,
+            address,
+            size,
+            offset=start,
+            guard=place.allowed,
+            signed=transfer.signed,
+            coherent=coherent,
+            uniform=True,
         )
         loaded += _or_zero(wave, place, rows)
     wave.write_scalar(instruction["sdst"], loaded, len(loaded))

@@ -138,13 +138,20 @@ class VectorInstruction:
         self.out.write(row, merged, self.guard)
 
     def _write_with_mask(self, value: Any, kind: Kind, condition: Word) -> None:
-        mask = self.out.ballot(condition, self.guard)
         self._write(value, kind)
-        self.wave.write_scalar(self.instruction.fields.get("sdst", VCC), mask)
+        if self.instruction["sdst"] != NULL:
+            self.wave.write_scalar(self.instruction.fields.get("sdst", VCC), self.out.ballot(condition, self.guard))
 
     def _with_carry(self, name: str) -> None:
         a, b = self.operand(0, B32), self.operand(1, B32)
         carry = self.operand(2, B32) if "_ci_" in name else 0
+        target, plain = self.instruction["sdst"], not self.instruction["clamp"] and not self.instruction["omod"]
+        if plain and name.startswith("add") and target == NULL:
+            self._write(self.out.add_with_carry_in(a, b, carry))
+            return
+        if plain and name == "add_co_u32" and target < EXEC:
+            self._write(self.out.rdna_add_setting_carries(a, b, self.wave.sgpr(target), guard=self.guard))
+            return
         if name.startswith("add"):
             value, carry = self.out.add_carry(a, b, carry)
         else:
