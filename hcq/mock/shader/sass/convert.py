@@ -1,0 +1,183 @@
+"""Conversions, rounding to whole numbers, and the special functions that share their unit."""
+
+from collections.abc import Sequence
+
+from hcq.mock.shader.builder import Relation, Rounding, Value, Word
+from hcq.mock.shader.sass.floating import FLUSH, ONE, double, flushed, rounding, single
+from hcq.mock.shader.sass.half import BF16, BOTH_SIGNS, F16, Half
+from hcq.mock.shader.sass.instruction import WIDE, A, Instruction
+from hcq.mock.shader.sass.integer import Integer
+from hcq.mock.shader.sass.opcodes import ALL_SMS, VARIED_B, VARIED_B_OR_C, Opcodes
+
+opcode = Opcodes()
+
+FLOAT_NAMES = {1: "f16", 2: "f32", 3: "f64", 4: "bf16"}
+HALVES = {"f16": F16, "bf16": BF16}
+NARROW_INTEGERS = dict(enumerate(Integer(bits, signed) for bits in (8, 16) for signed in (False, True)))
+NEAREST_OR_TRUNCATED = {0: Rounding.NEAREST_EVEN, 3: Rounding.TOWARD_ZERO}
+DOUBLE_ONE = 0x3FF << 52
+FUNCTIONS = {0: "f32_cos_turns", 1: "f32_sin_turns", 2: "f32_exp2", 3: "f32_log2", 4: "f32_divide", 5: "f32_rsqrt"}
+FUNCTIONS |= {6: "f64_divide", 7: "f64_rsqrt", 8: "f32_sqrt", 9: "f32_tanh"}
+
+
+def float_source(inst: Instruction, name: str) -> tuple[Value, str]:
+    """The value, and whether it is now an "f32" or an "f64"."""
+    if name == "f64":
+        return double(inst, WIDE), name
+    if name == "f32":
+        return single(inst, WIDE), name
+    index = 0 if inst.is_immediate(WIDE) else inst.field(60, 1)
+    return HALVES[name].widen(inst, inst.signs_applied(WIDE, inst.source(WIDE), BOTH_SIGNS), index), "f32"
+
+
+def set_float(inst: Instruction, value: Value, held_as: str, name: str) -> None:
+    if held_as != name:
+        value = inst.out.emit(f"{held_as}_to_{name}", value, rounding=rounding(inst))
+    if name in HALVES:
+        value = inst.out.sass_canonical_half(value, immediate=HALVES[name].infinity)
+    elif name == "f32":
+        value = flushed(inst, inst.out.sass_canonical(value))
+    inst.set(value, 2 if name == "f64" else 1)
+
+
+@opcode.forms("F2F", 0x104, VARIED_B, uniform=0x05B)
+@opcode.forms("F2F", 0x110, VARIED_B)
+def float_to_float(inst: Instruction) -> None:
+    inst.ignore(78, 2)  # widening is exact
+    set_float(inst, *float_source(inst, inst.choice(84, 3, FLOAT_NAMES)), inst.choice(75, 3, FLOAT_NAMES))
+
+
+def whole_source(inst: Instruction) -> tuple[Value, str]:
+    value, held_as = float_source(inst, inst.choice(84, 3, FLOAT_NAMES))
+    return inst.out.emit(f"{held_as}_round", value, rounding=rounding(inst)), held_as
+
+
+@opcode.forms("FRND", 0x107, VARIED_B, uniform=0x05D)
+@opcode.forms("FRND", 0x113, VARIED_B)
+def round_to_whole(inst: Instruction) -> None:
+    set_float(inst, *whole_source(inst), inst.choice(75, 3, FLOAT_NAMES))
+
+
+@opcode.forms("F2I", 0x105, VARIED_B, uniform=0x05C)
+@opcode.forms("F2I", 0x111, VARIED_B)
+def float_to_integer(inst: Instruction) -> None:
+    """Saturates. A NaN gives the top bit alone, or with .NTZ zero."""
+    out, kind = inst.out, Integer(8 << inst.field(75, 2), inst.flag(72))
+    value, held_as = whole_source(inst)
+    if kind.bits < 32:
+        words = [kind.saturate(inst, out.emit(f"{held_as}_to_i32", value))]
+    else:
+        result = out.emit(f"{held_as}_to_{kind.prefix[0]}{kind.bits}", value)
+        words = list(result) if kind.bits == 64 else [result]
+    if not inst.flag(77):
+        is_nan = out.emit(f"{held_as}_compare", value, value, immediate=Relation.UNORDERED)
+        words[-1] = out.select(is_nan, 1 << (kind.bits - 1) % 32, words[-1])
+    inst.set(words, len(words))
+
+
+@opcode.forms("I2F", 0x106, VARIED_B, uniform=0x05A)
+@opcode.forms("I2F", 0x112, VARIED_B)
+@opcode.forms("I2FP", 0x045, VARIED_B, uniform=0x05E, sms=ALL_SMS[1:])
+def integer_to_float(inst: Instruction) -> None:
+    out, kind, name = inst.out, Integer(8 << inst.field(84, 2), inst.flag(74)), inst.choice(75, 3, FLOAT_NAMES)
+    value: Value = inst.sources(WIDE, 2) if kind.bits == 64 else inst.source(WIDE)
+    if not isinstance(value, Sequence) and kind.bits < 32:
+        value = kind.element(inst, value, 0 if inst.is_immediate(WIDE) else inst.field(60, 2 if kind.bits == 8 else 1))
+    source = f"{kind.prefix[0]}{max(kind.bits, 32)}"
+    if name not in HALVES:
+        inst.set(out.emit(f"{source}_to_{name}", value, rounding=rounding(inst)), 2 if name == "f64" else 1)
+        return
+    # Of the doubles on either side the odd one rounds again without error.
+    below, above = (out.emit(f"{source}_to_f64", value, rounding=way) for way in (Rounding.DOWN, Rounding.UP))
+    is_odd = out.i32_extract(below[0], 0, 1)
+    set_float(inst, [out.select(is_odd, *pair) for pair in zip(below, above, strict=True)], "f64", name)
+
+
+@opcode.forms("I2I", 0x038, VARIED_B, uniform=0x04E)
+def saturate_integer(inst: Instruction) -> None:
+    inst.set(inst.choice(76, 2, NARROW_INTEGERS).saturate(inst, inst.source(WIDE)))
+
+
+def merged_half(inst: Instruction) -> Word:
+    return Integer(16, False).element(inst, inst.source(inst.c), inst.flag(72))
+
+
+def set_saturated_pair(inst: Instruction, kind: Integer, high: Word, low: Word) -> None:
+    pair, upper = kind.pack(inst, [kind.saturate(inst, low), kind.saturate(inst, high)]), merged_half(inst)
+    inst.set(pair if kind.bits == 16 else inst.out.pack_halves(pair, upper))
+
+
+@opcode.forms("I2IP", 0x039, VARIED_B_OR_C, uniform=0x04F)
+def pack_integers(inst: Instruction) -> None:
+    inst.expect(74, 1, inst.sm >= 90)  # .SAT, once the only choice
+    set_saturated_pair(inst, inst.choice(76, 2, NARROW_INTEGERS), inst.source(A), inst.source(inst.b))
+
+
+@opcode.forms("F2IP", 0x043, VARIED_B_OR_C, uniform=0x059, sms=ALL_SMS[1:])
+def pack_floats_as_bytes(inst: Instruction) -> None:
+    out, way = inst.out, inst.choice(78, 2, NEAREST_OR_TRUNCATED)
+    inst.expect(74, 1, 1)  # .NTZ
+    values = [out.f32_to_i32(out.f32_round(inst.source(slot), rounding=way)) for slot in (A, inst.b)]
+    if inst.flag(75):
+        values = [out.i32_max(value, 0) for value in values]
+    set_saturated_pair(inst, Integer(8, inst.flag(76)), *values)
+
+
+def narrowed(inst: Instruction, kind: Half | int, value: Word) -> Word:
+    """To 16 bits, or to the 8-bit float with `kind` fraction bits."""
+    out, way = inst.out, inst.choice(79, 3, NEAREST_OR_TRUNCATED)
+    if inst.flag(75):  # .RELU, which keeps a NaN
+        value = out.select(out.f32_compare(value, 0, immediate=Relation.GREATER | Relation.UNORDERED), value, 0)
+    if isinstance(kind, int):
+        inst.expect(77, 1, 1)
+        inst.expect(79, 3, 0)
+        return inst.row(out.sass_to_f8(value, immediate=kind))
+    bits = kind.narrow(inst, value, way)
+    if inst.flag(77):  # .SATFINITE
+        bits = out.add(bits, out.u32_compare(out.bit_and(bits, 0x7FFF), kind.infinity, immediate=Relation.EQUAL))
+    return bits
+
+
+@opcode.forms("F2FP", 0x03E, VARIED_B_OR_C)
+def pack_floats(inst: Instruction) -> None:
+    out, a, b, bytes_ = inst.out, inst.source(A), inst.source(inst.b), Integer(8, False)
+    inst.ignore(64, 8)  # not every arrangement has a third source
+    source, target = inst.field(73, 2), inst.field(76, 1) | inst.field(85, 3) << 1
+    arrangement = inst.field(78, 1) | inst.field(89, 2) << 1
+    half, fraction_bits = BF16 if target & 1 else F16, 2 + (target & 1)
+    match source, target, arrangement:
+        case 0, 0 | 1, 0:  # PACK_AB
+            inst.set(out.pack_halves(narrowed(inst, half, b), narrowed(inst, half, a)))
+        case 0, 0 | 1, 1:  # MERGE_C
+            inst.set(out.pack_halves(narrowed(inst, half, b), merged_half(inst)))
+        case 0, 5, 3:  # PACK_B, to TF32
+            inst.set(out.sass_to_tf32(b, rounding=inst.choice(79, 3, NEAREST_OR_TRUNCATED)))
+        case (0, 8 | 9, 5) | (1, 8 | 9, 4):  # to E5M2 or E4M3, from two floats or a pair of halves
+            values = [F16.widen(inst, b, index) for index in (0, 1)] if source else [b, a]
+            pair = bytes_.pack(inst, [narrowed(inst, fraction_bits, value) for value in values])
+            inst.set(out.pack_halves(pair, merged_half(inst)))
+        case 2 | 3, 0, 2:  # UNPACK_B, from E5M2 or E4M3
+            first = 2 * inst.flag(88)
+            values = [out.sass_from_f8(bytes_.element(inst, b, first + index), immediate=source) for index in (0, 1)]
+            inst.set(out.pack_halves(*(narrowed(inst, F16, value) for value in values)))
+        case _:
+            raise inst.unsupported(f"source format {source}, result format {target} and arrangement {arrangement}")
+
+
+@opcode.forms("MUFU", 0x108, VARIED_B)
+def special_function(inst: Instruction) -> None:
+    """The hardware approximates these. Here they are rounded correctly, or nearly."""
+    out, name = inst.out, inst.choice(74, 4, FUNCTIONS)
+    half = inst.choice(72, 2, {0: None, 1: F16, 2: BF16} if inst.sm >= 90 else {0: None, 2: F16})
+    inst.expect(FLUSH, 1, 0)
+    value = float_source(inst, half.name if half else "f32")[0]
+    if name.startswith("f64"):
+        # RCP64H and RSQ64H take and give upper words.
+        inst.expect(72, 2, 0)
+        operand = (0, out.sass_flush_upper(value))
+        inst.set(out.sass_flush_upper(out.emit(name, *[DOUBLE_ONE] * (name == "f64_divide"), operand)[1]))
+        return
+    keeps_denormals = name == "f32_tanh"
+    result = out.emit(name, *[ONE] * (name == "f32_divide"), value if keeps_denormals else out.f32_flush(value))
+    result = result if keeps_denormals else out.f32_flush(result)
+    inst.set(half.narrow(inst, result) if half else out.sass_canonical(result))

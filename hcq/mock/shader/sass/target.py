@@ -1,0 +1,46 @@
+"""Takes an instruction to the function that lowers it, and refuses it unless every bit was understood."""
+
+from dataclasses import dataclass
+
+from hcq.mock.shader.builder import Builder
+from hcq.mock.shader.faults import UnsupportedError
+from hcq.mock.shader.sass import atomic, control, convert, floating, half, integer, logic, memory, warp
+from hcq.mock.shader.sass.instruction import INSTRUCTION_BYTES, Instruction
+from hcq.mock.shader.sass.opcodes import Opcode, describe_unknown
+
+FAMILIES = (atomic, control, convert, floating, half, integer, logic, memory, warp)
+OPCODES: dict[tuple[int, int], Opcode] = {key: row for family in FAMILIES for key, row in family.opcode.rows.items()}
+
+
+@dataclass(frozen=True)
+class SassTarget:
+    arch: str
+    register_count: int
+
+    @property
+    def sm(self) -> int:
+        return int(self.arch.removeprefix("sm_"))
+
+    def begin(self, out: Builder) -> "SassLowering":
+        return SassLowering(self, out)
+
+
+@dataclass(frozen=True)
+class SassLowering:
+    target: SassTarget
+    out: Builder
+
+    def decode(self, code: bytes, offset: int) -> Instruction:
+        if len(code) < INSTRUCTION_BYTES or offset % INSTRUCTION_BYTES:
+            raise UnsupportedError("it is not a whole instruction on a 16-byte boundary")
+        word, sm = int.from_bytes(code, "little"), self.target.sm
+        opcode = OPCODES.get((sm, word & 0xFFF))
+        if opcode is None:
+            raise UnsupportedError(describe_unknown(word & 0xFFF))
+        instruction = Instruction(self.out, word, offset, opcode.name, opcode.uniform, sm, self.target.register_count)
+        opcode.lower(instruction)
+        instruction.refuse_unread_bits()
+        return instruction
+
+    def lower(self, code: bytes, offset: int) -> tuple[int, bool]:
+        return INSTRUCTION_BYTES, self.decode(code, offset).falls_through
