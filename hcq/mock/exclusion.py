@@ -3,8 +3,11 @@
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enums, at ten times the cost
 import gc
 import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 INTERRUPTIONS = (_signal.SIGINT, _signal.SIGALRM, _signal.SIGTERM)
 
@@ -16,29 +19,43 @@ class Exclusion:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._turnstile = threading.Lock()  # a waiter holds it, so that a busy thread cannot take the lock back
+        self._owner: int | None = None
         self._main_thread = threading.main_thread().ident
 
-    def __call__(self, function: Any, *arguments: Any) -> Any:
+    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+        thread = threading.get_ident()
+        if thread == self._owner:
+            return function(*arguments)
         handlers = {}
         caught: list[tuple[int, FrameType | None]] = []
-        collecting = gc.isenabled()
         try:
-            if threading.get_ident() == self._main_thread:
+            if thread == self._main_thread:
                 for number in INTERRUPTIONS:
                     if callable(handler := _signal.getsignal(number)):
                         handlers[number] = handler
                         _signal.signal(number, lambda *delivery: caught.append(delivery))
-            with self._lock:
-                if collecting:
-                    gc.disable()
-                return function(*arguments)
+            return self._locked(thread, function, arguments)
         finally:
-            if collecting:
-                gc.enable()
             _restore(handlers)
             for number, frame in caught:
                 handlers[number](number, frame)
+
+    def _locked(self, thread: int, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        # Nothing is allocated between taking a lock and pausing the collector, so no finalizer can start there.
+        self._turnstile.acquire()
+        self._lock.acquire()
+        self._turnstile.release()
+        self._owner, collecting = thread, gc.isenabled()
+        gc.disable()
+        try:
+            return function(*arguments)
+        finally:
+            self._owner = None
+            if collecting:
+                gc.enable()
+            self._lock.release()
 
 
 def _restore(handlers: dict[int, Any]) -> None:

@@ -84,7 +84,7 @@ class Scheduler:
 
     def advance(self, done: Callable[[], bool] = _never, budget: int = FULL_BUDGET, *, forced: bool = False) -> bool:
         """Run queues until `done()`. False if they all came to a stop before that, and before the budget ran out."""
-        return bool(self.atomically(self._advance, done, budget, forced))
+        return self.atomically(self._advance, done, budget, forced)
 
     def on_call(self) -> None:
         """The host calls into the machine for something other than a wait."""
