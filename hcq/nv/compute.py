@@ -132,7 +132,8 @@ class NvComputeEncoder(ComputeEncoder):
         if unless_empty is None:
             out.raw(self._send_words)
         else:
-            smallest = functools.reduce(minimum, [size for size in unless_empty.grid if isinstance(size, Expr)])
+            sizes: list[Operand] = [size for size in unless_empty.grid if isinstance(size, Expr)]
+            smallest = functools.reduce(minimum, sizes)
             out.emit(SEND_QMD, 0, SEND_ACTION, where(smallest, self._context.options.launch_action, NO_ACTION))
         out.sites.extend((32 * (len(out) - 3), 32, IMAGE_SLOT, qmd, QMD_ADDRESS_SHIFT))
 
