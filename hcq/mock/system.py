@@ -95,6 +95,7 @@ class MockSystem(System):
         self.nodes: dict[str, Callable[[], File]] = {}
         self.sysfs: dict[str, str] = {}
         self.denied: dict[str, int] = {}  # the errno, by path
+        self.refused_by_gvisor: set[str] = set()  # the calls so far that its nvproxy would not have forwarded
         self.failing_allocations = range(0)
         self.allocations = 0
         self.files: dict[int, File] = {}

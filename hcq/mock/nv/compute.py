@@ -1,0 +1,185 @@
+"""The compute engine: classes C6C0 to CEC0."""
+
+from __future__ import annotations
+
+import functools
+
+from hcq.mock.errors import RuleError
+from hcq.mock.nv.descriptors import BANKS, RELEASE_BYTES, Format, Shape, format_of, sked_error
+from hcq.mock.nv.methods import Action, ChannelError, Registers, Release, Unit, named, reduction_name, unsupported
+from hcq.mock.nv.pipeline import Pipeline
+from hcq.mock.queue import Steps
+from hcq.mock.shader import sass
+from hcq.nv.abi import clc6c0, clcbc0, rm
+from hcq.structs import Layout
+
+XID = rm.ROBUST_CHANNEL_GR_EXCEPTION
+WINDOW_BYTES = 1 << 24
+HOPPER_SHARED_WINDOW_BYTES = 1 << 32
+WINDOW_MASK = (1 << 49) - 1
+PCAS_ACTION = clcbc0.SEND_SIGNALING_PCAS2_B["PCAS_ACTION"]
+SCHEDULING_ACTIONS = {value for name, value in PCAS_ACTION.values.items() if name.endswith("SCHEDULE")}
+CACHE_ACTIONS = {PCAS_ACTION.values[name] for name in ("NOP", "INVALIDATE", "PREFETCH")}
+CACHE_BITS = tuple(clc6c0.INVALIDATE_SHADER_CACHES[name].encode(1) for name in ("DATA", "CONSTANT", "INSTRUCTION"))
+WIDE_REPORTS = {number: method for number, method in clcbc0.METHODS.items() if 0x158 <= number <= 0x168}
+KEPT_LAUNCHES = 4096
+
+
+@functools.lru_cache(256)
+def _report(method: Layout, word: int) -> tuple[Release, bool]:
+    """The form of a report semaphore, and whether a memory barrier comes first."""
+    fields = named(method, word)
+    if fields["OPERATION"] != "RELEASE":
+        raise RuleError(f"the mock cannot run {method.name} with operation {fields['OPERATION']}")
+    size = fields["STRUCTURE_SIZE"]
+    release = Release(
+        nbytes=RELEASE_BYTES.get(size, 8 if fields.get("PAYLOAD_SIZE64") == "TRUE" else 4),
+        timestamp=size.endswith("FOUR_WORDS"),
+        reduction=reduction_name(fields["REDUCTION_OP"]) if fields["REDUCTION_ENABLE"] == "TRUE" else None,
+        signed=fields["REDUCTION_FORMAT"].startswith("SIGNED"),
+    )
+    return release, fields["FLUSH_DISABLE"] == "FALSE"
+
+
+class ComputeEngine(Unit):
+    def __init__(self, pipeline: Pipeline, registers: Registers) -> None:
+        chip = pipeline.card.chip
+        methods = dict((clcbc0 if chip.hopper_or_later else clc6c0).METHODS)
+        if chip.compute_class >= rm.AMPERE_COMPUTE_B:
+            methods |= WIDE_REPORTS
+        refused = (clc6c0.NOTIFY, clc6c0.SEND_PCAS_B, clc6c0.LOAD_INLINE_QMD_DATA, clc6c0.LAUNCH_DMA)
+        actions: dict[Layout, Action] = {
+            clc6c0.SET_OBJECT: self._set_object,
+            clc6c0.WAIT_FOR_IDLE: lambda word: pipeline.drain_engine(),
+            clc6c0.INVALIDATE_SHADER_CACHES: self._drain_and_invalidate,
+            clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI: self._invalidate,
+            clc6c0.SEND_SIGNALING_PCAS_B: self._send_old_pcas,
+            clc6c0.SEND_SIGNALING_PCAS2_B: self._send_pcas,
+            clc6c0.SET_REPORT_SEMAPHORE_D: self._report,
+            clcbc0.REPORT_SEMAPHORE_EXECUTE: self._wide_report,
+            **{method: unsupported(method) for method in refused},
+        }
+        super().__init__(f"class {chip.compute_class:X}", methods, actions, registers, rm.ROBUST_CHANNEL_GR_CLASS_ERROR)
+        self.entry = 0  # of the last kernel
+        self._pipeline = pipeline
+        self._chip = chip
+        self._launched: dict[int, int] = {}  # by a QMD's address, the count of commands at its last launch
+
+    def _pair(self, upper: Layout) -> int:
+        return self.registers[upper.number] << 32 | self.registers[upper.number + 4]
+
+    def _set_object(self, word: int) -> None:
+        if (wanted := clc6c0.SET_OBJECT["CLASS_ID"].decode(word)) != self._chip.compute_class:
+            raise ChannelError(XID, f"SET_OBJECT names class {wanted:X}, not {self.name}")
+
+    def _invalidate(self, word: int) -> None:
+        data, constants, code = CACHE_BITS
+        self._pipeline.invalidate(data=bool(word & data), constants=bool(word & constants), code=bool(word & code))
+
+    def _drain_and_invalidate(self, word: int) -> None:
+        self._pipeline.drain_engine()
+        self._invalidate(word)
+
+    def _report(self, word: int) -> Steps:
+        release, flush = _report(clc6c0.SET_REPORT_SEMAPHORE_D, word)
+        address = self._pair(clc6c0.SET_REPORT_SEMAPHORE_A) % (1 << self._chip.host_address_bits)
+        payload = self.registers[clc6c0.SET_REPORT_SEMAPHORE_C.number]
+        self._pipeline.release_from_engine(address, payload, release, XID, flush=flush)
+        yield 1
+
+    def _wide_report(self, word: int) -> Steps:
+        release, flush = _report(clcbc0.REPORT_SEMAPHORE_EXECUTE, word)
+        payload, address = (
+            self.registers[lower.number + 4] << 32 | self.registers[lower.number]
+            for lower in (clcbc0.SET_REPORT_SEMAPHORE_PAYLOAD_LOWER, clcbc0.SET_REPORT_SEMAPHORE_ADDRESS_LOWER)
+        )
+        address %= 1 << self._chip.host_address_bits
+        self._pipeline.release_from_engine(address, payload, release, XID, flush=flush)
+        yield 1
+
+    def _send_old_pcas(self, word: int) -> Steps | None:
+        return self._schedule() if clc6c0.SEND_SIGNALING_PCAS_B["SCHEDULE"].decode(word) else None
+
+    def _send_pcas(self, word: int) -> Steps | None:
+        action = PCAS_ACTION.decode(word)
+        if action not in SCHEDULING_ACTIONS and action not in CACHE_ACTIONS:
+            raise RuleError(f"the mock cannot run the PCAS action {PCAS_ACTION.describe(action)}")
+        return self._schedule() if action in SCHEDULING_ACTIONS else None
+
+    def _schedule(self) -> Steps:
+        """Run a QMD, and then all that depend on it."""
+        dependants: list[int] = []
+        yield from self._run(self.registers[clc6c0.SEND_PCAS_A.number] << 8, dependants)
+        while dependants:
+            yield from self._pipeline.after_own_work(self._run(dependants.pop(), dependants))
+            yield 1  # a cycle of empty grids must not hold up the host
+
+    def _run(self, address: int, dependants: list[int]) -> Steps:
+        pipeline, form = self._pipeline, format_of(self._chip)
+        if self._launched.get(address, 0) > pipeline.commands_ended:
+            raise sked_error("22_INVALIDATE_ACTIVE_QMD", f"the QMD at {address:#x} is launched while it may still run")
+        descriptor = int.from_bytes(pipeline.space.read(address, form.nbytes), "little")
+        shape, grid = form.shape(descriptor), form.grid(descriptor)
+        if shape.runs and all(grid):
+            pipeline.invalidate(
+                data=shape.invalidates_data, constants=shape.invalidates_constants, code=shape.invalidates_code
+            )
+            pipeline.unflushed |= not shape.flushes
+            yield from self._run_grid(form, descriptor, shape, grid)
+            if len(self._launched) > KEPT_LAUNCHES:
+                self._launched.clear()
+            self._launched[address] = pipeline.commands_started
+        for slot, release, flush in shape.releases:
+            pipeline.release_from_engine(*form.semaphore(descriptor, slot), release, XID, flush=flush)
+            yield 1
+        dependants += [form.dependant(descriptor, slot) for slot in shape.dependants]
+
+    def _run_grid(self, form: Format, descriptor: int, shape: Shape, grid: list[int]) -> Steps:
+        pipeline = self._pipeline
+        banks = [(0, 0)] * BANKS
+        for index in shape.banks:
+            banks[index] = form.bank(descriptor, index)
+        shared_window, local_window = self._windows()
+        self.entry = shape.entry
+        dispatch = sass.dispatch(
+            pipeline.space.pages,
+            pipeline.gpu.arch,
+            entry=shape.entry,
+            grid=grid,
+            block=shape.block,
+            register_count=shape.registers,
+            barrier_count=shape.barriers,
+            constant_banks=banks,
+            shared_bytes=shape.shared_bytes,
+            local_bytes=shape.local_bytes,
+            shared_window=shared_window,
+            local_window=local_window,
+            local_backing=self._local_backing(shape.total_local_bytes),
+        )
+        return pipeline.run_kernel("launch", shape.entry, dispatch)
+
+    def _windows(self) -> tuple[int, int]:
+        shared = self._pair(clc6c0.SET_SHADER_SHARED_MEMORY_WINDOW_A) & WINDOW_MASK
+        local = self._pair(clc6c0.SET_SHADER_LOCAL_MEMORY_WINDOW_A) & WINDOW_MASK
+        shared_bytes = HOPPER_SHARED_WINDOW_BYTES if self._chip.hopper_or_later else WINDOW_BYTES
+        if shared < local + WINDOW_BYTES and local < shared + shared_bytes:
+            raise sked_error(
+                "17_MEMORY_WINDOW_OVERLAP", f"the shared window is at {shared:#x}, the local at {local:#x}"
+            )
+        if shared % shared_bytes or local % WINDOW_BYTES:
+            raise RuleError(
+                f"the windows at {shared:#x} (shared) and {local:#x} (local) must be aligned to their sizes"
+            )
+        return shared, local
+
+    def _local_backing(self, thread_bytes: int) -> tuple[int, int]:
+        """Every warp slot of every SM has its own part, however small the grid."""
+        if not thread_bytes:
+            return 0, 0
+        chip = self._chip
+        tpc_bytes = self._pair(clc6c0.SET_SHADER_LOCAL_MEMORY_NON_THROTTLED_A)
+        needed = thread_bytes * 32 * chip.warps_per_sm * chip.sms_per_tpc
+        if needed > tpc_bytes:
+            reason = f"{thread_bytes:,} bytes a thread need {needed:,} a TPC, which has {tpc_bytes:,}"
+            raise sked_error("05_LOCAL_MEMORY_TOTAL_SIZE", reason)
+        return self._pair(clc6c0.SET_SHADER_LOCAL_MEMORY_A) % (1 << chip.address_bits), tpc_bytes * chip.enabled_tpcs

@@ -1,0 +1,135 @@
+"""The copy engine: classes C6B5 to CAB5."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from typing import NamedTuple
+
+from hcq.mock.errors import RuleError
+from hcq.mock.nv.methods import Action, ChannelError, Release, Unit, named, reduction_name, unsupported
+from hcq.mock.nv.pipeline import Pipeline
+from hcq.mock.queue import Steps
+from hcq.nv.abi import clc6b5, clc8b5, clc56f, rm
+from hcq.structs import Layout
+
+XID = rm.ROBUST_CHANNEL_CE0_ERROR
+PAYLOAD_UPPER = clc8b5.SET_SEMAPHORE_PAYLOAD_UPPER
+
+
+class Launch(NamedTuple):
+    transfer: str
+    multi_line: bool
+    remap: bool
+    pitch_source: bool
+    flush: bool
+    release: Release | None
+
+
+@functools.lru_cache(256)
+def _launch(word: int) -> Launch:
+    fields = named(clc8b5.LAUNCH_DMA, word)
+    transfer, semaphore = fields["DATA_TRANSFER_TYPE"], fields["SEMAPHORE_TYPE"]
+    if transfer not in clc8b5.LAUNCH_DMA["DATA_TRANSFER_TYPE"].values:
+        raise ChannelError(XID, f"LAUNCH_DMA has no transfer type {transfer}")
+    if transfer != "NONE" and "PHYSICAL" in (fields["SRC_TYPE"], fields["DST_TYPE"]):
+        raise ChannelError(XID, "LAUNCH_DMA with physical addresses needs a privileged channel")
+    if transfer != "NONE" and fields["DST_MEMORY_LAYOUT"] != "PITCH":
+        raise RuleError("the mock cannot run LAUNCH_DMA with a block-linear destination")
+    if semaphore == "RELEASE_CONDITIONAL_INTR_SEMAPHORE" or fields["COPY_TYPE"] == "SECURE":
+        raise RuleError("the mock cannot run LAUNCH_DMA with a conditional interrupt or with encryption")
+    reduces = fields["SEMAPHORE_REDUCTION_ENABLE"] == "TRUE"
+    release = Release(
+        nbytes=8 if fields["SEMAPHORE_PAYLOAD_SIZE"] == "TWO_WORD" else 4,
+        timestamp=semaphore == "RELEASE_SEMAPHORE_WITH_TIMESTAMP",
+        reduction=reduction_name(fields["SEMAPHORE_REDUCTION"]) if reduces else None,
+        signed=fields["SEMAPHORE_REDUCTION_SIGN"] == "SIGNED",
+    )
+    return Launch(
+        transfer=transfer,
+        multi_line=fields["MULTI_LINE_ENABLE"] == "TRUE",
+        remap=fields["REMAP_ENABLE"] == "TRUE",
+        pitch_source=fields["SRC_MEMORY_LAYOUT"] == "PITCH",
+        flush=fields["FLUSH_ENABLE"] == "TRUE",
+        release=None if semaphore == "NONE" else release,
+    )
+
+
+@functools.lru_cache(256)
+def _components(word: int) -> tuple[int, tuple[str, ...] | None, int]:
+    """The bytes of a component, the constants that make an element (None if it is copied), and the element's bytes."""
+    layout = clc8b5.SET_REMAP_COMPONENTS
+    numbers, names = layout.decode(word), named(layout, word)
+    size, count = numbers["COMPONENT_SIZE"] + 1, numbers["NUM_DST_COMPONENTS"] + 1
+    sources = tuple(names[f"DST_{axis}"] for axis in "XYZW"[:count])
+    if set(sources) <= {"CONST_A", "CONST_B"}:
+        return size, sources, size * count
+    if sources == tuple(f"SRC_{axis}" for axis in "XYZW"[: numbers["NUM_SRC_COMPONENTS"] + 1]):
+        return size, None, size * count
+    raise RuleError(f"the mock cannot run a remap to {', '.join(sources)}: only fills and plain copies")
+
+
+class CopyEngine(Unit):
+    def __init__(self, pipeline: Pipeline) -> None:
+        chip = pipeline.card.chip
+        self._wide_payloads = chip.copy_class >= rm.AMPERE_DMA_COPY_B
+        methods = {clc56f.SET_OBJECT.number: clc56f.SET_OBJECT, **(clc8b5 if chip.hopper_or_later else clc6b5).METHODS}
+        if self._wide_payloads:
+            methods[PAYLOAD_UPPER.number] = PAYLOAD_UPPER
+        actions: dict[Layout, Action] = {
+            clc56f.SET_OBJECT: self._set_object,
+            clc6b5.LAUNCH_DMA: self._launch,
+            clc6b5.SET_RENDER_ENABLE_C: unsupported(clc6b5.SET_RENDER_ENABLE_C),
+        }
+        super().__init__(f"class {chip.copy_class:X}", methods, actions, defaultdict(int), XID)
+        self._pipeline = pipeline
+        self._address_mask = (1 << chip.address_bits) - 1
+
+    def _set_object(self, word: int) -> None:
+        if (wanted := clc56f.SET_OBJECT["NVCLASS"].decode(word)) != self._pipeline.card.chip.copy_class:
+            raise ChannelError(rm.ROBUST_CHANNEL_PBDMA_ERROR, f"SET_OBJECT names class {wanted:X}, not {self.name}")
+
+    def _address(self, upper: Layout) -> int:
+        return (self.registers[upper.number] << 32 | self.registers[upper.number + 4]) & self._address_mask
+
+    def _launch(self, word: int) -> Steps:
+        launch, pipeline, registers = _launch(word), self._pipeline, self.registers
+        if launch.transfer != "NONE":
+            if launch.transfer == "NON_PIPELINED":
+                pipeline.drain_engine()
+            pipeline.unflushed = True
+            yield from self._transfer(launch)
+        if launch.release:
+            if launch.release.nbytes == 8 and not self._wide_payloads:
+                raise ChannelError(XID, f"{self.name} has no 64-bit semaphores")
+            payload = registers[PAYLOAD_UPPER.number] << 32 | registers[clc6b5.SET_SEMAPHORE_PAYLOAD.number]
+            address = self._address(clc6b5.SET_SEMAPHORE_A)
+            pipeline.release_from_engine(address, payload, launch.release, XID, flush=launch.flush)
+            yield 1
+        elif launch.flush:
+            pipeline.unflushed = False
+
+    def _transfer(self, launch: Launch) -> Steps:
+        registers, pipeline = self.registers, self._pipeline
+        dest, src = self._address(clc6b5.OFFSET_OUT_UPPER), self._address(clc6b5.OFFSET_IN_UPPER)
+        dest_pitch, src_pitch = registers[clc6b5.PITCH_OUT.number], registers[clc6b5.PITCH_IN.number]
+        nbytes, pattern = registers[clc6b5.LINE_LENGTH_IN.number], None
+        lines = registers[clc6b5.LINE_COUNT.number] if launch.multi_line else 1
+        if launch.remap:
+            size, constants, element_bytes = _components(registers[clc6b5.SET_REMAP_COMPONENTS.number])
+            nbytes *= element_bytes
+            if constants:
+                pattern = b"".join(self._constant(name)[:size] for name in constants)
+        if pattern is None and not launch.pitch_source:
+            raise RuleError("the mock cannot run LAUNCH_DMA with a block-linear source")
+        if nbytes == dest_pitch and (pattern or nbytes == src_pitch):
+            nbytes, lines = nbytes * lines, 1
+        for line in range(lines if nbytes else 0):
+            if pattern:
+                yield from pipeline.fill("LAUNCH_DMA fill", dest + line * dest_pitch, pattern, nbytes)
+            else:
+                yield from pipeline.copy("LAUNCH_DMA", dest + line * dest_pitch, src + line * src_pitch, nbytes)
+
+    def _constant(self, name: str) -> bytes:
+        method = clc6b5.SET_REMAP_CONST_A if name == "CONST_A" else clc6b5.SET_REMAP_CONST_B
+        return self.registers[method.number].to_bytes(4, "little")

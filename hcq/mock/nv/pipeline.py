@@ -1,0 +1,96 @@
+"""The order of work in one channel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hcq.mock.address_space import AddressSpace
+from hcq.mock.nv.methods import REDUCTIONS, ChannelError, Release
+from hcq.mock.ordering import COUNTER_MASK, Clock
+from hcq.mock.queue import Queue, Steps
+
+if TYPE_CHECKING:
+    from hcq.mock.nv.cards import Card
+
+
+class Pipeline(Queue):
+    """The host unit runs ahead of the engine that it feeds: an engine's barrier does not hold the host's methods."""
+
+    def __init__(self, card: Card, space: AddressSpace, name: str) -> None:
+        super().__init__(card.gpu, space, name)
+        self.card = card
+        self.unflushed = False  # some work has ended without a memory barrier of its own
+        self._before_host: Clock = 0  # what is ordered before the host's next method
+
+    @property
+    def commands_started(self) -> int:
+        return self._count
+
+    @property
+    def commands_ended(self) -> int:
+        """Those that are sure to have ended before the next one starts."""
+        return self._after >> self._lane & COUNTER_MASK
+
+    def begin_submission(self, before_doorbell: Clock) -> None:
+        if before_doorbell != self._before_host:
+            self._before_host = self._ordering.merge(self._before_host, before_doorbell)
+            super().begin_submission(before_doorbell)
+
+    def drain_engine(self) -> None:
+        self.barrier(write_back=not self.unflushed)
+
+    def wait_for_idle(self, *, flush: bool) -> None:
+        """The host waits for the engine."""
+        self.unflushed &= not flush
+        self.drain_engine()
+        self._before_host = self._after
+
+    def flush_from_host(self) -> None:
+        """A memory barrier covers only the work that the host has waited for."""
+        before_engine, self._after = self._after, self._before_host
+        self.write_back()
+        self._before_host, self._after = self._after, self._ordering.merge(self._after, before_engine)
+
+    def after_own_work(self, steps: Steps) -> Steps:
+        """Order these steps, and no later ones, after the work so far."""
+        before = self._after
+        self.drain_engine()
+        yield from steps
+        self._after = before
+
+    def acquire(
+        self, address: int, nbytes: int, relation: str, payload: int, holds: Callable[[int, int], object] | None
+    ) -> Steps:
+        before_engine, self._after = self._after, self._before_host
+        yield from self.wait(address, nbytes, relation, payload, holds=holds)
+        self._before_host, self._after = self._after, self._ordering.merge(self._after, before_engine)
+
+    def release_from_host(self, address: int, payload: int, release: Release, xid: int) -> None:
+        before_engine, self._after = self._after, self._before_host
+        self._release(address, payload, release, xid, after_work=False)
+        self._after = before_engine
+
+    def release_from_engine(self, address: int, payload: int, release: Release, xid: int, *, flush: bool) -> None:
+        self.unflushed &= not flush
+        self._release(address, payload, release, xid, after_work=True)
+
+    def _release(self, address: int, payload: int, release: Release, xid: int, *, after_work: bool) -> None:
+        if address % release.alignment:
+            raise ChannelError(xid, f"the semaphore at {address:#x} must be aligned to {release.alignment} bytes")
+        payload &= (1 << 8 * release.nbytes) - 1
+        if release.reduction:
+            payload = self._increase(address, payload, release)
+        if release.timestamp:  # the time lands first
+            tail = bytes(8 - release.nbytes) + self.card.now().to_bytes(8, "little")
+            self.space.write(address + release.nbytes, tail)
+        reduces = release.reduction is not None
+        self.signal(address, release.nbytes, payload, after_work=after_work, write_back=not self.unflushed, add=reduces)
+
+    def _increase(self, address: int, payload: int, release: Release) -> int:
+        """What to add to a semaphore to have the effect of the reduction."""
+        assert release.reduction
+        signed = release.signed and release.reduction in ("MIN", "MAX")
+        value = int.from_bytes(self.space.read(address, release.nbytes), "little", signed=signed)
+        operand = int.from_bytes(payload.to_bytes(release.nbytes, "little"), "little", signed=signed)
+        return REDUCTIONS[release.reduction](value, operand) - value
