@@ -21,6 +21,8 @@ ARCHITECTURES = {
 
 MAX_SOURCE_LENGTH = 16 << 20
 _KERNEL_NAME = re.compile(r"(?:::)?[\w$]+(?:\s*::\s*[\w$]+)*\s*(<[^;{}#\"\n\\\0]*>)?")
+# A cubin keeps constant tables among its variables, so only the source tells whether any can change.
+_VARIABLE = re.compile(r"(?<!const )__device__(?:(?!const)[^;=\[({]){1,200}[;=\[]")
 _OUTSIDE_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]((?:/|\.\./)[^">\n]*)', re.MULTILINE)
 
 
@@ -105,6 +107,11 @@ class Program:
             raise CompileError(f"cannot instantiate {name}: {error}") from None
         if symbol not in parse(binary).symbols:
             binary = self._compile(name)
+            if parse(binary).has_state and self._source.count("__global__") > 1 and _VARIABLE.search(self._source):
+                raise UsageError(
+                    f"{name} would get its own copy of the __device__ variables that the source's kernels share; "
+                    f"instantiate it in the source, with `template __global__ void {name}(its parameter types);`"
+                )
         module = parse(binary)
         # The symbol of a kernel with internal linkage can differ between two compiles.
         found = module.kernel(symbol if symbol in module.symbols else mangling.source_name(symbol))

@@ -170,7 +170,9 @@ class Image:
 
     def append(self, section: Section, alignment: int) -> None:
         if section.alignment > MAX_ALIGNMENT:
-            raise UsageError(f"section {section.name} is aligned to {section.alignment} bytes; use {MAX_ALIGNMENT} or less")
+            raise UsageError(
+                f"section {section.name} is aligned to {section.alignment} bytes; use {MAX_ALIGNMENT} or less"
+            )
         self.place(section, round_up(self.nbytes, max(alignment, section.alignment)))
 
     def point(self, place: int, field: Field, target: int) -> None:

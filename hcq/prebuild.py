@@ -1,4 +1,4 @@
-"""`python -m hcq.prebuild` compiles hcq's own kernels ahead of time, so that they run where no compiler is installed."""
+"""`python -m hcq.prebuild` compiles hcq's own kernels ahead of time, so that they run without a compiler."""
 
 import os
 import sys

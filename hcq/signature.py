@@ -58,6 +58,14 @@ def _named_types() -> dict[str, ParameterType]:
 
 _NAMED_TYPES = _named_types()
 _INTEGER_WORDS = {"signed", "unsigned", "char", "short", "int", "long", "__int128"}
+_KEYWORDS = {
+    *_INTEGER_WORDS,
+    "float",
+    "double",
+    "bool",
+    "void",
+    *(name for name in _NAMED_TYPES if name.endswith("_t")),
+}
 _IGNORED_WORDS = {"volatile", "restrict", "__restrict", "__restrict__", "__grid_constant__", "__global", "global"}
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TOKEN = re.compile(r"[A-Za-z_][\w:]*|\[\s*\w*\s*\]|\S")
@@ -101,12 +109,12 @@ def _split(tokens: list[str]) -> list[list[str]]:
 
 
 def _parameter(tokens: list[str], position: int) -> ParameterType:
-    levels = [index for index, token in enumerate(tokens) if token[0] in "*&[" and token != "["]
+    levels = [index for index, token in enumerate(tokens) if _is_level(token)]
     base = tokens[: levels[0]] if levels else tokens
     words = [word for word in base if word != "const"]
-    names = [token for token in tokens[len(base) :] if token[0] not in "*&[" and token != "const"]
+    names = [token for token in tokens[len(base) :] if not _is_level(token) and token != "const"]
     well_formed = words and len(names) <= 1 and all(word.replace("::", "").isidentifier() for word in words + names)
-    if well_formed and levels and "[" not in tokens and (len(words) <= 2 or _scalar(words)):
+    if well_formed and levels and not _KEYWORDS.intersection(names) and (len(words) <= 2 or _scalar(words)):
         # Only a const that stands directly inside the outermost level protects the buffer itself.
         stars = [index for index in levels if not tokens[index].startswith("[")]
         inner = stars if tokens[levels[-1]].startswith("[") else stars[:-1]
@@ -114,9 +122,15 @@ def _parameter(tokens: list[str], position: int) -> ParameterType:
     if well_formed and not levels and (scalar := _scalar(words)):
         return scalar
     raise UsageError(
-        f"parameter {position} of the signature, {' '.join(tokens)!r}, is not a type that hcq knows; write pointers "
-        "and numbers as in C with commas between them, spell out typedefs and enums, and write `struct Name` for a struct"
+        f"parameter {position} of the signature, {' '.join(tokens)!r}, is not a type that hcq knows; write "
+        "pointers and numbers as in C with commas between them, spell out typedefs and enums, and write `struct Name` "
+        "for a struct"
     )
+
+
+def _is_level(token: str) -> bool:
+    """Whether the token adds a level of indirection."""
+    return token in ("*", "&") or (token.startswith("[") and token.endswith("]"))
 
 
 def _scalar(words: list[str]) -> ParameterType | None:
@@ -126,7 +140,7 @@ def _scalar(words: list[str]) -> ParameterType | None:
     integer = [word for word in words if word in _INTEGER_WORDS]
     name = words[len(integer) or 1 :]
     # `float int` is a lost comma, while `int i32` and `int half` are parameters with names.
-    if len(name) > 1 or {*name} & {*_INTEGER_WORDS, "float", "double", "bool", "void", "size_t"}:
+    if len(name) > 1 or _KEYWORDS.intersection(name):
         return None
     if not integer:
         return _NAMED_TYPES.get(words[0])

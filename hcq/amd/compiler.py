@@ -95,12 +95,16 @@ def _workspace(source: str, kernels: Sequence[str]) -> Iterator[Path]:
                 Path(name, file).write_text(text, encoding="utf-8")
             yield Path(name)
     except OSError as error:
-        raise CompileError(f"clang could not be run ({error}); check its installation, and that TMPDIR has room") from error
+        raise CompileError(
+            f"clang could not be run ({error}); check its installation, and that TMPDIR has room"
+        ) from error
 
 
 def _clang(folder: Path, arch: str, *options: str) -> str:
     includes = [f"-I{path}" for path in (".", *FOLDERS)]
-    return _run(folder, arch, *locate().clang, *OPTIONS, "-target-cpu", arch, *includes, *options, toolchain.SOURCE_NAME)
+    return _run(
+        folder, arch, *locate().clang, *OPTIONS, "-target-cpu", arch, *includes, *options, toolchain.SOURCE_NAME
+    )
 
 
 def _run(folder: Path, arch: str, *command: str) -> str:

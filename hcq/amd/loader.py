@@ -196,7 +196,7 @@ def _metadata(elf: Elf) -> dict[str, Any]:
         while notes:
             owner_size, size, kind = struct.unpack_from("<III", notes)
             start = 12 + round_up(owner_size, 4)
-            if kind == NT_AMDGPU_METADATA and notes[12 : 12 + owner_size] == b"AMDGPU\0":
+            if kind == NT_AMDGPU_METADATA and bytes(notes[12 : 12 + owner_size]) == b"AMDGPU\0":
                 return dict(msgpack.unpackb(notes[start : start + size]))
             notes = notes[start + round_up(size, 4) :]
     raise ValueError("it has no kernel metadata")
@@ -219,6 +219,8 @@ def _lacking(kernel: AmdKernel, entry: dict[str, Any], symbols: dict[str, Symbol
     """Why hcq cannot launch the kernel, if it cannot."""
     if entry[".wavefront_size"] != 32:
         return "is compiled for wave64, and hcq launches wave32 only; compile it with -mno-wavefrontsize64"
+    if kernel.preload or {"private_segment_buffer", "flat_scratch_init"}.intersection(kernel.user_sgprs):
+        return "asks for initial registers that RDNA 3 and 4 do not have; compile it for one of those"
     needs = [service for kind, service in RUNTIME_SERVICES.items() if kind in kernel.hidden]
     # A compiler that cannot see every callee lists all services in case; then only the functions present tell.
     if "completion_action" in kernel.hidden and not any(name.startswith(RUNTIME_FUNCTIONS) for name in symbols):

@@ -94,9 +94,10 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T, class... Choices> constexpr bool one_of = (same<T, Choices> || ...);
 template <class T>
-constexpr bool is_integer = one_of<T, bool, char, signed char, unsigned char, short, unsigned short, int, unsigned, long,
-                                   unsigned long, long long, unsigned long long, __int128, unsigned __int128, wchar_t,
-                                   char8_t, char16_t, char32_t>;
+constexpr bool is_integer = one_of<T, bool, char, signed char, unsigned char, short, unsigned short, int, unsigned,
+                                   long, unsigned long, long long, unsigned long long, __int128, unsigned __int128,
+                                   wchar_t, char8_t, char16_t, char32_t>;
+template <class T> concept number = is_integer<T> || one_of<T, float, double>;
 
 }  // namespace __hcq
 

@@ -1,4 +1,4 @@
-// Has the compiler spell a kernel's parameter types into a symbol, as one number for each: size << 4 | const << 3 | kind.
+// Has the compiler spell a kernel's parameter types into a symbol, each as size << 4 | const << 3 | kind.
 #pragma once
 
 struct __half;
@@ -9,14 +9,14 @@ namespace __hcq {
 // In the order of `Kind` in signature.py.
 enum class kind : unsigned long { pointer, signed_integer, unsigned_integer, floating, bfloat, boolean, bytes };
 
-template <class T> __host__ __device__ constexpr unsigned long code(kind of, bool is_const = false) {
+template <class T> constexpr unsigned long code(kind of, bool is_const = false) {
   return sizeof(T) << 4 | is_const << 3 | static_cast<unsigned long>(of);
 }
 
 template <class T> constexpr bool is_const = false;
 template <class T> constexpr bool is_const<const T> = true;
 
-template <class T> __host__ __device__ constexpr unsigned long value_code() {
+template <class T> constexpr unsigned long value_code() {
   if constexpr (__is_enum(T)) return value_code<__underlying_type(T)>();
   else if constexpr (same<T, bool>) return code<T>(kind::boolean);
   else if constexpr (same<T, float> || same<T, double> || same<T, __half>) return code<T>(kind::floating);

@@ -1,13 +1,11 @@
 // The corner of <algorithm>, <limits>, <type_traits> and <utility> that generic kernels use.
 #pragma once
 
-#define HCQ_CONSTEXPR __host__ __device__ constexpr
-
 namespace std {
 
 template <class T, T Value> struct integral_constant {
   static constexpr T value = Value;
-  HCQ_CONSTEXPR operator T() const { return Value; }
+  constexpr operator T() const { return Value; }
 };
 template <bool Value> using bool_constant = integral_constant<bool, Value>;
 using true_type = bool_constant<true>;
@@ -47,32 +45,32 @@ template <class T> struct numeric_limits;
 template <class T> requires is_integral_v<T> struct numeric_limits<T> {
   static constexpr bool is_integer = true, is_signed = is_signed_v<T>, has_infinity = false;
   static constexpr int digits = is_same_v<remove_cv_t<T>, bool> ? 1 : 8 * sizeof(T) - is_signed;
-  static HCQ_CONSTEXPR T max() { return T(((T(1) << (digits - 1)) - 1) * 2 + 1); }
-  static HCQ_CONSTEXPR T min() { return is_signed ? T(-max() - 1) : T(0); }
-  static HCQ_CONSTEXPR T lowest() { return min(); }
-  static HCQ_CONSTEXPR T epsilon() { return 0; }
-  static HCQ_CONSTEXPR T infinity() { return 0; }
+  static constexpr T max() { return T(((T(1) << (digits - 1)) - 1) * 2 + 1); }
+  static constexpr T min() { return is_signed ? T(-max() - 1) : T(0); }
+  static constexpr T lowest() { return min(); }
+  static constexpr T epsilon() { return 0; }
+  static constexpr T infinity() { return 0; }
 };
 
 template <class T> requires is_floating_point_v<T> struct numeric_limits<T> {
   static constexpr bool is_integer = false, is_signed = true, has_infinity = true;
   static constexpr int digits = sizeof(T) == 4 ? FLT_MANT_DIG : DBL_MANT_DIG;
-  static HCQ_CONSTEXPR T max() { return T(sizeof(T) == 4 ? FLT_MAX : DBL_MAX); }
-  static HCQ_CONSTEXPR T min() { return T(sizeof(T) == 4 ? FLT_MIN : DBL_MIN); }
-  static HCQ_CONSTEXPR T lowest() { return -max(); }
-  static HCQ_CONSTEXPR T denorm_min() { return T(sizeof(T) == 4 ? FLT_TRUE_MIN : DBL_TRUE_MIN); }
-  static HCQ_CONSTEXPR T epsilon() { return T(sizeof(T) == 4 ? FLT_EPSILON : DBL_EPSILON); }
-  static HCQ_CONSTEXPR T infinity() { return INFINITY; }
-  static HCQ_CONSTEXPR T quiet_NaN() { return NAN; }
+  static constexpr T max() { return T(sizeof(T) == 4 ? FLT_MAX : DBL_MAX); }
+  static constexpr T min() { return T(sizeof(T) == 4 ? FLT_MIN : DBL_MIN); }
+  static constexpr T lowest() { return -max(); }
+  static constexpr T denorm_min() { return T(sizeof(T) == 4 ? FLT_TRUE_MIN : DBL_TRUE_MIN); }
+  static constexpr T epsilon() { return T(sizeof(T) == 4 ? FLT_EPSILON : DBL_EPSILON); }
+  static constexpr T infinity() { return INFINITY; }
+  static constexpr T quiet_NaN() { return NAN; }
 };
 
-template <class T> HCQ_CONSTEXPR const T &min(const T &a, const T &b) { return b < a ? b : a; }
-template <class T> HCQ_CONSTEXPR const T &max(const T &a, const T &b) { return a < b ? b : a; }
-template <class T> HCQ_CONSTEXPR const T &clamp(const T &x, const T &low, const T &high) {
+template <class T> constexpr const T &min(const T &a, const T &b) { return b < a ? b : a; }
+template <class T> constexpr const T &max(const T &a, const T &b) { return a < b ? b : a; }
+template <class T> constexpr const T &clamp(const T &x, const T &low, const T &high) {
   return min(max(x, low), high);
 }
 
-template <class T> HCQ_CONSTEXPR void swap(T &a, T &b) {
+template <class T> constexpr void swap(T &a, T &b) {
   T first = static_cast<T &&>(a);
   a = static_cast<T &&>(b);
   b = static_cast<T &&>(first);
@@ -82,10 +80,10 @@ template <class T> HCQ_CONSTEXPR void swap(T &a, T &b) {
 template <class T> struct remove_reference { using type = T; };
 template <class T> struct remove_reference<T &> { using type = T; };
 template <class T> struct remove_reference<T &&> { using type = T; };
-template <class T> constexpr auto &&move(T &&x) { return static_cast<typename remove_reference<T>::type &&>(x); }
+template <class T> constexpr typename remove_reference<T>::type &&move(T &&x) {
+  return static_cast<typename remove_reference<T>::type &&>(x);
+}
 template <class T> constexpr T &&forward(typename remove_reference<T>::type &x) { return static_cast<T &&>(x); }
 #endif
 
 }  // namespace std
-
-#undef HCQ_CONSTEXPR

@@ -14,6 +14,7 @@ from hcq.errors import CompileError
 
 OPTIONS = (
     "--std=c++20",
+    "--device-as-default-execution-space",
     "--no-source-include",
     "--disable-warnings",
     "--device-int128",
@@ -24,10 +25,7 @@ OPTIONS = (
 )
 HEADERS = toolchain.STANDARD_HEADERS
 FOLDERS = (Path(__file__).parent / "include", toolchain.INCLUDE)
-
-# Admits functions without a qualifier, constexpr ones among them. It also turns every constant into a variable, for
-# which the module's launches would have to be kept apart, so it is given only where NVRTC asks for it.
-DEFAULT_DEVICE = "-default-device"
+DEFAULT_TOOLKIT = Path("/usr/local/cuda")
 
 DECLARATIONS = """
 typedef struct program *program;
@@ -69,7 +67,7 @@ def locate() -> tuple[Path, Path]:
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     if nvcc := shutil.which("nvcc"):
         roots.append(Path(nvcc).resolve().parent.parent)
-    for root in (*roots, Path("/usr/local/cuda")):
+    for root in (*roots, DEFAULT_TOOLKIT):
         for pattern in ("lib*/libnvrtc.so.1[23]", "lib/*-linux-gnu/libnvrtc.so.1[23]"):
             if libraries := sorted(root.glob(pattern)):
                 return libraries[-1], root / "include"
@@ -100,15 +98,10 @@ class _Nvrtc:
         try:
             for kernel in kernels:
                 self._call("AddNameExpression", handle[0], kernel.encode())
-            status = self._library.nvrtcCompileProgram(handle[0], len(options), options)
-            log = self.output(handle[0], "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            if not status:
-                yield handle[0]
-            elif DEFAULT_DEVICE in log and DEFAULT_DEVICE not in extra:
-                with self.compiled(source, arch, kernels, *extra, DEFAULT_DEVICE) as program:
-                    yield program
-            else:
+            if status := self._library.nvrtcCompileProgram(handle[0], len(options), options):
+                log = self.output(handle[0], "ProgramLog").rstrip(b"\0").decode(errors="replace")
                 raise toolchain.failed(arch, log or self._text(self._library.nvrtcGetErrorString(status)))
+            yield handle[0]
         finally:
             self._call("DestroyProgram", handle)
 

@@ -49,12 +49,18 @@ RUNTIME_SERVICES = {
 # Each kernel has its own copy of what it calls, named `$kernel$callee`. The math library's never recurse.
 USER_CALLEE = re.compile(r"\$([^$]+)\$(?!__internal_|__cuda_)")
 
+NEVER_WRITTEN = ("$str", "__cudart_")  # strings and the math library's tables, which lie among the variables
+ADDRESS_BANK = 4
+CONSTANT_OPERAND_FORMS = (3, 5)  # in bits 11:9 of an instruction
+
 OLD_ABI = 7  # CUDA 12 up to sm_90
 OLD_ABI_ONE_CHIP = 1 << 11
 COMPAT_ONE_CHIP = 9
 SIZED_RECORD = 4
 UNKNOWN_STACK = 0xFFFFFFFF
 DYNAMIC_STACK_BYTES = 1024  # for recursion, whose depth no compiler knows; CUDA's default
+MAX_STACK_BYTES = 511 << 10  # a thread has 512 KiB, the top of which the ABI reserves
+MAX_BARRIERS = 16
 RESERVED_SHARED_BYTES = 1024
 REGISTERS_PER_QUARTER = 16384  # a warp lives in one of an SM's four register files
 ALIGNMENT = 256  # of a constant bank, and of code that is to be prefetched
@@ -90,7 +96,7 @@ class Cubin(Module):
         self._sections = {section.name: section for section in elf.sections}
         self._old_abi = elf.abi_version <= OLD_ABI
         flags = elf.header.e_flags
-        self._sm = (flags if self._old_abi else flags >> 8) & 0xFF
+        self._sm: int = (flags if self._old_abi else flags >> 8) & 0xFF
         self.arch = f"sm_{self._sm}"
         if self._old_abi:
             self._one_chip = bool(flags & OLD_ABI_ONE_CHIP)
@@ -101,9 +107,10 @@ class Cubin(Module):
 
         self._symbols = elf.symbols(self._sections[".symtab"])
         self._image = Image()
+        self._variable_slots: set[int | None] = set()  # offsets in the address bank; None for an address elsewhere
         self._lay_out()
         self.nbytes = round_up(self._image.nbytes, ALIGNMENT) + PREFETCH_BYTES
-        self.has_state = any(self._is_variable(symbol) for symbol in self._symbols)
+        self.has_state = self._reaches_variables()
 
         self._by_function: dict[tuple[int, int], int] = {
             (attribute, _number(value[:4])): _number(value[4:8])
@@ -132,6 +139,11 @@ class Cubin(Module):
                 f"kernel {mangling.source_name(symbol)!r} needs {need}, which hcq does not provide; "
                 "take it out of the kernel"
             )
+        if (stack := self._kernels[symbol].scratch) > MAX_STACK_BYTES:
+            raise UsageError(
+                f"kernel {mangling.source_name(symbol)!r} needs {stack} bytes of local memory for each thread, over "
+                f"the limit of {MAX_STACK_BYTES}; move its large arrays into a buffer"
+            )
         return self._kernels[symbol]
 
     def image(self, address: int) -> bytes:
@@ -158,6 +170,8 @@ class Cubin(Module):
                 f"this cubin has a relocation of type {relocation.type:#x} in {section.name}, "
                 "which hcq cannot apply; compile it without -G"
             )
+        if self._is_variable(symbol):
+            self._variable_slots.add(relocation.offset if _bank_number(section) == ADDRESS_BANK else None)
         field, addend = RELOCATIONS[relocation.type], relocation.addend
         if addend is None:
             addend = _number(section.data[relocation.offset :][: field.nbytes]) >> field.position << field.drop
@@ -165,10 +179,23 @@ class Cubin(Module):
         self._image.point(self._image.offsets[section.index] + relocation.offset, field, target)
 
     def _is_variable(self, symbol: Symbol) -> bool:
-        """Strings and the math library's tables lie among the variables, but are never written."""
-        if symbol.section is None or symbol.type == "STT_SECTION" or symbol.name.startswith(("$str", "__cudart_")):
+        if symbol.section is None or symbol.name.startswith(NEVER_WRITTEN):
             return False
         return self._elf.sections[symbol.section].name.startswith(".nv.global")
+
+    def _reaches_variables(self) -> bool:
+        """NVRTC makes a variable of every constant too, so only those count whose address some instruction reads."""
+        if not self._variable_slots or None in self._variable_slots:
+            return bool(self._variable_slots)
+        for section in self._elf.sections:
+            if section.name.startswith(".text."):
+                for low, _ in struct.iter_unpack("<QQ", section.data):
+                    if low >> 9 & 7 in CONSTANT_OPERAND_FORMS and low >> 54 & 0x1F == ADDRESS_BANK:
+                        # The offset starts at bit 38, except in Blackwell's uniform load, where it starts at bit 37.
+                        starts = (37, 38) if self._sm >= 100 else (38,)
+                        if any(low >> start & 0xFFF8 in self._variable_slots for start in starts):
+                            return True
+        return False
 
     def _attributes(self, section_name: str) -> dict[int, list[memoryview]]:
         attributes = defaultdict(list)
@@ -182,6 +209,9 @@ class Cubin(Module):
         shared = section.size if (section := self._sections.get(f".nv.shared.{symbol.name}")) else 0
         registers = self._by_function[Attribute.REGCOUNT, index]
         barriers = max(map(_number, attributes[Attribute.NUM_BARRIERS]), default=0)
+        barriers = max(barriers, text.flags >> 20 & 0x1F if self._old_abi else 0)
+        if barriers > MAX_BARRIERS:
+            raise ValueError(f"{symbol.name} has {barriers} barriers")
         parameters = _parameters(attributes)
         base = next((_number(value[4:6]) for value in attributes[Attribute.PARAM_CBANK]), bank0.size)
         end = base + max((parameter.offset + parameter.size for parameter in parameters), default=0)
@@ -198,7 +228,7 @@ class Cubin(Module):
             entry=self._image.offsets[text.index],
             code_size=text.size,
             registers=registers,
-            barriers=max(barriers, text.flags >> 20 & 0x1F if self._old_abi else 0),
+            barriers=barriers,
             shared_section=shared,
             parameter_base=base,
             bank0_size=bank0.size,

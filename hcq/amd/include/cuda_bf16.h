@@ -19,6 +19,7 @@ inline float narrow_fma(__bf16 a, __bf16 b, __bf16 c) {
 #define HCQ_ONE __nv_bfloat16
 #define HCQ_TWO __nv_bfloat162
 #define HCQ_RAW __nv_bfloat16_raw
+#define HCQ_RAW_TWO __nv_bfloat162_raw
 #define HCQ_NATIVE __bf16
 #define HCQ_NAME(before, after) before##bfloat16##after
 #include <hcq_narrow.h>

@@ -18,6 +18,7 @@ inline _Float16 narrow_fma(_Float16 a, _Float16 b, _Float16 c) { return __builti
 #define HCQ_ONE __half
 #define HCQ_TWO __half2
 #define HCQ_RAW __half_raw
+#define HCQ_RAW_TWO __half2_raw
 #define HCQ_NATIVE _Float16
 #define HCQ_NAME(before, after) before##half##after
 #include <hcq_narrow.h>

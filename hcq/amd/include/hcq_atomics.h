@@ -32,33 +32,33 @@ template <int Scope, class T, class Change> T update(T *address, Change change) 
 }  // namespace __hcq
 
 // PCIe carries only integer add, swap and compare-and-swap. The system scope builds all others from the last.
-#define HCQ_ATOMIC(name, builtin, scope, over_pcie, changed)                                           \
+#define HCQ_ATOMIC(name, builtin, scope, over_pcie, changed)                                                 \
   template <class T> requires(__is_arithmetic(T)) __forceinline__ T name(T *address, __hcq::like<T> value) { \
-    if constexpr (scope != __HIP_MEMORY_SCOPE_SYSTEM || over_pcie)                                     \
-      return __hip_atomic_##builtin(address, value, __ATOMIC_RELAXED, scope);                          \
-    else                                                                                               \
-      return __hcq::update<scope>(address, [=](T old) { return changed; });                            \
+    if constexpr (scope != __HIP_MEMORY_SCOPE_SYSTEM || over_pcie)                                           \
+      return __hip_atomic_##builtin(address, value, __ATOMIC_RELAXED, scope);                                \
+    else                                                                                                     \
+      return __hcq::update<scope>(address, [=](T old) { return changed; });                                  \
   }
 
-#define HCQ_ATOMICS(suffix, scope)                                                                                  \
-  HCQ_ATOMIC(atomicAdd##suffix, fetch_add, scope, __is_integral(T), old + value)                                    \
-  HCQ_ATOMIC(atomicExch##suffix, exchange, scope, true, value)                                                      \
-  HCQ_ATOMIC(atomicMin##suffix, fetch_min, scope, false, value < old ? value : old)                                 \
-  HCQ_ATOMIC(atomicMax##suffix, fetch_max, scope, false, value > old ? value : old)                                 \
-  HCQ_ATOMIC(atomicAnd##suffix, fetch_and, scope, false, old & value)                                               \
-  HCQ_ATOMIC(atomicOr##suffix, fetch_or, scope, false, old | value)                                                 \
-  HCQ_ATOMIC(atomicXor##suffix, fetch_xor, scope, false, old ^ value)                                               \
-  template <class T> __forceinline__ T atomicSub##suffix(T *address, __hcq::like<T> value) {                        \
-    return atomicAdd##suffix(address, T(0u - value));                                                               \
-  }                                                                                                                 \
+#define HCQ_ATOMICS(suffix, scope)                                                                                    \
+  HCQ_ATOMIC(atomicAdd##suffix, fetch_add, scope, __is_integral(T), old + value)                                      \
+  HCQ_ATOMIC(atomicExch##suffix, exchange, scope, true, value)                                                        \
+  HCQ_ATOMIC(atomicMin##suffix, fetch_min, scope, false, value < old ? value : old)                                   \
+  HCQ_ATOMIC(atomicMax##suffix, fetch_max, scope, false, value > old ? value : old)                                   \
+  HCQ_ATOMIC(atomicAnd##suffix, fetch_and, scope, false, old & value)                                                 \
+  HCQ_ATOMIC(atomicOr##suffix, fetch_or, scope, false, old | value)                                                   \
+  HCQ_ATOMIC(atomicXor##suffix, fetch_xor, scope, false, old ^ value)                                                 \
+  template <class T> __forceinline__ T atomicSub##suffix(T *address, __hcq::like<T> value) {                          \
+    return atomicAdd##suffix(address, T(0u - value));                                                                 \
+  }                                                                                                                   \
   template <class T> __forceinline__ T atomicCAS##suffix(T *address, __hcq::like<T> expected, __hcq::like<T> value) { \
-    return __hcq::compare_and_swap<scope>(address, expected, value);                                                \
-  }                                                                                                                 \
-  template <class = void> unsigned atomicInc##suffix(unsigned *address, unsigned limit) {                           \
-    return __hcq::update<scope>(address, [=](unsigned old) { return old >= limit ? 0 : old + 1; });                 \
-  }                                                                                                                 \
-  template <class = void> unsigned atomicDec##suffix(unsigned *address, unsigned limit) {                           \
-    return __hcq::update<scope>(address, [=](unsigned old) { return old == 0 || old > limit ? limit : old - 1; });  \
+    return __hcq::compare_and_swap<scope>(address, expected, value);                                                  \
+  }                                                                                                                   \
+  template <class = void> unsigned atomicInc##suffix(unsigned *address, unsigned limit) {                             \
+    return __hcq::update<scope>(address, [=](unsigned old) { return old >= limit ? 0 : old + 1; });                   \
+  }                                                                                                                   \
+  template <class = void> unsigned atomicDec##suffix(unsigned *address, unsigned limit) {                             \
+    return __hcq::update<scope>(address, [=](unsigned old) { return old == 0 || old > limit ? limit : old - 1; });    \
   }
 
 HCQ_ATOMICS(_block, __HIP_MEMORY_SCOPE_WORKGROUP)

@@ -52,13 +52,13 @@ template <class To, rounding Mode, class From> To convert(From x) {
 // Templates, so that only those in use cost compile time.
 #define HCQ_CONVERSION_IN(mode, name, From, To) \
   template <auto Mode = __hcq::rounding::mode> To __##name##_##mode(From x) { return __hcq::convert<To, Mode>(x); }
-#define HCQ_CONVERSION(...) \
+#define HCQ_CONVERSION(...)                                             \
   HCQ_CONVERSION_IN(rn, __VA_ARGS__) HCQ_CONVERSION_IN(rz, __VA_ARGS__) \
   HCQ_CONVERSION_IN(ru, __VA_ARGS__) HCQ_CONVERSION_IN(rd, __VA_ARGS__)
 #define HCQ_BOTH_WAYS(name, T, other_name, Other) \
   HCQ_CONVERSION(name##2##other_name, T, Other) HCQ_CONVERSION(other_name##2##name, Other, T)
-#define HCQ_INTEGER_CONVERSIONS(name, T)                                      \
-  HCQ_BOTH_WAYS(name, T, int, int) HCQ_BOTH_WAYS(name, T, uint, unsigned)     \
+#define HCQ_INTEGER_CONVERSIONS(name, T)                                  \
+  HCQ_BOTH_WAYS(name, T, int, int) HCQ_BOTH_WAYS(name, T, uint, unsigned) \
   HCQ_BOTH_WAYS(name, T, ll, long long) HCQ_BOTH_WAYS(name, T, ull, unsigned long long)
 
 HCQ_INTEGER_CONVERSIONS(float, float)

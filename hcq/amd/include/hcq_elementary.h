@@ -7,10 +7,10 @@ namespace __hcq {
 template <class T> constexpr bool is_float = sizeof(T) == 4;
 template <class T> constexpr int by_type(int for_float, int for_double) { return is_float<T> ? for_float : for_double; }
 
-#define HCQ_BUILTIN(name, parameters, ...)                                                  \
-  template <class T> __forceinline__ T name parameters {                                    \
-    if constexpr (is_float<T>) return __builtin_##name##f(__VA_ARGS__);                     \
-    else return __builtin_##name(__VA_ARGS__);                                              \
+#define HCQ_BUILTIN(name, parameters, ...)                              \
+  template <class T> __forceinline__ T name parameters {                \
+    if constexpr (is_float<T>) return __builtin_##name##f(__VA_ARGS__); \
+    else return __builtin_##name(__VA_ARGS__);                          \
   }
 HCQ_BUILTIN(fabs, (T x), x)
 HCQ_BUILTIN(sqrt, (T x), x)

@@ -30,8 +30,12 @@ inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
 inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t(high) << 32 | low) >> (shift < 32 ? shift : 32);
 }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return __funnelshift_lc(low, high, by & 31); }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return __funnelshift_rc(low, high, by & 31); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return __funnelshift_lc(low, high, shift & 31);
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return __funnelshift_rc(low, high, shift & 31);
+}
 
 // CUDA selects each byte with a nibble, and the hardware with a byte.
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned s) {
@@ -52,11 +56,12 @@ inline long labs(long x) { return abs(x); }
 inline long long llabs(long long x) { return abs(x); }
 
 // Plain functions as in CUDA, so that a user's own template of the same name is no rival.
-#define HCQ_MIN_MAX(Result, A, B)                                                            \
-  inline Result min(A a, B b) { return __builtin_elementwise_min((Result)a, (Result)b); }   \
+#define HCQ_MIN_MAX(Result, A, B)                                                         \
+  inline Result min(A a, B b) { return __builtin_elementwise_min((Result)a, (Result)b); } \
   inline Result max(A a, B b) { return __builtin_elementwise_max((Result)a, (Result)b); }
-#define HCQ_MIN_MAX_MIXED(Narrow, Wide) \
-  HCQ_MIN_MAX(Narrow, Narrow, Narrow) HCQ_MIN_MAX(Wide, Wide, Wide) HCQ_MIN_MAX(Wide, Narrow, Wide) HCQ_MIN_MAX(Wide, Wide, Narrow)
+#define HCQ_MIN_MAX_MIXED(Narrow, Wide)                             \
+  HCQ_MIN_MAX(Narrow, Narrow, Narrow) HCQ_MIN_MAX(Wide, Wide, Wide) \
+  HCQ_MIN_MAX(Wide, Narrow, Wide) HCQ_MIN_MAX(Wide, Wide, Narrow)
 
 HCQ_MIN_MAX_MIXED(int, unsigned)
 HCQ_MIN_MAX_MIXED(long, unsigned long)

@@ -9,8 +9,6 @@
 
 namespace __hcq {
 
-template <class T> concept number = is_integer<T> || one_of<T, float, double>;
-
 // Saturates as CUDA's conversions do, where C++ leaves the result undefined. NaN gives 0.
 template <class Integer, class T> Integer saturate(T x) {
   constexpr bool is_signed = Integer(-1) < 0;
@@ -20,20 +18,22 @@ template <class Integer, class T> Integer saturate(T x) {
 
 }  // namespace __hcq
 
-// In a namespace of their own, so that a kernel may be called `tanh`. Most are templates only so that they cost no
-// compile time until used.
+// Like `inline`, but costs no compile time until the function is used.
+#define HCQ_LAZY template <class = void>
+
+// In a namespace of their own, so that a kernel may be called `tanh`.
 namespace __hcq_math {
 
-#define HCQ_UNARY_TO(Float, Double, name, result)                       \
-  inline Float name##f(float x) { return result; }                      \
-  template <class = void> Float name(float x) { return name##f(x); }                     \
-  template <class = void> Double name(double x) { return result; }                       \
+#define HCQ_UNARY_TO(Float, Double, name, result)     \
+  inline Float name##f(float x) { return result; }    \
+  HCQ_LAZY Float name(float x) { return name##f(x); } \
+  HCQ_LAZY Double name(double x) { return result; }   \
   template <__hcq::number X> Double name(X x) { return name(double(x)); }
 #define HCQ_UNARY(name) HCQ_UNARY_TO(float, double, name, __hcq::name(x))
-#define HCQ_BINARY(name)                                                \
-  inline float name##f(float x, float y) { return __hcq::name(x, y); }  \
-  template <class = void> float name(float x, float y) { return name##f(x, y); }         \
-  template <class = void> double name(double x, double y) { return __hcq::name(x, y); }  \
+#define HCQ_BINARY(name)                                                 \
+  inline float name##f(float x, float y) { return __hcq::name(x, y); }   \
+  HCQ_LAZY float name(float x, float y) { return name##f(x, y); }        \
+  HCQ_LAZY double name(double x, double y) { return __hcq::name(x, y); } \
   template <__hcq::number X, __hcq::number Y> double name(X x, Y y) { return name(double(x), double(y)); }
 
 HCQ_UNARY(fabs) HCQ_UNARY(floor) HCQ_UNARY(ceil) HCQ_UNARY(trunc) HCQ_UNARY(round) HCQ_UNARY(rint) HCQ_UNARY(nearbyint)
@@ -56,34 +56,38 @@ HCQ_UNARY_TO(long long, long long, llround, lround(x))
 #undef HCQ_UNARY
 #undef HCQ_UNARY_TO
 
-#define HCQ_OTHERS(T, suffix)                                                                              \
-  template <class = void> T fma##suffix(T x, T y, T z) { return __hcq::fma(x, y, z); }                                      \
-  template <class = void> T ldexp##suffix(T x, int exponent) { return __hcq::ldexp(x, exponent); }                          \
-  template <class = void> T scalbn##suffix(T x, int exponent) { return __hcq::ldexp(x, exponent); }                         \
-  template <class = void> T frexp##suffix(T x, int *exponent) { return __hcq::frexp(x, exponent); }                         \
-  template <class = void> T modf##suffix(T x, T *whole) { return __hcq::modf(x, whole); }                                   \
-  template <class = void> T remquo##suffix(T x, T y, int *quotient) { return __hcq::remquo(x, y, quotient); }               \
-  template <class = void> T norm3d##suffix(T x, T y, T z) { return __hcq::hypot(x, y, z); }                                 \
-  template <class = void> T norm4d##suffix(T x, T y, T z, T w) { return __hcq::hypot(x, y, z, w); }                         \
-  template <class = void> T rnorm3d##suffix(T x, T y, T z) { return 1 / __hcq::hypot(x, y, z); }                            \
-  template <class = void> T rnorm4d##suffix(T x, T y, T z, T w) { return 1 / __hcq::hypot(x, y, z, w); }                    \
-  template <class = void> void sincos##suffix(T x, T *sine, T *cosine) { *sine = sin(x), *cosine = cos(x); }                \
-  template <class = void> void sincospi##suffix(T x, T *sine, T *cosine) { *sine = sinpi(x), *cosine = cospi(x); }
+#define HCQ_OTHERS(T, suffix)                                                                  \
+  HCQ_LAZY T fma##suffix(T x, T y, T z) { return __hcq::fma(x, y, z); }                        \
+  HCQ_LAZY T ldexp##suffix(T x, int exponent) { return __hcq::ldexp(x, exponent); }            \
+  HCQ_LAZY T scalbn##suffix(T x, int exponent) { return __hcq::ldexp(x, exponent); }           \
+  HCQ_LAZY T frexp##suffix(T x, int *exponent) { return __hcq::frexp(x, exponent); }           \
+  HCQ_LAZY T modf##suffix(T x, T *whole) { return __hcq::modf(x, whole); }                     \
+  HCQ_LAZY T remquo##suffix(T x, T y, int *quotient) { return __hcq::remquo(x, y, quotient); } \
+  HCQ_LAZY T norm3d##suffix(T x, T y, T z) { return __hcq::hypot(x, y, z); }                   \
+  HCQ_LAZY T norm4d##suffix(T x, T y, T z, T w) { return __hcq::hypot(x, y, z, w); }           \
+  HCQ_LAZY T rnorm3d##suffix(T x, T y, T z) { return 1 / __hcq::hypot(x, y, z); }              \
+  HCQ_LAZY T rnorm4d##suffix(T x, T y, T z, T w) { return 1 / __hcq::hypot(x, y, z, w); }      \
+  HCQ_LAZY void sincos##suffix(T x, T *sine, T *cosine) { *sine = sin(x), *cosine = cos(x); }  \
+  HCQ_LAZY void sincospi##suffix(T x, T *sine, T *cosine) { *sine = sinpi(x), *cosine = cospi(x); }
 HCQ_OTHERS(float, f)
 HCQ_OTHERS(float, )
 HCQ_OTHERS(double, )
 #undef HCQ_OTHERS
 
-template <__hcq::number X, __hcq::number Y, __hcq::number Z> double fma(X x, Y y, Z z) { return __builtin_fma(x, y, z); }
+template <__hcq::number X, __hcq::number Y, __hcq::number Z> double fma(X x, Y y, Z z) {
+  return __builtin_fma(x, y, z);
+}
 template <__hcq::number X> bool isnan(X x) { return x != x; }
 template <__hcq::number X> bool isinf(X x) { return __builtin_isinf(x + 0.0f); }
 template <__hcq::number X> bool isfinite(X x) { return __builtin_isfinite(x + 0.0f); }
 template <__hcq::number X> bool signbit(X x) { return __builtin_signbit(x * 1.0f); }
-template <class = void> float pow(float x, int y) { return y == int(float(y)) ? powf(x, y) : pow(double(x), double(y)); }
-template <class = void> float nanf(const char *) { return NAN; }
-template <class = void> double nan(const char *) { return NAN; }
+HCQ_LAZY float pow(float x, int y) { return y == int(float(y)) ? powf(x, y) : pow(double(x), double(y)); }
+HCQ_LAZY float nanf(const char *) { return NAN; }
+HCQ_LAZY double nan(const char *) { return NAN; }
 
 }  // namespace __hcq_math
+
+#undef HCQ_LAZY
 
 using namespace __hcq_math;
 
@@ -104,15 +108,18 @@ inline float __fdividef(float x, float y) { return x * __builtin_amdgcn_rcpf(y);
 inline float __tanf(float x) { return __fdividef(__sinf(x), __cosf(x)); }
 inline float __tanhf(float x) { return tanhf(x); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+inline int __isnanf(float x) { return isnan(x); }
+inline int __isinff(float x) { return isinf(x); }
+inline int __finitef(float x) { return isfinite(x); }
 inline float fdividef(float x, float y) { return x / y; }
 
 // Rounded to nearest, and never fused with a neighbour.
-#define HCQ_ROUNDED(T, letter)                                  \
-  inline T __##letter##add_rn(T x, T y) { return x + y; }       \
-  inline T __##letter##sub_rn(T x, T y) { return x - y; }       \
-  inline T __##letter##mul_rn(T x, T y) { return x * y; }       \
-  inline T __##letter##div_rn(T x, T y) { return x / y; }       \
-  inline T __##letter##rcp_rn(T x) { return 1 / x; }            \
+#define HCQ_ROUNDED(T, letter)                            \
+  inline T __##letter##add_rn(T x, T y) { return x + y; } \
+  inline T __##letter##sub_rn(T x, T y) { return x - y; } \
+  inline T __##letter##mul_rn(T x, T y) { return x * y; } \
+  inline T __##letter##div_rn(T x, T y) { return x / y; } \
+  inline T __##letter##rcp_rn(T x) { return 1 / x; }      \
   inline T __##letter##sqrt_rn(T x) { return sqrt(x); }
 HCQ_ROUNDED(float, f)
 HCQ_ROUNDED(double, d)

@@ -1,19 +1,22 @@
 // A 16-bit float and its pair. cuda_fp16.h and cuda_bf16.h each include this once, having defined:
-//   HCQ_ONE, HCQ_TWO, HCQ_RAW  the type, its pair and its bits
-//   HCQ_NATIVE                 the compiler's type of that format
-//   HCQ_NAME(before, after)    an identifier with the format's name in the middle
+//   HCQ_ONE, HCQ_TWO         the type and its pair
+//   HCQ_RAW, HCQ_RAW_TWO     the structs of their bits
+//   HCQ_NATIVE               the compiler's type of that format
+//   HCQ_NAME(before, after)  an identifier with the format's name in the middle
 // Arithmetic goes through float, which has enough bits for the second rounding to change nothing.
 
 #pragma clang force_cuda_host_device begin
 
 struct HCQ_RAW { unsigned short x; };
+struct alignas(4) HCQ_RAW_TWO { unsigned short x, y; };
 
 struct HCQ_ONE {
   HCQ_NATIVE __value;
 
   HCQ_ONE() = default;
   HCQ_ONE(HCQ_RAW raw) : __value(__hcq::bit_cast<HCQ_NATIVE>(raw)) {}
-  template <class T> requires(__is_arithmetic(T) || __is_enum(T)) HCQ_ONE(T x) : __value(__hcq::to_float_for_narrowing(x)) {}
+  template <class T> requires(__is_arithmetic(T) || __is_enum(T))
+  HCQ_ONE(T x) : __value(__hcq::to_float_for_narrowing(x)) {}
   template <class T> requires(!__is_same(T, HCQ_ONE) && requires(T x) { x.__value; })
   explicit HCQ_ONE(T x) : __value(float(x)) {}
 
@@ -34,19 +37,25 @@ struct alignas(4) HCQ_TWO {
 
   HCQ_TWO() = default;
   HCQ_TWO(HCQ_ONE x, HCQ_ONE y) : x(x), y(y) {}
+  HCQ_TWO(HCQ_RAW_TWO raw) : x(HCQ_RAW{raw.x}), y(HCQ_RAW{raw.y}) {}
+  operator HCQ_RAW_TWO() const { return __hcq::bit_cast<HCQ_RAW_TWO>(*this); }
 };
 
 // An operator takes two of the type exactly. With any other operand the built-in one applies, on floats.
-#define HCQ_ARITHMETIC(op, name)                                                                                \
-  inline HCQ_ONE __h##name(HCQ_ONE a, HCQ_ONE b) { return float(a) op float(b); }                               \
-  inline HCQ_TWO __h##name##2(HCQ_TWO a, HCQ_TWO b) { return {__h##name(a.x, b.x), __h##name(a.y, b.y)}; }      \
-  inline HCQ_ONE __h##name##_rn(HCQ_ONE a, HCQ_ONE b) { return __f##name##_rn(a, b); }                          \
-  inline HCQ_TWO __h##name##2_rn(HCQ_TWO a, HCQ_TWO b) { return {__f##name##_rn(a.x, b.x), __f##name##_rn(a.y, b.y)}; } \
-  inline HCQ_ONE __h##name##_sat(HCQ_ONE a, HCQ_ONE b) { return __saturatef(float(a) op float(b)); }            \
-  inline HCQ_TWO __h##name##2_sat(HCQ_TWO a, HCQ_TWO b) { return {__h##name##_sat(a.x, b.x), __h##name##_sat(a.y, b.y)}; } \
-  template <class T> requires(__is_same(T, HCQ_ONE)) HCQ_ONE operator op(T a, T b) { return __h##name(a, b); }  \
-  inline HCQ_TWO operator op(HCQ_TWO a, HCQ_TWO b) { return __h##name##2(a, b); }                               \
-  inline HCQ_ONE &operator op##=(HCQ_ONE &a, HCQ_ONE b) { return a = a op b; }                                  \
+#define HCQ_ARITHMETIC(op, name)                                                                               \
+  inline HCQ_ONE __h##name(HCQ_ONE a, HCQ_ONE b) { return float(a) op float(b); }                              \
+  inline HCQ_TWO __h##name##2(HCQ_TWO a, HCQ_TWO b) { return {__h##name(a.x, b.x), __h##name(a.y, b.y)}; }     \
+  inline HCQ_ONE __h##name##_rn(HCQ_ONE a, HCQ_ONE b) { return __f##name##_rn(a, b); }                         \
+  inline HCQ_TWO __h##name##2_rn(HCQ_TWO a, HCQ_TWO b) {                                                       \
+    return {__f##name##_rn(a.x, b.x), __f##name##_rn(a.y, b.y)};                                               \
+  }                                                                                                            \
+  inline HCQ_ONE __h##name##_sat(HCQ_ONE a, HCQ_ONE b) { return __saturatef(float(a) op float(b)); }           \
+  inline HCQ_TWO __h##name##2_sat(HCQ_TWO a, HCQ_TWO b) {                                                      \
+    return {__h##name##_sat(a.x, b.x), __h##name##_sat(a.y, b.y)};                                             \
+  }                                                                                                            \
+  template <class T> requires(__is_same(T, HCQ_ONE)) HCQ_ONE operator op(T a, T b) { return __h##name(a, b); } \
+  inline HCQ_TWO operator op(HCQ_TWO a, HCQ_TWO b) { return __h##name##2(a, b); }                              \
+  inline HCQ_ONE &operator op##=(HCQ_ONE &a, HCQ_ONE b) { return a = a op b; }                                 \
   inline HCQ_TWO &operator op##=(HCQ_TWO &a, HCQ_TWO b) { return a = a op b; }
 HCQ_ARITHMETIC(+, add)
 HCQ_ARITHMETIC(-, sub)
@@ -54,14 +63,14 @@ HCQ_ARITHMETIC(*, mul)
 HCQ_ARITHMETIC(/, div)
 #undef HCQ_ARITHMETIC
 
-#define HCQ_UNARY(one, two, result)                   \
-  inline HCQ_ONE one(HCQ_ONE a) { return result; }    \
+#define HCQ_UNARY(one, two, result)                \
+  inline HCQ_ONE one(HCQ_ONE a) { return result; } \
   inline HCQ_TWO two(HCQ_TWO a) { return {one(a.x), one(a.y)}; }
-#define HCQ_BINARY(one, two, result)                           \
-  inline HCQ_ONE one(HCQ_ONE a, HCQ_ONE b) { return result; }  \
+#define HCQ_BINARY(one, two, result)                          \
+  inline HCQ_ONE one(HCQ_ONE a, HCQ_ONE b) { return result; } \
   inline HCQ_TWO two(HCQ_TWO a, HCQ_TWO b) { return {one(a.x, b.x), one(a.y, b.y)}; }
-#define HCQ_TERNARY(one, two, result)                                     \
-  inline HCQ_ONE one(HCQ_ONE a, HCQ_ONE b, HCQ_ONE c) { return result; }  \
+#define HCQ_TERNARY(one, two, result)                                    \
+  inline HCQ_ONE one(HCQ_ONE a, HCQ_ONE b, HCQ_ONE c) { return result; } \
   inline HCQ_TWO two(HCQ_TWO a, HCQ_TWO b, HCQ_TWO c) { return {one(a.x, b.x, c.x), one(a.y, b.y, c.y)}; }
 #define HCQ_MATH(name) HCQ_UNARY(h##name, h2##name, name##f(a))
 
@@ -156,6 +165,7 @@ inline HCQ_TWO atomicAdd(HCQ_TWO *address, HCQ_TWO value) {
 
 #undef HCQ_NAME
 #undef HCQ_NATIVE
+#undef HCQ_RAW_TWO
 #undef HCQ_RAW
 #undef HCQ_TWO
 #undef HCQ_ONE

@@ -85,7 +85,9 @@ template <class T> T nextafter(T from, T to) {
 template <class T> T fdim(T x, T y) { return x <= y ? 0 : x - y; }
 template <class T> T nearbyint(T x) { return rint(x); }
 template <class T> T logb(T x) { return is_ordinary(x) ? exponent_of(x) - 1 : x == 0 ? -T(INFINITY) : fabs(x); }
-template <class T> int ilogb(T x) { return is_ordinary(x) ? exponent_of(x) - 1 : __builtin_isinf(x) ? INT_MAX : INT_MIN; }
+template <class T> int ilogb(T x) {
+  return is_ordinary(x) ? exponent_of(x) - 1 : __builtin_isinf(x) ? INT_MAX : INT_MIN;
+}
 
 // The polynomials in t = (x - 4) / (x + 4) that equal (1 + 2x) exp(x^2) erfc(x) at the Chebyshev nodes of [-1, 1].
 constexpr double erfcx_float_term(int n) {
@@ -154,7 +156,9 @@ template <class T> T invert_tail(T tail) {
   return x;
 }
 
-template <class T> T erfinv(T y) { return fabs(y) <= T(0.6) ? invert_centre(y) : copysign(invert_tail(1 - fabs(y)), y); }
+template <class T> T erfinv(T y) {
+  return fabs(y) <= T(0.6) ? invert_centre(y) : copysign(invert_tail(1 - fabs(y)), y);
+}
 
 template <class T> T erfcinv(T y) {
   return fabs(1 - y) <= T(0.5) ? invert_centre(1 - y) : copysign(invert_tail(y < 1 ? y : 2 - y), 1 - y);

@@ -132,8 +132,8 @@ template <class T> unsigned __match_all_sync(unsigned mask, T value, int *all_eq
   return *all_equal ? mask : 0;
 }
 
-#define HCQ_REDUCE(name, T, identity, combined)                                             \
-  inline T __reduce_##name##_sync(unsigned mask, T value) {                                 \
+#define HCQ_REDUCE(name, T, identity, combined)                                                    \
+  inline T __reduce_##name##_sync(unsigned mask, T value) {                                        \
     return __hcq::fold_lanes(mask, value, T(identity), [](T a, T b, int) { return T(combined); }); \
   }
 
