@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -65,6 +64,8 @@ def read(path: Path) -> bytes | None:
 
 def write(path: Path, payload: bytes, mode: int) -> None:
     """Renames a finished file into place, so that readers and other writers never meet half of one."""
+    import tempfile  # slow to import, and a hit does without it
+
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:

@@ -22,6 +22,7 @@ OPTIONS = (
     "-x", "hip",
     "-fcuda-is-device",
     "-mcode-object-version=5",
+    "-target-feature", "-real-true16",  # with 16-bit registers, clang 22 can drop a load into half of one
     "-std=c++20",
     "-fgnuc-version=4.2.1",
     "-fdeclspec",

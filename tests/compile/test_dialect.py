@@ -155,3 +155,17 @@ def test_standard_headers_and_layouts(run):
         "dim3(blockDim).x + make_int2(1, x).y + uint3(gridDim).z": 33 + LANES,
     }
     check(run, cases, "int", LANES.astype(np.int32), "double", np.float64, before=before)
+
+
+def test_a_load_into_half_of_an_amd_register_is_not_lost():
+    source = """
+    typedef _Float16 Pair __attribute__((ext_vector_type(2)));
+    __global__ void k(Pair *__restrict__ out, const _Float16 *__restrict__ x) {
+      Pair pair = x[8] <= _Float16(0) ? _Float16(3.25) : x[0];
+      pair.y = x[5];
+      *out = __builtin_elementwise_abs(pair);
+    }"""
+    with hcq.open("mock:gfx1100") as (gpu,):
+        out = gpu.zeros(2, np.float16)
+        hcq.Kernel(source, "k")[1, 1](out, gpu.array(np.arange(-7, 2, dtype=np.float16)))
+        assert out.numpy().tolist() == [7, 2]
