@@ -111,6 +111,10 @@ class Vram(OwnedMemory):
             length = min(PATTERN_FILE_BYTES, nbytes - offset)
             checked(libc.mmap(self.host + offset, length, READ_WRITE, flags, _pattern_file(), 0))
 
+    def scrub(self) -> None:
+        """Replace the pattern with zeros, before the first use."""
+        checked(libc.mmap(self.host, self.nbytes, READ_WRITE, PRIVATE_MEMORY | MAP_FIXED | MAP_NORESERVE, -1, 0))
+
     def prepare_write(self, host: int, nbytes: int) -> None:
         """Swap in huge pages where nothing will be left of the pattern: copying it page by page is slow."""
         for page in range(-(-(host - self.host) // HUGE_PAGE), (host + nbytes - self.host) // HUGE_PAGE):

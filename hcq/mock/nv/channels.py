@@ -93,9 +93,11 @@ class Channel(Resource):
         )
         self.fifo.engine_type = self.group.engine
         self.card.fifos[self.token] = self.fifo
+        self.client.fifos.append(self.fifo)
 
     def destruct(self) -> None:
         del self.card.fifos[self.token]
+        self.client.fifos.remove(self.fifo)
         self.fifo.destroy()
         for allocation in self._held:
             allocation.release()

@@ -90,6 +90,7 @@ class Fifo(Pipeline):
         super().__init__(card, context.space, f"{'graphics' if group.graphics else 'copy'} channel {token & 0xFFFF}")
         self.engine_type = 0
         self.has_copy_object = False
+        self.rung_by_other_client = False
         self._group = group
         self._physical = physical
         self._entries, self._nentries = entries, nentries
@@ -132,6 +133,7 @@ class Fifo(Pipeline):
         if put >= self._nentries:
             self._kill(_pushbuffer_error(f"GPPut is {put}, in a ring of {self._nentries} entries"))
         elif put != self._put:
+            self.rung_by_other_client = not cautious
             before_doorbell = self.wake(cautious=cautious)
             while self._put != put:
                 self._fetched.append((before_doorbell, self._put, *self._prefetch(self._put)))

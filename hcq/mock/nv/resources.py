@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import errno
 import itertools
+from abc import ABC, abstractmethod
 from typing import ClassVar, TypeVar
 
 from hcq.mock.address_space import AddressSpace
 from hcq.mock.memory import BYTES, Memory, OwnedMemory, is_mapped
 from hcq.mock.nv.cards import Card, KernelModule
+from hcq.mock.nv.fifo import Fifo
 from hcq.mock.system import File
 from hcq.nv.abi import rm
 from hcq.structs import Record, Struct
@@ -86,6 +88,7 @@ class Client(Resource):
         super().__init__(self, rm.NV01_ROOT_CLIENT, 0)
         self.handle = handle or next(module.client_handles)
         self.objects: dict[int, Resource] = {self.handle: self}
+        self.fifos: list[Fifo] = []
         self._handles = itertools.count(0xCAF00000)
         module.clients[self.handle] = self
 
@@ -208,7 +211,7 @@ class Allocation(Mappable):
         self.release()
 
 
-class DriverMemory(Allocation):
+class DriverMemory(Allocation, ABC):
     location: ClassVar[str]
 
     def construct(self, pointer: int) -> None:
@@ -227,21 +230,29 @@ class DriverMemory(Allocation):
         self.writable = not rm.NVOS32_ATTR2["PROTECTION_DEVICE"].decode(wanted.attr2)
         wanted.size, wanted.limit = nbytes, nbytes - 1
 
-    def provide(self, nbytes: int) -> OwnedMemory:
-        if self.location == "VIDMEM":
-            return self.module.system.allocate_vram(self.card.gpu, nbytes)
-        return self.module.system.allocate_pinned(nbytes)
+    @abstractmethod
+    def provide(self, nbytes: int) -> OwnedMemory: ...
 
 
 class VideoMemory(DriverMemory):
     parents = (Device, Subdevice)
     location = "VIDMEM"
 
+    def provide(self, nbytes: int) -> OwnedMemory:
+        """The real driver scrubs VRAM. Not counting on that is hcq's own caution, so other clients get zeros."""
+        memory = self.module.system.allocate_vram(self.card.gpu, nbytes)
+        if any(fifo.rung_by_other_client for fifo in self.client.fifos):
+            memory.scrub()
+        return memory
+
 
 class SystemMemory(DriverMemory):
     parents = (Device,)
     location = "PCI"
     through_gpu_node = False
+
+    def provide(self, nbytes: int) -> OwnedMemory:
+        return self.module.system.allocate_pinned(nbytes)
 
 
 class RegisteredMemory(Allocation):
