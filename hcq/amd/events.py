@@ -62,12 +62,14 @@ def lasting_faults(driver: Kfd) -> dict[int, Fault]:
         for event_type, event_id in process.fault_events.items():
             event = kfd.kfd_event_data(event_id=event_id)
             if _wait(driver, event, 0):
-                driver.call(kfd.AMDKFD_IOC_RESET_EVENT, kfd.kfd_ioctl_reset_event_args(event_id=event_id))
                 if event_type == kfd.KFD_IOC_EVENT_MEMORY:
                     report, describe = event.memory_exception_data, _memory_fault
                 else:
                     report, describe = event.hw_exception_data, _reset
                 process.faults.setdefault(report.gpu_id, describe(report))
+                # KFD lets only signal events be reset.
+                process.fault_events[event_type] = _create(driver, event_type=event_type).event_id
+                _destroy(driver, event_id)
     return process.faults
 
 
