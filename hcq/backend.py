@@ -180,6 +180,7 @@ class Gpu(ABC):
     arch: str
     name: str
     limits: Limits
+    finishes_despite_faults = False  # a faulted submission may still signal, so success needs a look at `fault`
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:

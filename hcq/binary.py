@@ -27,6 +27,7 @@ class Module(ABC):
     """A parsed cubin or AMD code object."""
 
     arch: str
+    symbols: tuple[str, ...]  # of its kernels
     nbytes: int  # of `image`, including what instruction prefetch may run into
     has_state: bool  # its kernels share writable globals, so their launches must not overlap
 

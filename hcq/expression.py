@@ -12,9 +12,6 @@ import numpy as np
 
 from hcq.errors import UsageError
 
-Operand: TypeAlias = "int | Expr"
-Number: TypeAlias = "int | float | Expr"
-
 _INT128 = range(-(1 << 127), 1 << 127)
 
 
@@ -42,7 +39,7 @@ class Expr:
     __slots__ = ("is_float", "op", "operands", "what")
     __array_ufunc__ = None  # makes numpy scalars defer to the reflected operators
 
-    def __init__(self, op: str, *operands: Number, is_float: bool = False, what: str = "") -> None:
+    def __init__(self, op: str, *operands: "Number", is_float: bool = False, what: str = "") -> None:
         self.op = op
         self.operands = operands
         self.is_float = is_float
@@ -81,11 +78,15 @@ class Expr:
     def __abs__(self) -> "Expr":
         return Expr("float_abs", self, is_float=True) if self.is_float else Expr("max", self, -self)
 
-    def __divmod__(self, other: Number) -> tuple["Expr", "Expr"]:
+    def __divmod__(self, other: "Number") -> tuple["Expr", "Expr"]:
         return self // other, self % other
 
     __bool__ = __index__ = __int__ = __float__ = __round__ = __trunc__ = __floor__ = __ceil__ = __array__ = _unknown
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _unknown
+
+
+Operand: TypeAlias = int | Expr
+Number: TypeAlias = int | float | Expr
 
 
 class Slot(Expr):

@@ -4,6 +4,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 
+from hcq.errors import UsageError
 from hcq.expression import Expr, Number, Operand, Slot, split_addend
 from hcq.layout import Layout
 
@@ -44,7 +45,9 @@ class SlotTable:
                 pending += missing
                 continue
             operands = [self.index(operand) for operand in node.operands]
-            if not operands or any(slot < self.scope and self.rows[slot][0] != "constant" for slot in operands):
+            if not operands:
+                raise UsageError(f"{node!r} exists only in the capture that made it")
+            if any(slot < self.scope and self.rows[slot][0] != "constant" for slot in operands):
                 raise ValueError(f"{node!r} is derived from a slot that is not this command's")
             first, second, third, *_ = *operands, 0, 0
             known[id(node)] = self._intern((node.op, first, second, third), node), pending.pop()

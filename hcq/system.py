@@ -42,6 +42,10 @@ class System(ABC):
         """Open a device node for reading and writing, closed on exec."""
 
     @abstractmethod
+    def can_open(self, path: str) -> bool:
+        """Whether `open` would be permitted, without opening: a hidden GPU must be counted, yet left alone."""
+
+    @abstractmethod
     def close(self, fd: int) -> None: ...
 
     @abstractmethod
@@ -145,6 +149,9 @@ class Linux(System):
 
     def open(self, path: str) -> int:
         return os.open(path, os.O_RDWR | os.O_CLOEXEC)
+
+    def can_open(self, path: str) -> bool:
+        return os.access(path, os.R_OK | os.W_OK)
 
     def close(self, fd: int) -> None:
         os.close(fd)

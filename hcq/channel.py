@@ -1,0 +1,85 @@
+"""A hardware queue as the rest of hcq sees it: the native ring, and the packets that frame its submissions."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hcq.backend import ComputeEncoder, CopyEncoder, Engine, Gpu
+from hcq.expression import Slot
+from hcq.native import core
+from hcq.patch import Recording, Section, SlotTable
+from hcq.system import PAGE, System
+
+_PROGRESS_OFFSET = PAGE // 2  # the timeline's slots fill the first half of the channel's page
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes of host memory for each GPU. All are powers of two."""
+
+    compute: int = 1 << 20
+    copy: int = 2 << 20
+    private: int = 64 << 10
+    # Arenas hold what the commands of eager work and unbound queues point to, such as kernel arguments.
+    compute_arena: int = 2 << 20
+    copy_arena: int = 512 << 10
+
+
+SIZES = Sizes()
+
+
+class Channel:
+    def __init__(self, system: System, gpu: Gpu, engine: Engine, nbytes: int, memory: range, name: str) -> None:
+        """`memory` is zeroed and within every GPU's reach: a page for the timeline, then the arena."""
+        page, arena = memory.start, memory[PAGE:]
+        self.gpu = gpu
+        self.engine = engine
+        self.name = name
+        self.layout = gpu.create_ring(engine, nbytes)
+        self.arena_bytes = len(arena)
+        self.progress = page + _PROGRESS_OFFSET
+        store, store_context = system.doorbell
+        self.ring = core.Ring(
+            **dataclasses.asdict(self.layout),
+            store=store,
+            store_context=store_context,
+            timeline=page,
+            arena=arena.start,
+            arena_bytes=len(arena),
+        )
+        self._set_template("wait", lambda encoder, address, value: encoder.wait(address, value))
+        self._set_template("finish", lambda encoder, address, value: encoder.finish(address, value))
+        self._set_template("call", _call)
+        self.encode_prologue()
+
+    def encoder(self, out: Recording) -> ComputeEncoder | CopyEncoder:
+        return self.gpu.compute_encoder(out, self.progress) if self.engine == "compute" else self.gpu.copy_encoder(out)
+
+    def encode_prologue(self) -> None:
+        """Later submissions, also of old recordings, start with the GPU's present state: its scratch."""
+        self._set_template("begin", lambda encoder, _address, _value: encoder.begin())
+
+    def describe_position(self) -> str:
+        """Where the oldest unfinished submission stands."""
+        what, *launches = self.ring.oldest_label() or ("its last submission",)
+        if not launches:
+            return what
+        running = core.view(self.progress, 4).cast("I")[0]
+        return f"{what}, at {launches[running if running < len(launches) else 0]}"
+
+    def _set_template(self, name: str, encode: Callable[[ComputeEncoder | CopyEncoder, Slot, Slot], None]) -> None:
+        slots, address, value = SlotTable(), Slot("address"), Slot("value")
+        slots.add_input(address)
+        slots.add_input(value)
+        out = Recording(Section(slots))
+        encoder = self.encoder(out)
+        encode(encoder, address, value)
+        encoder.close()
+        if len(slots.rows) > 3 or out.data.content:
+            raise ValueError(f"the {name} template of {self.name} derives a slot or has data")
+        self.ring.set_template(name, bytes(out.content), out.sites.tobytes())
+
+
+def _call(encoder: ComputeEncoder | CopyEncoder, address: Slot, nwords: Slot) -> None:
+    if isinstance(encoder, ComputeEncoder):
+        encoder.call(address, nwords)

@@ -1,0 +1,1 @@
+"""The hot path: check, patch, write the ring, fence, doorbell."""

@@ -1,0 +1,195 @@
+/* From a call's arguments to slots and cells: all of them, or none. */
+#include "core.h"
+
+typedef struct {
+    Executable *executable;
+    const Parameter *next;
+    Matching how;
+} Matcher;
+
+static bool is_a(PyObject *object, PyTypeObject *type) { return PyType_IsSubtype(Py_TYPE(object), type); }
+
+/* Subclasses could run Python code, so they take the slow path. bool is one of them. */
+static bool read_integer(PyObject *object, Value *value) {
+    if (!PyLong_CheckExact(object)) {
+        if (!is_a(object, numpy_integer)) return false;
+        PyObject *plain = PyNumber_Index(object);
+        if (!plain) PyErr_Clear();
+        bool read = plain && read_integer(plain, value);
+        Py_XDECREF(plain);
+        return read;
+    }
+    int overflow;
+    *value = PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (overflow <= 0) return !overflow;
+    *value = PyLong_AsUnsignedLongLong(object);
+    if (!PyErr_Occurred()) return true;
+    PyErr_Clear();
+    return false;
+}
+
+static bool read_real(PyObject *object, Matching how, Value *value) {
+    if (PyFloat_CheckExact(object) || is_a(object, numpy_floating)) {
+        *value = value_of_double(PyFloat_AsDouble(object));
+        return true;
+    }
+    if (how == STRICT || !read_integer(object, value)) return false;
+    *value = value_of_double((double)*value);
+    return true;
+}
+
+/* The length of a list or tuple, else -1. */
+static Py_ssize_t length_of(PyObject *object) {
+    return PyTuple_CheckExact(object) || PyList_CheckExact(object) ? Py_SIZE(object) : -1;
+}
+
+static PyObject *item_of(PyObject *sequence, Py_ssize_t index) {
+    return PyTuple_CheckExact(sequence) ? PyTuple_GetItem(sequence, index) : PyList_GetItem(sequence, index);
+}
+
+static bool read_dimensions(PyObject *object, Value *values) {
+    Py_ssize_t length = length_of(object);
+    values[1] = values[2] = 1;
+    if (length < 0) return read_integer(object, values);
+    if (length < 1 || length > 3) return false;
+    for (Py_ssize_t i = 0; i < length; i++)
+        if (!read_integer(item_of(object, i), values + i)) return false;
+    return true;
+}
+
+static bool read_bytes(PyObject *object, Py_ssize_t nbytes, Value *values) {
+    Py_buffer view;
+    if (!PyBytes_CheckExact(object) && !is_a(object, numpy_generic)) return false;
+    if (PyObject_GetBuffer(object, &view, PyBUF_SIMPLE) < 0) {
+        PyErr_Clear();
+        return false;
+    }
+    bool fits = view.len == nbytes;
+    for (Py_ssize_t offset = 0; fits && offset < nbytes; offset += 8) {
+        uint64_t chunk = 0;
+        memcpy(&chunk, (char *)view.buf + offset, nbytes - offset < 8 ? nbytes - offset : 8);
+        *values++ = chunk;
+    }
+    PyBuffer_Release(&view);
+    return fits;
+}
+
+/* For values whose comparison runs no Python. Floats go by their bits: 0.0 and -0.0 give different results. */
+static bool is_equal(PyObject *object, PyObject *expected) {
+    if (object == expected) return true;
+    if (Py_TYPE(object) != Py_TYPE(expected)) return false;
+    if (PyFloat_CheckExact(object))
+        return value_of_double(PyFloat_AsDouble(object)) == value_of_double(PyFloat_AsDouble(expected));
+    return (PyLong_CheckExact(object) || PyUnicode_CheckExact(object) || PyBytes_CheckExact(object)) &&
+           PyObject_RichCompareBool(object, expected, Py_EQ) == 1;
+}
+
+static bool read_span(Executable *self, const Parameter *parameter, PyObject *object) {
+    if ((PyObject *)Py_TYPE(object) != parameter->type) return false;
+    Span *span = (Span *)object;
+    Allocation *allocation = span->allocation;
+    if (!allocation || allocation->freed || parameter->needs & ~allocation->reach) return false;
+    if (allocation->domain->context != self->context) return false;
+    if (parameter->expected != Py_None && !is_equal(span->signature, parameter->expected)) return false;
+    self->staged[parameter->slot] = span->address;
+    if (parameter->kind == RANGE) self->staged[parameter->slot + 1] = span->nbytes;
+    self->cells[parameter->cell].staged = object;
+    return true;
+}
+
+static bool match(Matcher *matcher, PyObject *object) {
+    Executable *self = matcher->executable;
+    const Parameter *parameter = matcher->next++;
+    Value *value = self->staged + parameter->slot;
+    bool type_fits = parameter->type == Py_None || parameter->type == (PyObject *)Py_TYPE(object);
+    switch (parameter->kind) {
+    case ADDRESS:
+    case RANGE: return read_span(self, parameter, object);
+    case INTEGER: return type_fits && read_integer(object, value);
+    case REAL: return type_fits && read_real(object, matcher->how, value);
+    case DIMENSIONS: return read_dimensions(object, value);
+    case CONSTANT: return is_equal(object, parameter->expected);
+    case IDENTITY: return (Py_ssize_t)object == parameter->count;
+    case BYTES:
+        if (parameter->cell < 0) return read_bytes(object, parameter->count, value);
+        self->cells[parameter->cell].staged = Py_None;
+        return read_span(self, parameter, object) || read_bytes(object, parameter->count, value);
+    default:
+        if (length_of(object) != parameter->count) return false;
+        for (Py_ssize_t i = 0; i < parameter->count; i++)
+            if (!match(matcher, item_of(object, i))) return false;
+        return true;
+    }
+}
+
+static void skip(Matcher *matcher) {
+    const Parameter *parameter = matcher->next++;
+    for (Py_ssize_t i = 0; parameter->kind == SEQUENCE && i < parameter->count; i++) skip(matcher);
+}
+
+/* Stage the first `count` parameters. After a match, either commit or abandon. In a patch, None changes nothing. */
+bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how) {
+    Matcher matcher = {self, binder->parameters, how};
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (matcher.next < binder->end && how == PATCH && arguments[i] == Py_None) {
+            skip(&matcher);
+        } else if (matcher.next == binder->end || !match(&matcher, arguments[i])) {
+            bind_abandon(self, binder);
+            return false;
+        }
+    }
+    return true;
+}
+
+void bind_abandon(Executable *self, const Binder *binder) {
+    for (int i = binder->first_slot; i < binder->end_slot; i++) self->staged[i] = self->values[i];
+    for (int i = binder->first_cell; i < binder->end_cell; i++) self->cells[i].staged = NULL;
+}
+
+void slot_set(Executable *self, int index, Value value) {
+    Slot *slot = &self->slots[index];
+    self->values[index] = self->staged[index] = value;
+    if (slot->first_site == slot->end_site) return;
+    if (index != self->newest) {
+        if (slot->changed) { /* already in the list, which ends at slot 0 */
+            self->slots[slot->newer].older = slot->older;
+            self->slots[slot->older].newer = slot->newer;
+        }
+        slot->older = self->newest;
+        self->slots[self->newest].newer = index;
+        self->newest = index;
+    }
+    slot->changed = ++self->clock;
+}
+
+/* A kept allocation is left in `dropped`, since its finalizer must not run before the commit is whole. */
+void cell_set(Executable *self, Cell *cell, Allocation *allocation, bool keep) {
+    Domain *domain = allocation ? allocation->domain : NULL;
+    if (domain != cell->domain) {
+        Py_XDECREF((PyObject *)cell->domain);
+        cell->domain = (Domain *)Py_XNewRef((PyObject *)domain);
+        self->cells_changed = true;
+    }
+    if (keep && allocation != cell->kept) {
+        cell->dropped = cell->kept;
+        cell->kept = (Allocation *)Py_XNewRef((PyObject *)allocation);
+    }
+}
+
+/* With `keep` the buffers stay alive, for submissions yet to come. */
+Outcome bind_commit(Executable *self, const Binder *binder, bool keep) {
+    for (int i = binder->first_derived; i < binder->end_slot; i++) {
+        if (evaluate(&self->steps[i], self->staged, &self->staged[i])) continue;
+        for (int j = 0; j < 3; j++) self->refused[j] = self->staged[self->steps[i].operands[j]];
+        bind_abandon(self, binder);
+        return (Outcome){REFUSED, i};
+    }
+    for (int i = binder->first_slot; i < binder->end_slot; i++)
+        if (self->staged[i] != self->values[i]) slot_set(self, i, self->staged[i]);
+    for (Cell *cell = self->cells + binder->first_cell; cell < self->cells + binder->end_cell; cell++) {
+        if (cell->staged) cell_set(self, cell, cell->staged == Py_None ? NULL : ((Span *)cell->staged)->allocation, keep);
+        cell->staged = NULL;
+    }
+    for (int i = binder->first_cell; keep && i < binder->end_cell; i++) Py_CLEAR(self->cells[i].dropped);
+    return (Outcome){DONE, 0};
+}

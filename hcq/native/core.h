@@ -1,0 +1,319 @@
+/* hcq's hot path, on CPython's limited API.
+ *
+ * Every entry point checks first and then commits, holding the GIL and running no Python in between, so threads,
+ * finalizers and Ctrl-C never see half a submission. Nothing here waits or encodes: a call that cannot proceed
+ * returns an Outcome, and Python idles or words the error. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <structmember.h>
+
+/* An integer, or a double in the low half. 128 bits hold every 64-bit argument, signed or not, and their products. */
+typedef __int128 Value;
+
+static inline double value_as_double(Value value) {
+    uint64_t bits = (uint64_t)value;
+    double number;
+    memcpy(&number, &bits, sizeof number);
+    return number;
+}
+
+static inline Value value_of_double(double number) {
+    uint64_t bits;
+    memcpy(&bits, &number, sizeof bits);
+    return bits;
+}
+
+#define STATUSES(X)                                                          \
+    X(DONE)                                                                  \
+    X(UNUSABLE)  /* closed, faulted, or inherited through a fork */          \
+    X(MISMATCH)  /* an argument is not what its parameter takes as it is */  \
+    X(REFUSED)   /* the derived slot `index` has no value */                 \
+    X(FREED)     /* the buffer in cell `index` */                            \
+    X(UNSET)     /* cell `index` is still a placeholder */                   \
+    X(OVERLAP)   /* the arguments overlap in a way that has no schedule */   \
+    X(NO_IMAGE)  /* the GPU may still read every image */                    \
+    X(FULL)      /* a ring or its arena */                                   \
+    X(NO_MEMORY)                                                             \
+    X(BACKLOG)   /* accepted whole, but longer than its ring: keep pumping */
+
+#define AS_ENUMERATOR(name) name,
+typedef enum { STATUSES(AS_ENUMERATOR) } Status;
+
+typedef struct {
+    Status status;
+    int index;
+} Outcome;
+
+/* Sites: `width` bits at bit `bit` of `word` follow `(slot + addend) >> shift`. */
+
+typedef struct {
+    int64_t position, width, slot, addend, shift;
+} SiteRow; /* as hcq/patch.py notes them */
+
+typedef struct {
+    int64_t addend;
+    uint32_t word;
+    uint8_t bit, width, shift;
+} Site;
+
+static inline Site site_of_row(const SiteRow *row) {
+    return (Site){row->addend, row->position / 32, row->position % 32, row->width, row->shift};
+}
+
+static inline void site_apply(const Site *site, uint32_t *words, Value value) {
+    uint64_t bits = (uint64_t)((value + site->addend) >> site->shift);
+    uint32_t *word = words + site->word;
+    if (site->width == 64 && site->bit == 0) {
+        memcpy(word, &bits, sizeof bits);
+        return;
+    }
+    for (int bit = site->bit, left = site->width; left > 0; bit = 0, word++) {
+        int taken = left < 32 - bit ? left : 32 - bit;
+        uint32_t mask = (uint32_t)((1ull << taken) - 1) << bit;
+        *word = (*word & ~mask) | ((uint32_t)bits << bit & mask);
+        bits >>= taken;
+        left -= taken;
+    }
+}
+
+/* ring.c: a hardware queue with its timeline. A submission's ticket is its value on that timeline. */
+
+enum { TEMPLATE_WORDS = 96, TEMPLATE_SITES = 12, MAX_FLIGHTS = 4096, MAX_STREAMS = 64 };
+
+typedef struct {
+    uint32_t words[TEMPLATE_WORDS], nwords, nsites;
+    Site sites[TEMPLATE_SITES];
+    bool takes_address[TEMPLATE_SITES]; /* or else the second operand */
+} Template;
+
+typedef struct {
+    uint64_t words, entries, arena; /* positions, which never wrap */
+} Position;
+
+typedef struct {
+    Position end;
+    PyObject *label;
+} Flight;
+
+typedef struct {
+    PyObject_HEAD
+    int index; /* in its context */
+    uint32_t *words;
+    uint64_t nwords, call_words;
+    void *write_pointer, *doorbell;
+    void (*store_doorbell)(void *context, void *doorbell, uint64_t value, int nbytes);
+    void *doorbell_context;
+
+    volatile uint64_t *read_pointer; /* this paragraph: rings that the engine reads directly */
+    uint32_t pointer_shift, nop, alignment;
+    uint32_t *backlog; /* pieces that wait for room, each behind its length */
+    size_t backlog_start, backlog_end;
+
+    uint64_t *entries; /* this paragraph: rings that the engine reaches through a FIFO */
+    uint64_t nentries, segment;
+    uint32_t length_shift, token;
+    int read_back;
+
+    char *arena; /* for the data of submissions that have no image of their own */
+    uint64_t arena_bytes;
+    Position head;
+    char *timeline;
+    uint64_t submitted, completed;
+    uint64_t *awaited; /* by ring: the last ticket that this ring has been told to wait for */
+    Flight *flights;
+    Template wait, begin, call, finish;
+} Ring;
+
+typedef struct {
+    Ring *ring;
+    uint64_t ticket;
+} Wait;
+
+/* The commands of one executable for one ring, and what its next submission must do first. */
+typedef struct {
+    Ring *ring;
+    PyObject *label;
+    uint32_t *cuts; /* npieces + 1 word offsets into the image */
+    uint32_t npieces, longest_piece;
+    bool called; /* run in place, not copied */
+    Wait *waits;
+    int nwaits;
+} Stream;
+
+uint64_t ring_completed(Ring *ring);
+Status ring_admit(const Stream *stream, uint64_t data_bytes, size_t *backlog_words);
+char *ring_take_arena(Ring *ring, uint64_t nbytes);
+uint64_t ring_submit(const Stream *stream, const uint32_t *image, uint32_t *backlog);
+void ring_pump(Ring *ring);
+void store_doorbell(void *context, void *doorbell, uint64_t value, int nbytes);
+
+static inline bool ring_passed(Ring *ring, uint64_t ticket) {
+    return ticket <= ring->completed || ticket <= ring_completed(ring);
+}
+
+/* order.c: who must wait for whom. */
+
+typedef struct {
+    PyObject_HEAD
+    Ring **rings;
+    int nrings;
+    char usable, mapped; /* mapped: the rings' memory may still be read */
+    uint64_t frees;      /* counts explicit frees, so that holders of many buffers need not look at each */
+} Context;
+
+typedef struct {
+    Ring *ring;
+    uint64_t ordered, latest; /* the last ordered work, and the last work of any kind */
+} Mark;
+
+/* What work is ordered by: a device with all its memory, or one host allocation. */
+typedef struct {
+    PyObject_HEAD
+    Context *context;
+    Mark *marks;
+    int nmarks;
+    uint64_t visit; /* scratch, for listing each domain once */
+    int visit_index;
+} Domain;
+
+typedef struct {
+    PyObject_HEAD
+    Domain *domain;
+    PyObject *home; /* names its device among all that are open */
+    uint64_t reach; /* a bit for each GPU that has it mapped */
+    uint64_t seen, seen_twice; /* scratch, for finding arguments that share it */
+    char freed, captured;
+} Allocation;
+
+/* The core of a buffer or signal. One that is symbolic has no allocation. */
+typedef struct {
+    PyObject_HEAD
+    Allocation *allocation;
+    uint64_t address, nbytes;
+    PyObject *signature;
+} Span;
+
+Mark *domain_mark(Domain *domain, Ring *ring);
+
+/* evaluate.c: the program that derives slots from others. */
+
+typedef struct {
+    int op, operands[3];
+} Step;
+
+int op_by_name(PyObject *name);
+bool op_is_constant(int op);
+bool evaluate(const Step *step, const Value *values, Value *result);
+
+/* bind.c, executable.c: slots, images and submission. */
+
+#define PARAMETER_KINDS(X)                                                                  \
+    X(SEQUENCE)   /* a list or tuple of the next `count` parameters */                      \
+    X(CONSTANT)   /* equal to `expected` */                                                 \
+    X(IDENTITY)   /* the object whose id is `count` */                                      \
+    X(INTEGER)                                                                              \
+    X(REAL)       /* a float; an integer too, unless the match is strict */                 \
+    X(DIMENSIONS) /* one to three integers, in three slots */                               \
+    X(ADDRESS)    /* a span, of the signature `expected` if that is not None */             \
+    X(RANGE)      /* a span, with its length in a second slot */                            \
+    X(BYTES)      /* `count` bytes, eight to a slot; or a span, if the parameter has a cell */
+typedef enum { PARAMETER_KINDS(AS_ENUMERATOR) } ParameterKind;
+
+typedef struct {
+    int kind, slot, cell;
+    Py_ssize_t count;
+    uint64_t needs; /* the GPUs that must reach it */
+    PyObject *type, *expected; /* borrowed from the executable's description */
+} Parameter;
+
+/* The slots and cells that one command, or one graph call, sets. */
+typedef struct {
+    int tag, first_slot, first_derived, end_slot, first_cell, end_cell;
+    Parameter *parameters, *end;
+} Binder;
+
+/* Remembers the memory behind an address, for ordering and lifetime. */
+typedef struct {
+    Domain *domain;
+    uint64_t streams; /* a bit for each stream that touches it */
+    Allocation *kept, *dropped;
+    PyObject *staged; /* borrowed, during a bind: a span, None for no memory, or NULL for no change */
+    bool required;
+} Cell;
+
+/* Slots form a list by the time of their last change, so an image finds what it has missed at the front. */
+typedef struct {
+    uint64_t changed;
+    int newer, older;
+    uint32_t first_site, end_site;
+} Slot;
+
+typedef struct {
+    uint32_t *words;
+    uint64_t refreshed, tickets[];
+} Image;
+
+typedef struct {
+    Domain *domain;
+    uint64_t streams;
+} Touch;
+
+#define ORDERS(X)                                                            \
+    X(ORDERED)    /* after all earlier work on its domains */                \
+    X(SUBMISSION) /* after earlier ordered work on its domains */            \
+    X(HIDDEN)     /* after nothing, but before all later work on its domains */
+typedef enum { ORDERS(AS_ENUMERATOR) } Order;
+
+typedef struct {
+    PyObject_HEAD
+    Context *context;
+    Domain *usage; /* sees every submission, and so guards the images' memory */
+    PyObject *content, *description;
+    int order, resident;
+    Py_ssize_t nbytes, data_bytes, signal_bytes;
+
+    int nslots, newest;
+    Step *steps;
+    Value *values, *staged; /* equal, except during a bind */
+    Slot *slots;
+    Site *sites;
+    uint64_t clock, frees_checked;
+
+    int nbinders, ncells, nstreams, ntouches, nimages, last_image;
+    Binder *binders;
+    Cell *cells;
+    Stream *streams;
+    Touch *touches;
+    bool cells_changed;
+    Image **images; /* in the order of their last use, circularly */
+    Value refused[3]; /* the operands of the step that last failed */
+} Executable;
+
+typedef enum { LENIENT, STRICT, PATCH } Matching;
+
+bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how);
+Outcome bind_commit(Executable *self, const Binder *binder, bool keep);
+void bind_abandon(Executable *self, const Binder *binder);
+void slot_set(Executable *self, int index, Value value);
+void cell_set(Executable *self, Cell *cell, Allocation *allocation, bool keep);
+void image_fill(Executable *self, uint32_t *words, uint64_t address);
+Outcome executable_submit(Executable *self);
+Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t count);
+PyObject *outcome_to_python(Executable *self, Outcome outcome);
+
+/* module.c */
+
+extern PyType_Spec ring_spec, context_spec, domain_spec, allocation_spec, span_spec, executable_spec, kernel_spec,
+    launcher_spec, replay_spec, jit_spec;
+extern PyTypeObject *ring_type, *context_type, *domain_type, *allocation_type, *span_type, *executable_type,
+    *kernel_type, *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_generic;
+extern int diversions; /* captures and profiles under way: while there is one, every call goes through Python */
+
+void *allocate_array(size_t count, size_t size);
+void free_object(void *object);

@@ -1,0 +1,117 @@
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from typing_extensions import Buffer
+
+# None when done; else a status, the slot or cell concerned, and a refused step's three 128-bit operands.
+Outcome: TypeAlias = tuple[int, int, bytes] | None
+
+STORE_DOORBELL: int
+
+UNUSABLE: int
+MISMATCH: int
+REFUSED: int
+FREED: int
+UNSET: int
+OVERLAP: int
+NO_IMAGE: int
+FULL: int
+NO_MEMORY: int
+BACKLOG: int
+
+SEQUENCE: int
+CONSTANT: int
+IDENTITY: int
+INTEGER: int
+REAL: int
+DIMENSIONS: int
+ADDRESS: int
+RANGE: int
+BYTES: int
+
+ORDERED: int
+SUBMISSION: int
+HIDDEN: int
+
+def view(address: int, nbytes: int, /) -> memoryview: ...
+def address_of(buffer: Buffer, /) -> int: ...
+def float_bits(op: str, number: float, /) -> int: ...
+def divert(on: bool, /) -> None: ...
+
+class Ring:
+    index: int
+    submitted: int
+    def __init__(self, **layout: int) -> None: ...
+    def set_template(self, name: str, words: bytes, sites: bytes, /) -> None: ...
+    def oldest_label(self) -> tuple[str, ...] | None: ...
+    def skip_to(self, ticket: int, /) -> None: ...
+
+class Context:
+    usable: bool
+    mapped: bool
+    def __init__(self, rings: tuple[Ring, ...], /) -> None: ...
+    def completed(self, ring: int, /) -> int: ...
+    def pump(self) -> tuple[int, bool]: ...
+
+class Domain:
+    def __init__(self, context: Context, /) -> None: ...
+    def pending(self) -> list[tuple[int, int]]: ...
+
+class Allocation:
+    domain: Domain
+    reach: int
+    freed: bool
+    captured: bool
+    def __init__(self, domain: Domain, home: int, reach: int, /) -> None: ...
+    def mark_freed(self) -> None: ...
+
+class Span:
+    def __init__(self, allocation: Allocation, address: int, nbytes: int, signature: object, /) -> None: ...
+
+class Executable:
+    def __init__(
+        self,
+        *,
+        context: Context,
+        usage: Domain,
+        content: bytes,
+        binders: tuple[tuple[Any, ...], ...],
+        order: int,
+        resident: bool,
+        data_bytes: int,
+        signal_bytes: int,
+        rows: list[tuple[str, int, int, int]],
+        sites: list[tuple[int, bytes]],
+        cells: list[tuple[int, bool, Allocation | Domain | None]],
+        streams: list[tuple[Ring, tuple[str, ...], bytes, bool]],
+    ) -> None: ...
+    def run(self, *arguments: object) -> Outcome: ...
+    def update(self, index: object, tag: int, /, *arguments: object) -> Outcome: ...
+    def evaluate(self, *arguments: object) -> bytes | tuple[int, int, bytes]: ...
+    def submit(self) -> Outcome: ...
+    def try_submit(self) -> Outcome: ...
+    def adopt(self, earlier: Executable, /) -> None: ...
+    def add_image(self, address: int, /) -> None: ...
+    def snapshot(self) -> bytearray: ...
+
+class Kernel:
+    def __init__(self, executables: dict[int, Any], home: int | None, /) -> None: ...
+    def __getitem__(self, configuration: tuple[Any, ...], /) -> Callable[..., None]: ...
+
+class Replay:
+    def __init__(
+        self,
+        plain: Executable,
+        schedules: dict[bytes, Any],
+        closure: bytes,
+        result: object = ...,
+        argument: int = -1,
+        /,
+    ) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _replay(self, *arguments: object) -> tuple[Outcome, Any, bytes | None]: ...
+    def _overlaps(self, *arguments: object) -> bytes | None: ...
+
+class Jit:
+    _recent: tuple[Replay, ...]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -1,0 +1,239 @@
+/* The Executable type: built from what hcq/executable.py has linked, which it trusts. */
+#include "core.h"
+
+#define ALLOCATE(field, count) ((field) = allocate_array(count, sizeof *(field)))
+
+static bool read_steps(Executable *self, PyObject *rows) {
+    int count = self->nslots = PyList_Size(rows);
+    if (!ALLOCATE(self->steps, count) || !ALLOCATE(self->values, count) || !ALLOCATE(self->staged, count) ||
+        !ALLOCATE(self->slots, count))
+        return false;
+    for (int i = 0; i < count; i++) {
+        PyObject *name;
+        unsigned long long first;
+        long long second, third;
+        if (!PyArg_ParseTuple(PyList_GetItem(rows, i), "UKLL", &name, &first, &second, &third)) return false;
+        int op = self->steps[i].op = op_by_name(name);
+        if (op < 0) return false;
+        if (op_is_constant(op)) self->values[i] = self->staged[i] = (Value)((unsigned __int128)second << 64 | first);
+        else self->steps[i] = (Step){op, {first, second, third}};
+    }
+    return true;
+}
+
+/* Group the sites by slot. Each section's positions count from its own start. */
+static bool read_sites(Executable *self, PyObject *sections) {
+    for (int placing = 0; placing < 2; placing++) {
+        for (Py_ssize_t i = 0; i < PyList_Size(sections); i++) {
+            const SiteRow *rows;
+            Py_ssize_t offset, nbytes;
+            if (!PyArg_ParseTuple(PyList_GetItem(sections, i), "ny#", &offset, &rows, &nbytes)) return false;
+            for (const SiteRow *row = rows; row < rows + nbytes / sizeof *rows; row++) {
+                uint32_t index = self->slots[row->slot].end_site++;
+                if (!placing) continue;
+                self->sites[index] = site_of_row(row);
+                self->sites[index].word += offset / 4;
+            }
+        }
+        if (placing) break;
+        uint32_t total = 0;
+        for (Slot *slot = self->slots; slot < self->slots + self->nslots; slot++) {
+            slot->first_site = total;
+            total += slot->end_site;
+            slot->end_site = slot->first_site;
+        }
+        if (!ALLOCATE(self->sites, total)) return false;
+    }
+    return true;
+}
+
+static bool read_binder(Binder *binder, PyObject *description) {
+    PyObject *parameters;
+    if (!PyArg_ParseTuple(description, "iiiiiiO!", &binder->tag, &binder->first_slot, &binder->first_derived,
+                          &binder->end_slot, &binder->first_cell, &binder->end_cell, &PyTuple_Type, &parameters) ||
+        !ALLOCATE(binder->parameters, PyTuple_Size(parameters)))
+        return false;
+    binder->end = binder->parameters + PyTuple_Size(parameters);
+    for (Parameter *each = binder->parameters; each < binder->end; each++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(parameters, each - binder->parameters), "iiniKOO", &each->kind,
+                              &each->slot, &each->count, &each->cell, &each->needs, &each->type, &each->expected))
+            return false;
+    return true;
+}
+
+static bool read_cell(Executable *self, Cell *cell, PyObject *description) {
+    PyObject *content;
+    int required;
+    if (!PyArg_ParseTuple(description, "KpO", &cell->streams, &required, &content)) return false;
+    cell->required = required;
+    if (Py_TYPE(content) == domain_type) cell->domain = (Domain *)Py_NewRef(content);
+    else if (content != Py_None) cell_set(self, cell, (Allocation *)content, true);
+    return true;
+}
+
+static bool read_stream(Executable *self, Stream *stream, PyObject *description) {
+    PyObject *label;
+    const char *cuts;
+    Py_ssize_t nbytes;
+    int called;
+    if (!PyArg_ParseTuple(description, "O!Oy#p", ring_type, &stream->ring, &label, &cuts, &nbytes, &called) ||
+        !ALLOCATE(stream->cuts, nbytes / 4) || !ALLOCATE(stream->waits, self->context->nrings))
+        return false;
+    stream->label = Py_NewRef(label);
+    stream->called = called;
+    stream->npieces = nbytes / 4 - 1;
+    memcpy(stream->cuts, cuts, nbytes);
+    for (uint32_t *cut = stream->cuts; cut < stream->cuts + stream->npieces; cut++)
+        if (cut[1] - cut[0] > stream->longest_piece) stream->longest_piece = cut[1] - cut[0];
+    return true;
+}
+
+/* The new image goes right after the last one used, where the oldest is looked for. */
+static bool add_image(Executable *self, uint32_t *words) {
+    Image **images = realloc(self->images, (self->nimages + 1) * sizeof *images);
+    if (images) self->images = images;
+    Image *image = images ? calloc(1, sizeof(Image) + self->nstreams * sizeof(uint64_t)) : NULL;
+    if (!image) return PyErr_NoMemory(), false;
+    image->words = words;
+    image->refreshed = self->clock;
+    image_fill(self, words, (uintptr_t)words);
+    int place = self->nimages ? self->last_image + 1 : 0;
+    memmove(images + place + 1, images + place, (self->nimages++ - place) * sizeof *images);
+    images[place] = image;
+    return true;
+}
+
+static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"context", "usage", "content", "binders", "order", "resident", "data_bytes",
+                            "signal_bytes", "rows", "sites", "cells", "streams", NULL};
+    PyObject *context, *usage, *content, *binders, *rows, *sites, *cells, *streams;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!SO!ipnnO!O!O!O!", names, context_type, &context, domain_type,
+                                     &usage, &content, &PyTuple_Type, &binders, &self->order, &self->resident,
+                                     &self->data_bytes, &self->signal_bytes, &PyList_Type, &rows, &PyList_Type, &sites,
+                                     &PyList_Type, &cells, &PyList_Type, &streams))
+        return -1;
+    self->context = (Context *)Py_NewRef(context);
+    self->usage = (Domain *)Py_NewRef(usage);
+    self->content = Py_NewRef(content);
+    self->description = Py_NewRef(binders);
+    self->nbytes = PyBytes_Size(content);
+    self->cells_changed = true;
+    self->frees_checked = UINT64_MAX;
+    if (!read_steps(self, rows) || !read_sites(self, sites) || !ALLOCATE(self->binders, PyTuple_Size(binders)) ||
+        !ALLOCATE(self->cells, PyList_Size(cells)) || !ALLOCATE(self->touches, PyList_Size(cells)) ||
+        !ALLOCATE(self->streams, PyList_Size(streams)))
+        return -1;
+    for (int i = 0; i < PyTuple_Size(binders); i++)
+        if (!read_binder(&self->binders[self->nbinders++], PyTuple_GetItem(binders, i))) return -1;
+    for (int i = 0; i < PyList_Size(cells); i++)
+        if (!read_cell(self, &self->cells[self->ncells++], PyList_GetItem(cells, i))) return -1;
+    for (int i = 0; i < PyList_Size(streams); i++)
+        if (!read_stream(self, &self->streams[self->nstreams++], PyList_GetItem(streams, i))) return -1;
+    if (self->resident) return 0;
+    uint32_t *words = allocate_array(self->nbytes, 1); /* its one image, which no GPU sees: it is copied out */
+    if (words && add_image(self, words)) return 0;
+    free(words);
+    return -1;
+}
+
+static void executable_dealloc(Executable *self) {
+    for (int i = 0; i < self->nbinders; i++) free(self->binders[i].parameters);
+    for (int i = 0; i < self->ncells; i++) {
+        Py_XDECREF((PyObject *)self->cells[i].domain);
+        Py_XDECREF((PyObject *)self->cells[i].kept);
+    }
+    for (int i = 0; i < self->nstreams; i++) {
+        Py_XDECREF(self->streams[i].label);
+        free(self->streams[i].cuts);
+        free(self->streams[i].waits);
+    }
+    for (int i = 0; i < self->nimages; i++) {
+        if (!self->resident) free(self->images[i]->words);
+        free(self->images[i]);
+    }
+    void *arrays[] = {self->steps, self->values, self->staged,  self->slots,   self->sites,
+                      self->cells, self->images, self->binders, self->streams, self->touches};
+    for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
+    Py_XDECREF(self->content);
+    Py_XDECREF(self->description);
+    Py_XDECREF((PyObject *)self->usage);
+    Py_XDECREF((PyObject *)self->context);
+    free_object(self);
+}
+
+PyObject *outcome_to_python(Executable *self, Outcome outcome) {
+    if (outcome.status == DONE) Py_RETURN_NONE;
+    Py_ssize_t nbytes = outcome.status == REFUSED ? sizeof self->refused : 0;
+    return Py_BuildValue("iiN", outcome.status, outcome.index, PyBytes_FromStringAndSize((char *)self->refused, nbytes));
+}
+
+static PyObject *method_run(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    return outcome_to_python(self, executable_run(self, arguments, count));
+}
+
+static PyObject *method_submit(Executable *self, PyObject *Py_UNUSED(unused)) {
+    return outcome_to_python(self, executable_submit(self));
+}
+
+static PyObject *method_try_submit(Executable *self, PyObject *Py_UNUSED(unused)) {
+    return outcome_to_python(self, diversions ? (Outcome){MISMATCH, 0} : executable_submit(self));
+}
+
+/* update(index, tag, *arguments) */
+static PyObject *method_update(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    int overflow;
+    long long index = count >= 2 && PyLong_CheckExact(arguments[0]) ? PyLong_AsLongLongAndOverflow(arguments[0], &overflow) : -1;
+    if (!self->context->usable) return outcome_to_python(self, (Outcome){UNUSABLE, 0});
+    if (index < 0 || index >= self->nbinders || self->binders[index].tag != PyLong_AsLong(arguments[1]) ||
+        !bind_match(self, &self->binders[index], arguments + 2, count - 2, PATCH))
+        return outcome_to_python(self, (Outcome){MISMATCH, 0});
+    return outcome_to_python(self, bind_commit(self, &self->binders[index], true));
+}
+
+/* Take over the patches of an executable that was linked from the first of the same commands. */
+static PyObject *method_adopt(Executable *self, PyObject *argument) {
+    Executable *earlier = (Executable *)argument;
+    for (Binder *binder = earlier->binders; binder < earlier->binders + earlier->nbinders; binder++) {
+        for (int i = binder->first_slot; i < binder->end_slot; i++) slot_set(self, i, earlier->values[i]);
+        for (int i = binder->first_cell; i < binder->end_cell; i++)
+            cell_set(self, &self->cells[i], earlier->cells[i].kept, true);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *method_add_image(Executable *self, PyObject *address) {
+    uint32_t *words = PyLong_AsVoidPtr(address);
+    return words && add_image(self, words) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *method_snapshot(Executable *self, PyObject *Py_UNUSED(unused)) {
+    PyObject *snapshot = PyByteArray_FromStringAndSize(NULL, self->nbytes);
+    if (snapshot && self->nbytes) image_fill(self, (uint32_t *)PyByteArray_AsString(snapshot), 0);
+    return snapshot;
+}
+
+/* evaluate(*arguments) gives every slot's value, or the outcome that stopped it. Nothing is submitted. */
+static PyObject *method_evaluate(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    Outcome outcome = {MISMATCH, 0};
+    if (bind_match(self, self->binders, arguments, count, LENIENT)) outcome = bind_commit(self, self->binders, false);
+    if (outcome.status != DONE) return outcome_to_python(self, outcome);
+    return PyBytes_FromStringAndSize((char *)self->values, self->nslots * sizeof(Value));
+}
+
+static PyMethodDef executable_methods[] = {
+    {"run", (PyCFunction)(void (*)(void))method_run, METH_FASTCALL, NULL},
+    {"update", (PyCFunction)(void (*)(void))method_update, METH_FASTCALL, NULL},
+    {"evaluate", (PyCFunction)(void (*)(void))method_evaluate, METH_FASTCALL, NULL},
+    {"submit", (PyCFunction)method_submit, METH_NOARGS, NULL},
+    {"try_submit", (PyCFunction)method_try_submit, METH_NOARGS, NULL},
+    {"adopt", (PyCFunction)method_adopt, METH_O, NULL},
+    {"add_image", (PyCFunction)method_add_image, METH_O, NULL},
+    {"snapshot", (PyCFunction)method_snapshot, METH_NOARGS, NULL},
+    {0},
+};
+
+PyType_Spec executable_spec = {
+    "hcq.native.core.Executable", sizeof(Executable), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    (PyType_Slot[]){{Py_tp_init, executable_init}, {Py_tp_dealloc, executable_dealloc},
+                    {Py_tp_methods, executable_methods}, {0}},
+};

@@ -1,0 +1,82 @@
+/* The module `hcq.native.core`. core.pyi describes it for Python. */
+#include "core.h"
+
+PyTypeObject *ring_type, *context_type, *domain_type, *allocation_type, *span_type, *executable_type, *kernel_type,
+    *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_generic;
+int diversions;
+
+void *allocate_array(size_t count, size_t size) {
+    void *array = calloc(count + 1, size);
+    return array ? array : PyErr_NoMemory();
+}
+
+void free_object(void *object) {
+    PyTypeObject *type = Py_TYPE((PyObject *)object);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(object);
+    Py_DECREF(type);
+}
+
+static PyObject *view(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long address;
+    Py_ssize_t nbytes;
+    if (!PyArg_ParseTuple(args, "Kn", &address, &nbytes)) return NULL;
+    return PyMemoryView_FromMemory((char *)address, nbytes, PyBUF_WRITE);
+}
+
+static PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *object) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(object, &buffer, PyBUF_SIMPLE) < 0) return NULL;
+    PyObject *address = PyLong_FromVoidPtr(buffer.buf);
+    PyBuffer_Release(&buffer);
+    return address;
+}
+
+/* The evaluator's own conversions, so that a constant and a slot round alike. */
+static PyObject *float_bits(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *name;
+    double number;
+    if (!PyArg_ParseTuple(args, "Ud", &name, &number)) return NULL;
+    Step step = {op_by_name(name), {0}};
+    Value value = value_of_double(number);
+    if (step.op < 0) return NULL;
+    evaluate(&step, &value, &value);
+    return PyLong_FromUnsignedLongLong((uint64_t)value);
+}
+
+static PyObject *divert(PyObject *Py_UNUSED(module), PyObject *on) {
+    diversions += on == Py_True ? 1 : -1;
+    Py_RETURN_NONE;
+}
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "hcq.native.core",
+    .m_size = -1,
+    .m_methods = (PyMethodDef[]){{"view", view, METH_VARARGS, NULL}, {"address_of", address_of, METH_O, NULL},
+                                 {"float_bits", float_bits, METH_VARARGS, NULL}, {"divert", divert, METH_O, NULL}, {0}},
+};
+
+static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
+    return (*type = (PyTypeObject *)PyType_FromSpec(spec)) && PyModule_AddType(module, *type) == 0;
+}
+
+static bool find_type(PyObject *module, const char *name, PyTypeObject **type) {
+    return (*type = (PyTypeObject *)PyObject_GetAttrString(module, name));
+}
+
+#define ADD_TYPE(name) add_type(module, &name##_spec, &name##_type)
+#define AND_ADD_CONSTANT(name) &&PyModule_AddIntConstant(module, #name, name) == 0
+
+PyMODINIT_FUNC PyInit_core(void) {
+    PyObject *numpy = PyImport_ImportModule("numpy");
+    PyObject *module = numpy ? PyModule_Create(&definition) : NULL;
+    bool ready = module && find_type(numpy, "integer", &numpy_integer) && find_type(numpy, "floating", &numpy_floating) &&
+                 find_type(numpy, "generic", &numpy_generic) && ADD_TYPE(ring) && ADD_TYPE(context) && ADD_TYPE(domain) &&
+                 ADD_TYPE(allocation) && ADD_TYPE(span) && ADD_TYPE(executable) && ADD_TYPE(kernel) &&
+                 ADD_TYPE(launcher) && ADD_TYPE(replay) && ADD_TYPE(jit) &&
+                 PyModule_AddIntConstant(module, "STORE_DOORBELL", (long)store_doorbell) == 0
+                 STATUSES(AND_ADD_CONSTANT) PARAMETER_KINDS(AND_ADD_CONSTANT) ORDERS(AND_ADD_CONSTANT);
+    Py_XDECREF(numpy);
+    if (!ready) Py_CLEAR(module);
+    return module;
+}

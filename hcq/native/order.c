@@ -1,0 +1,162 @@
+/* The objects that say what work is pending on which memory. */
+#include "core.h"
+
+static PyObject *context_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *rings;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &rings)) return NULL;
+    Context *self = (Context *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    Py_ssize_t count = PyTuple_Size(rings);
+    if (!(self->rings = allocate_array(count, sizeof(Ring *)))) goto fail;
+    while (self->nrings < count) {
+        Ring *ring = (Ring *)Py_NewRef(PyTuple_GetItem(rings, self->nrings));
+        self->rings[ring->index = self->nrings++] = ring;
+        if (!(ring->awaited = allocate_array(count, sizeof(uint64_t)))) goto fail;
+    }
+    self->usable = self->mapped = true;
+    return (PyObject *)self;
+fail:
+    Py_DECREF(self);
+    return NULL;
+}
+
+static void context_dealloc(Context *self) {
+    for (int i = 0; i < self->nrings; i++) Py_DECREF(self->rings[i]);
+    free(self->rings);
+    free_object(self);
+}
+
+static PyObject *context_completed(Context *self, PyObject *argument) {
+    long index = PyLong_AsLong(argument);
+    if (index < 0 || index >= self->nrings) return PyErr_Format(PyExc_IndexError, "no such ring");
+    Ring *ring = self->rings[index];
+    return PyLong_FromUnsignedLongLong(self->mapped ? ring_completed(ring) : ring->completed);
+}
+
+/* Feed the backlogs. Returns a number that changes whenever a ring frees space, and whether a backlog is left. */
+static PyObject *context_pump(Context *self, PyObject *Py_UNUSED(unused)) {
+    uint64_t progress = 0;
+    bool behind = false;
+    for (int i = 0; self->usable && i < self->nrings; i++) {
+        Ring *ring = self->rings[i];
+        ring_pump(ring);
+        behind |= ring->backlog != NULL;
+        progress = (progress + ring_completed(ring)) * 0x9e3779b97f4a7c15 + (ring->read_pointer ? *ring->read_pointer : 0);
+    }
+    return Py_BuildValue("KO", progress, behind ? Py_True : Py_False);
+}
+
+PyType_Spec context_spec = {
+    "hcq.native.core.Context", sizeof(Context), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){
+        {Py_tp_new, context_new},
+        {Py_tp_dealloc, context_dealloc},
+        {Py_tp_methods, (PyMethodDef[]){{"completed", (PyCFunction)context_completed, METH_O, NULL},
+                                        {"pump", (PyCFunction)context_pump, METH_NOARGS, NULL}, {0}}},
+        {Py_tp_members, (PyMemberDef[]){{"usable", T_BOOL, offsetof(Context, usable), 0, NULL},
+                                        {"mapped", T_BOOL, offsetof(Context, mapped), 0, NULL}, {0}}},
+        {0},
+    },
+};
+
+Mark *domain_mark(Domain *domain, Ring *ring) {
+    Mark *mark = domain->marks, *end = mark + domain->nmarks;
+    while (mark < end && mark->ring != ring) mark++;
+    if (mark == end) domain->marks[domain->nmarks++] = (Mark){ring, 0, 0};
+    return mark;
+}
+
+static PyObject *domain_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    Context *context;
+    if (!PyArg_ParseTuple(args, "O!", context_type, &context)) return NULL;
+    Domain *self = (Domain *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->context = (Context *)Py_NewRef((PyObject *)context);
+    if (!(self->marks = allocate_array(context->nrings, sizeof(Mark)))) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void domain_dealloc(Domain *self) {
+    free(self->marks);
+    Py_DECREF(self->context);
+    free_object(self);
+}
+
+static PyObject *domain_pending(Domain *self, PyObject *Py_UNUSED(unused)) {
+    /* Copied first: building the list may start the collector, and a finalizer may submit. */
+    int count = self->context->mapped ? self->nmarks : 0;
+    Mark marks[count + 1];
+    memcpy(marks, self->marks, count * sizeof(Mark));
+    PyObject *pending = PyList_New(0);
+    for (Mark *mark = marks; pending && mark < marks + count; mark++) {
+        if (!self->context->mapped || ring_passed(mark->ring, mark->latest)) continue;
+        PyObject *pair = Py_BuildValue("iK", mark->ring->index, mark->latest);
+        if (!pair || PyList_Append(pending, pair) < 0) Py_CLEAR(pending);
+        Py_XDECREF(pair);
+    }
+    return pending;
+}
+
+PyType_Spec domain_spec = {
+    "hcq.native.core.Domain", sizeof(Domain), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){
+        {Py_tp_new, domain_new},
+        {Py_tp_dealloc, domain_dealloc},
+        {Py_tp_methods, (PyMethodDef[]){{"pending", (PyCFunction)domain_pending, METH_NOARGS, NULL}, {0}}},
+        {0},
+    },
+};
+
+static int allocation_init(Allocation *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *domain, *home;
+    if (!PyArg_ParseTuple(args, "O!OK", domain_type, &domain, &home, &self->reach)) return -1;
+    self->domain = (Domain *)Py_NewRef(domain);
+    self->home = Py_NewRef(home);
+    return 0;
+}
+
+static void allocation_dealloc(Allocation *self) {
+    Py_XDECREF((PyObject *)self->domain);
+    Py_XDECREF(self->home);
+    free_object(self);
+}
+
+static PyObject *allocation_mark_freed(Allocation *self, PyObject *Py_UNUSED(unused)) {
+    self->freed = true;
+    self->domain->context->frees++;
+    Py_RETURN_NONE;
+}
+
+PyType_Spec allocation_spec = {
+    "hcq.native.core.Allocation", sizeof(Allocation), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    (PyType_Slot[]){
+        {Py_tp_init, allocation_init},
+        {Py_tp_dealloc, allocation_dealloc},
+        {Py_tp_methods, (PyMethodDef[]){{"mark_freed", (PyCFunction)allocation_mark_freed, METH_NOARGS, NULL}, {0}}},
+        {Py_tp_members, (PyMemberDef[]){{"domain", T_OBJECT_EX, offsetof(Allocation, domain), READONLY, NULL},
+                                        {"reach", T_ULONGLONG, offsetof(Allocation, reach), 0, NULL},
+                                        {"freed", T_BOOL, offsetof(Allocation, freed), READONLY, NULL},
+                                        {"captured", T_BOOL, offsetof(Allocation, captured), 0, NULL}, {0}}},
+        {0},
+    },
+};
+
+static int span_init(Span *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *allocation, *signature;
+    if (!PyArg_ParseTuple(args, "O!KKO", allocation_type, &allocation, &self->address, &self->nbytes, &signature))
+        return -1;
+    self->allocation = (Allocation *)Py_NewRef(allocation);
+    self->signature = Py_NewRef(signature);
+    return 0;
+}
+
+static void span_dealloc(Span *self) {
+    Py_XDECREF((PyObject *)self->allocation);
+    Py_XDECREF(self->signature);
+    free_object(self);
+}
+
+PyType_Spec span_spec = {
+    "hcq.native.core.Span", sizeof(Span), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    (PyType_Slot[]){{Py_tp_init, span_init}, {Py_tp_dealloc, span_dealloc}, {0}},
+};

@@ -1,0 +1,213 @@
+/* Calling a graph or a jitted function. Whatever is not the plain case goes to their Python method `_call`. */
+#include "core.h"
+
+typedef struct {
+    uint64_t start, end;
+} Range;
+
+typedef struct {
+    Range range;
+    int cell;
+} Suspect;
+
+enum { OVERLAPS_ARGUMENT = 1, OVERLAPS_CLOSURE = 2 };
+
+typedef struct {
+    PyObject_HEAD
+    Executable *plain;   /* the schedule for arguments that overlap nothing */
+    PyObject *schedules; /* a dict of the others, by their overlaps: a byte of flags for each buffer argument */
+    PyObject *closure;   /* bytes: the sorted, disjoint Ranges that the function reaches by itself */
+    PyObject *result;    /* what a call returns; NULL if Python has to build that */
+    Py_ssize_t returned_argument; /* or else, if not negative, the argument that it returns */
+    Suspect *suspects;
+    char *overlaps;
+} Replay;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *recent; /* a tuple of graphs */
+} Jit;
+
+static bool overlaps_closure(Replay *self, Range range) {
+    const Range *ranges = (const Range *)PyBytes_AsString(self->closure);
+    size_t count = Py_SIZE(self->closure) / sizeof(Range), low = 0, high = count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (ranges[middle].end <= range.start) low = middle + 1;
+        else high = middle;
+    }
+    return low < count && ranges[low].start < range.end;
+}
+
+static int by_start(const void *left, const void *right) {
+    uint64_t a = ((const Suspect *)left)->range.start, b = ((const Suspect *)right)->range.start;
+    return (a > b) - (a < b);
+}
+
+/* Fill `overlaps` for the staged arguments; false if there is none. Most calls end after the first loop. */
+static bool find_overlaps(Replay *self) {
+    static uint64_t call;
+    Cell *cells = self->plain->cells;
+    int count = self->plain->binders->end_cell, nsuspects = 0;
+    bool shared = false, sorted = true, found = false;
+    call++;
+    for (int i = 0; i < count; i++) {
+        Allocation *allocation = ((Span *)cells[i].staged)->allocation;
+        if (allocation->seen == call) allocation->seen_twice = call;
+        shared |= allocation->seen == call || allocation->captured;
+        allocation->seen = call;
+    }
+    if (!shared) return false;
+
+    memset(self->overlaps, 0, count);
+    for (int i = 0; i < count; i++) {
+        Span *span = (Span *)cells[i].staged;
+        Range range = {span->address, span->address + span->nbytes};
+        if (!span->nbytes) continue;
+        if (span->allocation->captured && overlaps_closure(self, range)) {
+            self->overlaps[i] = OVERLAPS_CLOSURE;
+            found = true;
+        }
+        if (span->allocation->seen_twice != call) continue;
+        sorted &= !nsuspects || self->suspects[nsuspects - 1].range.start <= range.start;
+        self->suspects[nsuspects++] = (Suspect){range, i};
+    }
+    if (!sorted) qsort(self->suspects, nsuspects, sizeof(Suspect), by_start);
+    for (Suspect *furthest = self->suspects, *each = furthest + 1; each < self->suspects + nsuspects; each++) {
+        if (each->range.start < furthest->range.end) {
+            self->overlaps[each->cell] |= OVERLAPS_ARGUMENT;
+            self->overlaps[furthest->cell] |= OVERLAPS_ARGUMENT;
+            found = true;
+        }
+        if (each->range.end > furthest->range.end) furthest = each;
+    }
+    return found;
+}
+
+static PyObject *overlaps_key(Replay *self) {
+    return PyBytes_FromStringAndSize(self->overlaps, self->plain->binders->end_cell);
+}
+
+/* Run the schedule that suits the arguments, and leave it in `*used`. */
+static Outcome replay_run(Replay *self, PyObject *const *arguments, Py_ssize_t count, Matching how, Executable **used) {
+    Executable *plain = *used = self->plain;
+    if (!bind_match(plain, plain->binders, arguments, count, how)) return (Outcome){MISMATCH, 0};
+    if (!find_overlaps(self)) {
+        Outcome outcome = bind_commit(plain, plain->binders, false);
+        return outcome.status == DONE ? executable_submit(plain) : outcome;
+    }
+    bind_abandon(plain, plain->binders);
+    PyObject *key = overlaps_key(self);
+    if (!key) return PyErr_Clear(), (Outcome){NO_MEMORY, 0};
+    Executable *schedule = (Executable *)PyDict_GetItem(self->schedules, key);
+    Py_DECREF(key);
+    return schedule ? executable_run(*used = schedule, arguments, count) : (Outcome){OVERLAP, 0};
+}
+
+static PyObject *call_python(void *self, PyObject *args, PyObject *kwargs) {
+    return PyObject_CallMethod(self, "_call", "OO", args, kwargs ? kwargs : Py_None);
+}
+
+/* Returns the call's result, or NULL with no exception if the arguments are not this graph's. */
+static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
+    Executable *used = self->plain;
+    if (!self->result) {
+        if (!bind_match(used, used->binders, &args, 1, how)) return NULL;
+        bind_abandon(used, used->binders);
+        return call_python(self, args, NULL);
+    }
+    Status status = replay_run(self, &args, 1, how, &used).status;
+    if (status == MISMATCH) return NULL;
+    if (status == BACKLOG) {
+        PyObject *drained = PyObject_CallMethod((PyObject *)used, "drain", NULL);
+        if (!drained) return NULL;
+        Py_DECREF(drained);
+    } else if (status != DONE) {
+        return call_python(self, args, NULL);
+    }
+    return Py_NewRef(self->returned_argument < 0 ? self->result : PyTuple_GetItem(args, self->returned_argument));
+}
+
+static PyObject *replay_call(Replay *self, PyObject *args, PyObject *kwargs) {
+    PyObject *result = !diversions && !kwargs && self->plain ? replay_try(self, args, LENIENT) : NULL;
+    return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
+}
+
+/* _replay(arguments, *outputs) gives (outcome, the schedule used, overlaps). */
+static PyObject *method_replay(Replay *self, PyObject *const *arguments, Py_ssize_t count) {
+    Executable *used;
+    Outcome outcome = replay_run(self, arguments, count, LENIENT, &used);
+    Py_INCREF((PyObject *)used);
+    PyObject *overlaps = outcome.status == OVERLAP ? overlaps_key(self) : Py_NewRef(Py_None);
+    return Py_BuildValue("NNN", outcome_to_python(used, outcome), used, overlaps);
+}
+
+/* _overlaps(arguments, *outputs) gives the key of their schedule, or None if they do not match. */
+static PyObject *method_overlaps(Replay *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (!bind_match(self->plain, self->plain->binders, arguments, count, LENIENT)) Py_RETURN_NONE;
+    if (!find_overlaps(self)) memset(self->overlaps, 0, self->plain->binders->end_cell);
+    bind_abandon(self->plain, self->plain->binders);
+    return overlaps_key(self);
+}
+
+static int replay_init(Replay *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    Executable *plain;
+    PyObject *schedules, *closure, *result = NULL;
+    self->returned_argument = -1;
+    if (!PyArg_ParseTuple(args, "O!O!S|On", executable_type, &plain, &PyDict_Type, &schedules, &closure, &result,
+                          &self->returned_argument) ||
+        !(self->suspects = allocate_array(plain->binders->end_cell, sizeof(Suspect))) ||
+        !(self->overlaps = allocate_array(plain->binders->end_cell, 1)))
+        return -1;
+    self->plain = (Executable *)Py_NewRef((PyObject *)plain);
+    self->schedules = Py_NewRef(schedules);
+    self->closure = Py_NewRef(closure);
+    self->result = Py_XNewRef(result);
+    return 0;
+}
+
+static void replay_dealloc(Replay *self) {
+    Py_XDECREF((PyObject *)self->plain);
+    Py_XDECREF(self->schedules);
+    Py_XDECREF(self->closure);
+    Py_XDECREF(self->result);
+    free(self->suspects);
+    free(self->overlaps);
+    free_object(self);
+}
+
+PyType_Spec replay_spec = {
+    "hcq.native.core.Replay", sizeof(Replay), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    (PyType_Slot[]){
+        {Py_tp_init, replay_init},
+        {Py_tp_dealloc, replay_dealloc},
+        {Py_tp_call, replay_call},
+        {Py_tp_methods,
+         (PyMethodDef[]){{"_replay", (PyCFunction)(void (*)(void))method_replay, METH_FASTCALL, NULL},
+                         {"_overlaps", (PyCFunction)(void (*)(void))method_overlaps, METH_FASTCALL, NULL}, {0}}},
+        {0},
+    },
+};
+
+static PyObject *jit_call(Jit *self, PyObject *args, PyObject *kwargs) {
+    PyObject *recent = diversions || kwargs ? NULL : Py_XNewRef(self->recent), *result = NULL;
+    for (Py_ssize_t i = 0; recent && i < Py_SIZE(recent); i++)
+        if ((result = replay_try((Replay *)PyTuple_GetItem(recent, i), args, STRICT)) || PyErr_Occurred()) break;
+    Py_XDECREF(recent);
+    return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
+}
+
+static void jit_dealloc(Jit *self) {
+    Py_XDECREF(self->recent);
+    free_object(self);
+}
+
+PyType_Spec jit_spec = {
+    "hcq.native.core.Jit", sizeof(Jit), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    (PyType_Slot[]){
+        {Py_tp_dealloc, jit_dealloc},
+        {Py_tp_call, jit_call},
+        {Py_tp_members, (PyMemberDef[]){{"_recent", T_OBJECT_EX, offsetof(Jit, recent), 0, NULL}, {0}}},
+        {0},
+    },
+};

@@ -1,0 +1,296 @@
+/* Writing submissions into a ring, and knowing when their space is free again. */
+#include "core.h"
+
+/* Engines compare 32 bits. Each run of 2^32 tickets has its own timeline slot, so waits on the last stay true. */
+enum { TIMELINE_SLOTS = 128, TIMELINE_STRIDE = 16 };
+
+static volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket) {
+    return (volatile uint32_t *)(ring->timeline + (ticket >> 32) % TIMELINE_SLOTS * TIMELINE_STRIDE);
+}
+
+/* Orders stores to host memory and to write-combined BAR memory before those that follow. */
+static inline void store_fence(void) {
+#if defined(__x86_64__)
+    __asm__ volatile("sfence" ::: "memory");
+#elif defined(__aarch64__)
+    __asm__ volatile("dsb st" ::: "memory");
+#else
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
+void store_doorbell(void *Py_UNUSED(context), void *doorbell, uint64_t value, int nbytes) {
+    if (nbytes == 8) *(volatile uint64_t *)doorbell = value;
+    else *(volatile uint32_t *)doorbell = (uint32_t)value;
+    store_fence(); /* or a write-combined doorbell would linger in the CPU */
+}
+
+uint64_t ring_completed(Ring *ring) {
+    while (ring->completed < ring->submitted) {
+        uint64_t next = ring->completed + 1;
+        uint32_t reached = __atomic_load_n(timeline_slot(ring, next), __ATOMIC_ACQUIRE);
+        if (reached) ring->completed = next >> 32 << 32 | reached;
+        if (reached != UINT32_MAX) break;
+    }
+    return ring->completed;
+}
+
+static uint64_t free_words_by_read_pointer(Ring *ring) {
+    uint64_t unread = (ring->head.words - (*ring->read_pointer >> ring->pointer_shift)) & (ring->nwords - 1);
+    return ring->nwords - 1 - unread; /* a full ring would look empty */
+}
+
+static bool has_room(Ring *ring, Position wanted) {
+    Position tail = ring->flights[ring->completed % MAX_FLIGHTS].end;
+    if (ring->submitted - ring->completed >= MAX_FLIGHTS - 2) return false;
+    if (ring->head.arena + wanted.arena - tail.arena > ring->arena_bytes) return false;
+    if (!ring->entries) return wanted.words <= free_words_by_read_pointer(ring);
+    return ring->head.words + wanted.words - tail.words <= ring->nwords &&
+           ring->head.entries + wanted.entries - tail.entries < ring->nentries;
+}
+
+/* Whether the stream can be submitted now. One that no ring could hold needs a backlog of `*backlog_words`. */
+Status ring_admit(const Stream *stream, uint64_t data_bytes, size_t *backlog_words) {
+    Ring *ring = stream->ring;
+    if (ring->backlog) return FULL;
+    uint64_t body = stream->called ? stream->npieces * ring->call.nwords : stream->cuts[stream->npieces] - stream->cuts[0];
+    uint64_t words = stream->nwaits * ring->wait.nwords + ring->begin.nwords + body + ring->finish.nwords;
+    uint64_t skipped = !stream->called && stream->longest_piece > TEMPLATE_WORDS ? stream->longest_piece : TEMPLATE_WORDS;
+    /* Three entries more: before the calls, after them, and at the ring's end. */
+    Position wanted = {words + skipped + ring->alignment, (stream->called ? stream->npieces : 0) + 3, 2 * data_bytes};
+    *backlog_words = 0;
+    if (!ring->entries && wanted.words > ring->nwords / 2) {
+        *backlog_words = words + stream->nwaits + stream->npieces + 2;
+        wanted.words = 0;
+    }
+    if (has_room(ring, wanted)) return DONE;
+    ring_completed(ring);
+    return has_room(ring, wanted) ? DONE : FULL;
+}
+
+char *ring_take_arena(Ring *ring, uint64_t nbytes) {
+    uint64_t offset = ring->head.arena & (ring->arena_bytes - 1);
+    if (offset + nbytes > ring->arena_bytes) {
+        ring->head.arena += ring->arena_bytes - offset;
+        offset = 0;
+    }
+    ring->head.arena += nbytes;
+    return ring->arena + offset;
+}
+
+static void add_entry(Ring *ring, const uint32_t *words, uint64_t nwords) {
+    if (nwords) ring->entries[ring->head.entries++ & (ring->nentries - 1)] = (uintptr_t)words | nwords << ring->length_shift;
+}
+
+static void end_segment(Ring *ring) {
+    add_entry(ring, ring->words + (ring->segment & (ring->nwords - 1)), ring->head.words - ring->segment);
+    ring->segment = ring->head.words;
+}
+
+static void pad(Ring *ring, uint64_t nwords) {
+    while (nwords--) ring->words[ring->head.words++ & (ring->nwords - 1)] = ring->nop;
+}
+
+static uint64_t words_to_end(Ring *ring) { return -ring->head.words & (ring->nwords - 1); }
+
+static void write_piece(Ring *ring, const uint32_t *words, uint64_t nwords) {
+    if (nwords > words_to_end(ring)) {
+        if (ring->entries) {
+            end_segment(ring);
+            ring->segment = ring->head.words += words_to_end(ring);
+        } else {
+            pad(ring, words_to_end(ring));
+        }
+    }
+    memcpy(ring->words + (ring->head.words & (ring->nwords - 1)), words, 4 * nwords);
+    ring->head.words += nwords;
+}
+
+static void put(Ring *ring, const uint32_t *words, uint64_t nwords) {
+    if (!ring->backlog) {
+        write_piece(ring, words, nwords);
+        return;
+    }
+    ring->backlog[ring->backlog_end] = nwords;
+    memcpy(ring->backlog + ring->backlog_end + 1, words, 4 * nwords);
+    ring->backlog_end += 1 + nwords;
+}
+
+static void put_template(Ring *ring, Template *template, const volatile void *address, uint64_t operand) {
+    for (uint32_t i = 0; i < template->nsites; i++)
+        site_apply(&template->sites[i], template->words, template->takes_address[i] ? (uintptr_t)address : operand);
+    put(ring, template->words, template->nwords);
+}
+
+static void put_body(const Stream *stream, const uint32_t *image) {
+    Ring *ring = stream->ring;
+    uint32_t total = stream->cuts[stream->npieces] - stream->cuts[0];
+    if (!stream->called && !ring->backlog && total <= words_to_end(ring)) {
+        write_piece(ring, image + stream->cuts[0], total);
+        return;
+    }
+    for (uint32_t i = 0; i < stream->npieces; i++) {
+        const uint32_t *piece = image + stream->cuts[i];
+        uint32_t nwords = stream->cuts[i + 1] - stream->cuts[i];
+        if (!stream->called) {
+            put(ring, piece, nwords);
+        } else if (ring->entries) {
+            end_segment(ring);
+            add_entry(ring, piece, nwords);
+        } else {
+            put_template(ring, &ring->call, piece, nwords);
+        }
+    }
+}
+
+/* Firmware also polls the write pointer, so it too must never run ahead of the commands. */
+static void publish(Ring *ring) {
+    if (ring->entries) {
+        end_segment(ring);
+        store_fence();
+        volatile uint32_t *write_pointer = ring->write_pointer;
+        *write_pointer = ring->head.entries & (ring->nentries - 1);
+        store_fence();
+        if (ring->read_back) (void)*write_pointer;
+        ring->store_doorbell(ring->doorbell_context, ring->doorbell, ring->token, 4);
+    } else {
+        pad(ring, -ring->head.words & (ring->alignment - 1));
+        store_fence();
+        uint64_t position = ring->head.words << ring->pointer_shift;
+        *(volatile uint64_t *)ring->write_pointer = position;
+        store_fence();
+        ring->store_doorbell(ring->doorbell_context, ring->doorbell, position, 8);
+    }
+}
+
+void ring_pump(Ring *ring) {
+    if (!ring->backlog) return;
+    size_t start = ring->backlog_start;
+    while (ring->backlog_start < ring->backlog_end) {
+        const uint32_t *piece = ring->backlog + ring->backlog_start;
+        if (2 * (uint64_t)piece[0] + ring->alignment > free_words_by_read_pointer(ring)) break;
+        write_piece(ring, piece + 1, piece[0]);
+        ring->backlog_start += 1 + piece[0];
+    }
+    if (ring->backlog_start > start) publish(ring);
+    if (ring->backlog_start < ring->backlog_end) return;
+    free(ring->backlog);
+    ring->backlog = NULL;
+    ring->backlog_start = ring->backlog_end = 0;
+}
+
+/* Submit what `ring_admit` admitted, and return its ticket. Takes over `backlog`. */
+uint64_t ring_submit(const Stream *stream, const uint32_t *image, uint32_t *backlog) {
+    Ring *ring = stream->ring;
+    uint64_t ticket = ++ring->submitted;
+    if (!(uint32_t)ticket) {
+        *timeline_slot(ring, ticket) = 0;
+        ticket = ++ring->submitted;
+    }
+    ring->backlog = backlog;
+    for (Wait *wait = stream->waits; wait < stream->waits + stream->nwaits; wait++) {
+        put_template(ring, &ring->wait, timeline_slot(wait->ring, wait->ticket), (uint32_t)wait->ticket);
+        ring->awaited[wait->ring->index] = wait->ticket;
+    }
+    put(ring, ring->begin.words, ring->begin.nwords);
+    put_body(stream, image);
+    put_template(ring, &ring->finish, timeline_slot(ring, ticket), (uint32_t)ticket);
+    if (backlog) ring_pump(ring);
+    else publish(ring);
+
+    Flight *flight = &ring->flights[ticket % MAX_FLIGHTS];
+    flight->end = ring->head;
+    if (flight->label != stream->label) {
+        Py_XDECREF(flight->label); /* only tuples and strings: no Python runs */
+        flight->label = Py_NewRef(stream->label);
+    }
+    return ticket;
+}
+
+static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"words", "nwords", "write_pointer", "doorbell", "call_words", "store", "store_context",
+                            "timeline", "arena", "arena_bytes", "read_pointer", "pointer_shift", "nop", "alignment",
+                            "entries", "nentries", "length_shift", "token", "read_back", NULL};
+    Ring *self = (Ring *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "KKKKKKKKKK|KIIIKKIIp", names, &self->words, &self->nwords,
+                                     &self->write_pointer, &self->doorbell, &self->call_words, &self->store_doorbell,
+                                     &self->doorbell_context, &self->timeline, &self->arena, &self->arena_bytes,
+                                     &self->read_pointer, &self->pointer_shift, &self->nop, &self->alignment,
+                                     &self->entries, &self->nentries, &self->length_shift, &self->token,
+                                     &self->read_back) ||
+        !(self->flights = allocate_array(MAX_FLIGHTS, sizeof(Flight)))) {
+        Py_DECREF(self);
+        return NULL;
+    }
+    /* The driver may have used the ring to set it up, and has waited for that. */
+    if (self->entries) self->head.entries = *(volatile uint32_t *)self->write_pointer;
+    else self->head.words = *(volatile uint64_t *)self->write_pointer >> self->pointer_shift;
+    self->flights[0].end = self->head;
+    return (PyObject *)self;
+}
+
+static void ring_dealloc(Ring *self) {
+    for (int i = 0; self->flights && i < MAX_FLIGHTS; i++) Py_XDECREF(self->flights[i].label);
+    free(self->flights);
+    free(self->awaited);
+    free(self->backlog);
+    free_object(self);
+}
+
+static PyObject *ring_set_template(Ring *self, PyObject *args) {
+    const char *name, *words;
+    const SiteRow *rows;
+    Py_ssize_t nbytes, site_bytes;
+    if (!PyArg_ParseTuple(args, "sy#y#", &name, &words, &nbytes, &rows, &site_bytes)) return NULL;
+    Template *template = !strcmp(name, "wait")    ? &self->wait
+                         : !strcmp(name, "begin") ? &self->begin
+                         : !strcmp(name, "call")  ? &self->call
+                                                  : &self->finish;
+    if (nbytes > 4 * TEMPLATE_WORDS || site_bytes > TEMPLATE_SITES * (Py_ssize_t)sizeof(SiteRow))
+        return PyErr_Format(PyExc_ValueError, "the ring's %s template is too long", name);
+    memcpy(template->words, words, nbytes);
+    template->nwords = nbytes / 4;
+    template->nsites = site_bytes / sizeof(SiteRow);
+    for (uint32_t i = 0; i < template->nsites; i++) {
+        template->sites[i] = site_of_row(&rows[i]);
+        template->takes_address[i] = rows[i].slot == 1;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *ring_oldest_label(Ring *self, PyObject *Py_UNUSED(unused)) {
+    uint64_t ticket = self->completed + 1;
+    ticket += !(uint32_t)ticket;
+    return Py_NewRef(ticket <= self->submitted ? self->flights[ticket % MAX_FLIGHTS].label : Py_None);
+}
+
+static PyObject *ring_skip_to(Ring *self, PyObject *argument) {
+    uint64_t ticket = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    if (ring_completed(self) != self->submitted || ticket < self->submitted || !(uint32_t)ticket)
+        return PyErr_Format(PyExc_ValueError, "only an idle ring can skip, and only forward");
+    self->flights[ticket % MAX_FLIGHTS].end = self->head;
+    *timeline_slot(self, ticket) = (uint32_t)ticket;
+    self->submitted = self->completed = ticket;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef ring_methods[] = {
+    {"set_template", (PyCFunction)ring_set_template, METH_VARARGS, NULL},
+    {"oldest_label", (PyCFunction)ring_oldest_label, METH_NOARGS, NULL},
+    {"skip_to", (PyCFunction)ring_skip_to, METH_O, NULL},
+    {0},
+};
+
+static PyMemberDef ring_members[] = {
+    {"index", T_INT, offsetof(Ring, index), READONLY, NULL},
+    {"submitted", T_ULONGLONG, offsetof(Ring, submitted), READONLY, NULL},
+    {0},
+};
+
+PyType_Spec ring_spec = {
+    "hcq.native.core.Ring", sizeof(Ring), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){{Py_tp_new, ring_new}, {Py_tp_dealloc, ring_dealloc}, {Py_tp_methods, ring_methods},
+                    {Py_tp_members, ring_members}, {0}},
+};

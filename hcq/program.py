@@ -1,0 +1,220 @@
+"""A kernel as loaded on one GPU: checking a launch of it, and encoding one."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hcq.backend import Dimensions, Launch
+from hcq.binary import KernelCode, Module
+from hcq.buffer import Buffer, check_buffer
+from hcq.errors import UsageError
+from hcq.executable import Cell, Linker, Stream
+from hcq.expression import Expr, Operand, Slot, bounded
+from hcq.memory import Allocation
+from hcq.native import core
+from hcq.runtime import Runtime, Unit, refuse_unreachable
+from hcq.scalars import element_type, is_floating, to_bits, to_number
+from hcq.signature import ParameterType
+from hcq.system import PAGE, align_up
+from hcq.work import Argument
+
+_POINTER_BYTES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A kernel compiled for one architecture. Without `types`, only the sizes of its parameters are known."""
+
+    name: str
+    binary: bytes
+    module: Module
+    code: KernelCode
+    types: tuple[ParameterType, ...] | None
+
+
+class Formal(NamedTuple):
+    what: str
+    offset: int
+    size: int
+    type: ParameterType | None
+
+    @property
+    def is_written(self) -> bool:
+        return self.type is None or not self.type.const
+
+
+class Program:
+    def __init__(self, runtime: Runtime, unit: Unit, variant: Variant, memory: Allocation) -> None:
+        """`memory` holds the variant's module, and is shared by the programs of all its kernels."""
+        self.runtime = runtime
+        self.unit = unit
+        self.variant = variant
+        self.name = variant.name
+        self.memory = memory
+        self.address = align_up(memory.address, PAGE)
+        self.formals = [
+            Formal(
+                f"argument {index} of {self.name}",
+                each.offset,
+                each.size,
+                variant.types and variant.types[index] or None,
+            )
+            for index, each in enumerate(variant.code.parameters)
+        ]
+
+    def check_geometry(
+        self, grid: Any, block: Any, shared: Any
+    ) -> tuple[Dimensions, Dimensions, Operand, list[Operand]]:
+        """Returns the three, and the conditions on them that could not be settled yet."""
+        limits, code, name = self.unit.gpu.limits, self.variant.code, self.name
+        grid, block, shared = _dimensions(grid, "grid"), _dimensions(block, "block"), _count(shared, "shared_bytes")
+        conditions = [
+            bounded(shared, 0, limits.shared_bytes - code.static_shared, f"the dynamic shared memory of {name}")
+        ]
+        for axis, blocks, threads, most_blocks, most_threads in zip(
+            "xyz", grid, block, limits.grid, limits.block, strict=True
+        ):
+            conditions += (
+                bounded(blocks, 0, most_blocks, f"grid.{axis} of {name}"),
+                bounded(threads, 1, most_threads, f"block.{axis} of {name}"),
+                bounded(blocks * threads, 0, limits.threads_in_dimension, f"grid.{axis} times block.{axis} of {name}"),
+            )
+        threads = block[0] * block[1] * block[2]
+        conditions.append(bounded(threads, 1, code.max_threads, f"the number of threads in a block of {name}"))
+        return grid, block, shared, [condition for condition in conditions if isinstance(condition, Expr)]
+
+    def normalize(self, arguments: Sequence[object]) -> tuple[Any, ...]:
+        """The arguments as the native core takes them: buffers within reach, Python numbers and bytes."""
+        if not isinstance(arguments, list | tuple):
+            raise UsageError(f"the arguments of {self.name} come in a list or tuple, not {type(arguments).__name__}")
+        if len(arguments) != len(self.formals):
+            listed = ", ".join(str(formal.type or f"{formal.size} bytes") for formal in self.formals)
+            raise UsageError(f"{self.name}({listed}) takes {len(self.formals)} arguments, not {len(arguments)}")
+        return tuple(map(self._normalize, self.formals, arguments))
+
+    def to_bits(self, normalized: Sequence[Any]) -> tuple[Argument, ...]:
+        return tuple(
+            value
+            if isinstance(value, Buffer | bytes) or formal.type is None
+            else to_bits(value, formal.type, formal.what)
+            for formal, value in zip(self.formals, normalized, strict=True)
+        )
+
+    def encode(
+        self,
+        stream: Stream,
+        label: str,
+        grid: Dimensions,
+        block: Dimensions,
+        shared: Operand,
+        bits: Sequence[Operand | bytes],
+    ) -> int:
+        """Buffers are given by address. Returns the offset of the arguments in the image."""
+        data = stream.out.data
+        start = stream.compute.launch(Launch(self.variant.code, self.address, grid, block, shared))
+        stream.launches.append(label)
+        for formal, value in zip(self.formals, bits, strict=True):
+            if isinstance(value, bytes):
+                data.write(start + formal.offset, value)
+            else:
+                data.store(start + formal.offset, formal.size, value)
+        return start
+
+    def record(self, linker: Linker, stream: Stream, label: str, suffix: str = "") -> None:
+        """Encode a launch that is all slots, for the parameters (grid, block, shared, arguments)."""
+        geometry = linker.dimensions("grid"), linker.dimensions("block"), linker.integer("shared")
+        linker.declare(core.SEQUENCE, size=len(self.formals))
+        slots = [self._declare(linker, stream, formal, formal.what + suffix) for formal in self.formals]
+        grid, block, shared, conditions = self.check_geometry(*geometry)
+        for condition in conditions:
+            linker.slots.index(condition)
+        bits = [
+            to_bits(chunks[0], formal.type, formal.what) if formal.type and _is_number(formal.type) else b""
+            for formal, chunks in zip(self.formals, slots, strict=True)
+        ]
+        start = self.encode(stream, label, grid, block, shared, bits)
+        for formal, chunks, value in zip(self.formals, slots, bits, strict=True):
+            if isinstance(value, bytes):
+                for offset, chunk in zip(range(0, formal.size, 8), chunks, strict=True):
+                    linker.data.store(start + formal.offset + offset, min(8, formal.size - offset), chunk)
+        linker.kept.append(self)
+
+    def _declare(self, linker: Linker, stream: Stream, formal: Formal, what: str) -> list[Slot]:
+        type_ = formal.type
+        if type_ and _is_number(type_):
+            slots = [Slot(what, is_float=is_floating(type_))]
+            linker.declare(core.REAL if is_floating(type_) else core.INTEGER, *slots)
+            return slots
+        slots = [Slot(what) for _ in range(0, formal.size, 8)]
+        is_pointer = type_ is not None and type_.kind == "pointer"
+        may_be_buffer = is_pointer or (type_ is None and formal.size == _POINTER_BYTES)
+        linker.declare(
+            core.ADDRESS if is_pointer else core.BYTES,
+            *slots,
+            size=formal.size,
+            cell=Cell(what, stream.bit, is_pointer) if may_be_buffer else None,
+            needs=self.unit.bit,
+            exact_type=Buffer,
+        )
+        return slots
+
+    def _normalize(self, formal: Formal, value: Any) -> Any:
+        what, _, size, type_ = formal
+        if type_ is None:
+            is_pointer = isinstance(value, Buffer) and size == _POINTER_BYTES
+        elif not (is_pointer := type_.kind == "pointer") and type_.kind != "bytes":
+            return to_number(value, type_, what)
+        if not is_pointer:
+            return _untyped(formal, value)
+        buffer = check_buffer(value, what, self.runtime)
+        root = buffer._root
+        if isinstance(root, Allocation):
+            self.runtime.expose(root, self.unit, what)
+        elif not root.host and not self.unit.reaches(root.device._unit):
+            refuse_unreachable(what, root.device._unit, self.unit)
+        return buffer
+
+
+def _is_number(type_: ParameterType) -> bool:
+    return type_.kind not in ("pointer", "bytes")
+
+
+def _untyped(formal: Formal, value: Any) -> bytes | Operand:
+    """A struct, or a scalar whose type only the caller knows."""
+    if isinstance(value, Slot) and value.numpy_type and formal.type is None:
+        type_ = element_type(np.dtype(value.numpy_type))
+        if type_ and type_.size == formal.size:
+            value.needs_numpy_type = True
+            return to_bits(value, type_, formal.what)
+    is_plain = isinstance(value, np.generic) or (isinstance(value, np.ndarray) and (formal.type or value.dtype.names))
+    if is_plain and not value.dtype.hasobject:
+        value = value.astype(value.dtype.newbyteorder("=")).tobytes()
+    if isinstance(value, bytes | bytearray) and len(value) == formal.size:
+        return bytes(value)
+    given = f"{len(value)} bytes" if isinstance(value, bytes | bytearray) else type(value).__name__
+    if formal.type is not None:
+        raise UsageError(f"{formal.what} is a struct of {formal.size} bytes: give bytes or a numpy record, not {given}")
+    raise UsageError(
+        f"{formal.what} has {formal.size} bytes and no known type: give {'a buffer or ' * (formal.size == 8)}a numpy "
+        f"scalar of that size, not {given}; or give Kernel.from_binary a signature"
+    )
+
+
+def _count(value: Any, what: str) -> Operand:
+    if type(value) is int or (isinstance(value, Expr) and not value.is_float):
+        return value
+    if not isinstance(value, int | np.integer):
+        raise UsageError(f"{what} takes integers, not {value!r}")
+    return operator.index(value)
+
+
+def _dimensions(value: Any, what: str) -> Dimensions:
+    if not isinstance(value, list | tuple):
+        return _count(value, what), 1, 1
+    if not 1 <= len(value) <= 3:
+        raise UsageError(f"{what} has one to three dimensions, not {len(value)}")
+    x, y, z, *_ = *(_count(each, what) for each in value), 1, 1
+    return x, y, z

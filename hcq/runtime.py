@@ -1,0 +1,298 @@
+"""What the devices of one `hcq.open` share: drivers, channels, memory and links."""
+
+import contextlib
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn, Protocol
+
+from hcq import channel
+from hcq.backend import Driver, Engine, Gpu
+from hcq.binary import KernelCode
+from hcq.channel import Channel
+from hcq.errors import OutOfMemoryError, UsageError, WaitTimeoutError
+from hcq.memory import SEGMENT_BYTES, Allocation, Pool, Segment, exclusive
+from hcq.native import core
+from hcq.system import PAGE, System
+from hcq.waiting import Monitor
+
+MAX_GPUS = 32  # an executable has a bit for each of their two public rings
+STAGING_BYTES = 32 << 20
+_GRACE_SECONDS = 0.1
+
+_homes = itertools.count()
+_open: set["Runtime"] = set()
+
+
+class Resident(Protocol):
+    """Something that outlives the devices it has been loaded on."""
+
+    def _forget(self, home: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Unit:
+    """One GPU of a runtime."""
+
+    index: int
+    gpu: Gpu
+    compute: Channel
+    copy: Channel
+    private: Channel  # hcq's own copies, which must not queue behind a user's wait
+    domain: core.Domain
+    vram: Pool
+    staging: Pool
+    links: int  # a bit for each GPU whose VRAM this one reaches
+    home: int = field(default_factory=lambda: next(_homes))  # unique in the process
+    scratch: Allocation | None = None
+    scratch_bytes: int = 0
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.gpu.arch})"
+
+    @property
+    def bit(self) -> int:
+        return 1 << self.index
+
+    def reaches(self, owner: "Unit") -> bool:
+        return bool(self.links & owner.bit)
+
+
+class Runtime:
+    def __init__(self, system: System, drivers: Sequence[Driver], gpus: Sequence[Gpu], timeout: float | None) -> None:
+        """Takes over the drivers, unless it raises."""
+        self.system = system
+        self.abandoned = False  # nothing of the user's refers to it any more
+        self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        self._drivers = drivers
+        self._everyone = (1 << len(gpus)) - 1
+        self._fixed: list[Segment] = []
+        channels = [self._create_channels(index, gpu) for index, gpu in enumerate(gpus)]
+        self.channels = [each for three in channels for each in three]
+        self.context = core.Context(tuple(each.ring for each in self.channels))
+        self.monitor = Monitor(system, self.context, self.channels, timeout, self._describe_address)
+        self.host = Pool(self.context, None, self._pin, self._unpin)
+        self.units = [
+            Unit(
+                index,
+                gpu,
+                *channels[index],
+                domain=core.Domain(self.context),
+                vram=Pool(self.context, index, partial(_allocate_vram, gpu, index), partial(_free_vram, gpu)),
+                staging=Pool(self.context, None, self._pin, self._unpin, STAGING_BYTES),
+                links=1 << index,
+            )
+            for index, gpu in enumerate(gpus)
+        ]
+        for unit in self.units:  # so that transfers work however little can be pinned later
+            unit.staging.take(1, unit.domain, unit.home)
+        self._pools = [self.host, *(pool for unit in self.units for pool in (unit.vram, unit.staging))]
+        if gpus:
+            _open.add(self)
+
+    def allocate(self, unit: Unit, nbytes: int, *, host: bool = False, domain: core.Domain | None = None) -> Allocation:
+        """VRAM is ordered with its device. Host memory has a domain of its own, unless one is given."""
+        pool = self.host if host else unit.vram
+        domain = domain or (core.Domain(self.context) if host else unit.domain)
+        while True:
+            before = self.context.pump()[0]
+            try:
+                allocation = self._take(pool, nbytes, domain, unit)
+                assert allocation is not None  # only staging has a limit
+                return allocation
+            except OutOfMemoryError as error:
+                if not any(each.is_retiring for each in self._pools if each.owner == pool.owner):
+                    _out_of_memory(unit, nbytes, pool, error)
+                try:
+                    self.wait_for_progress(before, "freed memory to become idle")
+                except WaitTimeoutError:
+                    _out_of_memory(unit, nbytes, pool, error)
+
+    def try_allocate(self, pool: Pool, unit: Unit, nbytes: int, domain: core.Domain) -> Allocation | None:
+        """For memory that is only wanted: a caller without it waits for what it already has."""
+        try:
+            return self._take(pool, nbytes, domain, unit)
+        except OutOfMemoryError:
+            return None
+
+    def wait_for_progress(self, before: int, what: str, also: Callable[[], object] = bool) -> None:
+        """Wait until some ring has moved on from the state `before`, or `also()` is true."""
+        self.monitor.wait(lambda: self.context.pump()[0] != before or bool(also()), lambda: what)
+
+    def expose(self, allocation: Allocation, unit: Unit, what: str) -> None:
+        """Make sure that `unit` can address the allocation, mapping a peer's memory on first use."""
+        if allocation.reach & unit.bit:
+            return
+        assert allocation.pool.owner is not None
+        owner = self.units[allocation.pool.owner]
+        if not unit.reaches(owner) or not self.map_peer(allocation, unit):
+            refuse_unreachable(what, owner, unit)
+
+    @exclusive
+    def map_peer(self, allocation: Allocation, unit: Unit) -> bool:
+        self.monitor.check()
+        segment = allocation.segment
+        assert allocation.pool.owner is not None
+        if not segment.reach & unit.bit and unit.gpu.map_peer(self.units[allocation.pool.owner].gpu, segment.address):
+            segment.reach |= unit.bit
+        allocation.reach = segment.reach
+        return bool(segment.reach & unit.bit)
+
+    def provide_scratch(self, unit: Unit, code: KernelCode) -> None:
+        """Grow by replacing: queued work keeps the old block, and every later submission gets the new one."""
+        nbytes = unit.gpu.scratch_bytes(code)
+        if nbytes > unit.scratch_bytes:  # a segment to itself has the alignment that the chips want
+            self._replace_scratch(unit, code, nbytes, self.allocate(unit, max(nbytes, SEGMENT_BYTES)))
+
+    @exclusive
+    def _replace_scratch(self, unit: Unit, code: KernelCode, nbytes: int, scratch: Allocation) -> None:
+        if nbytes > unit.scratch_bytes:  # another thread may have been first
+            unit.gpu.use_scratch(scratch.address, code)
+            unit.compute.encode_prologue()
+            unit.scratch, unit.scratch_bytes = scratch, nbytes
+
+    def find(self, address: int) -> Allocation | None:
+        """The live allocation that holds this address."""
+        for pool in (self.host, *(unit.vram for unit in self.units)):
+            for allocation in pool.allocations(near=address):
+                if allocation.address <= address < allocation.address + allocation.nbytes:
+                    return allocation
+        return None
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        self.monitor.wait_for_tickets(self.monitor.all_tickets(), "all queued work", timeout)
+        self.reclaim()
+
+    def reclaim(self) -> None:
+        for pool in self._pools:
+            if pool.is_retiring and self.context.usable:
+                pool.reclaim()
+
+    def close(self, *, wait: bool) -> None:
+        """Release everything. With `wait`, first finish queued work, unless its failure has been reported."""
+        try:
+            if wait and self.context.usable and not self.monitor.has_reported:
+                if self.monitor.stalled_at == self.context.pump()[0]:
+                    with contextlib.suppress(WaitTimeoutError):  # the user has heard of this one
+                        self.synchronize(_GRACE_SECONDS)
+                else:
+                    self.synchronize()
+        finally:
+            if self in _open:
+                self.monitor.refuse(UsageError, "these devices have been closed")
+                self.monitor.wait_for_other_threads()
+                self._release()
+
+    @exclusive
+    def _release(self) -> None:
+        if self not in _open:
+            return
+        _open.remove(self)
+        self.context.mapped = False
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._fixed.clear)
+            for pool in self._pools:
+                stack.callback(pool.forget)
+            for driver in self._drivers:
+                stack.callback(driver.close)
+        for resident, unit in itertools.product(list(self.residents), self.units):
+            resident._forget(unit.home)
+
+    @exclusive
+    def _take(self, pool: Pool, nbytes: int, domain: core.Domain, unit: Unit) -> Allocation | None:
+        self.monitor.check()
+        try:
+            return pool.take(nbytes, domain, unit.home)
+        except OutOfMemoryError:
+            if not sum(each.reclaim(0) for each in self._pools if each.owner == pool.owner):
+                raise
+        return pool.take(nbytes, domain, unit.home)
+
+    def _create_channels(self, index: int, gpu: Gpu) -> tuple[Channel, Channel, Channel]:
+        def create(engine: Engine, nbytes: int, arena_bytes: int, name: str) -> Channel:
+            self._fixed.append(segment := self._pin(PAGE + arena_bytes))
+            memory = range(segment.address, segment.address + segment.nbytes)
+            return Channel(self.system, gpu, engine, nbytes, memory, f"the {name} queue of GPU {index} ({gpu.arch})")
+
+        sizes = channel.SIZES
+        return (
+            create("compute", sizes.compute, sizes.compute_arena, "compute"),
+            create("copy", sizes.copy, sizes.copy_arena, "copy"),
+            create("copy", sizes.private, sizes.private, "private copy"),
+        )
+
+    def _pin(self, nbytes: int) -> Segment:
+        segment = Segment(self.system.map_memory(nbytes), nbytes, self._everyone)
+        # Not unmapped by close(): an array exported through DLPack may still point here.
+        weakref.finalize(segment, _unmap, self.system, segment.address, nbytes, os.getpid()).atexit = False
+        with contextlib.ExitStack() as undo:
+            for driver in self._drivers:
+                driver.register(segment.address, nbytes)
+                undo.callback(driver.unregister, segment.address)
+            undo.pop_all()
+        return segment
+
+    def _unpin(self, segment: Segment) -> None:
+        for driver in self._drivers:
+            driver.unregister(segment.address)
+
+    def _describe_address(self, address: int) -> str:
+        def distance(allocation: Allocation) -> int:
+            return max(allocation.address - address, address - allocation.address - allocation.nbytes + 1, 0)
+
+        nearest = min((each for pool in self._pools for each in pool.allocations()), key=distance, default=None)
+        if nearest is None:
+            return f"{address:#x} is in no buffer"
+        place = "in host memory" if nearest.pool.owner is None else f"on {self.units[nearest.pool.owner]}"
+        buffer = f"buffer of {nearest.nbytes:,} bytes at {nearest.address:#x} {place}"
+        if address < nearest.address:
+            return f"{address:#x} is {nearest.address - address:,} bytes before the nearest {buffer}"
+        if distance(nearest):
+            return f"{address:#x} is {distance(nearest) - 1:,} bytes past the end of the nearest {buffer}"
+        return f"{address:#x} is {address - nearest.address:,} bytes into the {buffer}"
+
+
+def refuse_unreachable(what: str, owner: Unit, unit: Unit) -> NoReturn:
+    raise UsageError(
+        f"{what} is on {owner}, which {unit} cannot reach; move it with hcq.copy, or allocate it with host=True"
+    )
+
+
+def _out_of_memory(unit: Unit, nbytes: int, pool: Pool, cause: OutOfMemoryError) -> NoReturn:
+    place = "of pinned host memory" if pool.owner is None else f"on {unit}"
+    raise OutOfMemoryError(
+        f"cannot allocate {nbytes:,} bytes {place}, where hcq holds {pool.nbytes:,} ({cause}); free buffers or graphs"
+    ) from None
+
+
+def _allocate_vram(gpu: Gpu, index: int, nbytes: int) -> Segment:
+    return Segment(gpu.allocate(nbytes), nbytes, 1 << index)
+
+
+def _free_vram(gpu: Gpu, segment: Segment) -> None:
+    gpu.free(segment.address)
+
+
+def _unmap(system: System, address: int, nbytes: int, pid: int) -> None:
+    if pid == os.getpid():  # a forked child never had these pages
+        system.munmap(address, nbytes)
+
+
+def close_abandoned() -> None:
+    """A finalizer only flags a runtime, since it may run in the middle of anything."""
+    for runtime in list(_open):
+        if runtime.abandoned:
+            runtime.close(wait=False)
+
+
+def _disown_after_fork() -> None:
+    for runtime in _open:
+        runtime.context.mapped = False
+        runtime.monitor.refuse(UsageError, "these devices were opened before a fork; call hcq.open in this process")
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,66 @@
+"""Ordered work as data, and the hook through which a capture takes it instead of a GPU."""
+
+import threading
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+
+from hcq.backend import Dimensions
+from hcq.errors import UsageError
+from hcq.expression import Operand
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from hcq.buffer import Buffer, Placeholder
+    from hcq.device import Device
+    from hcq.program import Program
+
+# A kernel's argument after checking: a buffer, the bits of a number, or a struct.
+Argument: TypeAlias = "Buffer | Operand | bytes"
+
+
+class LaunchWork(NamedTuple):
+    device: "Device"
+    program: "Program"
+    grid: Dimensions
+    block: Dimensions
+    shared: Operand
+    arguments: tuple[Argument, ...]
+
+
+class CopyWork(NamedTuple):
+    dest: "Buffer"
+    src: "Buffer"
+
+
+class FillWork(NamedTuple):
+    dest: "Buffer"
+    pattern: Operand
+    itemsize: int
+
+
+Work: TypeAlias = LaunchWork | CopyWork | FillWork
+
+
+class Recorder(Protocol):
+    def add(self, work: Work) -> None: ...
+
+    def allocate(self, device: "Device", nbytes: int, host: bool) -> "Placeholder": ...
+
+    def snapshot(self, device: "Device", array: "np.ndarray") -> "Buffer": ...
+
+    def check(self, condition: Operand) -> None:
+        """Evaluate a `bounded` or a `require` at every call, whether or not any work uses its value."""
+
+    def require_disjoint(self, first: "Buffer", second: "Buffer", message: str, *, or_equal: bool = False) -> None: ...
+
+
+class _Thread(threading.local):
+    recorder: Recorder | None = None
+
+
+current = _Thread()
+
+
+def refuse_in_capture(what: str) -> None:
+    if current.recorder is not None:
+        raise UsageError(f"{what} is not possible during a capture, which runs nothing; do it outside the function")

@@ -1,0 +1,44 @@
+"""Builds the native parts as abi3, and compiles the built-in kernels into the package."""
+
+import os
+import subprocess
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+# No contraction: the evaluator and the shader interpreter must round each operation by itself.
+FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno"]
+
+
+def extension(name: str, pattern: str, *flags: str) -> Extension:
+    return Extension(
+        name,
+        sorted(glob(f"{pattern}.c")),
+        depends=glob(f"{pattern}.h"),
+        extra_compile_args=[*FLAGS, *flags],
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        libraries=["m"],
+        py_limited_api=True,
+    )
+
+
+class BuildWithKernels(build_ext):
+    def run(self) -> None:
+        super().run()
+        root = os.path.abspath("." if self.inplace else self.build_lib)
+        if subprocess.run([sys.executable, "-B", "-m", "hcq.prebuild"], cwd=root, check=False).returncode:
+            self.warn("the built-in kernels were not compiled: collectives and `hcq demo` will need a compiler")
+
+
+setup(
+    ext_modules=[
+        extension("hcq.native.core", "hcq/native/*", "-fvisibility=hidden"),
+        # These two are plain libraries, loaded through cffi.
+        extension("hcq.mock._doorbell", "hcq/mock/doorbell"),
+        extension("hcq.mock.shader._interpreter", "hcq/mock/shader/interpreter/*"),
+    ],
+    cmdclass={"build_ext": BuildWithKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}, "build_ext": {"parallel": True}},
+)
