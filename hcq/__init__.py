@@ -13,12 +13,16 @@ from hcq.errors import (
     UsageError,
     WaitTimeoutError,
 )
+from hcq.graph.executor import Graph, capture
+from hcq.graph.jit import jit
 from hcq.kernel import Kernel
 from hcq.layout import Packet
 from hcq.opening import open
 from hcq.queue import ComputeQueue, CopyQueue
 from hcq.signal import Signal
 from hcq.transfer import copy, fill
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Buffer",
@@ -30,15 +34,18 @@ __all__ = [
     "Devices",
     "DriverError",
     "Error",
+    "Graph",
     "Kernel",
     "OutOfMemoryError",
     "Packet",
     "Signal",
     "UsageError",
     "WaitTimeoutError",
+    "capture",
     "compile",
     "copy",
     "decode",
     "fill",
+    "jit",
     "open",
 ]

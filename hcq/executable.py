@@ -76,7 +76,7 @@ class Linker:
         self.data = Section(self.slots)
         self.streams: list[Stream] = []
         self.cells: list[Cell] = []
-        self.kept: list[object] = []  # what must live as long as the executable
+        self.kept: set[object] = set()  # what must live as long as the executable
         self._binders: list[tuple[Any, ...]] = []
         self._parameters: list[Parameter] = []
         self._end_of_inputs = (0, 0)

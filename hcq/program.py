@@ -140,7 +140,7 @@ class Program:
             if isinstance(value, bytes):
                 for offset, chunk in zip(range(0, formal.size, 8), chunks, strict=True):
                     linker.data.store(start + formal.offset + offset, min(8, formal.size - offset), chunk)
-        linker.kept.append(self)
+        linker.kept.add(self)
 
     def _declare(self, linker: Linker, stream: Stream, formal: Formal, what: str) -> list[Slot]:
         type_ = formal.type

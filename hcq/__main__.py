@@ -1,0 +1,5 @@
+import sys
+
+from hcq.cli import main
+
+sys.exit(main())

@@ -1,0 +1,31 @@
+"""What several subcommands share."""
+
+import argparse
+import os
+import sys
+
+import hcq
+from hcq.opening import survey
+from hcq.system import linux
+
+
+def add_devices(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--devices",
+        metavar="SPEC",
+        help='such as "nv:0,1" or "mock:gfx1100*2,sm_90" (default: $HCQ_DEVICES, else all GPUs)',
+    )
+
+
+def spec_or_mock(spec: str | None, mock: str) -> str | None:
+    """For commands that can do without a GPU: `mock` if no spec is given and there is none, which it then says."""
+    spec = spec or os.environ.get("HCQ_DEVICES", "").strip() or None
+    if spec is not None or any(not candidate.problem for candidate in survey(linux())[0]):
+        return spec
+    print(f"No usable GPU found (`hcq doctor` says why), so this uses {mock}", file=sys.stderr)
+    return mock
+
+
+def describe(devices: hcq.Devices) -> str:
+    kind = "real" if devices.machine is None else "mock"
+    return f"{len(devices)} {kind} GPU{'s' * (len(devices) > 1)} ({', '.join(device.arch for device in devices)})"

@@ -1,0 +1,1 @@
+"""Capturing ordered work, and replaying it with other arguments."""

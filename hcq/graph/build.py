@@ -1,0 +1,185 @@
+"""Encoding a plan as one executable, whose single binder takes the graph's arguments and then its outputs."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from hcq.buffer import BYTE, Buffer, Placeholder, signature_of
+from hcq.executable import Cell, Executable, Linker, Stream
+from hcq.expression import Operand, Slot, less, require
+from hcq.graph.plan import Plan
+from hcq.graph.routing import Routed
+from hcq.graph.trace import Disjoint, Formal, Trace
+from hcq.memory import Allocation
+from hcq.native import core
+from hcq.runtime import Runtime
+from hcq.transfer import check_fill_alignment
+from hcq.work import CopyWork, LaunchWork
+
+_PLAIN_VALUES = (int, float, str, bytes, bool, type(None))  # the native core compares these by value
+
+
+class Builder:
+    def __init__(self, runtime: Runtime, plan: Plan) -> None:
+        self._runtime = runtime
+        self._plan = plan
+        self._linker = Linker(runtime, f"the graph of {plan.trace.name}")
+        self._addresses: dict[object, Operand] = {}  # by root
+        self._lanes_of: defaultdict[object, int] = defaultdict(int)  # by root: a bit for each lane that uses it
+        self.needs: defaultdict[object, int] = defaultdict(int)  # by root: a bit for each GPU that must reach it
+        for node, lane, uses in zip(plan.nodes, plan.lanes, plan.uses, strict=True):
+            for buffer, _ in uses:
+                self._lanes_of[buffer._root] |= 1 << lane
+                self.needs[buffer._root] |= node.device._unit.bit
+
+    def build(self) -> Executable:
+        linker, plan = self._linker, self._plan
+        streams = [linker.add_stream(channel) for channel in plan.channels]
+        with linker.binder():
+            self._addresses |= declare_arguments(linker, plan.trace, self._lanes_of, self.needs)
+            self._place_memory()
+            for check in plan.trace.checks:
+                linker.slots.index(check)
+            for pair in plan.trace.disjoint:
+                self._require_disjoint(pair)
+            self._encode(streams)
+        for unit in self._runtime.units:
+            if unit.compute in plan.channels:  # for its scratch and its modules
+                linker.touch(unit.domain, 1 << plan.channels.index(unit.compute))
+        executable = linker.link(core.ORDERED, bound=True)
+        executable.prepare()
+        return executable
+
+    def _place_memory(self) -> None:
+        """Allocate the temporaries, and take hold of them and of the closure's buffers."""
+        plan = self._plan
+        arenas = {
+            arena: self._runtime.allocate(arena.device._unit, nbytes, host=arena.host)
+            for arena, nbytes in plan.arenas.items()
+        }
+        for root, (arena, offset) in plan.places.items():
+            self._addresses[root] = arenas[arena].address + offset
+            self._lanes_of[arenas[arena]] |= self._lanes_of[root]
+            self.needs[arenas[arena]] |= self.needs[root]
+        for root, lanes in self._lanes_of.items():
+            if isinstance(root, Allocation):
+                self._addresses[root] = root.address
+                self._linker.touch(root, lanes, f"a buffer of {root.nbytes:,} bytes in the function's closure")
+                expose(self._runtime, root, self.needs[root])
+
+    def _address(self, buffer: Buffer) -> Operand:
+        return self._addresses[buffer._root] + buffer._offset
+
+    def _require_disjoint(self, pair: Disjoint) -> None:
+        first, second, message, or_equal = pair
+        if not self._plan.aliasing.may_overlap(first, second):
+            return
+        if first._root is second._root:
+            distance = second._offset - first._offset
+        else:
+            distance = self._outer_address(second) - self._outer_address(first)
+        overlap = less(distance, first.nbytes) & less(-distance, second.nbytes) & less(0, first.nbytes * second.nbytes)
+        equal = less(abs(distance) + abs(first.nbytes - second.nbytes), 1) if or_equal else 0
+        self._linker.slots.index(require(overlap ^ 1 | equal, message))
+
+    def _outer_address(self, buffer: Buffer) -> Operand:
+        """Also of a closure's buffer that no node uses."""
+        root = buffer._root
+        return root.address + buffer._offset if isinstance(root, Allocation) else self._address(buffer)
+
+    def _encode(self, streams: Sequence[Stream]) -> None:
+        """A lane's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
+        plan = self._plan
+        signals = [self._linker.add_signal() for _ in streams] if len(streams) > 1 else []
+        counts = [0] * len(streams)
+        values: dict[int, int] = {}
+        for index, (node, lane, step) in enumerate(zip(plan.nodes, plan.lanes, plan.steps, strict=True)):
+            encoder = streams[lane].encoder
+            for earlier in step.waits:
+                encoder.wait(signals[plan.lanes[earlier]], values[earlier])
+            if step.barrier:
+                encoder.barrier()
+            if step.waits:
+                encoder.acquire()
+            self._encode_node(node, streams[lane])
+            if step.signals:
+                counts[lane] += 1
+                values[index] = counts[lane]
+                encoder.signal(signals[lane], counts[lane])
+
+    def _encode_node(self, node: Routed, stream: Stream) -> None:
+        work = node.work
+        if isinstance(work, LaunchWork):
+            bits = [self._address(value) if isinstance(value, Buffer) else value for value in work.arguments]
+            label = f"node {node.origin} (kernel {work.program.name})"
+            work.program.encode(stream, label, work.grid, work.block, work.shared, bits)
+            self._linker.kept.add(work.program)
+        elif isinstance(work, CopyWork):
+            dest, src = work
+            nbytes = dest.nbytes if isinstance(dest.nbytes, int) else src.nbytes
+            most = min(dest._most, src._most)
+            # A constant length beyond the other end's extent is refused at every call; it need only encode.
+            nbytes = min(nbytes, most) if isinstance(nbytes, int) else nbytes
+            stream.copy.copy(self._address(dest), self._address(src), nbytes, most)
+        else:
+            dest, pattern, itemsize = work
+            self._linker.slots.index(check_fill_alignment(self._address(dest), itemsize))
+            stream.copy.fill(self._address(dest), pattern, itemsize, dest.nbytes, dest._most // itemsize * itemsize)
+
+
+def expose(runtime: Runtime, allocation: Allocation, needs: int) -> None:
+    if needs & ~allocation.reach:
+        for unit in runtime.units:
+            if needs & unit.bit:
+                runtime.expose(allocation, unit, "a buffer of this graph")
+
+
+def declare_arguments(
+    linker: Linker, trace: Trace, lanes_of: Mapping[object, int], needs: Mapping[object, int]
+) -> dict[object, Operand]:
+    """Returns the slots for the addresses of arguments and outputs."""
+    addresses: dict[object, Operand] = {}
+
+    def declare_buffer(buffer: Buffer, name: str) -> None:
+        root = buffer._root
+        addresses[root] = slot = Slot(name)
+        linker.declare(
+            core.ADDRESS,
+            slot,
+            cell=Cell(name, lanes_of.get(root, 0)),
+            needs=needs.get(root, 0),
+            exact_type=Buffer,
+            expected=signature_of(buffer.device._unit.home, buffer.host, buffer.dtype, buffer.shape),
+        )
+
+    for formal in trace.formals:
+        if formal.token.kind == "buffer":
+            declare_buffer(formal.value, formal.name)
+        else:
+            _declare_other(linker, formal)
+    outputs = trace.outputs
+    linker.declare(core.SEQUENCE, size=len(outputs))
+    for root in outputs:
+        declare_buffer(whole(root, root), "an output")
+    return addresses
+
+
+def whole(like: Placeholder, root: Allocation | Placeholder) -> Buffer:
+    return Buffer(like.device, root, (like.nbytes,), BYTE)
+
+
+def _declare_other(linker: Linker, formal: Formal) -> None:
+    token, _, value = formal
+    if token.kind == "sequence":
+        linker.declare(core.SEQUENCE, size=token.children)
+    elif token.kind == "record":  # behind its token, so that no plain tuple can pass for it
+        linker.declare(core.SEQUENCE, size=token.children + 1)
+        linker.declare(core.IDENTITY, size=id(token))
+    elif token.kind != "static":
+        exact_type = value.numpy_type if value.needs_numpy_type else None
+        linker.declare(core.REAL if value.is_float else core.INTEGER, value, exact_type=exact_type)
+    elif token.detail[0] == "self":
+        linker.declare(core.IDENTITY, size=token.detail[1])
+    elif type(value) in _PLAIN_VALUES:
+        linker.declare(core.CONSTANT, expected=value)
+    else:
+        linker.declare(core.IDENTITY, size=id(value))

@@ -1,0 +1,90 @@
+"""Capturing on first use, and again for each new signature."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+from hcq import work
+from hcq.errors import UsageError
+from hcq.graph.arguments import Flat, Signature, Token
+from hcq.graph.executor import Graph, name_of
+from hcq.graph.trace import Tracer
+from hcq.native import core
+
+MAX_GRAPHS = 64  # for one function; beyond that the one used longest ago is dropped
+_RECENT = 8  # graphs that the native core tries by itself
+
+
+@overload
+def jit(function: Callable[..., Any], /, *, static: str | Iterable[str] = ()) -> "Jit": ...
+@overload
+def jit(*, static: str | Iterable[str] = ()) -> Callable[[Callable[..., Any]], "Jit"]: ...
+def jit(function: Callable[..., Any] | None = None, /, *, static: str | Iterable[str] = ()) -> Any:
+    """Replay a function as a graph. The arguments named in `static` keep their values during the capture."""
+    names = [static] if isinstance(static, str) else list(static) if isinstance(static, Iterable) else [static]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f'static takes the names of parameters, such as ("k",), not {static!r}')
+    return functools.partial(jit, static=names) if function is None else Jit(function, names)
+
+
+class Jit(core.Jit):
+    def __init__(self, function: Callable[..., Any], static: Iterable[str]) -> None:
+        self._signature = Signature.of(function, list(static))
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._graphs: dict[tuple[Token, ...], Graph] = {}  # the one used last comes last
+        self._recent = ()
+
+    def __repr__(self) -> str:
+        return f"<jit of {name_of(self._function)}: {len(self._graphs)} graphs>"
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._signature = Signature.of(self._function, self._signature.static, method=True)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        if work.current.recorder is not None:
+            return self._function(*args, **kwargs or {})
+        flat = self._signature.flatten(args, kwargs)
+        key = tuple(flat.tokens)
+        graph = self._graphs.pop(key, None)
+        if graph is None or not graph._runtime.context.usable:
+            graph = self._capture(flat, key)
+        self._graphs[key] = graph
+        for oldest in list(self._graphs)[:-MAX_GRAPHS]:
+            self._graphs.pop(oldest, None)
+        self._refresh()
+        return graph._call(args, kwargs)
+
+    def _capture(self, flat: Flat, key: tuple[Token, ...]) -> Graph:
+        trace = Tracer(name_of(self._function)).run(self._function, flat)
+        graph = Graph(trace, self._signature)
+        graph._runtime.residents.add(self)
+        if self._signature.method:
+            self._follow(flat.values[1], graph, key)
+        return graph
+
+    def _follow(self, instance: object, graph: Graph, key: tuple[Token, ...]) -> None:
+        """Drop a method's graph with its object, before another can get the same id, and do not keep it alive."""
+        drop = weakref.WeakMethod(self._drop)
+        try:
+            watcher = weakref.ref(instance, lambda _: (method := drop()) and method(key))
+        except TypeError:  # its class has no weak references, so the graph keeps it
+            return
+        graph._trace.formals[1] = graph._trace.formals[1]._replace(value=watcher)
+
+    def _drop(self, key: tuple[Token, ...]) -> None:
+        self._graphs.pop(key, None)
+        self._refresh()
+
+    def _forget(self, home: int) -> None:
+        for key, graph in list(self._graphs.items()):
+            if any(unit.home == home for unit in graph._runtime.units):
+                self._drop(key)
+
+    def _refresh(self) -> None:
+        self._recent = tuple(list(self._graphs.values())[: -_RECENT - 1 : -1])

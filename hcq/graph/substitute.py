@@ -1,0 +1,90 @@
+"""A trace with other things in place of its arguments: for inlining it, and for building its result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hcq import work
+from hcq.buffer import Buffer, Placeholder
+from hcq.expression import Expr, to_float
+from hcq.graph.plan import buffers_of
+from hcq.graph.trace import Trace, map_leaves
+
+
+class Substitution:
+    def __init__(self, number: Callable[[Expr], Any], allocate: Callable[[Placeholder], Buffer]) -> None:
+        """`allocate` gives the memory for a placeholder that is no argument."""
+        self._number = number
+        self._allocate = allocate
+        self._roots: dict[object, Buffer] = {}
+        self._buffers: dict[Buffer, Buffer] = {}
+
+    def bind(self, formal: Buffer, actual: Buffer) -> None:
+        self._roots[formal._root] = self._buffers[formal] = actual
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, Expr):
+            return self._number(value)
+        if not isinstance(value, Buffer):
+            return value
+        if value not in self._buffers:
+            self._buffers[value] = self._view(value)
+        return self._buffers[value]
+
+    def _view(self, view: Buffer) -> Buffer:
+        root, offset, extent = view._root, self(view._offset), view._extent
+        shape = tuple(map(self, view.shape))
+        if not isinstance(root, Placeholder):
+            is_constant = isinstance(view._offset, int) and isinstance(view.nbytes, int)
+            return view if is_constant else Buffer(view.device, root, shape, view.dtype, offset, extent)
+        if root not in self._roots:
+            self._roots[root] = self._allocate(root)
+        base = self._roots[root]
+        start = base._offset
+        extent = range(start + extent.start, start + extent.stop) if isinstance(start, int) else base._extent
+        return Buffer(base.device, base._root, shape, view.dtype, start + offset, extent)
+
+
+def inline(trace: Trace, values: Sequence[Any], recorder: work.Recorder) -> Any:
+    """Issue the trace's work into another capture. `values` has an entry for each of its formals."""
+    numbers: dict[int, Expr] = {}
+    substitute = Substitution(
+        lambda expr: _rewrite(expr, numbers), lambda root: root.device.empty(root.nbytes, host=root.host)
+    )
+    for formal, value in zip(trace.formals, values, strict=True):
+        if formal.token.kind == "buffer":
+            substitute.bind(formal.value, value)
+        elif formal.token.kind in ("int", "float"):
+            numbers[id(formal.value)] = _as_expr(value, formal.value.is_float)
+
+    for check in trace.checks:
+        recorder.check(substitute(check))
+    for first, second, message, or_equal in trace.disjoint:
+        recorder.require_disjoint(substitute(first), substitute(second), message, or_equal=or_equal)
+    for node in trace.nodes:
+        fields = [tuple(map(substitute, field)) if isinstance(field, tuple) else substitute(field) for field in node]
+        inlined = node._make(fields)
+        for buffer, _ in buffers_of(inlined):
+            if not isinstance(buffer._root, Placeholder):
+                buffer._check(f"a buffer in the closure of {trace.name}")
+        recorder.add(inlined)
+    return map_leaves(substitute, trace.result)
+
+
+def _as_expr(value: Any, is_float: bool) -> Expr:
+    """A constant stays an expression, so that the trace's own checks come before anything is encoded from it."""
+    number = to_float(value) if is_float else value if isinstance(value, Expr) else int(value)
+    return number if isinstance(number, Expr) else Expr("identity", number, is_float=is_float)
+
+
+def _rewrite(expr: Expr, done: dict[int, Expr]) -> Expr:
+    pending = [expr]
+    while pending:  # no recursion: a captured loop makes deep trees
+        node = pending[-1]
+        if id(node) in done:
+            pending.pop()
+        elif missing := [each for each in node.operands if isinstance(each, Expr) and id(each) not in done]:
+            pending += missing
+        else:
+            operands = [done[id(each)] if isinstance(each, Expr) else each for each in node.operands]
+            done[id(node)] = Expr(node.op, *operands, is_float=node.is_float, what=node.what)
+    return done[id(expr)]
