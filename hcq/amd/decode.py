@@ -129,9 +129,12 @@ def _sdma_packet(stream: tuple[int, ...], position: int, generation: int) -> Pac
     layout = SDMA_LAYOUTS.get(first & 0xFFFF)
     if layout is None:  # a header does not give its packet's length, so the next word is read as a header too
         return Packet(UNKNOWN, {"op": first & 0xFF, "sub_op": first >> 8 & 0xFF}, (first,))
-    if layout is packets.COPY_LINEAR and layout.unpack([first])["broadcast"]:
+    header = layout.unpack([first])
+    if layout is packets.COPY_LINEAR and header["broadcast"]:
         layout = COPY_BROADCAST_LINEAR
     nwords = layout.nwords
+    if layout is packets.COPY_LINEAR and generation == 12:
+        nwords += header["cpv"]  # there the bit announces a word of compression settings
     if layout in (SDMA_NOP, WRITE_LINEAR):
         nwords += layout.unpack(stream[position : position + nwords])["count"]
     words = stream[position : position + nwords]

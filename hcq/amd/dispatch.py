@@ -71,11 +71,6 @@ def registers(launch: Launch, code: AmdKernel, target: Target) -> dict[int, Oper
 
 def user_registers(code: AmdKernel) -> dict[str, int]:
     """The first register of each value that the kernel asks to find in its SGPRs."""
-    if code.preload or {"private_segment_buffer", "flat_scratch_init"} & set(code.user_sgprs):
-        raise UsageError(
-            f"the descriptor of kernel {code.name!r} asks for preloaded arguments or a scratch descriptor, "
-            "which RDNA 3 and 4 do not have; compile it again for this GPU"
-        )
     places, register = {}, USER_DATA
     for name in code.user_sgprs:
         places[name] = register

@@ -6,12 +6,13 @@ from contextlib import ExitStack, suppress
 
 from hcq.amd.abi import kfd
 from hcq.amd.memory import Memory, map_handle
-from hcq.amd.process import IoctlError, Kfd, process_lock
+from hcq.amd.process import IoctlError, Kfd
 from hcq.backend import Fault
 from hcq.native import core
 from hcq.structs import Record
 
 SLOT_BYTES = 8
+EVENT_BYTES = kfd.kfd_event_data.size
 
 
 class Events:
@@ -20,7 +21,7 @@ class Events:
     def __init__(self, driver: Kfd, gpu_id: int) -> None:
         self._kfd = driver
         self._gpu_id = gpu_id
-        with process_lock:
+        with driver.process.lock:
             _prepare_process(driver, gpu_id)
         event = _create(driver, event_type=kfd.KFD_IOC_EVENT_SIGNAL, auto_reset=1)
         self.event_id: int = event.event_id
@@ -35,7 +36,7 @@ class Events:
         event = kfd.kfd_event_data(event_id=self.event_id)
         event.signal_event_data.last_event_age = self._age
         try:
-            _wait(self._kfd, event, max(1, int(seconds * 1000)))
+            _wait(self._kfd, event.raw, max(1, int(seconds * 1000)))
         except IoctlError as error:
             if error.errno not in (errno.EIO, errno.EINVAL):  # another thread has closed the GPU
                 raise
@@ -58,18 +59,17 @@ class Events:
 def lasting_faults(driver: Kfd) -> dict[int, Fault]:
     """By GPU id, the memory faults and resets after which KFD runs no queue of this process on that GPU."""
     process = driver.process
-    with process_lock:
-        for event_type, event_id in process.fault_events.items():
-            event = kfd.kfd_event_data(event_id=event_id)
-            if _wait(driver, event, 0):
-                if event_type == kfd.KFD_IOC_EVENT_MEMORY:
-                    report, describe = event.memory_exception_data, _memory_fault
-                else:
-                    report, describe = event.hw_exception_data, _reset
-                process.faults.setdefault(report.gpu_id, describe(report))
-                # KFD lets only signal events be reset.
-                process.fault_events[event_type] = _create(driver, event_type=event_type).event_id
-                _destroy(driver, event_id)
+    with process.lock:
+        if process.fault_events and _wait(driver, process.fault_events, 0):
+            memory, reset = (kfd.kfd_event_data.view(process.fault_events, offset) for offset in (0, EVENT_BYTES))
+            reports = ((memory.memory_exception_data, _memory_fault), (reset.hw_exception_data, _reset))
+            for report, describe in reports:
+                if report.gpu_id:  # the kernel fills in only the events that fired
+                    process.faults.setdefault(report.gpu_id, describe(report))
+            # KFD lets only signal events be reset, so these are replaced.
+            process.fault_events = _new_fault_events(driver)
+            _destroy(driver, memory.event_id)
+            _destroy(driver, reset.event_id)
     return process.faults
 
 
@@ -101,10 +101,15 @@ def _prepare_process(driver: Kfd, gpu_id: int) -> None:
     if gpu_id not in process.event_page_gpus:
         map_handle(driver, process.event_page_handle, gpu_id)
         process.event_page_gpus.add(gpu_id)
-    # These do not reset themselves: one that fired just as a poll gave up would be lost.
-    for event_type in (kfd.KFD_IOC_EVENT_MEMORY, kfd.KFD_IOC_EVENT_HW_EXCEPTION):
-        if event_type not in process.fault_events:
-            process.fault_events[event_type] = _create(driver, event_type=event_type).event_id
+    if not process.fault_events:
+        process.fault_events = _new_fault_events(driver)
+
+
+def _new_fault_events(driver: Kfd) -> bytearray:
+    """They do not reset themselves, since one that fired just as a poll gave up would be lost."""
+    types = (kfd.KFD_IOC_EVENT_MEMORY, kfd.KFD_IOC_EVENT_HW_EXCEPTION)
+    events = [_create(driver, event_type=event_type) for event_type in types]
+    return bytearray().join(kfd.kfd_event_data(event_id=event.event_id).raw for event in events)
 
 
 def _create(driver: Kfd, **fields: int) -> Record:
@@ -115,8 +120,9 @@ def _destroy(driver: Kfd, event_id: int) -> None:
     driver.call(kfd.AMDKFD_IOC_DESTROY_EVENT, kfd.kfd_ioctl_destroy_event_args(event_id=event_id))
 
 
-def _wait(driver: Kfd, event: Record, milliseconds: int) -> bool:
+def _wait(driver: Kfd, events: bytearray | memoryview, milliseconds: int) -> bool:
+    """Whether any of these `kfd_event_data` records fires in time."""
     arguments = kfd.kfd_ioctl_wait_events_args(
-        events_ptr=core.address_of(event.raw), num_events=1, timeout=milliseconds
+        events_ptr=core.address_of(events), num_events=len(events) // EVENT_BYTES, timeout=milliseconds
     )
     return bool(driver.call(kfd.AMDKFD_IOC_WAIT_EVENTS, arguments).wait_result == kfd.KFD_IOC_WAIT_RESULT_COMPLETE)

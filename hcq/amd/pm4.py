@@ -79,7 +79,6 @@ class Pm4Encoder(ComputeEncoder):
         self._busy = False  # a kernel may be running
         self._barrier_due = False
         self._signal_in_flight = False
-        self._signal_due = False  # a barrier stands after that signal
         self._program: Program | None = None  # whose values the registers hold
         self._programs: dict[tuple[object, ...], Program] = {}
         self._plans: dict[Launch, Plan] = {}
@@ -100,7 +99,7 @@ class Pm4Encoder(ComputeEncoder):
         self._release(self._target.event_slot, event_id, int_sel=INTERRUPT_AFTER_CONFIRM, int_ctxid=event_id)
 
     def wait(self, address: Operand, value: Operand) -> None:
-        if self._signal_due:
+        if self._signal_in_flight:
             self._land_signals()
         self._poll(address, packets.GREATER_OR_EQUAL, value)
 
@@ -118,7 +117,6 @@ class Pm4Encoder(ComputeEncoder):
     def barrier(self) -> None:
         # Held back for the next launch: signals and timestamps wait for earlier kernels by themselves.
         self._barrier_due = self._busy
-        self._signal_due = self._signal_in_flight
 
     def memory_barrier(self) -> None:
         self.out.raw(FULL_BARRIER)
@@ -219,7 +217,7 @@ class Pm4Encoder(ComputeEncoder):
 
     def _hand_over(self) -> None:
         """Packets follow that may do anything."""
-        if self._signal_due:
+        if self._signal_in_flight:
             self._land_signals()
         if self._barrier_due:
             self.out.raw(BARRIER)
@@ -234,7 +232,7 @@ class Pm4Encoder(ComputeEncoder):
         self._release(word, 1)
         self._poll(word, packets.EQUAL, 1)
         self.out.packet(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)
-        self._signal_in_flight = self._signal_due = False
+        self._signal_in_flight = False
 
     def _release(
         self, address: Operand, value: Operand, *, data_sel: int = SEND_32_BITS, int_sel: int = CONFIRM, **fields: int

@@ -38,11 +38,11 @@ class Process:
     event_page: int = 0  # address
     event_page_handle: int = 0
     event_page_gpus: set[int] = field(default_factory=set)
-    fault_events: dict[int, int] = field(default_factory=dict)  # ids by type
+    fault_events: bytearray = field(default_factory=bytearray)  # as WAIT_EVENTS takes them
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 _processes: weakref.WeakKeyDictionary[System, Process] = weakref.WeakKeyDictionary()
-process_lock = threading.RLock()
 
 
 class Kfd:
@@ -50,10 +50,11 @@ class Kfd:
 
     def __init__(self, system: System) -> None:
         self.system = system
-        with process_lock:
-            if system not in _processes:
-                _processes[system] = _open_process(system)
-            self.process = _processes[system]
+        if system not in _processes:  # no global lock, which a forked child could find held
+            opened = _open_process(system)
+            if _processes.setdefault(system, opened) is not opened:
+                system.close(opened.fd)
+        self.process = _processes[system]
 
     def call(self, request: int, arguments: Record) -> Record:
         _ioctl(self.system, self.process.fd, request, arguments, kfd.IOCTL_NAMES[request])
@@ -61,7 +62,7 @@ class Kfd:
 
     def acquire(self, node: Node) -> None:
         """Bind the GPU's address space to this process, unless an earlier open has."""
-        with process_lock:
+        with self.process.lock:
             if node.gpu_id in self.process.render_fds:
                 return
             fd = open_render_node(self.system, node)

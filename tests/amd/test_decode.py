@@ -62,6 +62,10 @@ def test_registers_are_named_for_their_chip(arch, offset, name):
     assert only([0xC0017600, offset, 9], "pm4", arch).fields == {"reg_offset": offset, name: 9}
 
 
+def test_the_kernels_gfx12_copy_has_an_eighth_word():
+    assert only([0x80001, 3, 0, 1, 0, 2, 0, 0x1000105], "sdma", "gfx1201").fields["dst_addr"] == 2
+
+
 def test_unknown_and_cut_off_packets_are_shown():
     assert decode([0x1234, 0xC000EE00, 7, 0xC0031500, 1], "pm4", "gfx1100") == [
         ("UNKNOWN", {"type": 0}, (0x1234,)),

@@ -1,13 +1,10 @@
 """Exact words, worked out from AMD's packet and register definitions."""
 
-import dataclasses
-
 import pytest
 
 from hcq.amd.decode import decode
 from hcq.amd.loader import AmdKernel
 from hcq.backend import Launch
-from hcq.errors import UsageError
 
 ADDRESS = 0x7F12_89AB_CDE0
 SOURCE = 0x7E34_1020_3040
@@ -168,13 +165,6 @@ def test_gigabytes_of_8_byte_elements_take_few_packets_and_read_only_what_is_fil
 
 @pytest.mark.parametrize("ending", [lambda queue: queue.wait(ADDRESS, 1), lambda queue: queue.close()])
 def test_a_lowered_signal_lands_before_the_next_wait_looks_at_it(encode, ending):
-    words = encode("pm4", lambda queue: (queue.signal(ADDRESS, 0), queue.barrier(), ending(queue)))
+    words = encode("pm4", lambda queue: (queue.signal(ADDRESS, 0), ending(queue)))
     names = [packet.name for packet in decode(words, "pm4", "gfx1100")]
     assert names[:4] == ["RELEASE_MEM", "RELEASE_MEM", "WAIT_REG_MEM", "WRITE_DATA"]
-
-
-@pytest.mark.parametrize("changes", [{"preload": range(2)}, {"user_sgprs": ("private_segment_buffer",)}])
-def test_descriptor_that_asks_for_what_rdna_lacks_is_refused(encode, changes):
-    launch = LAUNCH._replace(code=dataclasses.replace(KERNEL, **changes))
-    with pytest.raises(UsageError, match="RDNA 3 and 4 do not have"):
-        encode("pm4", lambda queue: queue.launch(launch))
