@@ -1,5 +1,7 @@
 """A GPU's channels: rings of GPFIFO entries that the host engine fetches and hands to an engine."""
 
+from array import array
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -18,6 +20,8 @@ BYTES_PER_ENTRY = 64  # of commands: about the least that a submission has
 MIN_ENTRIES, MAX_ENTRIES = PAGE // ENTRY_BYTES, 1 << 16
 CONTEXT_BYTES = 1 << 30  # addresses only, where UVM maps the graphics engine's saved state
 LENGTH = clc56f.GP_ENTRY1["LENGTH"]
+LENGTH_SHIFT = 32 + LENGTH.low
+USERD = clc56f.Nvc56fControl
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,18 @@ class Channels:
         self._pushbuffers = undo.enter_context(ExitStack())
         self.all: list[Channel] = []
 
-    def create(self, engine: Engine, nbytes: int) -> FifoRing:
+    def create(self, engine: Engine, nbytes: int, set_up: Sequence[int]) -> FifoRing:
+        """The words of `set_up` become the first entry, which runs when the first submission rings the doorbell."""
         nentries = min(max(nbytes // BYTES_PER_ENTRY, MIN_ENTRIES), MAX_ENTRIES)
         userd_offset = nentries * ENTRY_BYTES
         in_host = self._options.ring == "host"
         fifo = self._memory.allocate_visible(self._device, userd_offset + PAGE, host=in_host)
-        core.view(fifo.address + userd_offset, clc56f.Nvc56fControl.size)[:] = bytes(clc56f.Nvc56fControl.size)
+        userd = fifo.address + userd_offset
+        _write(userd, bytes(USERD.size) + array("I", set_up).tobytes())
+        first_entry = userd + USERD.size | len(set_up) << LENGTH_SHIFT
+        _write(fifo.address, first_entry.to_bytes(ENTRY_BYTES, "little"))
         errors = self._memory.allocate_visible(self._device, PAGE, host=True)
-        core.view(errors.address, PAGE)[:] = bytes(PAGE)
+        _write(errors.address, bytes(PAGE))
 
         group = self._group_for(engine)
         parameters = self._client.layouts.NV_CHANNEL_ALLOC_PARAMS(
@@ -83,15 +91,18 @@ class Channels:
         )
         self._start(handle, group)
         self.all.append(Channel(engine, handle, engine_object, rm.NvNotification.view(core.view(errors.address, PAGE))))
+
+        write_pointer = userd + USERD.offset("GPPut")
+        core.view(write_pointer, 4).cast("I")[0] = 1
         return FifoRing(
             words=self._create_pushbuffer(nbytes),
             nwords=nbytes // 4,
-            write_pointer=fifo.address + userd_offset + clc56f.Nvc56fControl.offset("GPPut"),
+            write_pointer=write_pointer,
             doorbell=self._doorbell,
             call_words=LENGTH.mask,
             entries=fifo.address,
             nentries=nentries,
-            length_shift=32 + LENGTH.low,
+            length_shift=LENGTH_SHIFT,
             token=reply.workSubmitToken,
             read_back=not in_host,
         )
@@ -165,3 +176,7 @@ class Channels:
         self._pushbuffers.callback(system.munmap, address, nbytes)
         self._memory.register([self._device], address, nbytes)
         return address
+
+
+def _write(address: int, content: bytes) -> None:
+    core.view(address, len(content))[:] = content

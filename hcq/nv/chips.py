@@ -7,6 +7,7 @@ from hcq.backend import Limits
 from hcq.nv.abi import rm
 
 RESERVED_SHARED_BYTES = 1024  # of every block
+V100_SM_VERSION = 0x701
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +183,7 @@ CHIPS = {chip.arch: chip for chip in _ROWS}
 
 
 def arch_of(sm_version: int) -> str:
-    unlisted = f"sm_{sm_version >> 8}{sm_version & 0xFF}"
+    unlisted = "sm_70" if sm_version == V100_SM_VERSION else f"sm_{sm_version >> 8}{sm_version & 0xFF}"
     return next((chip.arch for chip in _ROWS if sm_version in chip.sm_versions), unlisted)
 
 

@@ -29,6 +29,15 @@ DROP_DATA = immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI, GLOBAL_DA
 DROP_DATA_AND_CODE = DROP_DATA | immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI, INSTRUCTION="TRUE")
 
 
+def set_up(context: ComputeContext) -> list[int]:
+    """What a channel runs once, before its first submission."""
+    return [
+        *(SET_OBJECT, context.chip.compute_class),
+        *(SHARED_WINDOW, *divmod(context.shared_window, 1 << 32)),
+        *(LOCAL_WINDOW, *divmod(context.local_window, 1 << 32)),
+    ]
+
+
 class NvComputeEncoder(ComputeEncoder):
     """Launches that are sent overlap. A barrier is paid for by the launch after it, in one of two ways.
 
@@ -50,15 +59,9 @@ class NvComputeEncoder(ComputeEncoder):
         self._held: int | None = None  # the last launch's QMD, which waits to be linked to the tail or sent
 
     def begin(self) -> None:
-        # Nothing runs on a channel before its first submission, so each one brings the channel's set-up along.
         context = self._context
         self._link_held()
-        self.out.emit(
-            *(SET_OBJECT, context.chip.compute_class),
-            WAIT_FOR_IDLE,
-            *(SHARED_WINDOW, high(context.shared_window), low(context.shared_window)),
-            *(LOCAL_WINDOW, high(context.local_window), low(context.local_window)),
-        )
+        self.out.emit(WAIT_FOR_IDLE)
         if context.local_memory:
             address, per_tpc = context.local_memory
             self.out.emit(

@@ -39,17 +39,20 @@ COMPONENTS = {
 }
 
 
+def set_up(chip: Chip) -> list[int]:
+    """What a channel runs once, before its first submission."""
+    return [SET_OBJECT, chip.copy_class]
+
+
 class NvCopyEncoder(CopyEncoder):
     """A barrier costs no words: the transfer after it is launched as one that waits for those before it."""
 
-    def __init__(self, out: Recording, chip: Chip) -> None:
+    def __init__(self, out: Recording) -> None:
         super().__init__(out)
-        self._chip = chip
         self._order = ORDERED  # for the next transfer
 
     def begin(self) -> None:
-        self.out.emit(SET_OBJECT, self._chip.copy_class)
-        self._order = ORDERED
+        self.barrier()
 
     def finish(self, address: Operand, value: Operand) -> None:
         self.signal(address, value)

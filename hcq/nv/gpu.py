@@ -4,14 +4,12 @@ import threading
 import time
 from contextlib import ExitStack
 
-from hcq.backend import Engine, Fault, Gpu, Ring
+from hcq.backend import ComputeEncoder, CopyEncoder, Engine, Fault, Gpu, Ring
 from hcq.binary import KernelCode
 from hcq.errors import DriverError
 from hcq.native import core
-from hcq.nv import chips, faults
+from hcq.nv import chips, compute, copy, faults
 from hcq.nv.channel import Channels
-from hcq.nv.compute import NvComputeEncoder
-from hcq.nv.copy import NvCopyEncoder
 from hcq.nv.device import Device
 from hcq.nv.launch import ComputeContext
 from hcq.nv.memory import AddressSpace
@@ -24,6 +22,7 @@ RECALIBRATE_NS = 1_000_000_000  # the two clocks drift apart by microseconds in 
 
 class NvGpu(Gpu):
     vendor = "nv"
+    finishes_despite_faults = True  # after an exception in a kernel, the notifier can lag behind the signal
 
     def __init__(self, undo: ExitStack, device: Device, memory: AddressSpace, options: Options) -> None:
         self.device = device
@@ -56,13 +55,14 @@ class NvGpu(Gpu):
         return self._memory.map_peer(self.device, owner.device, address)
 
     def create_ring(self, engine: Engine, nbytes: int) -> Ring:
-        return self._channels.create(engine, nbytes)
+        set_up = compute.set_up(self._context) if engine == "compute" else copy.set_up(self._chip)
+        return self._channels.create(engine, nbytes, set_up)
 
-    def compute_encoder(self, out: Recording, progress: int) -> NvComputeEncoder:
-        return NvComputeEncoder(out, self._context, progress)
+    def compute_encoder(self, out: Recording, progress: int) -> ComputeEncoder:
+        return compute.NvComputeEncoder(out, self._context, progress)
 
-    def copy_encoder(self, out: Recording) -> NvCopyEncoder:
-        return NvCopyEncoder(out, self._chip)
+    def copy_encoder(self, out: Recording) -> CopyEncoder:
+        return copy.NvCopyEncoder(out)
 
     def scratch_bytes(self, code: KernelCode) -> int:
         return self._context.local_bytes(code)

@@ -93,7 +93,7 @@ def encode(context):
         out = Recording(Section(table))
         shared = context(arch, **options)
         shared.local_memory = local_memory
-        encoder = NvCopyEncoder(out, CHIPS[arch]) if engine == "copy" else NvComputeEncoder(out, shared, 0x10_0000_0040)
+        encoder = NvCopyEncoder(out) if engine == "copy" else NvComputeEncoder(out, shared, 0x10_0000_0040)
         record(encoder, *slots)
         encoder.close()
         results = evaluate(table, [IMAGE, *values])

@@ -3,7 +3,11 @@
 A header is `1 << 29 | count << 16 | subchannel << 13 | method >> 2`; with 4 for the 1, the count is the data.
 """
 
+import numpy as np
 import pytest
+
+import hcq
+from hcq.nv import compute, copy
 
 ADDRESS = 0xAB_1234_5660
 SOURCE, DEST = 0x1111_2222_3333, 0x4444_5555_6666
@@ -43,13 +47,18 @@ def test_memory_barrier_waits_then_issues_a_system_barrier(encode):
         ("sm_120", 0xCEC0, 0xCAB5),
     ],
 )
-def test_a_submission_sets_its_channel_up(encode, arch, compute_class, copy_class):
-    assert encode("copy", lambda e: e.begin(), arch=arch).words == [0x2001_8000, copy_class]
-    assert encode("compute", lambda e: e.begin(), arch=arch).words == [
+def test_a_channel_is_set_up_with_its_class_and_windows(context, arch, compute_class, copy_class):
+    assert copy.set_up(context(arch).chip) == [0x2001_8000, copy_class]
+    assert compute.set_up(context(arch)) == [
         *(0x2001_2000, compute_class),
-        0x8000_2044,  # WAIT_FOR_IDLE
         *(0x2002_20A8, 0x7294, 0),  # SET_SHADER_SHARED_MEMORY_WINDOW
         *(0x2002_21EC, 0x7293, 0),  # SET_SHADER_LOCAL_MEMORY_WINDOW
+    ]
+
+
+def test_a_submission_starts_idle_and_with_fresh_caches(encode):
+    assert encode("compute", lambda e: e.begin()).words == [
+        0x8000_2044,  # WAIT_FOR_IDLE
         0x8000_20A6,  # INVALIDATE_SKED_CACHES
         0x9011_25A6,  # INVALIDATE_SHADER_CACHES_NO_WFI: code, data and constants
     ]
@@ -58,7 +67,7 @@ def test_a_submission_sets_its_channel_up(encode, arch, compute_class, copy_clas
 @pytest.mark.parametrize(("local_count", "count"), [("unlimited", 0xFF), ("tpcs", 66)])
 def test_a_submission_points_at_local_memory(encode, local_count, count):
     image = encode("compute", lambda e: e.begin(), local_memory=(0x2345_6780_0000, 0x64_0000), local_count=local_count)
-    assert image.words[9:16] == [0x2002_21E4, 0x2345, 0x6780_0000, 0x2003_20B9, 0, 0x64_0000, count]
+    assert image.words[1:8] == [0x2002_21E4, 0x2345, 0x6780_0000, 0x2003_20B9, 0, 0x64_0000, count]
 
 
 def test_local_memory_is_sized_as_libcuda_sizes_its_default_stack(context, launch):
@@ -129,3 +138,20 @@ def test_raw_words_stand_alone_but_wait_behind_a_barrier(encode, launch, engine)
 
     assert encode(engine, lambda e: (e.barrier(), e.raw([0x2001_0002, 9]))).words == [0x2001_0002, 9]
     assert encode(engine, record).words[-3:] == [0x8000_001E, 0x2001_0002, 9]
+
+
+def test_an_nvc6b5_copy_before_and_after_update_copy():
+    def words(dest, src, nbytes):
+        offsets = (*divmod(src.address, 1 << 32), *divmod(dest.address, 1 << 32))
+        return [0x2004_8100, *offsets, 0x2001_8106, nbytes, 0x2001_80C0, 0x182]
+
+    with hcq.open("mock:sm_80") as (gpu,):
+        first, second = gpu.array(np.full(100, 1, np.uint8)), gpu.array(np.full(100, 2, np.uint8), host=True)
+        dest, other = gpu.zeros(100), gpu.zeros(100)
+        queue = gpu.copy_queue().copy(dest, first)
+        assert queue.words().tolist() == words(dest, first, 100)
+        queue.submit().update_copy(0, dest=other, src=second, nbytes=60)
+        assert queue.words().tolist() == words(other, second, 60)
+        queue.submit()
+        assert dest.numpy().tolist() == [1] * 100
+        assert other.numpy().tolist() == [2] * 60 + [0] * 40
