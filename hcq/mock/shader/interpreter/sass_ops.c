@@ -86,6 +86,8 @@ REDUCTION(min, u32, UINT32_MAX, value < total ? value : total)
 REDUCTION(max, u32, 0, value > total ? value : total)
 REDUCTION(signed_min, i32, INT32_MAX, value < total ? value : total)
 REDUCTION(signed_max, i32, INT32_MIN, value > total ? value : total)
+REDUCTION(float_min, u32, UINT32_MAX, bits_f32(smaller(as_f32(total), as_f32(value))))
+REDUCTION(float_max, u32, UINT32_MAX, bits_f32(larger(as_f32(total), as_f32(value))))
 
 static u32 lanes_holding(const Wave *wave, const Op *op, u64 wanted) {
     u32 mask = 0;

@@ -11,11 +11,11 @@ opcode = Opcodes()
 
 
 class Cell(NamedTuple):
-    """What an instruction updates: `count` values of `size` bytes."""
+    """What an instruction updates: `repeats` values of `size` bytes."""
 
     kind: str
     size: int
-    count: int = 1
+    repeats: int = 1
 
 
 OPERATIONS = dict(enumerate(("add", "min", "max", "increment", "decrement", "and", "or", "xor", "exchange")))
@@ -40,7 +40,7 @@ def update(
 
 def apply(inst: Instruction, address: Address, cell: Cell, operation: str) -> list[Row]:
     words = cell.size // 4
-    values = inst.registers(32, words * cell.count)
+    values = inst.registers(32, words * cell.repeats)
     if cell.kind in ("signed", "unsigned"):
         name = f"{cell.kind}_{operation}" if operation in ("min", "max") else operation
     elif operation == "add":
@@ -50,7 +50,7 @@ def apply(inst: Instruction, address: Address, cell: Cell, operation: str) -> li
     if cell.kind == "flushed":
         name, values = "float_add", [inst.out.f32_flush(value) for value in values]
     old: list[Row] = []
-    for index in range(cell.count):
+    for index in range(cell.repeats):
         old += update(inst, name, address.plus(index * cell.size), cell.size, values[index * words :][:words])
     return old
 

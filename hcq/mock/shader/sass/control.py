@@ -171,6 +171,11 @@ def kept(inst: Instruction, name: str, value: Word) -> Word:
     return inst.out.register(name)
 
 
+def collective_end(inst: Instruction) -> tuple[Row, Row]:
+    """Where each lane goes on after running another's copy of the instructions."""
+    return inst.out.register("collective end, low"), inst.out.register("collective end, high")
+
+
 @opcode("WARPSYNC", 0x348, 0x948)
 @opcode("WARPSYNC", 0xB48, sms=BEFORE_HOPPER)
 def synchronize_warp(inst: Instruction) -> None:
@@ -180,7 +185,7 @@ def synchronize_warp(inst: Instruction) -> None:
     exclusive, collective = inst.flag(85 if hopper else 86), hopper and inst.flag(86)
     mask = kept(inst, "warp mask", mask)
     if collective:
-        out.write(out.register("collective end"), relative_target(inst), inst.guard)
+        out.write(collective_end(inst), out.code_address(immediate=relative_target(inst)), inst.guard)
     out.converge(mask, immediate=PATIENT + collective, guard=taking_lanes(inst))
     if exclusive or collective:
         inst.expect(12, 4, TRUE_PREDICATE)
@@ -190,8 +195,7 @@ def synchronize_warp(inst: Instruction) -> None:
 
 @opcode("ENDCOLLECTIVE", 0x91B, sms=FROM_HOPPER)
 def end_collective(inst: Instruction) -> None:
-    out = inst.out
-    jump_indirectly(inst, out.i32_multiply_add_wide(out.register("collective end"), 1, out.code_address(immediate=0)))
+    jump_indirectly(inst, collective_end(inst))
 
 
 @opcode("YIELD", 0x946)

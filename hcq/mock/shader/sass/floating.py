@@ -38,10 +38,19 @@ def set_single(inst: Instruction, value: Word) -> None:
     inst.set(inst.out.f32_saturate(value) if inst.flag(SATURATE) else value)
 
 
+def maybe_half(inst: Instruction, slot: Slot, upper: int) -> Word:
+    """On Blackwell a bit turns FADD and FFMA into FHADD and FHFMA, which widen 16-bit sources on the way in."""
+    if inst.sm < 100 or not inst.flag(81):
+        return single(inst, slot)
+    inst.name = inst.name.replace("FADD", "FHADD").replace("FFMA", "FHFMA")
+    bits = inst.out.u32_shift_right(inst.source(slot), 16 * inst.flag(upper))
+    return inst.signs_applied(slot, inst.out.emit("bf16_to_f32" if inst.flag(82) else "f16_to_f32", bits))
+
+
 @opcode.forms("FADD", 0x021, VARIED_C, uniform=0x054)
 def add(inst: Instruction) -> None:
     b = single(inst, inst.c if inst.uniform else WIDE)
-    set_single(inst, inst.out.sass_add(single(inst, A), b, rounding=rounding(inst)))
+    set_single(inst, inst.out.sass_add(maybe_half(inst, A, 83), b, rounding=rounding(inst)))
 
 
 @opcode.forms("FMUL", 0x020, VARIED_B, uniform=0x056)
@@ -56,12 +65,13 @@ def multiply(inst: Instruction) -> None:
 
 @opcode.forms("FFMA", 0x023, VARIED_B_OR_C, uniform=0x055)
 def fused_multiply_add(inst: Instruction) -> None:
-    set_single(inst, inst.out.sass_fma(*(single(inst, slot) for slot in (A, inst.b, inst.c)), rounding=rounding(inst)))
+    a, b = maybe_half(inst, A, 83), maybe_half(inst, inst.b, 84)
+    set_single(inst, inst.out.sass_fma(a, b, single(inst, inst.c), rounding=rounding(inst)))
 
 
 def single_pair(inst: Instruction, slot: Slot, swizzle: int) -> list[Word]:
     """Two registers in either order, or one value twice."""
-    order = (0, 0) if inst.is_immediate(slot) else inst.choice(swizzle, 2, {0: (0, 1), 1: (1, 0), 2: (0, 0)})
+    order = inst.choice(swizzle, 2, {2: (0, 0)} if inst.is_immediate(slot) else {0: (0, 1), 1: (1, 0), 2: (0, 0)})
     words = inst.sources(slot, max(order) + 1)
     return [flushed(inst, inst.signs_applied(slot, words[index])) for index in order]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hcq.mock.shader.builder import Rounding, Word
 from hcq.mock.shader.sass.floating import FLUSH, ONE, SATURATE, extreme
-from hcq.mock.shader.sass.instruction import LAST, SIGN, TRUE_PREDICATE, WIDE, A, Instruction, Slot
+from hcq.mock.shader.sass.instruction import LAST, SIGN, TRUE_PREDICATE, WIDE, A, Form, Instruction, Slot
 from hcq.mock.shader.sass.logic import combined, set_combined_predicates
 from hcq.mock.shader.sass.opcodes import BEFORE_BLACKWELL, VARIED_B, VARIED_B_OR_C, VARIED_C, Opcodes
 
@@ -82,15 +82,20 @@ def multiply(inst: Instruction) -> None:
     set_fused(inst, kind, halves(inst, kind, A), halves(inst, kind, WIDE), [SIGN, SIGN])
 
 
+def loads_constant(inst: Instruction) -> bool:
+    """Compilers load constants as -0 * 0 + c, to use an idle unit."""
+    modifiers = inst.peek(72, 15)
+    has_nan = any(inst.field(low, 15) > F16.infinity for low in (32, 48))
+    return inst.negated(A) and modifiers == 1 and inst.source(A) == inst.source(LAST) == 0 and not has_nan
+
+
 @opcode.forms("HFMA2", 0x031, VARIED_B_OR_C)
 @opcode.forms("HFMA2", 0x035, VARIED_B_OR_C, sms=BEFORE_BLACKWELL)
 def fused_multiply_add(inst: Instruction) -> None:
     kind, rectify = format_of(inst), inst.flag(79)
-    if inst.is_immediate(inst.c) and inst.field(72, 14) == 1 and inst.source(A) == inst.source(LAST) == 0:
-        # Compilers load constants as -0 * 0 + c, to use an idle unit.
-        if all(inst.field(low, 15) <= F16.infinity for low in (32, 48)):
-            inst.set(inst.source(WIDE))
-            return
+    if inst.form == Form.IMMEDIATE_C and loads_constant(inst):
+        inst.set(inst.source(WIDE))
+        return
     if rectify:
         inst.expect(87, 4, TRUE_PREDICATE)
     set_fused(inst, kind, *(halves(inst, kind, slot) for slot in (A, inst.b, inst.c)), rectify=rectify)

@@ -59,9 +59,12 @@ class Instruction:
         self._word, self._register_count = word, register_count
         self._read = SCHEDULING_BITS | 0xFFFF | uniform << USES_UNIFORM_REGISTER
 
+    def peek(self, low: int, width: int) -> int:
+        return self._word >> low & (1 << width) - 1
+
     def field(self, low: int, width: int) -> int:
         self._read |= (1 << width) - 1 << low
-        return self._word >> low & (1 << width) - 1
+        return self.peek(low, width)
 
     def signed_field(self, low: int, width: int) -> int:
         return (self.field(low, width) ^ 1 << width - 1) - (1 << width - 1)

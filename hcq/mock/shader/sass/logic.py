@@ -1,6 +1,6 @@
 """Moves, selections, bit operations, and logic on predicates."""
 
-from hcq.mock.shader.builder import TRUE, Relation, Word
+from hcq.mock.shader.builder import TRUE, Relation, Word, words_of
 from hcq.mock.shader.sass.instruction import LAST, TRUE_PREDICATE, WIDE, A, Instruction, Slot
 from hcq.mock.shader.sass.opcodes import VARIED_B, VARIED_B_OR_C, Opcodes
 
@@ -54,9 +54,10 @@ def select(inst: Instruction) -> None:
 @opcode("SEL", 0x407, 0x607, 0xE07, sms=[120])
 @opcode("USEL", 0x487, 0x687, sms=[120], uniform=True)
 def select_pair(inst: Instruction) -> None:
-    b = inst.registers(32, 2) if inst.code >> 8 == 6 else inst.sources(WIDE, 2)
-    if inst.is_immediate(WIDE) and inst.flag(64):
-        b = [b[0], 0]
+    if inst.is_immediate(WIDE):
+        b = words_of(inst.signed_field(32, 33), 2)
+    else:
+        b = inst.uniform_registers(32, 2) if inst.code == 0xE07 else inst.registers(32, 2)
     condition = inst.predicate(87)
     inst.set([inst.out.select(condition, *pair) for pair in zip(inst.sources(A, 2), b, strict=True)], 2)
 

@@ -23,10 +23,10 @@ class Address(NamedTuple):
     coherent: bool = False
 
     def load(self, inst: Instruction, size: int, guard: Word, signed: bool = False) -> tuple[Row, ...]:
-        space, base, offset, coherent = self
-        return inst.out.load(
-            space, base, size, offset=offset, guard=guard, signed=signed, aligned=True, coherent=coherent
-        )
+        """Lanes that execute the instruction, but are not in `guard`, get zeros."""
+        out, (space, base, offset, coherent) = inst.out, self
+        words = out.load(space, base, size, offset=offset, guard=guard, signed=signed, aligned=True, coherent=coherent)
+        return words if guard == inst.guard else tuple(out.select(guard, word, 0) for word in words)
 
     def store(self, inst: Instruction, size: int, value: Value) -> None:
         space, base, offset, coherent = self
@@ -71,7 +71,7 @@ def window_address(inst: Instruction, space: Space, *, uniform: int, scaled: boo
 def load_into_registers(inst: Instruction, address: Address, guard: Word) -> None:
     size, signed = inst.choice(73, 3, SIZES)
     words = address.load(inst, size, guard, signed)
-    inst.set(words if guard == inst.guard else [inst.out.select(guard, word, 0) for word in words], len(words))
+    inst.set(words, len(words))
 
 
 def store_from_registers(inst: Instruction, address: Address, low: int = 32) -> None:
@@ -80,7 +80,7 @@ def store_from_registers(inst: Instruction, address: Address, low: int = 32) -> 
 
 
 def loading_lanes(inst: Instruction, low: int) -> Word:
-    """Loads have a second predicate, numbered backwards. Lanes in which it is false get zeros."""
+    """Loads have a second predicate, numbered backwards."""
     number = TRUE_PREDICATE - inst.field(low, 3)
     wanted = TRUE if number == TRUE_PREDICATE else inst.predicate_row(number)
     return inst.both(inst.guard, inst.inverse(wanted) if inst.flag(low + 3) else wanted)
@@ -130,8 +130,8 @@ def load_sector(inst: Instruction) -> None:
     inst.expect(87, 4, 0)
     address = sector_address(inst, 17, uniform=32)
     first, second = address.load(inst, 16, inst.guard), address.plus(16).load(inst, 16, inst.guard)
-    inst.set(first, 4, low=64)
-    inst.set(second, 4)
+    inst.set(first, 4)
+    inst.set(second, 4, low=64)
 
 
 @opcode("STG", 0x97F, sms=BLACKWELL)
@@ -167,6 +167,7 @@ def store_local(inst: Instruction) -> None:
 @opcode("ULDC", 0xAB9, 0xABB, sms=BEFORE_BLACKWELL, uniform=True)
 @opcode("LDCU", 0x7AC, sms=BLACKWELL, uniform=True)
 def load_constant(inst: Instruction) -> None:
+    inst.expect(USES_UNIFORM_REGISTER, 1, inst.code in (0xABB, 0x7AC))  # otherwise it would name a bindless bank
     index = 0 if inst.code == 0xAB9 else inst.register(24)
     offset = inst.signed_field(37, 17) if inst.name == "LDCU" else inst.signed_field(38, 16)
     if offset < 0:  # also how the upper half of a bank is reached

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from hcq.mock.shader.builder import TRUE, Builder, Relation, Row, Word
-from hcq.mock.shader.sass.instruction import TRUE_PREDICATE, Instruction
+from hcq.mock.shader.sass.instruction import SIGN, TRUE_PREDICATE, USES_UNIFORM_REGISTER, Instruction
 from hcq.mock.shader.sass.opcodes import BEFORE_HOPPER, FROM_HOPPER, Opcodes
 
 opcode = Opcodes()
@@ -93,20 +93,33 @@ def match(inst: Instruction) -> None:
         inst.set(out.bit_and(all_agree, lanes))
 
 
-@opcode("REDUX", 0x3C4)
-@opcode("CREDUX", 0x2CC, sms=[100])
-def reduce_lanes(inst: Instruction) -> None:
-    if inst.name == "REDUX":
-        operation = inst.choice(78, 3, dict(enumerate(("and", "or", "xor", "sum", "min", "max"))))
-    else:
-        operation = inst.choice(78, 2, {0: "max", 2: "min"})
+def reduce_integers(inst: Instruction, operation: str) -> None:
     if inst.flag(73) and operation in ("min", "max"):
         operation = f"signed_{operation}"
     inst.set_uniform(inst.out.emit(f"sass_reduce_{operation}", inst.register(24), inst.guard))
 
 
-def first_lane(inst: Instruction) -> Row:
-    return inst.row(inst.out.trailing_zeros(inst.out.ballot(TRUE, inst.guard)))
+@opcode("REDUX", 0x3C4)
+def reduce_lanes(inst: Instruction) -> None:
+    reduce_integers(inst, inst.choice(78, 3, dict(enumerate(("and", "or", "xor", "sum", "min", "max")))))
+
+
+@opcode("CREDUX", 0x2CC, sms=[100])
+def extreme_of_lanes(inst: Instruction) -> None:
+    out, operation = inst.out, "min" if inst.flag(79) else "max"
+    if not inst.flag(74):
+        reduce_integers(inst, operation)
+        return
+    value = out.bit_and_not(inst.register(24), SIGN) if inst.flag(78) else inst.register(24)
+    result = out.emit(f"sass_reduce_float_{operation}", value, inst.guard)
+    if inst.flag(77):  # .NAN
+        is_nan = out.f32_compare(value, value, immediate=Relation.UNORDERED)
+        result = out.bit_or(result, out.sass_reduce_or(is_nan, inst.guard))
+    inst.set_uniform(out.sass_canonical(result))
+
+
+def first_lane(inst: Instruction, among: Word = TRUE) -> Row:
+    return inst.row(inst.out.trailing_zeros(inst.out.ballot(among, inst.guard)))
 
 
 @opcode("R2UR", 0x3C2, sms=BEFORE_HOPPER)
@@ -123,8 +136,7 @@ def register_to_uniform(inst: Instruction) -> None:
 
 @opcode("ELECT", 0x82F, sms=FROM_HOPPER)
 def elect(inst: Instruction) -> None:
-    inst.expect(87, 4, TRUE_PREDICATE)
-    leader = first_lane(inst)
+    leader = first_lane(inst, inst.uniform_registers(32)[0] if inst.flag(USES_UNIFORM_REGISTER) else inst.predicate(87))
     inst.set_predicate(81, inst.out.u32_compare(inst.out.lane_index(), leader, immediate=Relation.EQUAL))
     inst.set_uniform(leader)
 
