@@ -86,12 +86,15 @@ class Dispatch:
         try:
             self._state = _idle_states.pop()
         except IndexError:
-            self._state = ffi.gc(allocated(library.hcq_dispatch_new()), library.hcq_dispatch_free)
+            self._state = allocated(library.hcq_dispatch_new())
         library.hcq_dispatch_start(self._state, pages.handle, self._program.handle, launch)
 
-    def __del__(self, idle_states: list[Any] = _idle_states, kept: int = KEPT_STATES) -> None:
-        if self._state is not None and len(idle_states) < kept:
-            idle_states.append(self._state)
+    def __del__(self) -> None:
+        # ffi.gc would not do: it also frees a state that is rescued from a reference cycle.
+        if self._state is not None and len(_idle_states) < KEPT_STATES:
+            _idle_states.append(self._state)
+        elif self._state is not None:
+            library.hcq_dispatch_free(self._state)
 
     def run(self, budget: int = DEFAULT_BUDGET) -> bool:
         """Run about `budget` micro-ops (the default takes some 10 ms), and return whether the grid has finished.
@@ -143,6 +146,8 @@ class Dispatch:
             return self._program.refusal(stop.address, stop.offset)
         if status == library.NEEDS_CODE:
             address = (self._entry + stop.address) % 2**64
+            if len(self._pages.fetch(address, 4)) == 4:
+                return self._fetch_fault(address, "too far from the kernel's other code for the mock to follow")
             return self._fetch_fault(address, "protected" if self._pages.find(address) else "unmapped")
         space = SPACES.get(stop.space, f"constant bank {stop.bank}")
         where = (stop.offset, tuple(stop.block), stop.thread)
