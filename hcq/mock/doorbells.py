@@ -44,6 +44,11 @@ class Doorbells:
     def count(self) -> int:
         return int(self._log[0]) + self._polled
 
+    @property
+    def logged(self) -> bool:
+        """Whether stores by hcq are waiting to be delivered."""
+        return bool(self._log[0] != self._log[1])
+
     def add(self, page: Memory, offset: int, nbytes: int, ring: Callable[[int, bool], None]) -> None:
         """Of several stores that another client makes between two polls, `ring` sees only the last."""
         cells = QUADS if nbytes == 8 else WORDS
@@ -56,9 +61,8 @@ class Doorbells:
         del self._registers[page.host + offset]
 
     def deliver(self) -> None:
-        log = self._log
-        while log[0] != log[1]:
-            stores = ffi.unpack(self._batch, 2 * library.hcq_doorbell_take(log, self._batch, BATCH))
+        while self.logged:
+            stores = ffi.unpack(self._batch, 2 * library.hcq_doorbell_take(self._log, self._batch, BATCH))
             for place, value in zip(stores[::2], stores[1::2], strict=True):
                 self._deliver_store(place >> 8, place & 0xFF, value)
         for _, ring, cells, cell, untouched in self._registers.values():

@@ -19,40 +19,39 @@ class Exclusion:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._turnstile = threading.Lock()  # a waiter holds it, so that a busy thread cannot take the lock back
-        self._owner: int | None = None
+        self._lock: Any = threading.RLock()
+        self._turnstile = threading.RLock()  # a waiter holds it, so that a busy thread cannot take the lock back
         self._main_thread = threading.main_thread().ident
 
+    def held(self) -> bool:
+        """Whether this thread is inside a call already."""
+        return bool(self._lock._is_owned())
+
     def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
-        thread = threading.get_ident()
-        if thread == self._owner:
+        if self.held():
             return function(*arguments)
         handlers = {}
         caught: list[tuple[int, FrameType | None]] = []
         try:
-            if thread == self._main_thread:
+            if threading.get_ident() == self._main_thread:
                 for number in INTERRUPTIONS:
                     if callable(handler := _signal.getsignal(number)):
                         handlers[number] = handler
                         _signal.signal(number, lambda *delivery: caught.append(delivery))
-            return self._locked(thread, function, arguments)
+            return self._locked(function, arguments)
         finally:
             _restore(handlers)
             for number, frame in caught:
                 handlers[number](number, frame)
 
-    def _locked(self, thread: int, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        # Nothing is allocated between taking a lock and pausing the collector, so no finalizer can start there.
-        self._turnstile.acquire()
-        self._lock.acquire()
-        self._turnstile.release()
-        self._owner, collecting = thread, gc.isenabled()
+    def _locked(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        with self._turnstile:
+            self._lock.acquire()
+        collecting = gc.isenabled()
         gc.disable()
         try:
             return function(*arguments)
         finally:
-            self._owner = None
             if collecting:
                 gc.enable()
             self._lock.release()

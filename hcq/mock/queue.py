@@ -267,7 +267,8 @@ class Queue(ABC):
         mishap = self.gpu.next_kernel()
         if mishap == "fault":
             raise PageFaultError(INJECTED_FAULT_ADDRESS, "read")
-        command = self._start(f"{label} of the kernel at {entry:#x}")
+        name = self.gpu.system.kernel_names.get(entry)
+        command = self._start(f"{label} of kernel {name}" if name else f"{label} of the kernel at {entry:#x}")
         if mishap == "hang":
             yield f"hangs in {command.label}, as injected"
         to_host = self.space.find(entry, "execute").to_host

@@ -1,6 +1,6 @@
 """Remembers who last touched each byte, to find accesses that nothing orders and reads through a stale cache."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -107,10 +107,11 @@ class RaceChecker:
 
     def forget(self, start: int, end: int) -> None:
         """These host addresses are about to mean other memory."""
-        first, last = bisect_left(self._starts, start), bisect_left(self._starts, end)
-        if first < last or self._accesses[first - 1]:
-            first, last = self._split(start), self._split(end)
-            self._starts[first:last], self._accesses[first:last] = [start], [[]]
+        first, last = self._split(start), self._split(end)
+        self._starts[first:last], self._accesses[first:last] = [start], [[]]
+        for index in (first + 1, first):
+            if index and not (self._accesses[index] or self._accesses[index - 1]):
+                del self._starts[index], self._accesses[index]
 
     def _split(self, host: int) -> int:
         """Make a range start here, and return its index. Lists of accesses are shared, and so never changed."""

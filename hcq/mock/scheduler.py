@@ -116,6 +116,8 @@ class Scheduler:
             return False
         reported = self._unreported
         while budget > 0 and self._unreported is reported and not done():
+            if self._doorbells.logged:  # `done` may submit, and so may other threads
+                self.deliver_doorbells()
             queue = self._choose()
             if queue is None:
                 return False

@@ -99,6 +99,7 @@ class MockSystem(System):
         self.failing_allocations = range(0)
         self.allocations = 0
         self.files: dict[int, File] = {}
+        self.kernel_names: dict[int, str] = {}  # by entry point
         self.spaces: weakref.WeakSet[AddressSpace] = weakref.WeakSet()
         self.doorbells = Doorbells(self._to_host)
         self.doorbell = self.doorbells.store
@@ -108,11 +109,14 @@ class MockSystem(System):
         self.races = RaceChecker(self.scheduler.report)
         self._inherited = False
         self._descriptors = itertools.count(FIRST_FD)
-        self._windows: dict[int, tuple[int, OwnedMemory, int]] = {}  # by client address: length, memory, offset
+        self._window_bytes: dict[int, int] = {}  # the client's mappings of device files, by their address
+        self._window_hosts: dict[int, int] = {}
         self._registered: set[Memory] = set()
         self._pinned: set[Memory] = set()
         self._pins: Counter[tuple[int, int]] = Counter()
         _systems.add(self)
+        # A driver keeps some mappings for the life of its process, which for this kernel ends here.
+        weakref.finalize(self, _unmap_all, self._window_bytes).atexit = False
 
     def allocate_vram(self, gpu: Gpu, nbytes: int) -> Vram:
         self._count_allocation(fits=gpu.vram_bytes + nbytes <= self.options.vram)
@@ -208,6 +212,9 @@ class MockSystem(System):
         self.check_process()
         self.scheduler.idle(done)
 
+    def name_code(self, address: int, name: str) -> None:
+        self.kernel_names[address] = name
+
     def file(self, fd: int) -> File:
         if fd not in self.files:
             raise refusal(errno.EBADF)
@@ -223,6 +230,8 @@ class MockSystem(System):
             return function(*arguments)
 
         self.check_process()
+        if self.scheduler.atomically.held():  # a finalizer, which must not start queues in the middle of a step
+            return function(*arguments)
         try:
             return self.scheduler.atomically(call)
         except RuleError as error:
@@ -259,20 +268,20 @@ class MockSystem(System):
         address = checked(libc.mmap(address, nbytes, PROT_NONE, PRIVATE_MEMORY | MAP_NORESERVE | placement, -1, 0))
         self._forget_client_range(address, nbytes)
         memory.map_for_cpu(address, nbytes, start)
-        self._windows[address] = (nbytes, memory, start)
+        self._window_bytes[address], self._window_hosts[address] = nbytes, memory.host + start
         return address
 
     def _to_host(self, address: int) -> int | None:
         for start in range(address - address % PAGE, address - 16 * PAGE, -PAGE):  # no doorbell page is larger
-            if start in self._windows:
-                nbytes, memory, offset = self._windows[start]
-                return memory.host + offset + address - start if address < start + nbytes else None
+            if start in self._window_hosts:
+                inside = address < start + self._window_bytes[start]
+                return self._window_hosts[start] + address - start if inside else None
         return None
 
     def _forget_client_range(self, address: int, nbytes: int) -> None:
         end = address + nbytes
-        for start in [start for start in self._windows if address <= start < end]:
-            del self._windows[start]
+        for start in [start for start in self._window_hosts if address <= start < end]:
+            del self._window_bytes[start], self._window_hosts[start]
         for memory in [memory for memory in self._registered if address - memory.nbytes < memory.host < end]:
             self._registered.remove(memory)
             self._revoke(memory)
@@ -299,6 +308,11 @@ class MockSystem(System):
 
 
 _systems: weakref.WeakSet[MockSystem] = weakref.WeakSet()
+
+
+def _unmap_all(mappings: dict[int, int]) -> None:
+    for address, nbytes in mappings.items():
+        libc.munmap(address, nbytes)
 
 
 def _disown_systems() -> None:

@@ -104,11 +104,12 @@ class Events:
             return enough(waiter.activated for waiter in waiters) or any(waiter.event.destroyed for waiter in waiters)
 
         try:
-            self._scheduler.atomically(self._enlist, records, waiters)
+            self._scheduler.atomically(self._enlist, records, waiters, timeout != 0)
             if timeout:
                 self._scheduler.sleep(over, float("inf") if timeout == WAIT_FOR_EVER else timeout / 1000)
         finally:
-            self._scheduler.atomically(self._dismiss, waiters)
+            if timeout:
+                self._scheduler.atomically(self._dismiss, waiters)
         if any(waiter.event.destroyed for waiter in waiters):
             arguments.wait_result = kfd.KFD_IOC_WAIT_RESULT_FAIL
             raise refusal(errno.EIO)
@@ -122,7 +123,7 @@ class Events:
             elif waiter.activated:
                 waiter.record.raw[: len(waiter.event.data)] = waiter.event.data
 
-    def _enlist(self, records: list[Record], waiters: list[Waiter]) -> None:
+    def _enlist(self, records: list[Record], waiters: list[Waiter], sleeps: bool) -> None:
         self._scheduler.on_call()
         for record in records:
             event = self._find(record.event_id)
@@ -131,7 +132,7 @@ class Events:
             if _wants_age(waiter) and record.signal_event_data.last_event_age != event.age:
                 waiter.activated = True
             waiters.append(waiter)
-            if not waiter.activated:
+            if sleeps and not waiter.activated:
                 event.waiters.append(waiter)
 
     def _dismiss(self, waiters: list[Waiter]) -> None:
