@@ -87,8 +87,15 @@ static f64 median(f64 a, f64 b, f64 c) {
 }
 OP3(rdna_f32_median, f32, f32, f32, f32, median(a, b, c))
 
-/* A double holds enough of the exact result for halves. */
-OP3(rdna_f16_fma, f32, f32, f32, f32, widen_f16(narrow_f16((f64)a * b + c, op->rounding)))
+/* Sets the last bit of an inexact result, so that narrowing it to a half does not round twice. */
+static f32 sticky_f32(f64 value) {
+    u64 dropped = (1ull << (DBL_MANT_DIG - FLT_MANT_DIG)) - 1, bits = bits_f64(value);
+    return isfinite(value) && bits & dropped ? as_f64((bits & ~dropped) | (dropped + 1)) : value;
+}
+OP3(rdna_f16_fma, f32, f32, f32, f32, sticky_f32((f64)a * b + c))
+
+/* Brings finite values within plus or minus `b`. */
+OP2(rdna_limit_finite, f32, f32, f32, isfinite(a) && fabsf(a) > b ? copysignf(b, a) : a)
 OP2(rdna_multiply_legacy, f32, f32, f32, a == 0 || b == 0 ? 0 : a * b)
 OP3(rdna_fma_legacy, f32, f32, f32, f32, a == 0 || b == 0 ? c : fmaf(a, b, c))
 

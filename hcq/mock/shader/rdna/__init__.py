@@ -29,7 +29,7 @@ def dispatch(
     target = RdnaTarget(
         arch,
         vgpr_granules=(rsrc1 & 63) + 1,
-        mode=rsrc1 >> 12 & 0xFF | (rsrc1 >> 21 & 1) << 8 | (rsrc1 >> 23 & 1) << 9,
+        mode=rsrc1 >> 12 & 0xFF | (rsrc1 >> 21 & 1) << 8 | (rsrc1 >> 23 & 1) << 9 | (rsrc1 >> 26 & 1) << 23,
         user_sgpr_count=rsrc2 >> 1 & 31,
         system_sgprs=rsrc2 >> 7 & 15,
         thread_dimensions=min((rsrc2 >> 11 & 3) + 1, 3),

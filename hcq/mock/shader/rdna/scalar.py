@@ -7,7 +7,18 @@ from hcq.mock.shader.builder import Relation, words_of
 from hcq.mock.shader.faults import UnsupportedError
 from hcq.mock.shader.rdna.arithmetic import OPERATIONS, Rounded
 from hcq.mock.shader.rdna.decode import VCC, Instruction, signed
-from hcq.mock.shader.rdna.wave import B32, B64, EXEC, KINDS, M0, SGPRS, Kind, Wave
+from hcq.mock.shader.rdna.wave import (
+    B32,
+    B64,
+    EXEC,
+    KINDS,
+    M0,
+    NARROW_FLOATS_SATURATE,
+    ROUNDING_AND_DENORMALS,
+    SGPRS,
+    Kind,
+    Wave,
+)
 
 # Results are ready at once here and there are no caches, so waits and hints have nothing to do.
 NO_EFFECT = re.compile(
@@ -63,8 +74,8 @@ def _branch_condition(wave: Wave, name: str) -> Any:
 def _set_mode(wave: Wave, first: int, width: int, value: int) -> None:
     mask = 2**width - 1 << first
     mode = wave.mode & ~mask | value << first & mask
-    if (mode ^ wave.mode) >> 8:
-        raise UnsupportedError("it changes more of the mode register than rounding and denormals")
+    if (mode ^ wave.mode) & ~(ROUNDING_AND_DENORMALS | NARROW_FLOATS_SATURATE):
+        raise UnsupportedError("it changes more of the mode register than rounding, denormals and overflow")
     wave.mode = mode
 
 

@@ -8,6 +8,7 @@ from hcq.mock.shader.rdna.arithmetic import OPERATIONS, Operation, Rounded
 from hcq.mock.shader.rdna.decode import VCC, Instruction
 from hcq.mock.shader.rdna.wave import B32, EXEC, F16, F32, FIRST_VGPR, INLINE_FLOATS, KINDS, M0, NULL, Kind, Wave
 
+LARGEST_FLOAT8 = {3: 448.0, 2: 57344.0}  # by fraction bits
 OUTPUT_EXPONENTS = (0, 1, 2, -1)
 DPP_CONTROLS = {*range(0x100), *range(0x101, 0x110), *range(0x111, 0x120), *range(0x121, 0x130), 0x140, 0x141}
 DPP_CONTROLS |= {*range(0x150, 0x170)}
@@ -245,9 +246,10 @@ class VectorInstruction:
         if instruction["clamp"] or instruction["omod"]:
             raise UnsupportedError("it is not supported with an output modifier")
         if name.endswith("f32"):
-            low, high = (
-                out.rdna_to_float8(self.operand(position, F32), immediate=fraction_bits) for position in (0, 1)
-            )
+            inputs = [
+                self.wave.limit(self.operand(position, F32), LARGEST_FLOAT8[fraction_bits]) for position in (0, 1)
+            ]
+            low, high = (out.rdna_to_float8(value, immediate=fraction_bits) for value in inputs)
             self._write(out.multiply_add(high, 256, low), KINDS["b16"])
         elif name.startswith("cvt_pk"):
             pair = self.operand(0, KINDS["b16"])

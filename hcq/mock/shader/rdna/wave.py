@@ -23,6 +23,10 @@ APERTURE_SOURCES = {
 }
 INLINE_FLOATS = dict(enumerate((0.5, -0.5, 1.0, -1.0, 2.0, -2.0, 4.0, -4.0, 1 / math.tau), 240))
 INLINE_RECIPROCAL_TAU_F64 = 0x3FC45F306DC9C882  # one less than the nearest double
+LARGEST_HALF = 65504.0
+
+# The mode register has two bits each for rounding floats, rounding other sizes, and the denormals of both.
+ROUNDING_AND_DENORMALS, NARROW_FLOATS_SATURATE = 0xFF, 1 << 23
 ROUNDINGS = (Rounding.NEAREST_EVEN, Rounding.UP, Rounding.DOWN, Rounding.TOWARD_ZERO)
 
 
@@ -126,7 +130,15 @@ class Wave:
         """The reverse of `widen`. A 16-bit result may keep other bits above it."""
         if kind.letter == "f" and not self._keeps_denormals(kind, 2):
             return self.out.f32_flush(value)
-        return self.out.f32_to_f16(value, rounding=self.rounding(kind)) if kind == F16 else value
+        if kind == F16:
+            return self.out.f32_to_f16(self.limit(value, LARGEST_HALF), rounding=self.rounding(kind))
+        return value
+
+    def limit(self, value: Word, largest: float) -> Any:
+        """In one mode, narrow floats overflow to their largest value and not to infinity."""
+        if self.mode & NARROW_FLOATS_SATURATE:
+            return self.out.rdna_limit_finite(value, int.from_bytes(struct.pack("<f", largest), "little"))
+        return value
 
     def rounding(self, kind: Kind) -> Rounding:
         return ROUNDINGS[self.mode >> (0 if kind.bits == 32 else 2) & 3]
