@@ -74,10 +74,9 @@ def hcq_devices(request: pytest.FixtureRequest, hcq_spec: str) -> Iterator[Devic
         pytest.skip("it needs mock GPUs")
     request.node.stash[_SPEC] = hcq_spec
     devices = hcq.open(Machine(hcq_spec, seed=request.config.getoption("hcq_seed")) if is_mock else hcq_spec)
-    with devices:
-        yield devices
-        if request.node.stash.get(_FAILED, False):
-            devices.close()  # waiting for the work of a failed test would only fail again
+    yield devices
+    # As when an exception leaves a `with` block, the work of a failed test is not waited for.
+    devices.__exit__(AssertionError if request.node.stash.get(_FAILED, False) else None, None, None)
 
 
 @pytest.fixture
