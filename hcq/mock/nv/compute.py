@@ -107,11 +107,16 @@ class ComputeEngine(Unit):
         return self._schedule() if action in SCHEDULING_ACTIONS else None
 
     def _schedule(self) -> Steps:
-        """Run a QMD, and then all that depend on it."""
+        """Run a QMD, and then all that depend on it. They do not wait for other launches that may still run."""
+        pipeline = self._pipeline
+        earlier = pipeline.commands_started
+        beside_others = pipeline.cautious and pipeline.commands_ended < earlier
         dependants: list[int] = []
         yield from self._run(self.registers[clc6c0.SEND_PCAS_A.number] << 8, dependants)
+        alone = not (beside_others and pipeline.commands_started > earlier)
+        follow = pipeline.after_own_work if alone else pipeline.within_last_command
         while dependants:
-            yield from self._pipeline.after_own_work(self._run(dependants.pop(), dependants))
+            yield from follow(self._run(dependants.pop(), dependants))
             yield 1  # a cycle of empty grids must not hold up the host
 
     def _run(self, address: int, dependants: list[int]) -> Steps:

@@ -9,6 +9,7 @@ from hcq.mock.address_space import AddressSpace
 from hcq.mock.nv.methods import REDUCTIONS, ChannelError, Release
 from hcq.mock.ordering import COUNTER_MASK, Clock
 from hcq.mock.queue import Queue, Steps
+from hcq.mock.races import Command
 
 if TYPE_CHECKING:
     from hcq.mock.nv.cards import Card
@@ -22,6 +23,8 @@ class Pipeline(Queue):
         self.card = card
         self.unflushed = False  # some work has ended without a memory barrier of its own
         self._before_host: Clock = 0  # what is ordered before the host's next method
+        self._last_command: Command | None = None
+        self._extending = False
 
     @property
     def commands_started(self) -> int:
@@ -59,6 +62,12 @@ class Pipeline(Queue):
         yield from steps
         self._after = before
 
+    def within_last_command(self, steps: Steps) -> Steps:
+        """Order these steps after the last command alone, by making them a part of it: a clock can only say "all"."""
+        self._extending = True
+        yield from steps
+        self._extending = False
+
     def acquire(
         self, address: int, nbytes: int, relation: str, payload: int, holds: Callable[[int, int], object] | None
     ) -> Steps:
@@ -74,6 +83,11 @@ class Pipeline(Queue):
     def release_from_engine(self, address: int, payload: int, release: Release, xid: int, *, flush: bool) -> None:
         self.unflushed &= not flush
         self._release(address, payload, release, xid, after_work=True)
+
+    def _start(self, label: str) -> Command:
+        if not (self._extending and self._last_command):
+            self._last_command = super()._start(label)
+        return self._last_command
 
     def _release(self, address: int, payload: int, release: Release, xid: int, *, after_work: bool) -> None:
         if address % release.alignment:
