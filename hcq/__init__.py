@@ -1,6 +1,7 @@
 """Launch kernels and replay graphs on AMD and NVIDIA GPUs, without their runtimes."""
 
 from hcq.buffer import Buffer
+from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
 from hcq.compiler import compile
 from hcq.packets import decode
 from hcq.device import Device, Devices
@@ -41,6 +42,10 @@ __all__ = [
     "Signal",
     "UsageError",
     "WaitTimeoutError",
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "broadcast",
     "capture",
     "compile",
     "copy",
@@ -48,4 +53,5 @@ __all__ = [
     "fill",
     "jit",
     "open",
+    "reduce_scatter",
 ]

@@ -1,0 +1,110 @@
+"""Collectives over the GPUs of one machine. Each takes one buffer for each GPU, in rank order, and is ordered work."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import SupportsIndex
+
+from hcq.buffer import Buffer
+from hcq.collectives import algorithms
+from hcq.collectives.checks import check_apart, check_choice, check_op, check_out, check_ranks
+from hcq.collectives.eager import issue
+from hcq.collectives.pipeline import Workspace
+from hcq.collectives.reduction import Reduction
+from hcq.errors import UsageError
+from hcq.expression import same
+
+Buffers = Sequence[Buffer]
+
+
+def allreduce(
+    buffers: Iterable[Buffer], op: str = "sum", *, out: Iterable[Buffer] | None = None, algorithm: str = "auto"
+) -> None:
+    """Give every rank the elementwise sum, prod, min, max or mean of all ranks, in place unless `out` is given.
+
+    The algorithms "auto", "naive" and "direct" give the same bits, whatever the size and the GPUs. "ring" rounds at
+    each hop.
+    """
+    inputs = check_ranks(buffers, "buffers")
+    outputs = None if out is None else check_out(out, inputs)
+    op = check_op(op, inputs[0].dtype)
+    algorithm = check_choice(algorithm, algorithms.ALLREDUCE, "algorithm")
+    if outputs and all(map(_starts_at, outputs, inputs)):
+        outputs = None
+    issue(_allreduce, inputs[0].device, outputs, inputs, op, algorithm)
+
+
+def broadcast(buffers: Iterable[Buffer], root: SupportsIndex = 0) -> None:
+    """Copy the buffer of rank `root` to all others."""
+    inputs = check_ranks(buffers, "buffers")
+    if not isinstance(root, SupportsIndex) or getattr(root, "ndim", 0) or not 0 <= operator.index(root) < len(inputs):
+        raise UsageError(f"root is a rank from 0 to {len(inputs) - 1}, not {root!r}")
+    root = operator.index(root)
+    issue(algorithms.broadcast, inputs[0].device, inputs[root:] + inputs[:root])
+
+
+def allgather(out: Iterable[Buffer], buffers: Iterable[Buffer]) -> None:
+    """Fill each of `out` with all of `buffers`, one after another. `buffers[r]` may be its own block of `out[r]`."""
+    inputs = check_ranks(buffers, "buffers")
+    outputs = check_out(out, inputs, gathers=True)
+    issue(_allgather, inputs[0].device, outputs, None if _are_own_blocks(inputs, outputs) else inputs)
+
+
+def reduce_scatter(out: Iterable[Buffer], buffers: Iterable[Buffer], op: str = "sum") -> None:
+    """Give `out[r]` block `r` of what `allreduce` computes. `out[r]` may be that block of `buffers[r]`."""
+    inputs = check_ranks(buffers, "buffers")
+    outputs = check_out(out, inputs, scatters=True)
+    op = check_op(op, inputs[0].dtype)
+    issue(_reduce_scatter, inputs[0].device, None if _are_own_blocks(outputs, inputs) else outputs, inputs, op)
+
+
+def alltoall(out: Iterable[Buffer], buffers: Iterable[Buffer]) -> None:
+    """Copy block `r` of `buffers[s]` to block `s` of `out[r]`, for all ranks `r` and `s`."""
+    inputs = check_ranks(buffers, "buffers")
+    issue(_alltoall, inputs[0].device, check_out(out, inputs, gathers=True, scatters=True), inputs)
+
+
+# What is captured. A side that lies within the other is None, as overlapping arguments cost a graph its concurrency.
+
+
+def _allreduce(workspace: Workspace, out: Buffers | None, buffers: Buffers, op: str, algorithm: str) -> None:
+    for rank, output in enumerate(out or ()):
+        check_apart(rank, output, buffers[rank], or_equal=True)
+    reduction = Reduction.over(len(buffers), buffers[0].dtype, op)
+    algorithms.ALLREDUCE[algorithm](workspace, reduction, out or buffers, buffers)
+
+
+def _allgather(workspace: Workspace, out: Buffers, buffers: Buffers | None) -> None:
+    if buffers:
+        _check_apart_from_blocks(buffers, out)
+    algorithms.allgather(workspace, out, buffers or _own_blocks(out))
+
+
+def _reduce_scatter(workspace: Workspace, out: Buffers | None, buffers: Buffers, op: str) -> None:
+    if out:
+        _check_apart_from_blocks(out, buffers)
+    reduction = Reduction.over(len(buffers), buffers[0].dtype, op)
+    algorithms.reduce_scatter(workspace, reduction, out or _own_blocks(buffers), buffers)
+
+
+def _alltoall(workspace: Workspace, out: Buffers, buffers: Buffers) -> None:
+    for rank, output in enumerate(out):
+        check_apart(rank, output, buffers[rank], or_equal=False)
+    algorithms.alltoall(workspace, out, buffers)
+
+
+def _check_apart_from_blocks(parts: Buffers, wholes: Buffers) -> None:
+    for rank, (part, whole) in enumerate(zip(parts, wholes, strict=True)):
+        for index, block in enumerate(algorithms.blocks(whole, len(wholes))):
+            check_apart(rank, part, block, or_equal=index == rank)
+
+
+def _starts_at(part: Buffer, whole: Buffer, block: int = 0) -> bool:
+    return part._root is whole._root and same(part._offset, whole._offset + (block and block * part.nbytes))
+
+
+def _are_own_blocks(parts: Buffers, wholes: Buffers) -> bool:
+    return all(map(_starts_at, parts, wholes, range(len(parts))))
+
+
+def _own_blocks(wholes: Buffers) -> list[Buffer]:
+    return [algorithms.blocks(whole, len(wholes))[rank] for rank, whole in enumerate(wholes)]

@@ -1,0 +1,87 @@
+"""Cutting a message into rounds, and issuing those so that the copies of one overlap the kernels of another.
+
+A ring runs its work in the order issued. So a round is a generator that yields wherever its next work must wait for
+its last, and the work of other rounds is issued in between.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
+from typing import TypeAlias
+
+from hcq.buffer import BYTE, Buffer
+from hcq.device import Device
+from hcq.expression import Operand, maximum, minimum
+
+PIECE_BYTES = 2 << 20  # the most that one copy or kernel handles
+DEPTH = 3  # rounds in flight: one arriving, one being reduced, one leaving
+
+Stages: TypeAlias = Iterator[None]
+
+
+class Workspace:
+    """Where temporaries come from. Without `shared`, they are those of the capture in progress."""
+
+    def __init__(self, shared: MutableMapping[Hashable, Buffer] | None = None) -> None:
+        self._is_shared = shared is not None
+        self._buffers = {} if shared is None else shared
+
+    def get(self, device: Device, nbytes: int, host: bool, label: Hashable) -> Buffer:
+        key = device.index, nbytes, host, label
+        if key not in self._buffers:
+            allocate = device._allocate if self._is_shared else device.empty
+            self._buffers[key] = allocate((nbytes,), BYTE, host=host)
+        return self._buffers[key]
+
+
+class Scratch:
+    """The temporaries of one round in flight. A later round takes them over, which is what bounds the memory."""
+
+    def __init__(self, workspace: Workspace, slot: int) -> None:
+        self._workspace = workspace
+        self._slot = slot
+        self._taken: Counter[tuple[Device, bool]] = Counter()
+
+    def like(self, piece: Buffer, device: Device, *, host: bool = False) -> Buffer:
+        self._taken[device, host] += 1
+        capacity = min(1 << (piece._most - 1).bit_length(), PIECE_BYTES)  # few sizes, so that messages share them
+        memory = self._workspace.get(device, capacity, host, (self._slot, self._taken[device, host]))
+        return window(memory, 0, piece.nbytes)
+
+    def recycle(self) -> None:
+        """All work on what has been taken is issued."""
+        self._taken.clear()
+
+
+def pipeline(workspace: Workspace, nbytes: int, step: int, start_round: Callable[[int, Scratch], Stages]) -> None:
+    """Issue a round for every `step` bytes, each a stage behind the one before it."""
+    starts = deque(range(0, nbytes, step))
+    idle = deque(Scratch(workspace, slot) for slot in range(DEPTH))
+    running: dict[Scratch, Stages] = {}
+    while starts or running:
+        if starts and idle:
+            scratch = idle.popleft()
+            running[scratch] = start_round(starts.popleft(), scratch)
+        for scratch, stages in reversed(list(running.items())):  # the youngest has the least to wait for
+            try:
+                next(stages)
+            except StopIteration:
+                del running[scratch]
+                scratch.recycle()
+                idle.append(scratch)
+
+
+def window(buffer: Buffer, start: Operand, nbytes: Operand) -> Buffer:
+    """Bytes that are known to lie inside `buffer`."""
+    return Buffer(buffer.device, buffer._root, (nbytes,), BYTE, buffer._offset + start, buffer._extent)
+
+
+def cut(buffers: Sequence[Buffer], start: Operand, most: Operand) -> list[Buffer]:
+    """Up to `most` bytes of each, from `start`."""
+    if isinstance(start, int) and isinstance(most, int):  # a graph then knows the range, whatever the length
+        return [buffer._bytes(start, most) for buffer in buffers]
+    return [window(buffer, start, maximum(minimum(buffer.nbytes - start, most), 0)) for buffer in buffers]
+
+
+def bound(buffers: Sequence[Buffer]) -> int:
+    """On the size in bytes that all of them share."""
+    return min(buffer._most for buffer in buffers)
