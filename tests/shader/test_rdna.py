@@ -134,7 +134,8 @@ CASES = {
         ("gfx1151", "gfx1200"),
     ),
     "nan_wins": case(
-        "v_maximum_f32 v5, 0x7fc00000, 1.0; v_max_num_f32 v10, 2.0, v5; v_cmp_u_f32 vcc_lo, v5, v5; v_cndmask_b32 v10, 0, v10",
+        "v_maximum_f32 v5, 0x7fc00000, 1.0; v_max_num_f32 v10, 2.0, v5; "
+        "v_cmp_u_f32 vcc_lo, v5, v5; v_cndmask_b32 v10, 0, v10",
         lambda a, b: float_bits(2),
         RDNA4,
     ),

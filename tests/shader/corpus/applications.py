@@ -142,7 +142,8 @@ def median_filter(launch, rng):
 
 @family.kernel("""
 KERNEL resample(unsigned char *out, const unsigned char *line, float scale, int length) {
-  float position = fminf(fmaxf((THREAD + 0.5f) * scale - 0.5f, 0.0f), length - 1.0f), part = position - floorf(position);
+  float position = fminf(fmaxf((THREAD + 0.5f) * scale - 0.5f, 0.0f), length - 1.0f);
+  float part = position - floorf(position);
   int left = __float2int_rd(position), right = __float2int_ru(position);
   out[THREAD] = __float2uint_rn(255 * __saturatef((line[left] * (1 - part) + line[right] * part) / 128));
 }""")

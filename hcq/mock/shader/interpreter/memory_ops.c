@@ -146,8 +146,8 @@ INLINE void shift_up(const u32 *values, u32 *shifted) {
     typedef u32 Half __attribute__((vector_size(64), aligned(4)));
     const Half *from = (const Half *)values;
     for (u32 half = 0; half < 2; half++)
-        ((Half *)shifted)[half] =
-            __builtin_shufflevector(from[0], from[half], 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30);
+        ((Half *)shifted)[half] = __builtin_shufflevector(
+            from[0], from[half], 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30);
 #else
     EACH_LANE shifted[lane] = values[(lane - 1) % LANES];
 #endif

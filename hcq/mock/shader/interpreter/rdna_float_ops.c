@@ -102,7 +102,8 @@ OP3(rdna_fma_legacy, f32, f32, f32, f32, a == 0 || b == 0 ? c : fmaf(a, b, c))
 /* The bit of a class mask that stands for this value: signalling and quiet NaN, then from -infinity to +infinity. */
 static u32 class_of(u64 bits, u32 width) {
     u32 fraction_bits = width == 16 ? 10 : width == 32 ? 23 : 52;
-    u64 sign = 1ull << (width - 1), magnitude = bits & (sign - 1), infinity = (sign - 1) >> fraction_bits << fraction_bits;
+    u64 sign = 1ull << (width - 1), magnitude = bits & (sign - 1);
+    u64 infinity = (sign - 1) >> fraction_bits << fraction_bits;
     if (magnitude > infinity) return magnitude >> (fraction_bits - 1) & 1;
     u32 size = magnitude == infinity ? 3 : magnitude >> fraction_bits ? 2 : magnitude != 0;
     return bits & sign ? 5 - size : 6 + size;

@@ -98,7 +98,8 @@ static bool inside_buffer(u32 records, u32 stride, u32 rule, u32 index, u64 end)
     if (rule == 0) return index < records && end <= stride;
     return rule == 1 ? index < records : rule == 2 ? records != 0 : end <= records;
 }
-OP4(rdna_inside_buffer, u32, u64, u32, u32, u32, TRUTH(inside_buffer(a, a >> 32, b >> 28 & 3, c, (u64)d + op->immediate)))
+OP4(rdna_inside_buffer, u32, u64, u32, u32, u32,
+    TRUTH(inside_buffer(a, a >> 32, b >> 28 & 3, c, (u64)d + op->immediate)))
 
 OP0(rdna_group_info, u32, (u32)(wave->index == 0) << 31 | wave->index << 20 | wave->dispatch->wave_count)
 
