@@ -16,6 +16,8 @@ from hcq.errors import (
 )
 from hcq.graph.executor import Graph, capture
 from hcq.graph.jit import jit
+from hcq.graph.profile import profile
+from hcq.graph.storage.load import load
 from hcq.kernel import Kernel
 from hcq.layout import Packet
 from hcq.opening import open
@@ -52,6 +54,8 @@ __all__ = [
     "decode",
     "fill",
     "jit",
+    "load",
     "open",
+    "profile",
     "reduce_scatter",
 ]

@@ -121,6 +121,8 @@ class Kernel(core.Kernel):
             recorder.add(work.LaunchWork(device, program, grid, block, shared, bits))
         elif conditions or any(isinstance(each, Expr) for each in bits):
             raise UsageError(f"this launch of {self.name} uses a number that exists only in the capture that made it")
+        elif profiler := work.profiler:
+            profiler.launch(device, program, grid, block, shared, arguments)
         else:
             self._executable(program).call(grid, block, shared, arguments)
 

@@ -132,7 +132,10 @@ class Queue:
                 executable.drain()
             else:
                 work.refuse_in_capture("submit()")
-                executable.persist(executable.submit)
+                if profiler := work.profiler:
+                    profiler.submit(self, executable)
+                else:
+                    executable.persist(executable.submit)
         return self
 
     def words(self) -> npt.NDArray[np.uint32]:

@@ -88,6 +88,9 @@ class Transfers:
         """A hidden copy waits for nothing, and comes before all later work on its buffers' devices."""
         for buffer in (dest, src):
             self._runtime.expose(buffer._allocation, self._unit, "a buffer of this copy")
+        if (profiler := work.profiler) and not hidden:
+            profiler.copy(self._device, dest, src, _size_class(dest.nbytes))
+            return
         channel = self._unit.private if hidden else self._unit.copy
         key = channel, _size_class(dest.nbytes)
         if key not in self._executables:
@@ -96,6 +99,9 @@ class Transfers:
 
     def fill(self, dest: Buffer, pattern: int, itemsize: int) -> None:
         key = itemsize, _size_class(dest.nbytes)
+        if profiler := work.profiler:
+            profiler.fill(self._device, dest, pattern, *key)
+            return
         if key not in self._executables:
             self._executables[key] = self._link_fill(*key)
         self._executables[key].call(dest, pattern)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from hcq.buffer import Buffer, Placeholder
     from hcq.device import Device
+    from hcq.graph.profile import Profiler
     from hcq.program import Program
 
 # A kernel's argument after checking: a buffer, the bits of a number, or a struct.
@@ -59,6 +60,7 @@ class _Thread(threading.local):
 
 
 current = _Thread()
+profiler: "Profiler | None" = None  # while there is one, it submits the work of all threads
 
 
 def refuse_in_capture(what: str) -> None:

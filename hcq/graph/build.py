@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from hcq.buffer import BYTE, Buffer, Placeholder, signature_of
 from hcq.executable import Cell, Executable, Linker, Stream
 from hcq.expression import Operand, Slot, less, require
-from hcq.graph.plan import Plan
+from hcq.graph.plan import Arena, Plan
 from hcq.graph.routing import Routed
+from hcq.graph.stamps import declare_stamps, timed
 from hcq.graph.trace import Disjoint, Formal, Trace
 from hcq.memory import Allocation
 from hcq.native import core
@@ -19,7 +20,9 @@ _PLAIN_VALUES = (int, float, str, bytes, bool, type(None))  # the native core co
 
 
 class Builder:
-    def __init__(self, runtime: Runtime, plan: Plan) -> None:
+    def __init__(self, runtime: Runtime, plan: Plan, arenas: dict[Arena, Allocation]) -> None:
+        """`arenas` holds the temporaries of the graph's other schedules, which never run at the same time."""
+        self._arenas = arenas
         self._runtime = runtime
         self._plan = plan
         self._linker = Linker(runtime, f"the graph of {plan.trace.name}")
@@ -31,17 +34,19 @@ class Builder:
                 self._lanes_of[buffer._root] |= 1 << lane
                 self.needs[buffer._root] |= node.device._unit.bit
 
-    def build(self) -> Executable:
+    def build(self, *, stamped: bool = False) -> Executable:
+        """If `stamped`, it takes one more parameter: host memory for two timestamps of each node."""
         linker, plan = self._linker, self._plan
         streams = [linker.add_stream(channel) for channel in plan.channels]
         with linker.binder():
             self._addresses |= declare_arguments(linker, plan.trace, self._lanes_of, self.needs)
+            stamps = declare_stamps(linker) if stamped else None
             self._place_memory()
             for check in plan.trace.checks:
                 linker.slots.index(check)
             for pair in plan.trace.disjoint:
                 self._require_disjoint(pair)
-            self._encode(streams)
+            self._encode(streams, stamps)
         for unit in self._runtime.units:
             if unit.compute in plan.channels:  # for its scratch and its modules
                 linker.touch(unit.domain, 1 << plan.channels.index(unit.compute))
@@ -51,11 +56,10 @@ class Builder:
 
     def _place_memory(self) -> None:
         """Allocate the temporaries, and take hold of them and of the closure's buffers."""
-        plan = self._plan
-        arenas = {
-            arena: self._runtime.allocate(arena.device._unit, nbytes, host=arena.host)
-            for arena, nbytes in plan.arenas.items()
-        }
+        plan, arenas = self._plan, self._arenas
+        for arena, nbytes in plan.arenas.items():
+            if arena not in arenas or arenas[arena].nbytes < nbytes:
+                arenas[arena] = self._runtime.allocate(arena.device._unit, nbytes, host=arena.host)
         for root, (arena, offset) in plan.places.items():
             self._addresses[root] = arenas[arena].address + offset
             self._lanes_of[arenas[arena]] |= self._lanes_of[root]
@@ -86,7 +90,7 @@ class Builder:
         root = buffer._root
         return root.address + buffer._offset if isinstance(root, Allocation) else self._address(buffer)
 
-    def _encode(self, streams: Sequence[Stream]) -> None:
+    def _encode(self, streams: Sequence[Stream], stamps: Operand | None) -> None:
         """A lane's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
         plan = self._plan
         signals = [self._linker.add_signal() for _ in streams] if len(streams) > 1 else []
@@ -100,7 +104,11 @@ class Builder:
                 encoder.barrier()
             if step.waits:
                 encoder.acquire()
-            self._encode_node(node, streams[lane])
+            if stamps is None:
+                self._encode_node(node, streams[lane])
+            else:
+                with timed(streams[lane], stamps, index):
+                    self._encode_node(node, streams[lane])
             if step.signals:
                 counts[lane] += 1
                 values[index] = counts[lane]
@@ -174,11 +182,11 @@ def _declare_other(linker: Linker, formal: Formal) -> None:
     elif token.kind == "record":  # behind its token, so that no plain tuple can pass for it
         linker.declare(core.SEQUENCE, size=token.children + 1)
         linker.declare(core.IDENTITY, size=id(token))
+    elif token.kind == "receiver":
+        linker.declare(core.IDENTITY, size=token.detail)
     elif token.kind != "static":
         exact_type = value.numpy_type if value.needs_numpy_type else None
         linker.declare(core.REAL if value.is_float else core.INTEGER, value, exact_type=exact_type)
-    elif token.detail[0] == "self":
-        linker.declare(core.IDENTITY, size=token.detail[1])
     elif type(value) in _PLAIN_VALUES:
         linker.declare(core.CONSTANT, expected=value)
     else:

@@ -1,8 +1,7 @@
 """Which earlier nodes each node must follow, from the bytes that they read and write."""
 
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 
@@ -15,59 +14,80 @@ class Access(NamedTuple):
     writes: bool
 
 
-class _Run:
-    """Bytes with one history: their last writer, and each lane's last reader since."""
+class _Cover(NamedTuple):
+    """A range in a segment tree. Two ranges overlap exactly if a vertex inside one lies on or above the other's."""
 
-    __slots__ = ("readers", "writer")
-
-    def __init__(self, writer: int | None, readers: dict[int, int]) -> None:
-        self.writer = writer
-        self.readers = readers
+    inside: list[int]  # the fewest vertices that make it up
+    above: list[int]  # the paths from its two ends to the root
 
 
 class _History:
-    def __init__(self) -> None:
-        self.starts = [0]
-        self.runs = [_Run(None, {})]
+    """The accesses to one space so far. A segment tree makes each cost the logarithm of their number at most."""
 
-    def split(self, start: int, stop: int) -> slice:
-        """The runs that cover exactly these bytes."""
-        first = bisect_right(self.starts, start) - 1
-        if self.starts[first] != start:
-            self._cut(first := first + 1, start)
-        last = bisect_left(self.starts, stop, first)
-        if last == len(self.starts) or self.starts[last] != stop:
-            self._cut(last, stop)
-        return slice(first, last)
+    __slots__ = ("_first_leaf", "_leaves", "_trees")
 
-    def _cut(self, index: int, at: int) -> None:
-        whole = self.runs[index - 1]
-        self.starts.insert(index, at)
-        self.runs.insert(index, _Run(whole.writer, whole.readers.copy()))
+    def __init__(self, bounds: set[int]) -> None:
+        self._first_leaf = 1 << (len(bounds) - 2).bit_length()
+        self._leaves = {bound: leaf for leaf, bound in enumerate(sorted(bounds), self._first_leaf)}
+        # By lane and role, for each vertex: the last node that touched all of it, and the last that touched any.
+        self._trees: dict[tuple[int, bool], tuple[list[int], list[int]]] = {}
+
+    def cover(self, start: int, stop: int) -> _Cover:
+        low, high = self._leaves[start], self._leaves[stop]
+        left, right = low, high - 1
+        inside, above = [], []
+        while left := left >> 1:
+            right >>= 1
+            above += (left, right)
+        while low < high:
+            if low & 1:
+                inside.append(low)
+            if high & 1:
+                inside.append(high - 1)
+            low, high = (low + 1) >> 1, high >> 1
+        return _Cover(inside, above)
+
+    def conflicts(self, cover: _Cover, writes: bool) -> list[int]:
+        """The last of each lane and role; -1 for none."""
+        return [
+            max([*map(partly.__getitem__, cover.inside), *map(wholly.__getitem__, cover.above)])
+            for (_, wrote), (wholly, partly) in self._trees.items()
+            if wrote or writes
+        ]
+
+    def note(self, cover: _Cover, writes: bool, node: int, lane: int) -> None:
+        if (lane, writes) not in self._trees:
+            self._trees[lane, writes] = [-1] * 2 * self._first_leaf, [-1] * 2 * self._first_leaf
+        wholly, partly = self._trees[lane, writes]
+        for vertex in cover.inside:
+            wholly[vertex] = partly[vertex] = node
+        for vertex in cover.above:
+            partly[vertex] = node
 
 
-def find_dependencies(accesses: Iterable[Iterable[Access]], lanes: Sequence[int]) -> list[dict[int, int]]:
-    """For each node, by lane, the last earlier node that it conflicts with.
+def find_dependencies(accesses: Sequence[Sequence[Access]], lanes: Sequence[int]) -> list[tuple[int, ...]]:
+    """For each node, earlier ones that it conflicts with, the latest first.
 
-    A lane is a ring. Waiting for one of its nodes waits for all before it, so the last is the only one that counts.
+    A lane is a ring. Waiting for one of its nodes waits for all before it, so for each access only a lane's last
+    conflicting reader and writer are listed.
     """
-    histories: defaultdict[Hashable, _History] = defaultdict(_History)
+    bounds: defaultdict[Hashable, set[int]] = defaultdict(set)
+    written = {space for own in accesses for space, _, _, writes in own if writes}
+    for own in accesses:
+        for space, start, stop, _ in own:
+            if start < stop and space in written:
+                bounds[space].update((start, stop))
+    histories = {space: _History(each) for space, each in bounds.items()}
+
     dependencies = []
     for node, (own, lane) in enumerate(zip(accesses, lanes, strict=True)):
-        after: dict[int, int] = {}
-        # Writes first: a read would put this node in the place of its lane's last reader, which a write must follow.
-        for space, start, stop, writes in sorted(own, key=lambda access: not access.writes):
-            if start >= stop:
-                continue
-            history = histories[space]
-            covered = history.split(start, stop)
-            for run in history.runs[covered]:
-                for earlier in (run.writer, *run.readers.values()) if writes else (run.writer,):
-                    if earlier is not None and earlier != node and earlier > after.get(lanes[earlier], -1):
-                        after[lanes[earlier]] = earlier
-                run.readers[lane] = node
-            if writes:
-                history.starts[covered] = [start]
-                history.runs[covered] = [_Run(node, {})]
-        dependencies.append(after)
+        uses = [
+            (history, history.cover(start, stop), writes)
+            for space, start, stop, writes in own
+            if start < stop and (history := histories.get(space))
+        ]
+        after = {earlier for history, cover, writes in uses for earlier in history.conflicts(cover, writes)}
+        dependencies.append(tuple(sorted(after - {-1}, reverse=True)))
+        for history, cover, writes in uses:
+            history.note(cover, writes, node, lane)
     return dependencies

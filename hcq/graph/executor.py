@@ -1,20 +1,21 @@
 """Graphs: a trace with its executables, one for each pattern of overlap among the arguments."""
 
-import struct
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hcq import work
-from hcq.buffer import Buffer
 from hcq.errors import UsageError
-from hcq.executable import Executable, Linker, slot_values
-from hcq.expression import Expr
-from hcq.graph.arguments import Flat, Signature, describe
-from hcq.graph.build import Builder, declare_arguments, expose, whole
-from hcq.graph.plan import Plan, buffers_of
-from hcq.graph.substitute import Substitution, inline
-from hcq.graph.trace import Formal, Trace, Tracer, map_leaves
+from hcq.executable import Executable
+from hcq.graph.arguments import Flat, Keywords, Signature, Token, describe, to_number
+from hcq.graph.build import Builder, expose, whole
+from hcq.graph.dot import draw
+from hcq.graph.files import PathLike
+from hcq.graph.plan import Arena, Plan
+from hcq.graph.result import Result
+from hcq.graph.storage.save import save
+from hcq.graph.substitute import inline
+from hcq.graph.trace import Formal, Trace, Tracer
 from hcq.memory import Allocation
 from hcq.native import core
 from hcq.runtime import Runtime
@@ -25,11 +26,17 @@ MAX_SCHEDULES = 16  # for overlapping arguments; beyond that the oldest is dropp
 
 def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Graph":
     """Record the ordered work that `function(*args)` issues, and run none of it."""
-    signature = Signature.of(function)
+    inner: Any = getattr(function, "__func__", function)
+    if isinstance(function, Graph):
+        signature = function._signature
+    else:
+        signature = Signature.of(function, inner._signature.static if isinstance(inner, core.Jit) else ())
     return Graph(Tracer(name_of(function)).run(function, signature.flatten(args, kwargs)), signature)
 
 
 def name_of(function: object) -> str:
+    if isinstance(function, Graph):
+        return function._trace.name
     return str(getattr(function, "__name__", type(function).__name__))
 
 
@@ -42,10 +49,12 @@ class Graph(core.Replay):
         self._runtime = trace.runtime or Runtime(linux(), [], [], None)
         self._outputs = trace.outputs
         self._schedules: dict[bytes, Executable] = {}
-        builder = Builder(self._runtime, Plan(trace))
+        self._arenas: dict[Arena, Allocation] = {}
+        builder = Builder(self._runtime, Plan(trace), self._arenas)
         plain = builder.build()
-        self._needs = builder.needs
-        self._result = _Result(self._runtime, trace)
+        roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
+        self._needs = {root: builder.needs[root] for root in (*roots, *self._outputs)}
+        self._result = Result(self._runtime, trace)
         super().__init__(plain, self._schedules, _closure_ranges(trace), *self._result.native)
 
     def __len__(self) -> int:
@@ -57,6 +66,14 @@ class Graph(core.Replay):
 
     def __repr__(self) -> str:
         return f"<Graph of {self._trace.name}: {len(self):,} nodes>"
+
+    def dot(self) -> str:
+        """Graphviz text: the nodes on their queues, and what each waits for when no arguments overlap."""
+        return draw(Plan(self._trace))
+
+    def save(self, path: PathLike) -> None:
+        """Store the graph for `hcq.load`, with its kernels and the contents of its closure after all earlier work."""
+        save(self._trace, self._signature, path)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         """All that the native call leaves: captures, keywords, fresh outputs, new overlaps, full rings, and errors."""
@@ -72,6 +89,10 @@ class Graph(core.Replay):
         if kwargs or self._overlaps(args, outputs) is None:
             args = self._to_native(self._match(args, kwargs))
         result = self._result.build(args, outputs)
+        profiler = work.profiler
+        if profiler and self._trace.nodes and (overlaps := self._overlaps(args, outputs)) is not None:
+            profiler.replay(self, overlaps, args, outputs)
+            return result
         while True:
             before = runtime.context.pump()[0]
             outcome, executable, overlaps = self._replay(args, outputs)
@@ -83,10 +104,17 @@ class Graph(core.Replay):
     def _add_schedule(self, overlaps: bytes) -> None:
         for oldest in list(self._schedules)[: 1 - MAX_SCHEDULES]:
             self._schedules.pop(oldest, None)
-        self._schedules[overlaps] = Builder(self._runtime, Plan(self._trace, overlaps)).build()
+        self._schedules[overlaps] = Builder(self._runtime, Plan(self._trace, overlaps), self._arenas).build()
 
     def _match(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Flat:
         flat = self._signature.flatten(args, kwargs)
+        if flat.tokens[0] != self._trace.formals[0].token:
+            captured = _outermost([(formal.token, formal.name) for formal in self._trace.formals])
+            raise UsageError(
+                f"the graph of {self._trace.name} was captured with the arguments ({captured}), not "
+                f"({_outermost(list(zip(flat.tokens, flat.names, strict=True)))}); "
+                "hcq.jit captures again for each new signature"
+            )
         for formal, token, value in zip(self._trace.formals, flat.tokens, flat.values, strict=False):
             if token != formal.token and (formal.token.kind, token.kind) != ("float", "int"):
                 raise UsageError(
@@ -103,24 +131,28 @@ class Graph(core.Replay):
     def _to_native(self, flat: Flat) -> tuple[Any, ...]:
         def convert(pairs: Iterator[tuple[Formal, Any]]) -> Any:
             (token, name, formal), value = next(pairs)
-            if token.kind in ("sequence", "record"):
+            if token.is_container:
                 items = tuple([convert(pairs) for _ in range(token.children)])
                 return items if token.kind == "sequence" else (token, *items)
             if token.kind == "static":
-                return value if token.detail[0] == "self" else formal
+                return formal
             if token.kind == "buffer":
                 expose(self._runtime, value._allocation, self._needs[formal._root])
                 return value
-            if formal.needs_numpy_type:
-                return value
-            if token.kind == "int" and not -(1 << 63) <= int(value) < 1 << 64:
-                raise UsageError(f"{name} is {value}, which does not fit 64 bits")
-            try:
-                return float(value) if token.kind == "float" else int(value)
-            except OverflowError:
-                raise UsageError(f"{name} is too large for a float") from None
+            return value if token.kind == "receiver" or formal.needs_numpy_type else to_number(value, token, name)
 
         return tuple(convert(zip(self._trace.formals, flat.values, strict=True)))
+
+
+def _outermost(nodes: Sequence[tuple[Token, str]]) -> str:
+    """The names of a call's arguments, without those of their items."""
+    names, inner = [], 0
+    for token, name in nodes[1:]:
+        if token.kind == "record" and token.detail[0] is Keywords:
+            continue
+        names += [] if inner else [name]
+        inner += token.children - bool(inner)
+    return ", ".join(names)
 
 
 def _needs_other_type(formal: Formal, value: Any) -> bool:
@@ -129,72 +161,9 @@ def _needs_other_type(formal: Formal, value: Any) -> bool:
     return getattr(value, "numpy_type", type(value)) is not formal.value.numpy_type
 
 
-class _Result:
-    """Builds what the function returned, for a call's arguments and fresh outputs."""
-
-    def __init__(self, runtime: Runtime, trace: Trace) -> None:
-        self._tree = trace.result
-        self._outputs = trace.outputs
-        leaves: list[Any] = []
-        map_leaves(leaves.append, trace.result)
-        buffers = [leaf for leaf in leaves if isinstance(leaf, Buffer)]
-        roots = {buffer._root for buffer in buffers}
-        self._arguments = [
-            (formal.value, path)
-            for formal, path in zip(trace.formals, _paths(trace.formals), strict=True)
-            if formal.token.kind == "buffer" and formal.value._root in roots
-        ]
-        parts = [*leaves, *(part for buffer in buffers for part in (buffer._offset, *buffer.shape))]
-        self._evaluator: Executable | None = None
-        self._slots: dict[int, int] = {}
-        if symbolic := [part for part in parts if isinstance(part, Expr)]:
-            linker = Linker(runtime, f"the result of {trace.name}")
-            with linker.binder():
-                declare_arguments(linker, trace, {}, {})
-                self._slots = {id(expr): linker.slots.index(expr) for expr in (*trace.checks, *symbolic)}
-            self._evaluator = linker.link(core.ORDERED)
-
-        # What the native core can return by itself: a constant, or one of the arguments.
-        self.native: tuple[Any, ...] = ()
-        if not symbolic and not self._outputs and leaves and leaves[0] is self._tree:
-            if not self._arguments:
-                self.native = (self._tree,)
-            elif self._arguments[0][0] is self._tree and len(self._arguments[0][1]) == 1:
-                self.native = (None, *self._arguments[0][1])
-
-    def build(self, args: tuple[Any, ...], outputs: Sequence[Buffer]) -> Any:
-        values = b""
-        if self._evaluator:
-            evaluated = self._evaluator.evaluate(args, outputs)
-            if not isinstance(evaluated, bytes):
-                raise self._evaluator.error(evaluated)
-            values = evaluated
-
-        def number(expr: Expr) -> int | float:
-            packed = values[16 * self._slots[id(expr)] :][:16]
-            return float(struct.unpack_from("<d", packed)[0]) if expr.is_float else slot_values(packed)[0]
-
-        substitute = Substitution(number, dict(zip(self._outputs, outputs, strict=True)).__getitem__)
-        for formal, path in self._arguments:
-            actual: Any = args
-            for index in path:
-                actual = actual[index]
-            substitute.bind(formal, actual)
-        return map_leaves(substitute, self._tree)
-
-
-def _paths(formals: Sequence[Formal]) -> Iterator[tuple[int, ...]]:
-    """Where each formal is among the native arguments."""
-    pending: list[tuple[int, ...]] = [()]
-    for formal in formals:
-        yield (path := pending.pop())
-        skipped = formal.token.kind == "record"
-        pending += [(*path, index + skipped) for index in reversed(range(formal.token.children))]
-
-
 def _closure_ranges(trace: Trace) -> bytes:
     """The bytes that the function reaches by itself, merged, for the native core to hold arguments against."""
-    buffers = [buffer for node in trace.nodes for buffer, _ in buffers_of(node)]
+    buffers = [buffer for index, node in enumerate(trace.nodes) for buffer, _ in trace.uses(index, node)]
     buffers += [buffer for pair in trace.disjoint for buffer in pair[:2]]
     ranges = set()
     for buffer in buffers:

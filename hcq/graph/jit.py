@@ -41,7 +41,7 @@ class Jit(core.Jit):
         return f"<jit of {name_of(self._function)}: {len(self._graphs)} graphs>"
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._signature = Signature.of(self._function, self._signature.static, method=True)
+        self._signature.owners += (owner,)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -64,7 +64,7 @@ class Jit(core.Jit):
         trace = Tracer(name_of(self._function)).run(self._function, flat)
         graph = Graph(trace, self._signature)
         graph._runtime.residents.add(self)
-        if self._signature.method:
+        if len(key) > 1 and key[1].kind == "receiver":
             self._follow(flat.values[1], graph, key)
         return graph
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from hcq.memory import ALIGNMENT
 from hcq.system import align_up
 
+_MAX_RESTING_BYTES = 64 << 20
+
 
 class Lifetime(NamedTuple):
     """From the first node that uses a temporary to the last, both included."""
@@ -18,17 +20,32 @@ class Lifetime(NamedTuple):
 
 
 def plan_memory(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
-    """Each temporary's offset, and the bytes that all need together. Best fit, in the order of first use."""
+    """Each temporary's offset, and the bytes that all need together. Best fit, in the order of first use.
+
+    A node that reuses memory must wait for its last user. So a block that is not large rests for one allocation:
+    as with double buffering, the upload for one kernel can then overlap the kernel before it.
+    """
     offsets = [0] * len(lifetimes)
     holes = _Holes()
     live: list[tuple[int, int, int]] = []  # a heap of (last node, offset, nbytes)
+    resting: list[tuple[int, int]] = []
     for index in sorted(range(len(lifetimes)), key=lambda index: lifetimes[index].first):
         first, last, nbytes = lifetimes[index]
+        if not nbytes:
+            continue
+        while resting:
+            holes.give(*resting.pop())
+        room = _MAX_RESTING_BYTES
         while live and live[0][0] < first:
-            holes.give(*heapq.heappop(live)[1:])
-        if nbytes := align_up(nbytes, ALIGNMENT):
-            offsets[index] = holes.take(nbytes)
-            heapq.heappush(live, (last, offsets[index], nbytes))
+            _, offset, size = heapq.heappop(live)
+            if size <= room:
+                resting.append((offset, size))
+                room -= size
+            else:
+                holes.give(offset, size)
+        nbytes = align_up(nbytes, ALIGNMENT)
+        offsets[index] = holes.take(nbytes)
+        heapq.heappush(live, (last, offsets[index], nbytes))
     return offsets, holes.total
 
 

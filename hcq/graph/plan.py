@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from hcq.buffer import Buffer, Placeholder
+from hcq.buffer import Placeholder
 from hcq.channel import Channel
 from hcq.device import Device
 from hcq.graph.aliasing import Aliasing
@@ -13,7 +13,7 @@ from hcq.graph.memory_plan import Lifetime, plan_memory
 from hcq.graph.routing import Routed, route
 from hcq.graph.schedule import schedule
 from hcq.graph.trace import Trace
-from hcq.work import CopyWork, LaunchWork, Work
+from hcq.work import LaunchWork
 
 
 class Arena(NamedTuple):
@@ -31,7 +31,7 @@ class Plan:
         self.aliasing = Aliasing(trace, overlaps)
         self.outputs = trace.outputs
         self.nodes = route(trace.nodes, self.aliasing)
-        self.uses = [buffers_of(node.work) for node in self.nodes]
+        self.uses = [trace.uses(node.origin, node.work) for node in self.nodes]
 
         lane_of: dict[Channel, int] = {}
         self.lanes = [lane_of.setdefault(_channel(node), len(lane_of)) for node in self.nodes]
@@ -41,7 +41,8 @@ class Plan:
         self.places: dict[object, tuple[Arena, int]] = {}  # of the temporaries
         self._place_temporaries()
 
-        self.dependencies = find_dependencies(map(self._accesses, range(len(self.nodes))), self.lanes)
+        accesses = [list(self._accesses(index)) for index in range(len(self.nodes))]
+        self.dependencies = find_dependencies(accesses, self.lanes)
         self.steps = schedule(self.dependencies, self.lanes)
 
     def _place_temporaries(self) -> None:
@@ -75,14 +76,6 @@ class Plan:
         node = self.nodes[index].work
         if isinstance(node, LaunchWork) and node.program.variant.module.has_state:
             yield Access(node.program.memory, 0, 1, True)
-
-
-def buffers_of(node: Work) -> list[tuple[Buffer, bool]]:
-    """Each with whether the node may write it."""
-    if isinstance(node, LaunchWork):
-        pairs = zip(node.arguments, node.program.formals, strict=True)
-        return [(value, formal.is_written) for value, formal in pairs if isinstance(value, Buffer)]
-    return [(node.dest, True), (node.src, False)] if isinstance(node, CopyWork) else [(node.dest, True)]
 
 
 def _channel(node: Routed) -> Channel:

@@ -1,6 +1,6 @@
 """From dependencies to the fewest waits, barriers and signals that keep them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -13,8 +13,11 @@ class Step:
     signals: bool = False  # another lane waits for it
 
 
-def schedule(dependencies: Sequence[Mapping[int, int]], lanes: Sequence[int]) -> list[Step]:
-    """Nodes keep their order on each lane, so no cycle of waits can form. A wait that others imply is dropped."""
+def schedule(dependencies: Sequence[Sequence[int]], lanes: Sequence[int]) -> list[Step]:
+    """Nodes keep their order on each lane, so no cycle of waits can form. A wait that others imply is dropped.
+
+    Each node's dependencies come latest first, since a later one may imply an earlier one.
+    """
     count = max(lanes, default=-1) + 1
     known = [(-1,) * count] * count  # by lane: up to which node of each lane it knows the work to have ended
     known_at: list[tuple[int, ...]] = []  # by node
@@ -22,13 +25,13 @@ def schedule(dependencies: Sequence[Mapping[int, int]], lanes: Sequence[int]) ->
     steps: list[Step] = []
     for node, (after, lane) in enumerate(zip(dependencies, lanes, strict=True)):
         clock, waits = known[lane], []
-        for earlier in sorted(after.values(), reverse=True):  # a later node may imply an earlier one
+        for earlier in after:
             other = lanes[earlier]
             if other != lane and clock[other] < earlier:
                 waits.append(earlier)
                 steps[earlier].signals = True
                 clock = _advanced(tuple(map(max, clock, known_at[earlier])), other, earlier)
-        barrier = clock[lane] < after.get(lane, -1)
+        barrier = any(lanes[earlier] == lane and clock[lane] < earlier for earlier in after)
         if barrier:
             clock = _advanced(clock, lane, previous[lane])
         known[lane], previous[lane] = clock, node

@@ -1,13 +1,14 @@
 """A trace with other things in place of its arguments: for inlining it, and for building its result."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from hcq import work
 from hcq.buffer import Buffer, Placeholder
-from hcq.expression import Expr, to_float
-from hcq.graph.plan import buffers_of
-from hcq.graph.trace import Trace, map_leaves
+from hcq.expression import Expr, Slot, to_float
+from hcq.graph.arguments import to_number
+from hcq.graph.containers import map_leaves
+from hcq.graph.trace import RECEIVER, Formal, Trace
 
 
 class Substitution:
@@ -54,26 +55,30 @@ def inline(trace: Trace, values: Sequence[Any], recorder: work.Recorder) -> Any:
         if formal.token.kind == "buffer":
             substitute.bind(formal.value, value)
         elif formal.token.kind in ("int", "float"):
-            numbers[id(formal.value)] = _as_expr(value, formal.value.is_float)
+            numbers[id(formal.value)] = _as_expr(value, formal)
 
     for check in trace.checks:
         recorder.check(substitute(check))
     for first, second, message, or_equal in trace.disjoint:
         recorder.require_disjoint(substitute(first), substitute(second), message, or_equal=or_equal)
-    for node in trace.nodes:
+    for index, node in enumerate(trace.nodes):
         fields = [tuple(map(substitute, field)) if isinstance(field, tuple) else substitute(field) for field in node]
         inlined = node._make(fields)
-        for buffer, _ in buffers_of(inlined):
+        for buffer, _ in trace.uses(index, inlined):
             if not isinstance(buffer._root, Placeholder):
                 buffer._check(f"a buffer in the closure of {trace.name}")
         recorder.add(inlined)
-    return map_leaves(substitute, trace.result)
+    return map_leaves(lambda leaf: values[1] if leaf is RECEIVER else substitute(leaf), trace.result)
 
 
-def _as_expr(value: Any, is_float: bool) -> Expr:
+def _as_expr(value: Any, formal: Formal) -> Expr:
     """A constant stays an expression, so that the trace's own checks come before anything is encoded from it."""
-    number = to_float(value) if is_float else value if isinstance(value, Expr) else int(value)
-    return number if isinstance(number, Expr) else Expr("identity", number, is_float=is_float)
+    is_float = formal.value.is_float
+    if not isinstance(value, Expr):
+        return Expr("identity", to_number(value, formal.token, formal.name), is_float=is_float)
+    if isinstance(value, Slot) and formal.value.needs_numpy_type:
+        value.needs_numpy_type = True
+    return cast(Expr, to_float(value)) if is_float else value
 
 
 def _rewrite(expr: Expr, done: dict[int, Expr]) -> Expr:

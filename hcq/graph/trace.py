@@ -1,24 +1,32 @@
 """Running a function on symbolic arguments, to learn the work that it issues."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hcq import work
 from hcq.buffer import Buffer, Placeholder
-from hcq.device import Device
+from hcq.device import Device, Devices
 from hcq.errors import UsageError
 from hcq.expression import Expr, Operand, Slot
-from hcq.graph.arguments import MAX_DEPTH, Flat, Token, rebuild, unflatten
+from hcq.graph.arguments import Flat, SymbolicCall, Token
+from hcq.graph.containers import leaves, map_leaves
+from hcq.graph.pointers import Pointers
+from hcq.kernel import Kernel
 from hcq.native import core
 from hcq.runtime import Runtime
 from hcq.transfer import as_bytes, host_bytes
 
+RECEIVER = object()  # stands for a method's object in its result, which must not keep that object alive
+_SEARCH_DEPTH = 4
+
 
 class Formal(NamedTuple):
-    """One node of a graph's arguments. `value` is the symbolic buffer or number that stood for it, or its static value."""
+    """One node of a graph's arguments. `value` is the symbolic buffer or number for it, or its static value."""
 
     token: Token
     name: str
@@ -43,29 +51,28 @@ class Trace:
     nodes: list[work.Work] = field(default_factory=list)
     checks: list[Expr] = field(default_factory=list)
     disjoint: list[Disjoint] = field(default_factory=list)
+    pointees: dict[int, list[Buffer]] = field(default_factory=dict)  # by node: what it is given by address
     result: Any = None  # with symbolic buffers and numbers in it
     runtime: Runtime | None = None
 
     @property
     def outputs(self) -> list[Placeholder]:
         """What the function allocates and returns."""
-        roots: dict[Placeholder, None] = {}
+        roots = (leaf._root for _, leaf in leaves(self.result) if isinstance(leaf, Buffer))
+        return [root for root in dict.fromkeys(roots) if isinstance(root, Placeholder) and not root.is_argument]
 
-        def note(leaf: Any) -> None:
-            if isinstance(leaf, Buffer) and isinstance(leaf._root, Placeholder) and not leaf._root.is_argument:
-                roots[leaf._root] = None
+    @property
+    def first_device(self) -> Device:
+        first = self.nodes[0]
+        return first.device if isinstance(first, work.LaunchWork) else first.dest.device
 
-        map_leaves(note, self.result)
-        return list(roots)
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
-    if not isinstance(tree, list | tuple | dict):
-        return function(tree)
-    if depth > MAX_DEPTH:
-        raise UsageError(f"a captured function's result is nested deeper than {MAX_DEPTH} levels")
-    items = tree.values() if isinstance(tree, dict) else tree
-    return rebuild(tree, [map_leaves(function, item, depth + 1) for item in items])
+    def uses(self, index: int, node: work.Work) -> list[tuple[Buffer, bool]]:
+        """The buffers of the node at `index`, or of a part of it, each with whether it may be written."""
+        if isinstance(node, work.LaunchWork):
+            pairs = zip(node.arguments, node.program.formals, strict=True)
+            given = [(value, formal.is_written) for value, formal in pairs if isinstance(value, Buffer)]
+            return given + [(buffer, True) for buffer in self.pointees.get(index, ())]
+        return [(node.dest, True), (node.src, False)] if isinstance(node, work.CopyWork) else [(node.dest, True)]
 
 
 class Tracer:
@@ -75,6 +82,8 @@ class Tracer:
         self.trace = Trace(name)
         self._placeholders: list[Placeholder] = []
         self._snapshots: core.Domain | None = None  # they never change, so one domain serves them all
+        self._pointers: Pointers | None = None
+        self._receiver: object = RECEIVER
 
     def run(self, function: Callable[..., Any], flat: Flat) -> Trace:
         work.refuse_in_capture("hcq.capture")
@@ -82,8 +91,9 @@ class Tracer:
         try:
             work.current.recorder = self
             self.trace.formals = list(map(self._formal, *flat))
-            args, kwargs = unflatten(flat, [formal.value for formal in self.trace.formals])
-            self.trace.result = map_leaves(self._returned, function(*args, **kwargs))
+            call = SymbolicCall(flat, [formal.value for formal in self.trace.formals])
+            self.trace.result = map_leaves(self._returned, function(*call.args, **call.kwargs), self._receiver)
+            call.refuse_changes()
         finally:
             work.current.recorder = None
             core.divert(False)
@@ -92,7 +102,11 @@ class Tracer:
         return self.trace
 
     def add(self, node: work.Work) -> None:
-        self._join(node.device if isinstance(node, work.LaunchWork) else node.dest.device)
+        runtime = self._join(node.device if isinstance(node, work.LaunchWork) else node.dest.device)
+        if isinstance(node, work.LaunchWork):
+            self._pointers = self._pointers or Pointers(runtime)
+            if pointees := self._pointers.of_launch(node):
+                self.trace.pointees[len(self.trace.nodes)] = pointees
         self.trace.nodes.append(node)
 
     def allocate(self, device: Device, nbytes: int, host: bool) -> Placeholder:
@@ -124,12 +138,26 @@ class Tracer:
             case "int" | "float":
                 numpy_type = type(example) if isinstance(example, np.generic) else None
                 return Formal(token, name, Slot(name, is_float=token.kind == "float", numpy_type=numpy_type))
-        return Formal(token, name, example if token.kind == "static" else None)
+            case "receiver":
+                self._receiver = example
+        return Formal(token, name, None if token.is_container else example)
 
     def _returned(self, leaf: Any) -> Any:
+        if leaf is self._receiver:
+            return RECEIVER
         if isinstance(leaf, Buffer):
             leaf._check("a returned buffer")
             self._join(leaf.device)
+        elif isinstance(leaf, Iterator | AsyncIterator | Awaitable):
+            raise UsageError(
+                f"{self.trace.name} returns a {type(leaf).__name__}, which would do its work after the capture; "
+                "return a list"
+            )
+        elif not isinstance(leaf, Expr) and _holds_symbols(leaf):
+            raise UsageError(
+                f"{self.trace.name} returns buffers or numbers inside a {type(leaf).__name__}, which a graph cannot "
+                "make anew for each call; use lists, tuples, dicts or dataclasses"
+            )
         return leaf
 
     def _join(self, device: Device) -> Runtime:
@@ -137,3 +165,15 @@ class Tracer:
         if runtime is not device._runtime:
             raise UsageError("one graph cannot use the devices of two hcq.open() calls")
         return runtime
+
+
+def _holds_symbols(value: object) -> bool:
+    """Only for a better error: a symbol that is hidden deeper is refused when it is used."""
+    level = [value]
+    for _ in range(_SEARCH_DEPTH):
+        closed = type | ModuleType | FunctionType | Buffer | Device | Devices | Kernel | core.Replay | core.Jit
+        level = gc.get_referents(*{id(each): each for each in level if not isinstance(each, closed)}.values())
+        for each in level:
+            if isinstance(each, Expr) or (isinstance(each, Buffer) and isinstance(each._root, Placeholder)):
+                return True
+    return False

@@ -166,7 +166,17 @@ static int replay_init(Replay *self, PyObject *args, PyObject *Py_UNUSED(kwargs)
     return 0;
 }
 
+/* Cycles through these objects also pass through a dict, which the collector can clear. */
+static int replay_traverse(Replay *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)self));
+    Py_VISIT(self->plain);
+    Py_VISIT(self->schedules);
+    Py_VISIT(self->result);
+    return 0;
+}
+
 static void replay_dealloc(Replay *self) {
+    PyObject_GC_UnTrack(self);
     Py_XDECREF((PyObject *)self->plain);
     Py_XDECREF(self->schedules);
     Py_XDECREF(self->closure);
@@ -177,9 +187,10 @@ static void replay_dealloc(Replay *self) {
 }
 
 PyType_Spec replay_spec = {
-    "hcq.native.core.Replay", sizeof(Replay), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    "hcq.native.core.Replay", sizeof(Replay), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     (PyType_Slot[]){
         {Py_tp_init, replay_init},
+        {Py_tp_traverse, replay_traverse},
         {Py_tp_dealloc, replay_dealloc},
         {Py_tp_call, replay_call},
         {Py_tp_methods,
@@ -197,14 +208,22 @@ static PyObject *jit_call(Jit *self, PyObject *args, PyObject *kwargs) {
     return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
 }
 
+static int jit_traverse(Jit *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)self));
+    Py_VISIT(self->recent);
+    return 0;
+}
+
 static void jit_dealloc(Jit *self) {
+    PyObject_GC_UnTrack(self);
     Py_XDECREF(self->recent);
     free_object(self);
 }
 
 PyType_Spec jit_spec = {
-    "hcq.native.core.Jit", sizeof(Jit), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    "hcq.native.core.Jit", sizeof(Jit), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     (PyType_Slot[]){
+        {Py_tp_traverse, jit_traverse},
         {Py_tp_dealloc, jit_dealloc},
         {Py_tp_call, jit_call},
         {Py_tp_members, (PyMemberDef[]){{"_recent", T_OBJECT_EX, offsetof(Jit, recent), 0, NULL}, {0}}},

@@ -1,0 +1,1 @@
+"""Graphs as files. docs/graphs.md describes the format."""

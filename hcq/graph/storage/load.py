@@ -1,0 +1,261 @@
+"""Reading a graph file. Its nodes are issued into a capture, through the checks that a user's own calls get."""
+
+import inspect
+import math
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from hcq import compiler, transfer, work
+from hcq.buffer import BYTE, Buffer
+from hcq.device import Device
+from hcq.errors import UsageError
+from hcq.expression import Expr, Number, Operand, bounded, less, require, where
+from hcq.graph.arguments import BufferSpec, Signature
+from hcq.graph.executor import Graph
+from hcq.graph.files import PathLike, check_path
+from hcq.graph.storage import envelope
+from hcq.graph.storage.envelope import Envelope, check_limit
+from hcq.graph.storage.values import decode_dtype, decode_value, expect, natural, pick
+from hcq.graph.trace import Tracer
+from hcq.kernel import MAX_BINARY_BYTES
+from hcq.program import Program, Variant
+from hcq.signature import Kind, ParameterType
+from hcq.system import PAGE
+
+_OPERATIONS = {  # by their number of operands
+    1: "identity require float_abs to_float to_integer to_float32 to_float16 to_bfloat16",
+    2: "add sub mul floordiv mod truediv pow lshift rshift and or xor min max less "
+    "float_add float_sub float_mul float_truediv float_floordiv float_mod float_pow",
+    3: "where bounded",
+}
+_OPERANDS = {name: count for count, names in _OPERATIONS.items() for name in names.split()}
+_MALFORMED = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError, struct.error)
+
+
+def load(path: PathLike, devices: Device | Sequence[Device]) -> Graph:
+    """Restore what `graph.save` stored. It gets its own closure buffers and `__device__` variables.
+
+    `devices` has one GPU for each that the graph used, in order; or more, and then each keeps its index.
+    """
+    work.refuse_in_capture("hcq.load")
+    name = check_path(path)
+    listed = list(devices) if isinstance(devices, Sequence) else [devices]
+    if not all(isinstance(device, Device) for device in listed):
+        raise UsageError(f"hcq.load takes the devices that hcq.open returns, or some of them, not {devices!r}")
+    try:
+        # Opening a pipe would otherwise wait for a writer.
+        with open(name, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+            return _Reader(Envelope(file), listed).graph()
+    except UsageError as error:
+        raise UsageError(f"cannot load {name}: {error}") from None
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise UsageError(f"cannot load {name}: {error.strerror}") from None
+    except _MALFORMED as error:
+        raise UsageError(f"cannot load {name}: its manifest is not one that hcq writes ({error!r:.200})") from error
+
+
+class _Reader:
+    def __init__(self, file: Envelope, devices: Sequence[Device]) -> None:
+        self._file = file
+        self._manifest = manifest = expect(file.manifest, dict)
+        check_limit(len(manifest["nodes"]), envelope.MAX_NODES, "nodes")
+        self._devices = _assign(manifest["devices"], devices)
+        self._tracer = Tracer(expect(manifest["name"], str))
+        self._programs: list[tuple[Device, Program]] = []
+        self._closure: dict[int, Buffer] = {}
+        self._numbers: list[Number] = []
+        self._views: list[Buffer] = []
+        self._moved = 0
+
+    def graph(self) -> Graph:
+        manifest = self._manifest
+        signature = Signature([_parameter(*row) for row in manifest["parameters"]], manifest["static"])
+        examples = {"buffer": self._example}
+        arguments = [decode_value(each, examples) for each in manifest["arguments"]]
+        flat = signature.flatten(arguments, decode_value(manifest["keywords"], examples))
+        modules = [self._module(row) for row in manifest["modules"]]
+        self._programs = [_program(row, *pick(modules, row["module"])) for row in manifest["kernels"]]
+        self._closure = {index: self._upload(row) for index, row in enumerate(manifest["memory"]) if "contents" in row}
+        return Graph(self._tracer.run(self._issue, flat), signature)
+
+    def _example(self, row: Any) -> BufferSpec:
+        device, host, dtype, shape = row
+        example = BufferSpec(pick(self._devices, device), expect(host, bool), decode_dtype(dtype), _shape(shape))
+        check_limit(example.nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
+        return example
+
+    def _read(self, place: Any, limit: int) -> bytes:
+        return b"".join(chunk for _, chunk in self._file.chunks(natural(place[0]), natural(place[1], limit)))
+
+    def _module(self, row: Any) -> tuple[Device, bytes, Buffer]:
+        """Not shared with other users of the same binary, whose variables must keep their own values."""
+        device = pick(self._devices, row["device"])
+        binary = self._read(pick(self._manifest["binaries"], row["binary"]), MAX_BINARY_BYTES)
+        module = compiler.parse(binary)
+        if not module.runs_on(device.arch):
+            raise UsageError(
+                f"its kernels were compiled for {module.arch}, and cannot run on {device._unit}; "
+                "give it GPUs like those it was saved on, or capture and save it on these"
+            )
+        changes = np.frombuffer(self._read(row["changes"], 2 * module.nbytes + 1), np.uint64).reshape(-1, 2)
+        memory = device._runtime.allocate(device._unit, module.nbytes + PAGE)
+        image = Buffer(device, memory, (module.nbytes,), BYTE, -memory.address % PAGE)
+        words = np.frombuffer(module.image(image.address), np.uint64).copy()
+        natural(int(changes[:, 0].max(initial=0)), len(words))
+        words[changes[:, 0]] = changes[:, 1]
+        device._transfers.upload_hidden(image, words.tobytes())
+        return device, binary, image
+
+    def _allocate(self, row: Any, nbytes: int) -> Buffer:
+        check_limit(nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
+        return pick(self._devices, row["device"]).empty(nbytes, host=expect(row["host"], bool))
+
+    def _upload(self, row: Any) -> Buffer:
+        start, nbytes = map(natural, row["contents"])
+        buffer = self._allocate(row, nbytes)
+        for offset, chunk in self._file.chunks(start, nbytes):
+            buffer[offset : offset + len(chunk)].write(np.frombuffer(chunk, np.uint8))
+        return buffer
+
+    def _issue(self, /, *_: object, **__: object) -> Any:
+        """The function that is captured. It finds its arguments among the trace's formals."""
+        manifest, formals = self._manifest, self._tracer.trace.formals
+        inputs = [formal.value for formal in formals if formal.token.kind in ("int", "float")]
+        for slot in inputs:
+            slot.needs_numpy_type = slot.numpy_type is not None
+        for row in manifest["numbers"]:
+            self._numbers.append(pick(inputs, row[1]) if row[0] == "input" else self._number(*row))
+        for index in manifest["checks"]:
+            self._tracer.check(self._integer(index))
+
+        arguments = [formal.value for formal in formals if formal.token.kind == "buffer"]
+        memory = [
+            pick(arguments, row["argument"])
+            if "argument" in row
+            else self._closure.get(index) or self._allocate(row, natural(row["nbytes"]))
+            for index, row in enumerate(manifest["memory"])
+        ]
+        self._views = [self._view(pick(memory, whole), *rest) for whole, *rest in manifest["views"]]
+        for first, second, message, or_equal in manifest["disjoint"]:
+            views = pick(self._views, first), pick(self._views, second)
+            self._tracer.require_disjoint(*views, expect(message, str), or_equal=expect(or_equal, bool))
+        verbs: dict[str, Any] = {"launch": self._launch, "copy": self._copy, "fill": self._fill}
+        for verb, *fields in manifest["nodes"]:
+            verbs[verb](*fields)
+        return self._value(manifest["result"])
+
+    def _value(self, encoded: Any) -> Any:
+        symbols = {"view": lambda index: pick(self._views, index), "number": lambda index: pick(self._numbers, index)}
+        return decode_value(encoded, symbols)
+
+    def _number(self, op: str, *fields: Any) -> Number:
+        if op == "constant":
+            (value,) = (decode_value(field, {}) for field in fields)
+            return value if type(value) is float else _operand(value)
+        is_float, what, *operands = fields
+        if len(operands) != _OPERANDS[op]:
+            raise ValueError(f"{op} has {len(operands)} operands")
+        numbers = (pick(self._numbers, index) for index in operands)
+        return Expr(op, *numbers, is_float=expect(is_float, bool), what=expect(what, str))
+
+    def _integer(self, index: Any) -> Operand:
+        return _operand(pick(self._numbers, index))
+
+    def _view(self, whole: Buffer, dtype: Any, shape: Any, offset: Any, extent: Any) -> Buffer:
+        """Dependencies trust a view's extent, so the view is held to it: now, or at each call."""
+        first = [_operand(self._value(length)) for length in shape[:1]]
+        start, (low, high) = _operand(self._value(offset)), map(natural, extent)
+        rest, element = _shape(shape[1:]), decode_dtype(dtype)
+        row_bytes = math.prod(rest) * element.itemsize
+        nbytes, stop = first[0] * row_bytes if first else row_bytes, whole.nbytes
+        if isinstance(start, Expr) or isinstance(nbytes, Expr):
+            stop = natural(high, stop + 1) if low < high else low
+        else:
+            low = 0
+        inside = less(low - 1, start) & less(start + nbytes, stop + 1)
+        for length in first:
+            self._tracer.check(bounded(length, 0, 1 << 63, "the length of a view"))
+        self._tracer.check(require(where(nbytes, inside, 1), "a view leaves its buffer"))
+        if isinstance(start, int):
+            natural(start, envelope.MAX_BUFFER_BYTES + 1)
+        return Buffer(whole.device, whole._root, (*first, *rest), element, start, range(low, stop))
+
+    def _launch(self, kernel: Any, geometry: Any, arguments: Any) -> None:
+        device, program = pick(self._programs, kernel)
+        *sizes, shared = map(self._integer, geometry)
+        grid, block, shared, conditions = program.check_geometry(sizes[:3], sizes[3:], shared)
+        for condition in conditions:
+            self._tracer.check(condition)
+        bits = tuple(map(self._value, arguments))
+        for formal, value in zip(program.formals, bits, strict=True):
+            if isinstance(value, Buffer | bytes) or (formal.type and formal.type.kind in ("pointer", "bytes")):
+                if formal.type and formal.type.kind not in ("pointer", "bytes"):
+                    raise ValueError(f"{formal.what} is not a number")
+                program._normalize(formal, value)
+            elif isinstance(_operand(value), int):
+                bounded(value, -(1 << 8 * formal.size) // 2, (1 << 8 * formal.size) - 1, formal.what)
+            else:
+                natural(formal.size, 17)
+        self._tracer.add(work.LaunchWork(device, program, grid, block, shared, bits))
+
+    def _copy(self, dest: Any, src: Any) -> None:
+        transfer.copy(self._destination(dest), pick(self._views, src))
+
+    def _fill(self, dest: Any, pattern: Any, itemsize: Any) -> None:
+        view = self._destination(dest)
+        if expect(itemsize, int) not in (1, 2, 4, 8):
+            raise ValueError(f"a fill has elements of {itemsize} bytes")
+        checked = bounded(self._integer(pattern), 0, (1 << 8 * itemsize) - 1, "the pattern of a fill")
+        self._tracer.check(require(less(view.nbytes % itemsize, 1), "a fill ends within an element"))
+        self._tracer.check(checked)
+        transfer.fill_bytes(view, self._integer(pattern), itemsize)
+
+    def _destination(self, index: Any) -> Buffer:
+        view = pick(self._views, index)
+        self._moved = check_limit(self._moved + view._most, envelope.MAX_MOVED_BYTES, "bytes of copies and fills")
+        return view
+
+
+def _assign(saved: Any, devices: Sequence[Device]) -> list[Device]:
+    indices = [natural(row["index"]) for row in saved]
+    if len(devices) == len(indices):
+        return [devices[sorted(indices).index(index)] for index in indices]
+    if len(devices) <= max(indices, default=-1):
+        used = ", ".join(f"GPU {row['index']} ({row['arch']})" for row in sorted(saved, key=lambda row: row["index"]))
+        raise UsageError(f"it uses {used}, so give it {len(indices)} GPU{'s' * (len(indices) > 1)}, not {len(devices)}")
+    return [devices[index] for index in indices]
+
+
+def _parameter(name: Any, kind: Any, has_default: Any) -> inspect.Parameter:
+    kinds = type(inspect.Parameter.KEYWORD_ONLY)
+    return inspect.Parameter(name, kinds[kind], default=None if has_default else inspect.Parameter.empty)
+
+
+def _program(row: Any, device: Device, binary: bytes, image: Buffer) -> tuple[Device, Program]:
+    module = compiler.parse(binary)
+    code, types = module.kernel(expect(row["symbol"], str)), None
+    if row["types"] is not None:
+        types = tuple(ParameterType(kind, natural(size), expect(const, bool)) for kind, size, const in row["types"])
+        for type_, parameter in zip(types, code.parameters, strict=True):
+            sizes = {"pointer": [8] * (parameter.size == 8), "bytes": [0, parameter.size]}
+            if type_.kind not in get_args(Kind) or type_.size not in sizes.get(type_.kind, [parameter.size]):
+                raise ValueError(f"{type_} does not fit a parameter of {parameter.size} bytes")
+    device._runtime.provide_scratch(device._unit, code)
+    variant = Variant(expect(row["name"], str), binary, module, code, types)
+    return device, Program(device._runtime, device._unit, variant, image._allocation)
+
+
+def _shape(encoded: Any) -> tuple[int, ...]:
+    natural(len(encoded), 65)
+    natural(math.prod(natural(length) or 1 for length in expect(encoded, list)))
+    return tuple(encoded)
+
+
+def _operand(value: Any) -> Operand:
+    if isinstance(value, Expr) and not value.is_float:
+        return value
+    return natural(expect(value, int) + (1 << 127), 1 << 128) - (1 << 127)

@@ -1,0 +1,216 @@
+"""Writing a trace to a file, with its kernels and the present contents of its closure."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hcq import work
+from hcq.buffer import BYTE, Buffer, Placeholder
+from hcq.device import Device
+from hcq.errors import UsageError
+from hcq.expression import Expr, Number
+from hcq.graph.arguments import Keywords, Signature
+from hcq.graph.files import PathLike, replacing
+from hcq.graph.pointers import Pointers
+from hcq.graph.storage import envelope
+from hcq.graph.storage.envelope import check_limit
+from hcq.graph.storage.values import encode_dtype, encode_value
+from hcq.graph.trace import Formal, Trace
+from hcq.memory import Allocation
+from hcq.program import Program
+
+
+def save(trace: Trace, signature: Signature, path: PathLike) -> None:
+    work.refuse_in_capture("saving a graph")
+    check_limit(len(trace.nodes), envelope.MAX_NODES, "nodes")
+    moved = sum(node.dest._most for node in trace.nodes if not isinstance(node, work.LaunchWork))
+    check_limit(moved, envelope.MAX_MOVED_BYTES, "bytes of copies and fills")
+    if trace.pointees:
+        raise UsageError(
+            f"node {next(iter(trace.pointees))} is given a buffer's address as a number or in a struct, which would "
+            "be wrong after loading; pass the buffer itself"
+        )
+    with replacing(path) as file:
+        writer = _Writer(trace)
+        manifest = writer.manifest(signature)
+        envelope.write_envelope(file, manifest, writer.data_bytes, writer.data())
+
+
+class _Table:
+    """Numbers things in the order of their first mention."""
+
+    def __init__(self) -> None:
+        self.rows: list[Any] = []
+        self.indices: dict[Hashable, int] = {}
+
+    def index(self, key: Hashable, make_row: Callable[[], Any]) -> int:
+        if key not in self.indices:
+            self.rows.append(make_row())
+            self.indices[key] = len(self.rows) - 1
+        return self.indices[key]
+
+
+class _Writer:
+    def __init__(self, trace: Trace) -> None:
+        self.data_bytes = 0
+        self._trace = trace
+        self._data: list[bytes | Buffer] = []
+        self._devices, self._memory, self._views = _Table(), _Table(), _Table()
+        self._binaries, self._modules, self._kernels, self._numbers = _Table(), _Table(), _Table(), _Table()
+        self._number_of: dict[int, int] = {}  # by the id of an expression
+        buffers = [formal.value for formal in trace.formals if formal.token.kind == "buffer"]
+        for position, buffer in enumerate(buffers):
+            self._memory.indices[buffer._root] = position
+            self._memory.rows.append({"argument": position})
+        inputs = [formal.value for formal in trace.formals if formal.token.kind in ("int", "float")]
+        for position, slot in enumerate(inputs):
+            self._number_of[id(slot)] = self._row("input", position)
+
+    def manifest(self, signature: Signature) -> dict[str, Any]:
+        trace = self._trace
+        formals = iter(trace.formals[1:])
+        arguments = [self._formal(formals) for _ in range(trace.formals[0].token.children)]
+        has_keywords = any(each.token.kind == "record" and each.token.detail[0] is Keywords for each in trace.formals)
+        return {
+            "name": trace.name,
+            "parameters": [[each.name, each.kind.name, each.default is None] for each in signature.parameters],
+            "static": sorted(signature.static),
+            "keywords": arguments.pop() if has_keywords else {"dict": []},
+            "arguments": arguments,
+            "nodes": [self._node(node) for node in trace.nodes],
+            "checks": list(dict.fromkeys(map(self._number, trace.checks))),
+            "disjoint": [[self._view(first), self._view(second), *rest] for first, second, *rest in trace.disjoint],
+            "result": encode_value(trace.result, self._symbol),
+            "views": self._views.rows,
+            "numbers": self._numbers.rows,
+            "memory": self._memory.rows,
+            "kernels": self._kernels.rows,
+            "modules": self._modules.rows,
+            "binaries": self._binaries.rows,
+            "devices": self._devices.rows,
+        }
+
+    def data(self) -> Iterator[bytes]:
+        for content in self._data:
+            if isinstance(content, bytes):
+                yield content
+            else:
+                for start in range(0, content.nbytes, envelope.CHUNK_BYTES):
+                    yield content[start : start + envelope.CHUNK_BYTES].numpy().tobytes()
+
+    def _store(self, content: bytes | Buffer) -> list[int]:
+        self._data.append(content)
+        self.data_bytes += len(content)
+        return [self.data_bytes - len(content), len(content)]
+
+    def _formal(self, formals: Iterator[Formal]) -> Any:
+        token, name, value = next(formals)
+        match token.kind:
+            case "sequence":
+                return {"list": [self._formal(formals) for _ in range(token.children)]}
+            case "record" if issubclass(token.detail[0], list | tuple):
+                return {"list": [self._formal(formals) for _ in range(token.children)]}
+            case "record":
+                return {"dict": [[encode_value(key), self._formal(formals)] for key in token.detail[1]]}
+            case "buffer":
+                check_limit(value.nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
+                return {"buffer": [self._device(value.device), value.host, encode_dtype(value.dtype), value.shape]}
+            case "int" | "float":
+                return encode_value(value.numpy_type(0) if value.needs_numpy_type else 0.0 if value.is_float else 0)
+            case "receiver":
+                raise UsageError(f"a graph file cannot hold {name}; capture the bound method, as in object.method")
+        return encode_value(value)
+
+    def _symbol(self, value: Any) -> dict[str, Any] | None:
+        if isinstance(value, Buffer):
+            return {"view": self._view(value)}
+        return {"number": self._number(value)} if isinstance(value, Expr) else None
+
+    def _node(self, node: work.Work) -> list[Any]:
+        if isinstance(node, work.CopyWork):
+            return ["copy", self._view(node.dest), self._view(node.src)]
+        if isinstance(node, work.FillWork):
+            return ["fill", self._view(node.dest), self._number(node.pattern), node.itemsize]
+        kernel = self._kernels.index(node.program, lambda: self._kernel(node.device, node.program))
+        geometry = [self._number(each) for each in (*node.grid, *node.block, node.shared)]
+        return ["launch", kernel, geometry, [encode_value(each, self._symbol) for each in node.arguments]]
+
+    def _device(self, device: Device) -> int:
+        return self._devices.index(device, lambda: {"index": device.index, "arch": device.arch})
+
+    def _kernel(self, device: Device, program: Program) -> dict[str, Any]:
+        variant = program.variant
+        return {
+            "module": self._modules.index(program.memory, lambda: self._module(device, program)),
+            "name": variant.name,
+            "symbol": variant.code.name,
+            "types": variant.types and [[each.kind, each.size, each.const] for each in variant.types],
+        }
+
+    def _module(self, device: Device, program: Program) -> dict[str, Any]:
+        binary = program.variant.binary
+        return {
+            "device": self._device(device),
+            "binary": self._binaries.index(binary, lambda: self._store(binary)),
+            "changes": self._store(_changed_globals(device, program)),
+        }
+
+    def _view(self, buffer: Buffer) -> int:
+        root, extent = buffer._root, buffer._extent
+        row = [
+            self._memory.index(root, lambda: self._allocation(buffer.device, root)),
+            encode_dtype(buffer.dtype),
+            [self._operand(length) for length in buffer.shape],
+            self._operand(buffer._offset),
+            [extent.start, extent.stop],
+        ]
+        return self._views.index(repr(row), lambda: row)
+
+    def _allocation(self, device: Device, root: Allocation | Placeholder) -> dict[str, Any]:
+        check_limit(root.nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
+        row: dict[str, Any] = {"device": self._device(device), "host": root.host}
+        if isinstance(root, Placeholder):
+            return row | {"nbytes": root.nbytes}
+        whole = Buffer(device, root, (root.nbytes,), BYTE)
+        whole._check(f"a buffer of {root.nbytes:,} bytes in the closure of {self._trace.name}")
+        return row | {"contents": self._store(whole)}
+
+    def _operand(self, value: Number) -> Any:
+        return encode_value(value, self._symbol)
+
+    def _number(self, value: Number) -> int:
+        if not isinstance(value, Expr):
+            encoded = encode_value(value + 0)  # a bool counts as an integer
+            return self._numbers.index(repr(encoded), lambda: ["constant", encoded])
+        known, pending = self._number_of, [value]
+        while pending:  # no recursion: a captured loop makes deep trees
+            node = pending[-1]
+            if id(node) in known:
+                pending.pop()
+            elif missing := [each for each in node.operands if isinstance(each, Expr) and id(each) not in known]:
+                pending += missing
+            else:
+                known[id(node)] = self._row(node.op, node.is_float, node.what, *map(self._number, node.operands))
+        return known[id(value)]
+
+    def _row(self, *row: Hashable) -> int:
+        return self._numbers.index(row, lambda: row)
+
+
+def _changed_globals(device: Device, program: Program) -> bytes:
+    """The 64-bit words of the module that differ from a fresh upload, each behind its index.
+
+    The others, among them all that hold the module's own addresses, come from the binary when it is loaded.
+    """
+    module, memory = program.variant.module, program.memory
+    if not module.has_state:
+        return b""
+    image = Buffer(device, memory, (module.nbytes // 8,), np.dtype(np.uint64), program.address - memory.address)
+    words = image.numpy()
+    (changed,) = np.nonzero(words != np.frombuffer(module.image(program.address), np.uint64))
+    if any(map(Pointers(device._runtime).find, words[changed].tolist())):
+        raise UsageError(
+            f"a __device__ variable of {program.name} holds a buffer's address, which would be wrong after loading"
+        )
+    return np.stack([changed.astype(np.uint64), words[changed]], axis=1).tobytes()
