@@ -107,7 +107,7 @@ def _of_machine(machine: Any) -> list[Candidate]:
     """Each vendor's GPUs keep their driver's order, and take turns as in the machine's spec."""
     turns = [vendor_of(arch) for arch in machine.archs]
     candidates, problems = survey(machine.system, list(dict.fromkeys(turns)))
-    waiting = {vendor: (each for each in candidates if each.vendor == vendor) for vendor in turns}
+    waiting = {vendor: iter([each for each in candidates if each.vendor == vendor]) for vendor in turns}
     ordered = [candidate for vendor in turns if (candidate := next(waiting[vendor], None))]
     return _usable(sorted(ordered, key=lambda candidate: candidate.integrated), problems)
 
