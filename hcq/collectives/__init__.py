@@ -1,8 +1,6 @@
 """Collectives over the GPUs of one machine. Each takes one buffer for each GPU, in rank order, and is ordered work."""
 
-import operator
 from collections.abc import Iterable, Sequence
-from typing import SupportsIndex
 
 from hcq.buffer import Buffer
 from hcq.collectives import algorithms
@@ -10,8 +8,8 @@ from hcq.collectives.checks import check_apart, check_choice, check_op, check_ou
 from hcq.collectives.eager import issue
 from hcq.collectives.pipeline import Workspace
 from hcq.collectives.reduction import Reduction
-from hcq.errors import UsageError
 from hcq.expression import same
+from hcq.scalars import check_integer
 
 Buffers = Sequence[Buffer]
 
@@ -33,12 +31,10 @@ def allreduce(
     issue(_allreduce, inputs[0].device, outputs, inputs, op, algorithm)
 
 
-def broadcast(buffers: Iterable[Buffer], root: SupportsIndex = 0) -> None:
+def broadcast(buffers: Iterable[Buffer], root: int = 0) -> None:
     """Copy the buffer of rank `root` to all others."""
     inputs = check_ranks(buffers, "buffers")
-    if not isinstance(root, SupportsIndex) or getattr(root, "ndim", 0) or not 0 <= operator.index(root) < len(inputs):
-        raise UsageError(f"root is a rank from 0 to {len(inputs) - 1}, not {root!r}")
-    root = operator.index(root)
+    root = check_integer(root, 0, len(inputs) - 1, "the root's rank")
     issue(algorithms.broadcast, inputs[0].device, inputs[root:] + inputs[:root])
 
 

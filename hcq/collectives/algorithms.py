@@ -100,15 +100,15 @@ def reduce_scatter(workspace: Workspace, reduction: Reduction, out: Buffers, buf
 def broadcast(workspace: Workspace, buffers: Buffers) -> None:
     """From the first to the others."""
     if bound(buffers) > PIECE_BYTES and _are_linked(buffers):  # pieces travel down a chain, to load all links alike
-        _spread(workspace, [(sender, [receiver]) for sender, receiver in pairwise(buffers)], bound(buffers))
+        spread(workspace, [(sender, [receiver]) for sender, receiver in pairwise(buffers)], bound(buffers))
     else:
-        _spread(workspace, [(buffers[0], buffers[1:])], bound(buffers))
+        spread(workspace, [(buffers[0], buffers[1:])], bound(buffers))
 
 
 def allgather(workspace: Workspace, out: Buffers, buffers: Buffers) -> None:
     columns = zip(*(blocks(buffer, len(out)) for buffer in out), strict=True)
     parcels = [(buffers[rank], starting_at(rank, column)) for rank, column in enumerate(columns)]
-    _spread(workspace, parcels, min(bound(buffers), bound(out) // len(out)))
+    spread(workspace, parcels, min(bound(buffers), bound(out) // len(out)))
 
 
 def alltoall(workspace: Workspace, out: Buffers, buffers: Buffers) -> None:
@@ -116,7 +116,7 @@ def alltoall(workspace: Workspace, out: Buffers, buffers: Buffers) -> None:
     sent, received = ([blocks(buffer, ranks) for buffer in side] for side in (buffers, out))
     pairs = [(sender, (sender + turn) % ranks) for turn in range(ranks) for sender in range(ranks)]
     parcels = [(sent[sender][receiver], [received[receiver][sender]]) for sender, receiver in pairs]
-    _spread(workspace, parcels, bound([*buffers, *out]) // ranks)
+    spread(workspace, parcels, bound([*buffers, *out]) // ranks)
 
 
 def blocks(buffer: Buffer, count: int) -> list[Buffer]:
@@ -124,7 +124,7 @@ def blocks(buffer: Buffer, count: int) -> list[Buffer]:
     return [window(buffer, index * size, size) for index in range(count)]
 
 
-def _spread(workspace: Workspace, parcels: Sequence[tuple[Buffer, Buffers]], nbytes: int) -> None:
+def spread(workspace: Workspace, parcels: Sequence[tuple[Buffer, Buffers]], nbytes: int) -> None:
     def start_round(start: int, scratch: Scratch) -> Stages:
         pieces = [(source._bytes(start, PIECE_BYTES), cut(dests, start, PIECE_BYTES)) for source, dests in parcels]
         return deliver(scratch, pieces)

@@ -37,6 +37,6 @@ def issue(collective: Collective, device: Device, *arguments: Any) -> None:
         collective(Workspace(), *arguments)
         return
     # Kept on the devices, which the graphs refer to: any table here would keep them open for ever.
-    state = vars(device._devices)
-    replays = state.get("_collectives") or state.setdefault("_collectives", Replays())
-    replays.jit(collective)(*arguments)
+    devices = device._devices
+    devices._collectives = devices._collectives or Replays()
+    devices._collectives.jit(collective)(*arguments)
