@@ -3,7 +3,6 @@
 from hcq.buffer import Buffer
 from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
 from hcq.compiler import compile
-from hcq.packets import decode
 from hcq.device import Device, Devices
 from hcq.errors import (
     CompileError,
@@ -21,6 +20,7 @@ from hcq.graph.storage.load import load
 from hcq.kernel import Kernel
 from hcq.layout import Packet
 from hcq.opening import open
+from hcq.packets import decode
 from hcq.queue import ComputeQueue, CopyQueue
 from hcq.signal import Signal
 from hcq.transfer import copy, fill

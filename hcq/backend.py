@@ -81,6 +81,13 @@ class FifoRing(Ring):
     read_back: bool  # needed when the write pointer is across the BAR
 
 
+class RingWords(NamedTuple):
+    """Addresses of 32-bit words that belong to one ring, and start at zero."""
+
+    progress: int  # see `ComputeEncoder.launch`
+    spare: int  # for a packet that must write somewhere
+
+
 class Launch(NamedTuple):
     """One kernel launch. A constant grid has no zero; a symbolic one may turn out to, and then nothing may run."""
 
@@ -154,7 +161,7 @@ class ComputeEncoder(Encoder):
     def launch(self, launch: Launch) -> int:
         """Return the offset in `out.data` of the explicit arguments, which the caller stores.
 
-        In a recording of several launches, the 32 bits at the encoder's `progress` address tell which one is running:
+        In a recording of several launches, the 32 bits at the ring's `progress` address tell which one is running:
         0 before and after the recording, else the count of launches before it (the earliest, where they overlap).
         """
 
@@ -199,10 +206,10 @@ class Gpu(ABC):
         """A hardware queue, ready for submissions. `nbytes` is a power of two, at least 4096."""
 
     @abstractmethod
-    def compute_encoder(self, out: Recording, progress: int) -> ComputeEncoder: ...
+    def compute_encoder(self, out: Recording, own: RingWords) -> ComputeEncoder: ...
 
     @abstractmethod
-    def copy_encoder(self, out: Recording) -> CopyEncoder: ...
+    def copy_encoder(self, out: Recording, own: RingWords) -> CopyEncoder: ...
 
     @abstractmethod
     def scratch_bytes(self, code: KernelCode) -> int:

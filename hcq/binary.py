@@ -17,6 +17,7 @@ class KernelCode:
     """One kernel of a module, and what it asks of a launch."""
 
     name: str
+    entry: int  # an offset into the module's image, aligned to 256
     parameters: tuple[Parameter, ...]
     max_threads: int  # in a block, after launch bounds and register use
     static_shared: int  # bytes that the kernel declares, without any that the chip reserves

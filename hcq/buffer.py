@@ -304,7 +304,7 @@ def _checked(condition: Operand) -> Operand:
 
 
 def _rows(key: slice, length: Operand) -> tuple[Operand, Operand]:
-    """The first row and their number. Numpy's rules, except that a symbolic bound outside the buffer is refused, not clamped."""
+    """The first row and their number. As in numpy, but a symbolic bound outside the buffer is refused."""
     if key.step is not None and _integer(key.step, "a slice's step") != 1:
         raise UsageError("buffers are contiguous, so a slice cannot have a step")
 

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hcq.backend import ComputeEncoder, CopyEncoder, Engine, Gpu
+from hcq.backend import ComputeEncoder, CopyEncoder, Engine, Gpu, RingWords
 from hcq.expression import Slot
 from hcq.native import core
 from hcq.patch import Recording, Section, SlotTable
 from hcq.system import PAGE, System
 
-_PROGRESS_OFFSET = PAGE // 2  # the timeline's slots fill the first half of the channel's page
+_OWN_WORDS = PAGE // 2  # the timeline's slots fill the first half of the channel's page
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,18 @@ SIZES = Sizes()
 
 
 class Channel:
-    def __init__(self, system: System, gpu: Gpu, engine: Engine, nbytes: int, memory: range, name: str) -> None:
+    def __init__(
+        self, system: System, gpu: Gpu, gpu_index: int, engine: Engine, nbytes: int, memory: range, role: str
+    ) -> None:
         """`memory` is zeroed and within every GPU's reach: a page for the timeline, then the arena."""
         page, arena = memory.start, memory[PAGE:]
         self.gpu = gpu
         self.engine = engine
-        self.name = name
+        self.gpu_index = gpu_index
+        self.name = f"the {role} queue of GPU {gpu_index} ({gpu.arch})"
         self.layout = gpu.create_ring(engine, nbytes)
         self.arena_bytes = len(arena)
-        self.progress = page + _PROGRESS_OFFSET
+        self._own = RingWords(progress=page + _OWN_WORDS, spare=page + _OWN_WORDS + 64)
         store, store_context = system.doorbell
         self.ring = core.Ring(
             **dataclasses.asdict(self.layout),
@@ -53,7 +56,7 @@ class Channel:
         self.encode_prologue()
 
     def encoder(self, out: Recording) -> ComputeEncoder | CopyEncoder:
-        return self.gpu.compute_encoder(out, self.progress) if self.engine == "compute" else self.gpu.copy_encoder(out)
+        return (self.gpu.compute_encoder if self.engine == "compute" else self.gpu.copy_encoder)(out, self._own)
 
     def encode_prologue(self) -> None:
         """Later submissions, also of old recordings, start with the GPU's present state: its scratch."""
@@ -64,7 +67,7 @@ class Channel:
         what, *launches = self.ring.oldest_label() or ("its last submission",)
         if not launches:
             return what
-        running = core.view(self.progress, 4).cast("I")[0]
+        running = core.view(self._own.progress, 4).cast("I")[0]
         return f"{what}, at {launches[running if running < len(launches) else 0]}"
 
     def _set_template(self, name: str, encode: Callable[[ComputeEncoder | CopyEncoder, Slot, Slot], None]) -> None:

@@ -101,6 +101,7 @@ class Devices(Sequence[Device]):
             runtime.monitor.note = f"\nThe mock's seed is {machine.seed}."
         self.machine = machine  # the hcq.mock.Machine, or None
         self._runtime = runtime
+        self._collectives: Any = None  # the graphs of eager collectives
         self._devices = [Device(self, unit) for unit in runtime.units]
         weakref.finalize(self, setattr, runtime, "abandoned", True)
 

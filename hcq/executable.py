@@ -13,7 +13,7 @@ from hcq.expression import Expr, Slot, describe_failure
 from hcq.memory import Allocation
 from hcq.native import core
 from hcq.patch import IMAGE_ALIGNMENT, Recording, Section, SlotTable
-from hcq.runtime import Runtime, Unit
+from hcq.runtime import Runtime
 from hcq.system import align_up
 
 if TYPE_CHECKING:
@@ -125,10 +125,11 @@ class Linker:
         self.declare(core.DIMENSIONS, *slots)
         return slots
 
-    def span(self, name: str, exact_type: type, stream: Stream, unit: Unit) -> tuple[Slot, Slot]:
-        """A buffer or signal that `unit` must reach: its address and its length."""
+    def span(self, name: str, exact_type: type, stream: Stream) -> tuple[Slot, Slot]:
+        """A buffer or signal that the stream's GPU must reach: its address and its length."""
         slots = Slot(name), Slot(f"the length of {name}")
-        self.declare(core.RANGE, *slots, cell=Cell(name, stream.bit, True), needs=unit.bit, exact_type=exact_type)
+        needs = 1 << stream.channel.gpu_index
+        self.declare(core.RANGE, *slots, cell=Cell(name, stream.bit, True), needs=needs, exact_type=exact_type)
         return slots
 
     def link(self, order: int, *, bound: bool = False) -> "Executable":

@@ -81,6 +81,9 @@ class Expr:
     def __divmod__(self, other: "Number") -> tuple["Expr", "Expr"]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: "Number") -> tuple["Expr", "Expr"]:
+        return other // self, other % self
+
     __bool__ = __index__ = __int__ = __float__ = __round__ = __trunc__ = __floor__ = __ceil__ = __array__ = _unknown
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _unknown
 
@@ -161,13 +164,15 @@ def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:
     return Expr("where", condition, chosen, otherwise)
 
 
-def same(left: Number, right: Number) -> bool:
-    """Whether two operands are equal whatever the slots hold. False where that is not evident."""
+def same(left: Number, right: Number, depth: int = 6) -> bool:
+    """Whether two operands are equal whatever the slots hold. False where `depth` levels do not show it."""
     if not isinstance(left, Expr) or not isinstance(right, Expr):
         return type(left) is type(right) and left == right
     if left is right:
         return True
-    return left.op == right.op != "input" and all(map(same, left.operands, right.operands))
+    if not depth or left.op != right.op or left.op == "input":
+        return False
+    return all(same(one, other, depth - 1) for one, other in zip(left.operands, right.operands, strict=True))
 
 
 def bounded(value: Operand, low: Operand, high: Operand, what: str) -> Operand:

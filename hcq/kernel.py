@@ -83,6 +83,7 @@ class Kernel(core.Kernel):
         variant = self._variant_for(device.arch)
         runtime.provide_scratch(unit, variant.code)
         program = Program(runtime, unit, variant, _upload(device, variant))
+        runtime.system.name_code(program.address + variant.code.entry, self.name)
         runtime.residents.add(self)
         return self._programs.setdefault(unit.home, program)
 

@@ -152,7 +152,7 @@ def _finish(runtime: Runtime, step: str) -> None:
         runtime.synchronize(_ROUND_TRIP_SECONDS)
     except WaitTimeoutError as error:
         raise DriverError(
-            f"opening failed at {step}: a queue was accepted but does not run; `hcq selftest` can narrow it down\n{error}"
+            f"opening failed at {step}: a queue was accepted but does not run; try `hcq selftest`\n{error}"
         ) from None
 
 
@@ -162,7 +162,7 @@ def _probe_links(devices: Devices) -> None:
     pairs = [(one, other) for one, other in itertools.permutations(devices, 2) if one.vendor == other.vendor]
     if not pairs:
         return
-    # For each owner and visitor: a row that the owner writes and the visitor reads, and one the other way round.
+    # For each pair: a row that the owner writes and the visitor reads, and one the other way round.
     sent = devices[0].array(
         np.frombuffer(os.urandom(count * count * 128), np.uint8).reshape(count, count, 2, 64), host=True
     )

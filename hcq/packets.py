@@ -47,7 +47,7 @@ def check_words(words: Any) -> list[int]:
 
 
 def format_packets(packets: Sequence[Packet]) -> str:
-    """A line for each packet, with its offset in words. Nested fields, such as a QMD's, follow on lines of their own."""
+    """A line for each packet, with its offset in words. Nested fields, such as a QMD's, get lines of their own."""
     lines, offset = [], 0
     for packet in packets:
         lines += _format(f"{offset:6}  {packet.name}", packet.fields or {"words": list(packet.words)}, 10)

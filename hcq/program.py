@@ -60,7 +60,7 @@ class Program:
                 f"argument {index} of {self.name}",
                 each.offset,
                 each.size,
-                variant.types and variant.types[index] or None,
+                (variant.types and variant.types[index]) or None,
             )
             for index, each in enumerate(variant.code.parameters)
         ]

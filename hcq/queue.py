@@ -11,13 +11,13 @@ import numpy.typing as npt
 from hcq import work
 from hcq.buffer import BYTE, Buffer, check_buffer
 from hcq.channel import Channel
-from hcq.packets import check_words, decode_recording, format_packets
 from hcq.errors import UsageError
 from hcq.executable import Executable, Linker, Stream
 from hcq.expression import Operand, bounded, less, require, where
 from hcq.kernel import Kernel
 from hcq.layout import Packet
 from hcq.native import core
+from hcq.packets import check_words, decode_recording, format_packets
 from hcq.program import Program
 from hcq.scalars import check_integer, fill_pattern
 from hcq.signal import CLOCK_OFFSET, MAX_VALUE, TIMESTAMP_OFFSET, Signal, check_signal, check_value
@@ -66,7 +66,7 @@ class Queue:
         """Set the signal, once all earlier commands have ended and their writes are visible."""
 
         def record(linker: Linker, stream: Stream, name: str) -> None:
-            stream.encoder.signal(*self._declare_signal(linker, stream, name))
+            stream.encoder.signal(*_declare_signal(linker, stream, name))
 
         return self._append("signal", record, check_signal(signal, self._runtime), check_value(value))
 
@@ -74,19 +74,18 @@ class Queue:
         """Hold later commands until the signal is at least `value`."""
 
         def record(linker: Linker, stream: Stream, name: str) -> None:
-            stream.encoder.wait(*self._declare_signal(linker, stream, name))
+            stream.encoder.wait(*_declare_signal(linker, stream, name))
             stream.encoder.acquire()
 
         return self._append("wait", record, check_signal(signal, self._runtime), check_value(value))
 
     def timestamp(self, signal: Signal) -> Self:
         """Set the signal's `timestamp_ns` once all earlier commands have ended. Its value is left alone."""
-        unit = self._unit
 
         def record(linker: Linker, stream: Stream, name: str) -> None:
-            address, _ = linker.span(f"the signal of {name}", Signal, stream, unit)
+            address, _ = linker.span(f"the signal of {name}", Signal, stream)
             stream.encoder.timestamp(address + TIMESTAMP_OFFSET)
-            stream.encoder.signal(address + CLOCK_OFFSET, unit.index + 1)
+            stream.encoder.signal(address + CLOCK_OFFSET, stream.channel.gpu_index + 1)
 
         return self._append("timestamp", record, check_signal(signal, self._runtime))
 
@@ -209,10 +208,6 @@ class Queue:
         signal = None if signal is None else check_signal(signal, self._runtime)
         self._update(index, verb, signal, None if value is None else check_value(value))
 
-    def _declare_signal(self, linker: Linker, stream: Stream, name: str) -> tuple[Operand, Operand]:
-        address, _ = linker.span(f"the signal of {name}", Signal, stream, self._unit)
-        return address, bounded(linker.integer("value"), 0, MAX_VALUE, "a signal's value")
-
 
 class ComputeQueue(Queue):
     """Get one from `Device.compute_queue`."""
@@ -268,11 +263,10 @@ class CopyQueue(Queue):
             (end.address, end.nbytes) if end else (0, 0) for end in (to, source)
         )
         _check_copy(to_address, to_room, source_address, source_room, most, most)
-        unit = self._unit
 
         def record(linker: Linker, stream: Stream, name: str) -> None:
-            dest, dest_room = linker.span(f"the destination of {name}", Buffer, stream, unit)
-            src, src_room = linker.span(f"the source of {name}", Buffer, stream, unit)
+            dest, dest_room = linker.span(f"the destination of {name}", Buffer, stream)
+            src, src_room = linker.span(f"the source of {name}", Buffer, stream)
             nbytes = _check_copy(dest, dest_room, src, src_room, linker.integer("nbytes"), most)
             linker.slots.index(nbytes)
             stream.encoder.barrier()
@@ -324,6 +318,11 @@ class CopyQueue(Queue):
         buffer = check_buffer(end, what, self._runtime)
         self._runtime.expose(buffer._allocation, self._unit, what)
         return buffer
+
+
+def _declare_signal(linker: Linker, stream: Stream, name: str) -> tuple[Operand, Operand]:
+    address, _ = linker.span(f"the signal of {name}", Signal, stream)
+    return address, bounded(linker.integer("value"), 0, MAX_VALUE, "a signal's value")
 
 
 def _check_copy(

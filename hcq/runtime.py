@@ -67,6 +67,7 @@ class Runtime:
         self.system = system
         self.abandoned = False  # nothing of the user's refers to it any more
         self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        self.before_release: list[Callable[[], None]] = []
         self._drivers = drivers
         self._everyone = (1 << len(gpus)) - 1
         self._fixed: list[Segment] = []
@@ -120,7 +121,7 @@ class Runtime:
 
     def wait_for_progress(self, before: int, what: str, also: Callable[[], object] = bool) -> None:
         """Wait until some ring has moved on from the state `before`, or `also()` is true."""
-        self.monitor.wait(lambda: self.context.pump()[0] != before or bool(also()), lambda: what)
+        self.monitor.wait(lambda: self.context.pump()[0] != before or bool(also()), lambda: what, for_results=False)
 
     def expose(self, allocation: Allocation, unit: Unit, what: str) -> None:
         """Make sure that `unit` can address the allocation, mapping a peer's memory on first use."""
@@ -180,6 +181,8 @@ class Runtime:
                         self.synchronize(_GRACE_SECONDS)
                 else:
                     self.synchronize()
+            for callback in list(self.before_release):
+                callback()
         finally:
             if self in _open:
                 self.monitor.refuse(UsageError, "these devices have been closed")
@@ -212,10 +215,10 @@ class Runtime:
         return pool.take(nbytes, domain, unit.home)
 
     def _create_channels(self, index: int, gpu: Gpu) -> tuple[Channel, Channel, Channel]:
-        def create(engine: Engine, nbytes: int, arena_bytes: int, name: str) -> Channel:
+        def create(engine: Engine, nbytes: int, arena_bytes: int, role: str) -> Channel:
             self._fixed.append(segment := self._pin(PAGE + arena_bytes))
             memory = range(segment.address, segment.address + segment.nbytes)
-            return Channel(self.system, gpu, engine, nbytes, memory, f"the {name} queue of GPU {index} ({gpu.arch})")
+            return Channel(self.system, gpu, index, engine, nbytes, memory, role)
 
         sizes = channel.SIZES
         return (

@@ -76,6 +76,9 @@ class System(ABC):
         A system that knows the wait to be hopeless raises `WaitTimeoutError` with the reason.
         """
 
+    def name_code(self, address: int, name: str) -> None:  # noqa: B027
+        """A kernel starts at this address. For a system that has diagnostics of its own."""
+
     def reserve(self, nbytes: int, alignment: int = PAGE, *, low: bool = False) -> int:
         """Set addresses aside, so that a GPU mapping there collides with nothing. `low` keeps them below 2^40."""
         flags = PRIVATE_MEMORY | MAP_NORESERVE

@@ -176,8 +176,8 @@ class Transfers:
         linker = Linker(self._runtime, "a copy")
         stream = linker.add_stream(channel)
         with linker.binder():
-            dest, nbytes = linker.span("the destination", Buffer, stream, self._unit)
-            src, _ = linker.span("the source", Buffer, stream, self._unit)
+            dest, nbytes = linker.span("the destination", Buffer, stream)
+            src, _ = linker.span("the source", Buffer, stream)
             stream.copy.copy(dest, src, nbytes, most)
         return linker.link(core.HIDDEN if channel is self._unit.private else core.ORDERED)
 
@@ -185,7 +185,7 @@ class Transfers:
         linker = Linker(self._runtime, "a fill")
         stream = linker.add_stream(self._unit.copy)
         with linker.binder():
-            dest, nbytes = linker.span("the destination", Buffer, stream, self._unit)
+            dest, nbytes = linker.span("the destination", Buffer, stream)
             stream.copy.fill(dest, linker.integer("the pattern"), itemsize, nbytes, most)
         return linker.link(core.ORDERED)
 

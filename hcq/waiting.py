@@ -1,10 +1,11 @@
 """Waiting for GPUs: spin, then sleep, and meanwhile watch for faults and for a lack of progress."""
 
+import contextlib
 import math
 import numbers
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from hcq.backend import Fault, Gpu
 from hcq.channel import Channel
@@ -66,16 +67,12 @@ class Monitor:
 
     def poll(self) -> None:
         """The host reads a signal, perhaps in a loop that only a fault can end."""
-        self._waiting.append(threading.get_ident())
-        try:
-            self.check()
+        with self._inside_drivers():
             self._context.pump()
             self._system.poll()
             if time.monotonic() >= self._next_fault_poll:
                 self._next_fault_poll = time.monotonic() + _FAULT_POLL_SECONDS
                 self._raise_faults(self._busy_gpus())
-        finally:
-            self._waiting.remove(threading.get_ident())
 
     def wait_for_domain(self, domain: core.Domain, what: str, timeout: float | None = None) -> None:
         self.wait_for_tickets(domain.pending(), what, timeout)
@@ -93,16 +90,27 @@ class Monitor:
         describe: Callable[[], str],
         timeout: float | None = None,
         watched: Callable[[], object] = lambda: None,
+        *,
+        for_results: bool = True,
     ) -> None:
         """The timeout starts anew whenever `watched()` changes, or work that was queued before the wait finishes."""
-        self._waiting.append(threading.get_ident())
-        try:
-            self.check()
+        with self._inside_drivers():
             if not done():
                 self._idle_until(done, describe, self.timeout if timeout is None else timeout, watched)
-            self._raise_faults(self._late_faulting)
+            if for_results:
+                self._raise_faults(self._late_faulting)
+
+    @contextlib.contextmanager
+    def _inside_drivers(self) -> Iterator[None]:
+        self._waiting.append(thread := threading.get_ident())
+        try:
+            self.check()
+            yield
+        except Error as error:
+            self.has_reported |= not isinstance(error, WaitTimeoutError | UsageError)
+            raise
         finally:
-            self._waiting.remove(threading.get_ident())
+            self._waiting.remove(thread)
 
     def _idle_until(
         self,
@@ -148,9 +156,6 @@ class Monitor:
             self._system.idle(done)
         except WaitTimeoutError as error:
             return str(error)
-        except Error:
-            self.has_reported = True
-            raise
         return ""
 
     def _busy_channels(self) -> list[Channel]:
@@ -170,7 +175,6 @@ class Monitor:
     def _raise_faults(self, gpus: Sequence[Gpu]) -> None:
         for gpu in gpus:
             if fault := gpu.fault():
-                self.has_reported = True
                 self.refuse(DeviceFaultError, self._describe_fault(gpu, fault))
                 self.check()
 

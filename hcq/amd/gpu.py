@@ -15,7 +15,7 @@ from hcq.amd.queues import Queues
 from hcq.amd.sdma import SdmaEncoder
 from hcq.amd.target import Target
 from hcq.amd.topology import Node
-from hcq.backend import Engine, Fault, Gpu, Limits, Ring
+from hcq.backend import Engine, Fault, Gpu, Limits, Ring, RingWords
 from hcq.binary import KernelCode
 from hcq.native import core
 from hcq.patch import Recording
@@ -79,11 +79,11 @@ class AmdGpu(Gpu):
     def create_ring(self, engine: Engine, nbytes: int) -> Ring:
         return self._queues.create(engine, nbytes)
 
-    def compute_encoder(self, out: Recording, progress: int) -> Pm4Encoder:
-        return Pm4Encoder(out, self._target, progress)
+    def compute_encoder(self, out: Recording, own: RingWords) -> Pm4Encoder:
+        return Pm4Encoder(out, self._target, own)
 
-    def copy_encoder(self, out: Recording) -> SdmaEncoder:
-        return SdmaEncoder(out, self._target)
+    def copy_encoder(self, out: Recording, own: RingWords) -> SdmaEncoder:
+        return SdmaEncoder(out, self._target, own.spare)
 
     def scratch_bytes(self, code: KernelCode) -> int:
         units = dispatch.scratch_units(code, self._target.generation)

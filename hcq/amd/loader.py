@@ -69,7 +69,6 @@ MAX_KERNARG_BYTES = 1 << 16
 class AmdKernel(KernelCode):
     """`name` is the symbol. Parameter offsets count from the start of the argument segment."""
 
-    entry: int  # offset into the image
     descriptor: int  # offset into the image
     rsrc1: int
     rsrc2: int

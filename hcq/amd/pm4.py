@@ -10,7 +10,7 @@ from hcq.amd.abi import gfx11, pm4
 from hcq.amd.loader import AmdKernel
 from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
 from hcq.amd.target import Target
-from hcq.backend import ComputeEncoder, Dimensions, Launch
+from hcq.backend import ComputeEncoder, Dimensions, Launch, RingWords
 from hcq.expression import Expr, Operand, minimum, split_addend, where
 from hcq.patch import Recording
 
@@ -69,11 +69,12 @@ class Plan:
 
 
 class Pm4Encoder(ComputeEncoder):
-    def __init__(self, out: Recording, target: Target, progress: int) -> None:
+    def __init__(self, out: Recording, target: Target, own: RingWords) -> None:
         super().__init__(out)
         self._target = target
         # A mark is not confirmed, which would stall the queue for a round trip to the host.
-        self._mark = packets.prebuilt(WRITE_DATA, dst_sel=TO_MEMORY, cache_policy=BYPASS_CACHE, addr=progress)[:-4]
+        self._mark = packets.prebuilt(WRITE_DATA, dst_sel=TO_MEMORY, cache_policy=BYPASS_CACHE, addr=own.progress)[:-4]
+        self._spare = own.spare
         self._marked = False
         self._launches = 0
         self._busy = False  # a kernel may be running
@@ -226,9 +227,9 @@ class Pm4Encoder(ComputeEncoder):
     def _land_signals(self) -> None:
         """RELEASE_MEM holds nothing back, so a wait could see the old value of a signal that this queue has lowered.
 
-        Releases land in order: wait for one more, to a word of the image, and clear that for the next run.
+        Releases land in order: wait for one more, to the spare word, and clear that for the next run.
         """
-        word = self.out.data.address(self.out.data.allocate(4))
+        word = self._spare
         self._release(word, 1)
         self._poll(word, packets.EQUAL, 1)
         self.out.packet(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)

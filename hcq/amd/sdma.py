@@ -27,13 +27,13 @@ FLUSH_HDP = packets.prebuilt(POLL_REGMEM, addr=1 << 63)
 
 
 class SdmaEncoder(CopyEncoder):
-    def __init__(self, out: Recording, target: Target) -> None:
+    def __init__(self, out: Recording, target: Target, spare: int) -> None:
         super().__init__(out)
         self._target = target
         self._busy = False  # a transfer may be under way
         self._dirty = False  # L2 may hold what one wrote
         self._barrier_due = False
-        self._spare_word: int | None = None
+        self._spare = spare
 
     def begin(self) -> None:
         self.acquire()  # the fence that ended the last submission has waited for its work
@@ -146,9 +146,7 @@ class SdmaEncoder(CopyEncoder):
 
     def _drain(self) -> None:
         """The engine overlaps transfers, but not across a fence."""
-        if self._spare_word is None:
-            self._spare_word = self.out.data.allocate(4)
-        self._fence(self.out.data.address(self._spare_word), 0)
+        self._fence(self._spare, 0)
 
     def _fence(self, address: Operand, value: Operand) -> None:
         # gfx12 must be told that the word is in host memory.

@@ -18,7 +18,8 @@ ffi.cdef("""
     void hcq_doorbell_store(void *context, void *doorbell, uint64_t value, int nbytes);
     int hcq_doorbell_take(uint64_t *log, uint64_t *out, int most);
 """)
-library: Any = ffi.dlopen(str(files(__package__) / "_doorbell.abi3.so"))
+# Never unloaded: at exit, objects with a destructor in the library can outlive this module.
+library: Any = ffi.dlopen(str(files(__package__) / "_doorbell.abi3.so"), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
 
 
 class Register(NamedTuple):

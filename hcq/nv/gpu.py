@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import ExitStack
 
-from hcq.backend import ComputeEncoder, CopyEncoder, Engine, Fault, Gpu, Ring
+from hcq.backend import ComputeEncoder, CopyEncoder, Engine, Fault, Gpu, Ring, RingWords
 from hcq.binary import KernelCode
 from hcq.errors import DriverError
 from hcq.native import core
@@ -58,10 +58,10 @@ class NvGpu(Gpu):
         set_up = compute.set_up(self._context) if engine == "compute" else copy.set_up(self._chip)
         return self._channels.create(engine, nbytes, set_up)
 
-    def compute_encoder(self, out: Recording, progress: int) -> ComputeEncoder:
-        return compute.NvComputeEncoder(out, self._context, progress)
+    def compute_encoder(self, out: Recording, own: RingWords) -> ComputeEncoder:
+        return compute.NvComputeEncoder(out, self._context, own.progress)
 
-    def copy_encoder(self, out: Recording) -> CopyEncoder:
+    def copy_encoder(self, out: Recording, own: RingWords) -> CopyEncoder:
         return copy.NvCopyEncoder(out)
 
     def scratch_bytes(self, code: KernelCode) -> int:

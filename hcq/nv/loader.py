@@ -80,7 +80,6 @@ class Bank:
 class NvKernel(KernelCode):
     """`name` is the symbol and `scratch` the stack. Parameter offsets count from `parameter_base`."""
 
-    entry: int  # offset into the image, a multiple of 256
     code_size: int
     registers: int
     barriers: int

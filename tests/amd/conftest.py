@@ -5,6 +5,7 @@ import pytest
 from hcq.amd.pm4 import Pm4Encoder
 from hcq.amd.sdma import SdmaEncoder
 from hcq.amd.target import Target
+from hcq.backend import RingWords
 from hcq.patch import Recording, Section, SlotTable
 
 
@@ -30,7 +31,8 @@ def encode():
             **changes,
         )
         out = Recording(Section(SlotTable()))
-        record(Pm4Encoder(out, target, progress=0x10_0000_0040) if engine == "pm4" else SdmaEncoder(out, target))
+        own = RingWords(progress=0x10_0000_0040, spare=0x10_0000_0080)
+        record(Pm4Encoder(out, target, own) if engine == "pm4" else SdmaEncoder(out, target, own.spare))
         return array("I", out.content).tolist()
 
     return words

@@ -10,7 +10,8 @@ T = TypeVar("T")
 
 ffi: Any = FFI()
 ffi.cdef((files(__package__) / "interpreter" / "api.h").read_text())
-library: Any = ffi.dlopen(str(files(__package__) / "_interpreter.abi3.so"))
+# Never unloaded: at exit, objects with a destructor in the library can outlive this module.
+library: Any = ffi.dlopen(str(files(__package__) / "_interpreter.abi3.so"), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
 
 
 class Definition(NamedTuple):
