@@ -10,7 +10,7 @@ import pytest
 import hcq
 from hcq.mock.shader.builder import Builder
 from hcq.mock.shader.faults import UnsupportedError
-from hcq.mock.shader.sass.target import SassTarget
+from hcq.mock.shader.sass.target import OPCODES, SassTarget
 from tests.shader.corpus.family import families
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 120])]
@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("sm", [80, 86, 89, 90, 1
 LISTING = re.compile(r"/\*(\w{4,})\*/\s+(.*?)\s*;\s*/\* 0x(\w{16}) \*/\s*/\* 0x(\w{16})")
 REGISTER = re.compile(r"\b(?:U?[RP]|B)\d+\b")
 REUSE_BITS = 0xF << 122
+RESERVED = re.compile(r"INVALID|\?\?")
 DESCRIPTOR = re.compile(r"desc\[\w+\]")
 
 # What may change in the text without changing the result.
@@ -61,7 +62,7 @@ def disassemble(words, sm, path):
         words = [word for index, word in enumerate(words) if index not in invalid]
     assert result.returncode == 0, result.stderr
     lines = [(int(offset, 16), text) for offset, text, _, _ in LISTING.findall(result.stdout)]
-    return {words[offset // 16]: (text, offset) for offset, text in lines if not re.search(r"INVALID|\?\?", text)}
+    return {words[offset // 16]: (text, offset) for offset, text in lines}
 
 
 @cache
@@ -104,6 +105,17 @@ def mnemonic(text):
     return re.match(r"(?:@\S+\s+)?(\w+)", text)[1]
 
 
+def test_every_declared_opcode_exists_under_its_name(sm, tmp_path):
+    declared = {code: opcode.name for (generation, code), opcode in OPCODES.items() if generation == sm}
+    # Many opcodes are invalid with all modifiers zero: they need a size, a kind or the bit for uniform registers.
+    sizes = [result << 75 | source << 84 for result, source in ((0, 0), (1, 2), (2, 2), (3, 2), (3, 3), (2, 1))]
+    modifiers = [*sizes, 1 << 87, 0b1010 << 87, 0b1011 << 87, 1 << 70 | 3 << 75 | 1 << 83, 1 << 76]
+    frame = 7 << 12 | 0xFC0 << 104  # no guard and no scoreboards
+    words = [frame | code | bits | uniform << 91 for code in declared for bits in modifiers for uniform in (0, 1)]
+    found = {(word & 0xFFF, mnemonic(text)) for word, (text, _) in disassemble(words, sm, tmp_path / "code").items()}
+    assert set(declared.items()) - found == set()
+
+
 def test_names_registers_and_branch_targets_agree(sm, words, tmp_path):
     listing = disassemble(words, sm, tmp_path / "code")
     assert len(listing) == len(words) > 3000
@@ -134,7 +146,11 @@ def test_every_bit_that_changes_the_text_changes_the_micro_ops_or_is_refused(sm,
 
     overlooked, originals = [], {word: lower(word, sm)[2] for word in samples.values()}
     for word, flipped in pairs:
-        if flipped not in listing or mnemonic(listing[word][0]) in WITHOUT_EFFECT:
+        if (
+            flipped not in listing
+            or RESERVED.search(listing[flipped][0])
+            or mnemonic(listing[word][0]) in WITHOUT_EFFECT
+        ):
             continue
         try:
             name, _, ops = lower(flipped, sm)

@@ -13,9 +13,9 @@ INLINE_PTX = """
 """
 
 family = Family(INLINE_PTX, minimum_sm=80)
-ada = Family(INLINE_PTX, minimum_sm=89)
+ada = Family(INLINE_PTX + "#include <cuda_fp16.h>\n", minimum_sm=89)
 hopper = Family(minimum_sm=90)
-blackwell = Family(minimum_sm=100)
+blackwell = Family(INLINE_PTX, minimum_sm=100)
 LANES = np.arange(32)
 
 
@@ -222,6 +222,34 @@ for name, tiny in (("e4m3", ml_dtypes.float8_e4m3fn), ("e5m2", ml_dtypes.float8_
         ),
     }
     ada.table(f"{name}_conversions", np.uint32, np.uint32, conversions, draw=bits_of(np.float32))
+
+
+def half_at(words, index):
+    return words.view(np.float16)[index::2].astype(np.float32)
+
+
+blackwell.table(
+    "mixed_precision",
+    np.uint32,
+    np.uint32,
+    {
+        'PTX("mov.b32 {h, k}, %1; sub.f32.f16 %0, k, %2")': lambda a, b, c: floats(lambda b: half_at(a, 1) - b)(b),
+        'PTX("mov.b32 {h, k}, %1; fma.rn.f32.f16 %0, h, k, %2")': lambda a, b, c: floats(
+            lambda b: half_at(a, 0) * half_at(a, 1) + b
+        )(b),
+        'PTX("mov.b32 {h, k}, %1; add.f32.bf16 %0, h, %2")': lambda a, b, c: floats(np.add)(a << 16, b),
+    },
+    draw=moderate(np.float16),
+)
+
+
+@ada.kernel("""
+KERNEL complex_halves(__half2 *x) { x[THREAD] = __hcmadd(x[THREAD], x[THREAD + 32], x[THREAD + 64]); }""")
+def complex_halves(launch, rng):
+    x = integers(rng, -9, 9, 3, 32, 2).astype(np.float16)
+    a, b, c = x @ [1, 1j]
+    launch(1, 32, x)
+    assert_array_equal(x[0] @ [1, 1j], a * b + c)
 
 
 @family.kernel("""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hcq.mock.shader.builder import TRUE, Relation, Row, Space, Value
 from hcq.mock.shader.sass.instruction import USES_UNIFORM_REGISTER, Instruction
 from hcq.mock.shader.sass.memory import Address, wide_address, window_address
-from hcq.mock.shader.sass.opcodes import BEFORE_HOPPER, FROM_HOPPER, Opcodes
+from hcq.mock.shader.sass.opcodes import BEFORE_HOPPER, BLACKWELL, FROM_HOPPER, Opcodes
 
 opcode = Opcodes()
 
@@ -104,7 +104,8 @@ def count_in_shared(inst: Instruction) -> None:
 
 @opcode("ATOM", 0x38B)
 @opcode("ATOMG", 0x3A9)
-@opcode("ATOMS", 0x38D, 0x58D)
+@opcode("ATOMS", 0x38D)
+@opcode("ATOMS", 0x58D, sms=BLACKWELL)
 def compare_and_swap(inst: Instruction) -> None:
     """With .CAST the result is whether it stored, in a register or a predicate."""
     out, space, size = inst.out, space_of(inst), inst.choice(73, 2, INTEGER_CELLS).size

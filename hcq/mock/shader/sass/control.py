@@ -8,7 +8,7 @@ from hcq.mock.shader.sass.instruction import (
     WIDE,
     Instruction,
 )
-from hcq.mock.shader.sass.opcodes import BEFORE_HOPPER, BLACKWELL, FROM_HOPPER, Opcodes
+from hcq.mock.shader.sass.opcodes import BEFORE_BLACKWELL, BEFORE_HOPPER, FROM_HOPPER, Opcodes
 
 opcode = Opcodes()
 
@@ -65,7 +65,7 @@ def branch(inst: Instruction) -> None:
         jump(inst, target, taking_lanes(inst))
 
 
-@opcode("BRA", 0x547, sms=BLACKWELL)
+@opcode("BRA", 0x547)
 def branch_on_uniform_predicate(inst: Instruction) -> None:
     inst.expect(32, 2, 1)
     inst.ignore(USES_UNIFORM_REGISTER)
@@ -105,7 +105,8 @@ def call_absolute(inst: Instruction) -> None:
     jump_indirectly(inst, inst.out.u64_add(encoded_target(inst), target_register(inst) if by_register else 0))
 
 
-@opcode("LEPC", 0x34E, 0x94E)
+@opcode("LEPC", 0x34E)
+@opcode("LEPC", 0x94E, sms=FROM_HOPPER)
 def load_code_address(inst: Instruction) -> None:
     distance = INSTRUCTION_BYTES + inst.signed_field(24, 58) if inst.code == 0x94E else 0
     inst.set(inst.out.code_address(immediate=inst.offset + distance), 2)
@@ -158,7 +159,7 @@ def save_convergence(inst: Instruction) -> None:
         inst.out.write(mask, 0, inst.guard)
 
 
-@opcode("BMOV", 0x356, 0x956)
+@opcode("BMOV", 0x356, 0x956, 0xD56)
 def restore_convergence(inst: Instruction) -> None:
     inst.out.write(convergence_register(inst, 24), inst.source(WIDE), inst.guard)
 
@@ -177,7 +178,7 @@ def collective_end(inst: Instruction) -> tuple[Row, Row]:
 
 
 @opcode("WARPSYNC", 0x348, 0x948)
-@opcode("WARPSYNC", 0xB48, sms=BEFORE_HOPPER)
+@opcode("WARPSYNC", 0xB48, 0xD48, sms=BEFORE_HOPPER)
 def synchronize_warp(inst: Instruction) -> None:
     """With .EXCLUSIVE lanes of other masks stay behind. With .COLLECTIVE lanes that wait elsewhere come along."""
     out, hopper = inst.out, inst.sm >= 90
@@ -203,7 +204,8 @@ def yield_lanes(inst: Instruction) -> None:
     inst.out.yield_lanes(guard=taking_lanes(inst))
 
 
-@opcode("NANOSLEEP", 0x35D, 0x95D, 0xB5D, 0xD5D)
+@opcode("NANOSLEEP", 0x35D, 0x95D, 0xD5D)
+@opcode("NANOSLEEP", 0xB5D, sms=BEFORE_BLACKWELL)
 def sleep(inst: Instruction) -> None:
     inst.source(WIDE)  # any time up to twice this is allowed, so also none
     yield_lanes(inst)

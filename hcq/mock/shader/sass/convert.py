@@ -7,7 +7,7 @@ from hcq.mock.shader.sass.floating import FLUSH, ONE, double, flushed, rounding,
 from hcq.mock.shader.sass.half import BF16, BOTH_SIGNS, F16, Half
 from hcq.mock.shader.sass.instruction import WIDE, A, Instruction
 from hcq.mock.shader.sass.integer import Integer
-from hcq.mock.shader.sass.opcodes import ALL_SMS, VARIED_B, VARIED_B_OR_C, Opcodes
+from hcq.mock.shader.sass.opcodes import ALL_SMS, VARIED_B, VARIED_B_OR_C, VARIED_C, Opcodes
 
 opcode = Opcodes()
 
@@ -107,7 +107,7 @@ def set_saturated_pair(inst: Instruction, kind: Integer, high: Word, low: Word) 
     inst.set(pair if kind.bits == 16 else inst.out.pack_halves(pair, upper))
 
 
-@opcode.forms("I2IP", 0x039, VARIED_B_OR_C, uniform=0x04F)
+@opcode.forms("I2IP", 0x039, VARIED_B, uniform=0x04F)
 def pack_integers(inst: Instruction) -> None:
     inst.expect(74, 1, inst.sm >= 90)  # .SAT, once the only choice
     set_saturated_pair(inst, inst.choice(76, 2, NARROW_INTEGERS), inst.source(A), inst.source(inst.b))
@@ -138,7 +138,8 @@ def narrowed(inst: Instruction, kind: Half | int, value: Word) -> Word:
     return bits
 
 
-@opcode.forms("F2FP", 0x03E, VARIED_B_OR_C)
+@opcode.forms("F2FP", 0x03E, VARIED_B)
+@opcode.forms("F2FP", 0x03E, VARIED_C, sms=[80, 86, 120])
 def pack_floats(inst: Instruction) -> None:
     out, a, b, bytes_ = inst.out, inst.source(A), inst.source(inst.b), Integer(8, False)
     inst.ignore(64, 8)  # not every arrangement has a third source
@@ -171,13 +172,15 @@ def special_function(inst: Instruction) -> None:
     half = inst.choice(72, 2, {0: None, 1: F16, 2: BF16} if inst.sm >= 90 else {0: None, 2: F16})
     inst.expect(FLUSH, 1, 0)
     value = float_source(inst, half.name if half else "f32")[0]
-    if name.startswith("f64"):
-        # RCP64H and RSQ64H take and give upper words.
+    if name.startswith("f64"):  # RCP64H and RSQ64H take and give upper words
         inst.expect(72, 2, 0)
         operand = (0, out.sass_flush_upper(value))
-        inst.set(out.sass_flush_upper(out.emit(name, *[DOUBLE_ONE] * (name == "f64_divide"), operand)[1]))
+        result = out.f64_divide(DOUBLE_ONE, operand) if name == "f64_divide" else out.f64_rsqrt(operand)
+        inst.set(out.sass_flush_upper(result[1]))
         return
-    keeps_denormals = name == "f32_tanh"
-    result = out.emit(name, *[ONE] * (name == "f32_divide"), value if keeps_denormals else out.f32_flush(value))
-    result = result if keeps_denormals else out.f32_flush(result)
+    if name == "f32_tanh":  # the only one that keeps denormals
+        result = out.f32_tanh(value)
+    else:
+        value = out.f32_flush(value)
+        result = out.f32_flush(out.f32_divide(ONE, value) if name == "f32_divide" else out.emit(name, value))
     inst.set(half.narrow(inst, result) if half else out.sass_canonical(result))

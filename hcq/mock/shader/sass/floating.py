@@ -40,7 +40,7 @@ def set_single(inst: Instruction, value: Word) -> None:
 
 def maybe_half(inst: Instruction, slot: Slot, upper: int) -> Word:
     """On Blackwell a bit turns FADD and FFMA into FHADD and FHFMA, which widen 16-bit sources on the way in."""
-    if inst.sm < 100 or not inst.flag(81):
+    if inst.sm < 100 or inst.is_immediate(WIDE) or not inst.flag(81):
         return single(inst, slot)
     inst.name = inst.name.replace("FADD", "FHADD").replace("FFMA", "FHFMA")
     bits = inst.out.u32_shift_right(inst.source(slot), 16 * inst.flag(upper))
@@ -117,7 +117,7 @@ def extreme_of_two(inst: Instruction) -> None:
     inst.set(out.sass_canonical(result))
 
 
-@opcode.forms("FMNMX3", 0x076, VARIED_B_OR_C, sms=[100])
+@opcode.forms("FMNMX3", 0x076, VARIED_B, sms=[100])
 def extreme_of_three(inst: Instruction) -> None:
     inst.set(inst.out.sass_canonical(extreme(inst, [single(inst, slot) for slot in (A, inst.b, inst.c)])))
 

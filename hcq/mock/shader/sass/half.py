@@ -98,7 +98,11 @@ def fused_multiply_add(inst: Instruction) -> None:
         return
     if rectify:
         inst.expect(87, 4, TRUE_PREDICATE)
-    set_fused(inst, kind, *(halves(inst, kind, slot) for slot in (A, inst.b, inst.c)), rectify=rectify)
+    a, b, c = (halves(inst, kind, slot) for slot in (A, inst.b, inst.c))
+    if not inst.is_immediate(inst.b) and inst.flag(86):  # .H0_NH1, which multiplies a complex number by i
+        inst.expect(SWIZZLE_FIELDS[inst.b], 2, 0)
+        b = [inst.out.bit_xor(b[1], SIGN), b[0]]
+    set_fused(inst, kind, a, b, c, rectify=rectify)
 
 
 @opcode.forms("HMNMX2", 0x040, VARIED_B)

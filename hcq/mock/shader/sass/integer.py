@@ -5,12 +5,13 @@ from functools import reduce
 from typing import NamedTuple
 
 from hcq.mock.shader.builder import TRUE, Relation, Value, Word
-from hcq.mock.shader.sass.instruction import FALSE_PREDICATE, TRUE_PREDICATE, WIDE, A, Instruction, Slot
+from hcq.mock.shader.sass.instruction import FALSE_PREDICATE, TRUE_PREDICATE, WIDE, A, Form, Instruction, Slot
 from hcq.mock.shader.sass.logic import set_combined_predicates
-from hcq.mock.shader.sass.opcodes import ALL_SMS, FROM_HOPPER, VARIED_B, VARIED_B_OR_C, Opcodes
+from hcq.mock.shader.sass.opcodes import ALL_SMS, FROM_HOPPER, VARIED_B, VARIED_B_OR_C, WITHOUT_IMMEDIATES, Opcodes
 
 opcode = Opcodes()
 
+WIDE_ADDEND_FORMS = (*VARIED_B, Form.CONSTANT_C, Form.UNIFORM_C)
 EXTENDED = 74  # .X: the upper part of a longer sum, which takes carries in and only complements what it subtracts
 
 
@@ -106,7 +107,7 @@ def add_two(inst: Instruction) -> None:
     inst.set(total.finish(), total.words)
 
 
-@opcode.forms("LEA", 0x011, VARIED_B_OR_C, uniform=0x091)
+@opcode.forms("LEA", 0x011, (*VARIED_B, Form.IMMEDIATE_C), uniform=0x091)
 def shift_and_add(inst: Instruction) -> None:
     out, total, low, shift = inst.out, Sum(inst), inst.source(A), inst.field(75, 5)
     if not inst.flag(80):
@@ -155,12 +156,12 @@ def wide_product(inst: Instruction) -> Sequence[Word]:
     return total.finish()
 
 
-@opcode.forms("IMAD", 0x025, VARIED_B_OR_C, uniform=0x0A5)
+@opcode.forms("IMAD", 0x025, WIDE_ADDEND_FORMS, uniform=0x0A5)
 def multiply_add_wide(inst: Instruction) -> None:
     inst.set(wide_product(inst), 2)
 
 
-@opcode.forms("IMAD", 0x027, VARIED_B_OR_C, uniform=0x0A6)
+@opcode.forms("IMAD", 0x027, WIDE_ADDEND_FORMS, uniform=0x0A6)
 def multiply_add_high(inst: Instruction) -> None:
     inst.set(wide_product(inst)[1])
 
@@ -221,15 +222,12 @@ def set_extremes(inst: Instruction, kind: Integer, *operands: Sequence[Word]) ->
 @opcode.forms("VIMNMX", 0x048, VARIED_B, uniform=0x04A, sms=FROM_HOPPER)
 def extreme_of_two(inst: Instruction) -> None:
     kind = element_type(inst)
-    if inst.sm == 120:
-        inst.ignore(81, 6)
-    else:
-        inst.expect(81, 3, TRUE_PREDICATE)
-        inst.expect(84, 3, TRUE_PREDICATE)
+    inst.expect(81, 3, TRUE_PREDICATE)
+    inst.expect(84, 3, TRUE_PREDICATE)
     set_extremes(inst, kind, *(kind.unpack(inst, inst.source(slot)) for slot in (A, WIDE)))
 
 
-@opcode.forms("VIMNMX3", 0x00F, VARIED_B_OR_C, sms=[90, 100])
+@opcode.forms("VIMNMX3", 0x00F, VARIED_B, sms=[90, 100])
 def extreme_of_three(inst: Instruction) -> None:
     kind = element_type(inst)
     set_extremes(inst, kind, *(kind.unpack(inst, inst.source(slot)) for slot in (A, inst.b, inst.c)))
@@ -287,7 +285,7 @@ def byte_differences(inst: Instruction) -> None:
         inst.set(Integer(8, False).pack(inst, differences))
 
 
-@opcode.forms("IDP", 0x026, VARIED_B)
+@opcode.forms("IDP", 0x026, WITHOUT_IMMEDIATES)
 def dot_product(inst: Instruction) -> None:
     bits, first_byte = inst.choice(76, 2, {0: (8, 0), 1: (16, 0), 3: (16, 2)})
     a = Integer(bits, inst.flag(73)).unpack(inst, inst.source(A))

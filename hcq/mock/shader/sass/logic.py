@@ -2,7 +2,7 @@
 
 from hcq.mock.shader.builder import TRUE, Relation, Word, words_of
 from hcq.mock.shader.sass.instruction import LAST, TRUE_PREDICATE, WIDE, A, Instruction, Slot
-from hcq.mock.shader.sass.opcodes import VARIED_B, VARIED_B_OR_C, Opcodes
+from hcq.mock.shader.sass.opcodes import VARIED_B, VARIED_B_OR_C, WITHOUT_IMMEDIATES, Opcodes
 
 opcode = Opcodes()
 
@@ -52,7 +52,7 @@ def select(inst: Instruction) -> None:
 
 
 @opcode("SEL", 0x407, 0x607, 0xE07, sms=[120])
-@opcode("USEL", 0x487, 0x687, sms=[120], uniform=True)
+@opcode("USEL", 0x487, 0xC87, sms=[120], uniform=True)
 def select_pair(inst: Instruction) -> None:
     if inst.is_immediate(WIDE):
         b = words_of(inst.signed_field(32, 33), 2)
@@ -86,9 +86,9 @@ def predicate_lookup(inst: Instruction) -> None:
     set_looked_up_predicates(inst, inst.field(64, 3) | inst.field(72, 5) << 3, *inputs)
 
 
-@opcode.forms("PLOP3", 0x01D, VARIED_B, uniform=0x09D)
-@opcode.forms("PLOP3", 0x01E, VARIED_B, uniform=0x09E)
-@opcode.forms("PLOP3", 0x01F, VARIED_B, uniform=0x09F)
+@opcode.forms("PLOP3", 0x01D, WITHOUT_IMMEDIATES, uniform=0x09D)
+@opcode.forms("PLOP3", 0x01E, WITHOUT_IMMEDIATES, uniform=0x09E)
+@opcode.forms("PLOP3", 0x01F, WITHOUT_IMMEDIATES, uniform=0x09F)
 def sign_lookup(inst: Instruction) -> None:
     """One, two or three of the inputs are the sign bits of registers."""
 
@@ -160,7 +160,8 @@ def extend(inst: Instruction) -> None:
     inst.set(out.select(out.u32_compare(width, 32, immediate=Relation.EQUAL), value, extended))
 
 
-@opcode.forms("PRMT", 0x016, VARIED_B_OR_C, uniform=0x096)
+@opcode.forms("PRMT", 0x016, VARIED_B_OR_C)
+@opcode("UPRMT", 0x296, 0x896, uniform=True)
 def permute_bytes(inst: Instruction) -> None:
     selector = inst.source(inst.b)
     # The other modes take one of four selectors, by the low two bits.

@@ -249,8 +249,7 @@ def order_accesses(inst: Instruction) -> None:
     inst.ignore(72, 9)
 
 
-@opcode("CCTL", 0x98F)
-@opcode("CCTL", 0x13F | 0x800, sms=BLACKWELL)
+@opcode("CCTL", 0x98F, 0xD8F)
 def control_cache(inst: Instruction) -> None:
     """Prefetches, write-backs and invalidations, none of which faults. Those that discard data are refused."""
     inst.choice(87, 4, dict.fromkeys((0, 1, 2, 3, 4, 6, 7, 8, 9, 10)))

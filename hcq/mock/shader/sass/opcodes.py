@@ -17,7 +17,9 @@ BEFORE_BLACKWELL, BLACKWELL = ALL_SMS[:4], ALL_SMS[4:]
 VARIED_B = (Form.REGISTERS, Form.IMMEDIATE_B, Form.CONSTANT_B, Form.UNIFORM_B)
 VARIED_C = (Form.REGISTERS, Form.IMMEDIATE_C, Form.CONSTANT_C, Form.UNIFORM_C)
 VARIED_B_OR_C = tuple(Form)
+WITHOUT_IMMEDIATES = (Form.REGISTERS, Form.CONSTANT_B, Form.UNIFORM_B)
 UNIFORM_FORMS = (Form.REGISTERS, Form.IMMEDIATE_B, Form.IMMEDIATE_C)
+TWINS_OF_SM_120 = (*range(0x049, 0x05F), 0x085, 0x0A6)  # floating point among them
 
 NOT_EMULATED = {
     "a matrix instruction": (0x037, 0x03C, 0x03D, 0x03F, 0x07A, 0x07F, 0x1C5, *range(0x1E3, 0x1F4)),
@@ -50,7 +52,13 @@ class Opcodes:
         return declare
 
     def forms(
-        self, name: str, base: int, forms: Iterable[Form], *, uniform: int = 0, sms: Iterable[int] = ALL_SMS
+        self,
+        name: str,
+        base: int,
+        forms: Iterable[Form],
+        *,
+        uniform: int = 0,
+        sms: Iterable[int] = ALL_SMS,
     ) -> Callable[[Lower], Lower]:
         """Declare an arithmetic instruction, and with `uniform` the base opcode of its twin in the uniform unit."""
 
@@ -60,8 +68,7 @@ class Opcodes:
                 constant = form in (Form.CONSTANT_B, Form.CONSTANT_C)
                 self(name, form << 9 | base, sms=[sm for sm in sms if sm < 100 or not constant])(lower)
                 if uniform and form in UNIFORM_FORMS:
-                    # The twins below 0x080, which brought floating point to the uniform unit, came with sm_120.
-                    twin_sms = [sm for sm in sms if sm == 120 or uniform >= 0x080]
+                    twin_sms = [sm for sm in sms if sm == 120 or uniform not in TWINS_OF_SM_120]
                     self(f"U{name}", form << 9 | uniform, sms=twin_sms, uniform=True)(lower)
             return lower
 

@@ -8,7 +8,7 @@ from hcq.mock.shader.sass.opcodes import BEFORE_HOPPER, FROM_HOPPER, Opcodes
 
 opcode = Opcodes()
 
-ZERO, CLOCK, TIMER = 255, 80, 82
+CONFIGURATION, CLOCK, TIMER, ZERO = 2, 80, 82, 255
 
 SPECIAL_REGISTERS: dict[int, Callable[[Builder], Word]] = {
     0: lambda out: out.lane_index(),
@@ -42,7 +42,10 @@ SPECIAL_REGISTERS: dict[int, Callable[[Builder], Word]] = {
 @opcode("S2R", 0x919)
 @opcode("S2UR", 0x9C3, uniform=True)
 def read_special(inst: Instruction) -> None:
-    inst.set(inst.choice(72, 8, SPECIAL_REGISTERS)(inst.out))
+    if inst.field(72, 8) == CONFIGURATION:  # warps in an SM, and lanes in a warp
+        inst.set((64 if inst.sm in (80, 90, 100) else 48) << 8 | 32)
+    else:
+        inst.set(inst.choice(72, 8, SPECIAL_REGISTERS)(inst.out))
 
 
 @opcode("CS2R", 0x805)
