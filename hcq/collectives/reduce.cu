@@ -178,11 +178,11 @@ template <class In, class Out> __device__ __forceinline__ void reduce(const Job 
 
 // Each pointer is a parameter of its own, since that is what graphs order work by.
 #define EIGHT(name) name##0, name##1, name##2, name##3, name##4, name##5, name##6, name##7
-#define KERNEL(name, In, Out)                                                                                     \
-  extern "C" __global__ void __launch_bounds__(256) name(EIGHT(char *out), EIGHT(const char *in), int output_count, \
-                                                         int input_count, unsigned length, Op op, int weight,     \
-                                                         int divisor) {                                           \
-    reduce<In, Out>({{EIGHT(out)}, {EIGHT(in)}, output_count, input_count, length, op, weight, divisor});         \
+#define KERNEL(name, In, Out)                                                                             \
+  extern "C" __global__ void __launch_bounds__(256, 2) name(                                              \
+      EIGHT(char *out), EIGHT(const char *in), int output_count, int input_count, unsigned length, Op op, \
+      int weight, int divisor) {                                                                          \
+    reduce<In, Out>({{EIGHT(out)}, {EIGHT(in)}, output_count, input_count, length, op, weight, divisor}); \
   }
 
 KERNEL(reduce_float16, Float16, Float16)

@@ -1,0 +1,76 @@
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import hcq
+from hcq.cli import bench_allreduce
+
+
+def bench(capsys, *words):
+    parser = argparse.ArgumentParser()
+    bench_allreduce.configure(parser)
+    code = bench_allreduce.run(parser.parse_args(["-n", "1", *words]))
+    lines = capsys.readouterr().out.splitlines()
+    return code, [line for line in lines if line[0] == "#"], [line.split() for line in lines if line[0] != "#"]
+
+
+def test_the_benchmark_counts_bytes_and_steps_on_mocks(capsys):
+    code, heading, rows = bench(capsys, "--devices", "mock:gfx1100*4", "-b", "1 KiB", "-e", "0.5m", "-f", "512")
+    assert code == 0
+    assert "mock" in heading[0]
+    assert "GB/s" not in heading[-1]
+    assert {(int(size), name): (int(moved), int(steps)) for size, name, _, moved, _, steps, _ in rows} == {
+        (1024, "auto"): (1536, 1),
+        (1024, "naive"): (3072, 2),
+        (1024, "direct"): (1536, 1),
+        (1024, "ring"): (1536, 9),
+        (524288, "auto"): (786432, 3),
+        (524288, "naive"): (1572864, 2),
+        (524288, "direct"): (786432, 3),
+        (524288, "ring"): (786432, 9),
+    }
+
+
+@pytest.mark.parametrize("ranks", [3, 8])
+def test_direct_and_ring_stay_within_five_percent_of_the_ideal(capsys, ranks):
+    words = f"--devices mock:sm_90*{ranks} -b 1,004 -e 20k -f 3 -a direct -a RING".split()
+    _, _, rows = bench(capsys, *words)
+    assert len(rows) == 6
+    assert all(int(row[3]) <= 1.05 * 2 * (ranks - 1) / ranks * int(row[0]) for row in rows)
+
+
+def test_the_benchmark_times_gpus_that_it_takes_for_real(capsys, monkeypatch):
+    gpus = hcq.open("mock:gfx1100*2")
+    gpus.machine = None
+    monkeypatch.setattr(hcq, "open", lambda spec: gpus)
+    code, heading, rows = bench(capsys, "--devices", "amd", "-e", "1K", "-a", "auto", "-d", "Float16")
+    assert code == 0
+    assert "busbw (GB/s)" in heading[-1]
+    assert [(row[0], row[1], row[-1]) for row in rows] == [("1024", "auto", "0")]
+
+
+def test_the_benchmark_fails_on_a_wrong_result(capsys, monkeypatch):
+    allreduce = hcq.allreduce
+    monkeypatch.setattr(hcq, "allreduce", lambda buffers, **options: allreduce(buffers, "max", **options))
+    code, _, rows = bench(capsys, "--devices", "mock:gfx1100*2", "-e", "52", "-a", "auto")
+    assert (code, rows[0][-1]) == (1, "24")
+
+
+@pytest.mark.parametrize("words", ["-b 0", "-e 1T", "-e 1,5M", "-b 2K -e 1K", "-f 1", "-n 0", "-a tree"])
+def test_the_benchmark_refuses_wrong_options(capsys, words):
+    with pytest.raises((SystemExit, hcq.UsageError)):
+        bench(capsys, "--devices", "mock:gfx1100", *words.split())
+    assert not capsys.readouterr().out
+
+
+def test_eight_gpus_learn_the_digits():
+    """The example itself fails if its losses leave numpy's, or if its replicas differ."""
+    example = Path(__file__).parents[2] / "examples" / "train_digits.py"
+    command = [sys.executable, example, "--devices", "mock:gfx1100*4,sm_90*4"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert float(re.search(r"held-out accuracy ([\d.]+)%", result.stdout)[1]) > 90
