@@ -1,0 +1,178 @@
+"""The rows of `hcq bench`: the host's time in hcq's public calls."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import hcq
+from hcq.cli import bench_work
+from hcq.cli.bench_timing import Issue, Sampler, Spread, Timing, repeat
+from hcq.cli.bench_work import THREADS, Call, Memory, Platform, Work, Workload, chain
+from hcq.graph.build import Builder
+from hcq.graph.plan import Plan
+
+
+class Row(NamedTuple):
+    title: str
+    mode: str  # how the work is issued: a method of `Bench`, or "build"
+    workload: Workload
+    target: float | None  # microseconds
+    batch: int = 8  # calls
+    batches: int = 7  # on mock GPUs, whose time goes into running them
+    gpus: int = 1
+
+
+ROWS = {
+    "replay-10": Row("replay, 10 kernels, 2 inputs changed", "replay", partial(chain, 10), None, batches=101),
+    "replay-1000": Row("replay, 1,000 kernels, 2 inputs changed", "replay", partial(chain, 1000), 1),
+    "replay-10000": Row("replay, 10,000 kernels, 2 inputs changed", "replay", partial(chain, 10_000), None, batches=3),
+    "replay-shared": Row(
+        "replay, 1,000 kernels that all use those 2", "replay", partial(bench_work.chain_on_arguments, 1000), None
+    ),
+    "replay-inputs": Row(
+        "replay, 1,000 kernels, 1,000 inputs changed", "replay", partial(bench_work.chain_of_inputs, 1000), 20
+    ),
+    "replay-4-gpus": Row(
+        "replay, 4 GPUs, 500 kernels and 500 copies", "replay", partial(bench_work.relay, 4, 500), 10, gpus=4
+    ),
+    "jit": Row("@hcq.jit, 10 kernels, 2 inputs changed", "jit", partial(chain, 10), None, batches=101),
+    "eager": Row("eager launch, 3 buffers", "eager", bench_work.one_launch, 2, batch=100, batches=31),
+    "update-exec": Row("update_exec, then submit", "update_exec", bench_work.one_launch, 1, batch=100, batches=31),
+    "update-copy": Row("update_copy, then submit", "update_copy", bench_work.one_copy, 1, batch=100, batches=31),
+    "build": Row("capture and build, for each of 1,000 nodes", "build", partial(chain, 1000), 20, batches=21),
+}
+REAL_BATCHES = 101
+IMPORT_TARGET = 50_000
+
+
+class Stream(NamedTuple):
+    """What the GPUs are sent for each node of a graph."""
+
+    words: float  # of commands
+    data_bytes: float  # that the commands point to: arguments and QMDs
+    barriers: float  # after earlier work of its own queue
+    waits: float  # for another queue
+
+
+class Result(NamedTuple):
+    timing: Timing
+    ioctls: float | None = None  # for each call; only a mock counts these two
+    doorbells: float | None = None
+    stream: Stream | None = None
+
+
+class Bench:
+    """Measures on GPUs of one architecture."""
+
+    def __init__(self, devices: hcq.Devices, arch: str) -> None:
+        self.devices = devices
+        self.gpus = [gpu for gpu in devices if gpu.arch == arch]
+        self.kernel = kernel = hcq.Kernel(bench_work.source(), "mix")
+        self.platform = Platform(
+            lambda rank, array: self.gpus[rank].array(array),
+            hcq.Buffer.numpy,
+            lambda out, a, b: kernel[1, THREADS](out, a, b),
+            hcq.copy,
+        )
+        self._gate = self.gpus[0].signal()
+
+    def measure(self, row: Row, batches: int | None = None) -> Result:
+        """Raises `MismatchError` unless every buffer ends as numpy has it."""
+        batches = batches or (row.batches if self.devices.machine else REAL_BATCHES)
+        for gpu in self.gpus[: row.gpus]:
+            self.kernel.load(gpu)
+        memory = Memory(self.platform)
+        work = row.workload(self.platform, memory)
+        self.devices.synchronize()
+        result, issued = self._build(work, batches) if row.mode == "build" else self._call(row, work, batches)
+        found = [buffer.numpy() for buffer in memory.buffers]
+        bench_work.verify(f"{row.title} on {self.gpus[0].arch}", row.workload, issued, found)
+        return result
+
+    def replay(self, work: Work) -> Issue:
+        return _loop(hcq.capture(work.step, *work.calls[-1]))
+
+    def jit(self, work: Work) -> Issue:
+        return _loop(hcq.jit(work.step))
+
+    def eager(self, _: Work) -> Issue:
+        kernel = self.kernel
+
+        def issue(calls: Sequence[Call]) -> None:
+            for out, a, b in calls:
+                kernel[1, THREADS](out, a, b)
+
+        return issue
+
+    def update_exec(self, work: Work) -> Issue:
+        queue = self.gpus[0].compute_queue().exec(self.kernel, work.calls[-1], 1, THREADS).bind()
+
+        def issue(calls: Sequence[Call]) -> None:
+            for args in calls:
+                queue.update_exec(0, args=args).submit()
+
+        return issue
+
+    def update_copy(self, work: Work) -> Issue:
+        queue = self.gpus[0].copy_queue().copy(*work.calls[-1]).bind()
+
+        def issue(calls: Sequence[Call]) -> None:
+            for dest, src in calls:
+                queue.update_copy(0, dest, src).submit()
+
+        return issue
+
+    def _call(self, row: Row, work: Work, batches: int) -> tuple[Result, list[int]]:
+        sampler = Sampler(getattr(self, row.mode)(work), work.calls, self.devices.synchronize)
+        result = Result(sampler.measure(row.batch, batches, partial(self._held, row.gpus)))
+        if machine := self.devices.machine:
+            ioctls, doorbells = machine.stats.ioctls, machine.stats.doorbells
+            sampler.time(1)
+            result = Result(result.timing, machine.stats.ioctls - ioctls, machine.stats.doorbells - doorbells)
+        if row.mode == "replay":
+            result = result._replace(stream=_stream(hcq.capture(work.step, *work.calls[0])))
+        return result, sampler.issued
+
+    def _build(self, work: Work, times: int) -> tuple[Result, list[int]]:
+        graphs = [hcq.capture(work.step, *work.calls[0])]
+        timing = repeat(lambda: graphs.append(hcq.capture(work.step, *work.calls[0])), times, len(graphs[0]))
+        graphs[-1](*work.calls[1])
+        return Result(timing), [1]
+
+    @contextlib.contextmanager
+    def _held(self, gpus: int) -> Iterator[None]:
+        value = self._gate.value + 1
+        for gpu in self.gpus[:gpus]:
+            gpu.compute_queue().wait(self._gate, value).submit()
+            gpu.copy_queue().wait(self._gate, value).submit()
+        try:
+            yield
+        finally:
+            self._gate.value = value
+
+
+def measure_import(module: str, times: int) -> Timing:
+    """In fresh interpreters that have imported numpy."""
+    program = (
+        f"import numpy, time; started = time.perf_counter(); import {module}; print(time.perf_counter() - started)"
+    )
+    first, *samples = (float(subprocess.check_output([sys.executable, "-c", program])) * 1e6 for _ in range(1 + times))
+    return Timing(Spread.of(samples), first)
+
+
+def _loop(function: Callable[..., object]) -> Issue:
+    def issue(calls: Sequence[Call]) -> None:
+        for args in calls:
+            function(*args)
+
+    return issue
+
+
+def _stream(graph: hcq.Graph) -> Stream:
+    plan = Plan(graph._trace)
+    data, *commands = Builder(graph._runtime, plan, {}).build().sections
+    barriers, waits = sum(step.barrier for step in plan.steps), sum(len(step.waits) for step in plan.steps)
+    return Stream(*(total / len(graph) for total in (sum(map(len, commands)) / 4, len(data), barriers, waits)))

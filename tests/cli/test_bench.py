@@ -1,0 +1,135 @@
+"""`hcq bench` measures what it says and notices wrong results. No test here looks at how long anything took."""
+
+import json
+from functools import partial
+
+import pytest
+
+from hcq.cli import bench, bench_host, bench_mock, bench_timing, bench_work, main
+
+BOTH = "mock:gfx1100,sm_90"
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    """The same rows with less work in them."""
+    for name, row in bench_host.ROWS.items():
+        workload = row.workload
+        if isinstance(workload, partial):
+            workload = partial(workload.func, *(min(size, 10) for size in workload.args))
+        monkeypatch.setitem(bench_host.ROWS, name, row._replace(workload=workload, batch=3, batches=1))
+    monkeypatch.setattr(bench_timing, "_EVICTED_BYTES", 1 << 10)
+    monkeypatch.setattr(bench_mock, "ADD_ELEMENTS", 1000)
+    monkeypatch.setattr(bench_mock, "MATMUL_SIDE", 20)
+    monkeypatch.setattr(bench_mock, "COPY_BYTES", 1 << 20)
+    monkeypatch.setattr(bench_mock, "TIMES", 1)
+
+
+def report(capsys, *words):
+    assert main(["bench", *words, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("arch", ["gfx1100", "sm_90"])
+def test_every_row_is_verified_and_replays_ring_each_queue_once_without_an_ioctl(capsys, arch):
+    printed = report(capsys, "--devices", f"mock:{arch}*4", "--rows", ",".join(bench_host.ROWS))
+    rows = {row["row"]: row for row in printed["rows"]}
+    assert printed["mock"] and list(rows) == list(bench_host.ROWS)
+    assert all(row["verified"] and row["low"] <= row["median"] <= row["high"] for row in rows.values())
+    assert {name: (row["ioctls"], row["doorbells"]) for name, row in rows.items()} == {
+        **dict.fromkeys(rows, (0, 1)),
+        "replay-4-gpus": (0, 8),
+        "build": (None, None),
+    }
+    assert rows["replay-10"]["per_node"]["barriers"] == 9 / 10
+    assert rows["replay-4-gpus"]["per_node"]["waits"] == 19 / 20
+
+
+def test_a_repeated_kernel_takes_24_pm4_words(capsys, monkeypatch):
+    words = []
+    for kernels in (10, 20):
+        row = bench_host.ROWS["replay-10"]._replace(workload=partial(bench_work.chain, kernels))
+        monkeypatch.setitem(bench_host.ROWS, "replay-10", row)
+        (measured,) = report(capsys, "--devices", "mock:gfx1100", "--rows", "replay-10")["rows"]
+        words.append(round(measured["per_node"]["words"] * kernels))
+    assert 0 < words[1] - words[0] <= 24 * 10
+
+
+def test_the_table_labels_mocks_and_says_what_it_skips(capsys):
+    assert main(["bench", "--devices", BOTH, "--rows", "Replay_10, replay-4-gpus;", "--rows", "jit"]) == 0
+    table = capsys.readouterr().out
+    assert "mock gfx1100" in table and "mock sm_90" in table
+    assert table.count("skipped: it takes 4 GPUs") == table.count("over the graph, target 0.5 us") == 2
+    assert "eager" not in table
+
+
+def test_import_is_measured_in_fresh_interpreters(capsys):
+    (row,) = report(capsys, "--devices", "mock:gfx1100", "--rows", "import", "--batches", "1")["rows"]
+    assert (row["row"], row["samples"], row["target"]) == ("import", 1, "target 50.0 ms")
+
+
+@pytest.mark.parametrize("row", ["replay-10", "replay-inputs", "jit", "eager", "update-exec", "update-copy"])
+def test_one_lost_call_is_a_mismatch(capsys, monkeypatch, row):
+    honest = bench_timing.Sampler.time
+
+    def lose_the_second(sampler, count, *rest):
+        if len(sampler.issued) == 1:
+            sampler.issued.append(next(sampler._order))
+        return honest(sampler, count, *rest)
+
+    monkeypatch.setattr(bench_timing.Sampler, "time", lose_the_second)
+    assert main(["bench", "--devices", "mock:gfx1100", "--rows", row]) == 1
+    assert "MISMATCH" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "medians", "met"),
+    [
+        ("replay-1000", {"replay-1000": 0.9}, True),
+        ("replay-1000", {"replay-1000": 1.1}, False),
+        ("replay-10000", {"replay-10": 1.0, "replay-10000": 1.2}, True),
+        ("replay-10000", {"replay-10": 1.0, "replay-10000": 1.4}, False),
+        ("replay-10000", {"replay-10": 1.4, "replay-10000": 1.0}, False),
+        ("jit", {"replay-10": 1.0, "jit": 1.4}, True),
+        ("jit", {"replay-10": 1.0, "jit": 1.6}, False),
+    ],
+)
+def test_targets_are_judged(name, medians, met):
+    assert bench.judge(name, medians)[1] is met
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--rows", "replay"], "the rows are replay-10,"),
+        (["--rows", ""], "there is no row"),
+        (["--batches", "0"], "not from 1 to 10,000"),
+        (["--batches", "many"], "invalid batches value"),
+    ],
+)
+def test_bad_options_are_refused(capsys, words, complaint):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *words])
+    assert complaint in capsys.readouterr().err
+
+
+def test_an_option_before_a_suite_is_not_dropped_silently(capsys):
+    assert main(["bench", "--devices", BOTH, "allreduce"]) == 2
+    assert "go after its name" in capsys.readouterr().err
+
+
+def test_allreduce_is_mounted(capsys):
+    assert main(["bench", "allreduce", "--devices", "mock:gfx1100*2", "-e", "1K", "-a", "naive", "-n", "1"]) == 0
+    assert "naive" in capsys.readouterr().out
+
+
+def test_the_mock_is_measured(capsys):
+    rows = report(capsys, "mock", "--devices", "mock:gfx1100")["rows"]
+    assert [row["row"] for row in rows] == ["open", "add", "matmul", "copy"]
+
+
+def test_a_wrong_kernel_on_the_mock_is_a_mismatch(capsys, monkeypatch):
+    source = bench_work.source()
+    monkeypatch.setattr(bench_work, "source", lambda: source.replace("a[i] + b[i]", "a[i] - b[i]"))
+    assert main(["bench", "mock", "--devices", "mock:gfx1100"]) == 1
+    assert "MISMATCH in add on gfx1100" in capsys.readouterr().err
