@@ -96,7 +96,7 @@ class Signature:
         for index, value in enumerate(args):
             extra = index - len(self._positional)
             name = self._positional[index] if extra < 0 else self._rest
-            if not index and (name in ("self", "cls") or isinstance(value, self.owners)):
+            if not index and self._is_receiver(name, value):
                 flat.add(Token("receiver", id(value)), value, name)
             else:
                 _flatten(flat, value, name if extra < 0 else f"{name}[{extra}]", name in self.static, 0)
@@ -107,11 +107,16 @@ class Signature:
                 _flatten(flat, value, name, name in self.static or (is_extra and self._extra in self.static), 0)
         return flat
 
+    def _is_receiver(self, name: str, value: Any) -> bool:
+        """By its name too, since a function that was wrapped or attached later never hears of its class."""
+        ordinary = Buffer | BufferSpec | Expr | numbers.Number | np.generic | str | list | tuple | dict | None
+        return isinstance(value, self.owners) or (name in ("self", "cls") and not isinstance(value, ordinary))
+
 
 def _flatten(flat: Flat, value: Any, name: str, static: bool, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise UsageError(f"{name[:40]}... is nested deeper than {MAX_DEPTH} levels")
-    has_identity = isinstance(value, enum.Enum) or (static and type(value).__eq__ is object.__eq__)
+    has_identity = isinstance(value, enum.Enum) or (static and _compares_by_identity(type(value)))
     items = None if has_identity else members(value)
     if items is None:
         flat.add(_static(value, name) if static else _leaf(value, name), value, name)
@@ -120,6 +125,10 @@ def _flatten(flat: Flat, value: Any, name: str, static: bool, depth: int) -> Non
     flat.add(Token("sequence", len(items)) if is_plain else Token("record", (type(value), tuple(items))), value, name)
     for key, item in items.items():
         _flatten(flat, item, member_name(name, value, key), static, depth + 1)
+
+
+def _compares_by_identity(kind: Any) -> bool:
+    return bool(kind.__eq__ is object.__eq__)
 
 
 def _leaf(value: Any, name: str) -> Token:
@@ -194,8 +203,7 @@ def describe(token: Token, value: Any) -> str:
         case "sequence":
             return f"a sequence of {token.detail}"
         case "record":
-            kind, keys = token.detail
-            return f"{list(keys)}" if kind is Keywords else f"a {kind.__name__} with {list(keys)}"
+            return f"a {token.detail[0].__name__} with {list(token.detail[1])}"
         case "buffer" | "static" | "receiver":
             return repr(value)
     return "an integer" if token.kind == "int" else "a float"

@@ -35,7 +35,8 @@ class _History:
     def cover(self, start: int, stop: int) -> _Cover:
         low, high = self._leaves[start], self._leaves[stop]
         left, right = low, high - 1
-        inside, above = [], []
+        inside: list[int] = []
+        above: list[int] = []
         while left := left >> 1:
             right >>= 1
             above += (left, right)

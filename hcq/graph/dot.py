@@ -46,7 +46,7 @@ def _label(node: Routed, names: dict[object, str]) -> list[str]:
 
     work = node.work
     if isinstance(work, LaunchWork):
-        buffers = [name(value) for value in work.arguments if isinstance(value, Buffer)]
+        buffers = dict.fromkeys(name(value) for value in work.arguments if isinstance(value, Buffer))
         return [f"{node.origin}: {work.program.name}", *[", ".join(buffers)] * bool(buffers)]
     size = f"{'up to ' * isinstance(work.dest.nbytes, Expr)}{work.dest._most:,} bytes"
     if isinstance(work, CopyWork):

@@ -26,11 +26,10 @@ MAX_SCHEDULES = 16  # for overlapping arguments; beyond that the oldest is dropp
 
 def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Graph":
     """Record the ordered work that `function(*args)` issues, and run none of it."""
-    inner: Any = getattr(function, "__func__", function)
     if isinstance(function, Graph):
         signature = function._signature
-    else:
-        signature = Signature.of(function, inner._signature.static if isinstance(inner, core.Jit) else ())
+    else:  # a jitted function has a signature too, which its bound methods show
+        signature = Signature.of(function, getattr(getattr(function, "_signature", None), "static", ()))
     return Graph(Tracer(name_of(function)).run(function, signature.flatten(args, kwargs)), signature)
 
 
@@ -87,7 +86,7 @@ class Graph(core.Replay):
         for root, output in zip(self._outputs, outputs, strict=True):
             expose(runtime, output._allocation, self._needs[root])
         if kwargs or self._overlaps(args, outputs) is None:
-            args = self._to_native(self._match(args, kwargs))
+            args = self._to_native(zip(self._trace.formals, self._match(args, kwargs).values, strict=True))
         result = self._result.build(args, outputs)
         profiler = work.profiler
         if profiler and self._trace.nodes and (overlaps := self._overlaps(args, outputs)) is not None:
@@ -108,18 +107,10 @@ class Graph(core.Replay):
 
     def _match(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Flat:
         flat = self._signature.flatten(args, kwargs)
-        if flat.tokens[0] != self._trace.formals[0].token:
-            captured = _outermost([(formal.token, formal.name) for formal in self._trace.formals])
-            raise UsageError(
-                f"the graph of {self._trace.name} was captured with the arguments ({captured}), not "
-                f"({_outermost(list(zip(flat.tokens, flat.names, strict=True)))}); "
-                "hcq.jit captures again for each new signature"
-            )
         for formal, token, value in zip(self._trace.formals, flat.tokens, flat.values, strict=False):
             if token != formal.token and (formal.token.kind, token.kind) != ("float", "int"):
                 raise UsageError(
-                    f"{formal.name} is {describe(token, value)}, but the graph of {self._trace.name} was captured for "
-                    f"{describe(formal.token, formal.value)}; hcq.jit captures again for each new signature"
+                    f"{self._describe_difference(flat, formal, token, value)}; hcq.jit captures again for each new signature"
                 )
             if _needs_other_type(formal, value):
                 raise UsageError(
@@ -128,20 +119,27 @@ class Graph(core.Replay):
                 )
         return flat
 
-    def _to_native(self, flat: Flat) -> tuple[Any, ...]:
-        def convert(pairs: Iterator[tuple[Formal, Any]]) -> Any:
-            (token, name, formal), value = next(pairs)
-            if token.is_container:
-                items = tuple([convert(pairs) for _ in range(token.children)])
-                return items if token.kind == "sequence" else (token, *items)
-            if token.kind == "static":
-                return formal
-            if token.kind == "buffer":
-                expose(self._runtime, value._allocation, self._needs[formal._root])
-                return value
-            return value if token.kind == "receiver" or formal.needs_numpy_type else to_number(value, token, name)
+    def _describe_difference(self, flat: Flat, formal: Formal, token: Token, value: Any) -> str:
+        captured = _outermost([(each.token, each.name) for each in self._trace.formals])
+        given = _outermost(list(zip(flat.tokens, flat.names, strict=True)))
+        if captured != given:
+            return f"the graph of {self._trace.name} was captured with the arguments ({captured}), not ({given})"
+        return (
+            f"{formal.name} is {describe(token, value)}, but the graph of {self._trace.name} was captured for "
+            f"{describe(formal.token, formal.value)}"
+        )
 
-        return tuple(convert(zip(self._trace.formals, flat.values, strict=True)))
+    def _to_native(self, pairs: Iterator[tuple[Formal, Any]]) -> Any:
+        (token, name, formal), value = next(pairs)
+        if token.is_container:
+            items = tuple([self._to_native(pairs) for _ in range(token.children)])
+            return items if token.kind == "sequence" else (token, *items)
+        if token.kind == "static":
+            return formal
+        if token.kind == "buffer":
+            expose(self._runtime, value._allocation, self._needs[formal._root])
+            return value
+        return value if token.kind == "receiver" or formal.needs_numpy_type else to_number(value, token, name)
 
 
 def _outermost(nodes: Sequence[tuple[Token, str]]) -> str:

@@ -25,7 +25,7 @@ from hcq.program import Program
 from hcq.queue import Queue
 from hcq.runtime import Runtime, Unit
 
-_opening = threading.Lock()
+_lock = threading.RLock()  # reentrant, since a finalizer may submit
 
 
 @contextlib.contextmanager
@@ -37,7 +37,7 @@ def profile(path: PathLike) -> Iterator[None]:
     work.refuse_in_capture("hcq.profile")
     profiler, origin_ns, failure = Profiler(), time.monotonic_ns(), None
     with replacing(path) as file:
-        with _opening:
+        with _lock:
             if work.profiler is not None:
                 raise UsageError("a profile is already open, and it records the work of all threads")
             work.profiler = profiler
@@ -91,15 +91,15 @@ class Profiler:
 
     def copy(self, device: Device, dest: Buffer, src: Buffer, most: int) -> None:
         def record(linker: Linker, stream: Stream) -> None:
-            to, nbytes = linker.span("the destination", Buffer, stream, device._unit)
-            stream.copy.copy(to, linker.span("the source", Buffer, stream, device._unit)[0], nbytes, most)
+            to, nbytes = linker.span("the destination", Buffer, stream)
+            stream.copy.copy(to, linker.span("the source", Buffer, stream)[0], nbytes, most)
 
         label = _Label(device._unit, device._unit.copy, "copy", "copy", _describe_copy(dest, src))
         self._run_eagerly(device, label, (device._unit, most), record, (dest, src))
 
     def fill(self, device: Device, dest: Buffer, pattern: int, itemsize: int, most: int) -> None:
         def record(linker: Linker, stream: Stream) -> None:
-            to, nbytes = linker.span("the destination", Buffer, stream, device._unit)
+            to, nbytes = linker.span("the destination", Buffer, stream)
             stream.copy.fill(to, linker.integer("the pattern"), itemsize, nbytes, most)
 
         label = _Label(device._unit, device._unit.copy, "fill", "fill", {"bytes": dest.nbytes})
@@ -122,6 +122,7 @@ class Profiler:
         linker.touch(device._unit.domain, stream.bit)
         linker.touch(stamps._allocation, stream.bit)
         executable = linker.link(core.SUBMISSION)
+        assert len(executable._nodes) == len(patched._nodes)  # constant timestamps add no slots
         executable.adopt(patched)
         executable.persist(executable.submit)
         self._follow(stamps, labels)
@@ -142,8 +143,9 @@ class Profiler:
                 runtime.monitor.wait_for_domain(stamps._allocation.domain, "the work in a profile")
 
     def finish(self) -> list[Event]:
-        for runtime in list(self._flights):
-            runtime.before_release.remove(self._collect_all)
+        with _lock:
+            for runtime in self._flights:
+                runtime.before_release.remove(self._collect_all)
         self._collect_all()
         return self._events
 
@@ -171,7 +173,7 @@ class Profiler:
     def _follow(self, stamps: Buffer, labels: Sequence[_Label]) -> None:
         """Also reads the timestamps of work that has ended, so that a long profile pins little memory."""
         runtime = stamps.device._runtime
-        with _opening:
+        with _lock:
             if runtime not in self._flights:
                 self._flights[runtime] = deque()
                 runtime.before_release.append(self._collect_all)
@@ -181,7 +183,7 @@ class Profiler:
                 self._collect(flights.popleft())
 
     def _collect_all(self) -> None:
-        with _opening:
+        with _lock:
             for flights in self._flights.values():
                 for flight in [flights.popleft() for _ in range(len(flights))]:
                     if flight.stamps._allocation.domain.pending():

@@ -62,8 +62,10 @@ def inline(trace: Trace, values: Sequence[Any], recorder: work.Recorder) -> Any:
     for first, second, message, or_equal in trace.disjoint:
         recorder.require_disjoint(substitute(first), substitute(second), message, or_equal=or_equal)
     for index, node in enumerate(trace.nodes):
-        fields = [tuple(map(substitute, field)) if isinstance(field, tuple) else substitute(field) for field in node]
-        inlined = node._make(fields)
+        fields: list[Any] = [
+            tuple(map(substitute, field)) if isinstance(field, tuple) else substitute(field) for field in node
+        ]
+        inlined = type(node)(*fields)
         for buffer, _ in trace.uses(index, inlined):
             if not isinstance(buffer._root, Placeholder):
                 buffer._check(f"a buffer in the closure of {trace.name}")

@@ -13,7 +13,7 @@ from hcq import compiler, transfer, work
 from hcq.buffer import BYTE, Buffer
 from hcq.device import Device
 from hcq.errors import UsageError
-from hcq.expression import Expr, Number, Operand, bounded, less, require, where
+from hcq.expression import Expr, Number, Operand, bounded, less, require, same, where
 from hcq.graph.arguments import BufferSpec, Signature
 from hcq.graph.executor import Graph
 from hcq.graph.files import PathLike, check_path
@@ -22,7 +22,7 @@ from hcq.graph.storage.envelope import Envelope, check_limit
 from hcq.graph.storage.values import decode_dtype, decode_value, expect, natural, pick
 from hcq.graph.trace import Tracer
 from hcq.kernel import MAX_BINARY_BYTES
-from hcq.program import Program, Variant
+from hcq.program import Formal, Program, Variant
 from hcq.signature import Kind, ParameterType
 from hcq.system import PAGE
 
@@ -182,7 +182,9 @@ class _Reader:
         self._tracer.check(require(where(nbytes, inside, 1), "a view leaves its buffer"))
         if isinstance(start, int):
             natural(start, envelope.MAX_BUFFER_BYTES + 1)
-        return Buffer(whole.device, whole._root, (*first, *rest), element, start, range(low, stop))
+        view = Buffer(whole.device, whole._root, (*first, *rest), element, start, range(low, stop))
+        is_whole = same(start, 0) and isinstance(nbytes, int) and (view.shape, element) == (whole.shape, whole.dtype)
+        return whole if is_whole else view  # an argument that is returned stays the caller's object
 
     def _launch(self, kernel: Any, geometry: Any, arguments: Any) -> None:
         device, program = pick(self._programs, kernel)
@@ -192,14 +194,7 @@ class _Reader:
             self._tracer.check(condition)
         bits = tuple(map(self._value, arguments))
         for formal, value in zip(program.formals, bits, strict=True):
-            if isinstance(value, Buffer | bytes) or (formal.type and formal.type.kind in ("pointer", "bytes")):
-                if formal.type and formal.type.kind not in ("pointer", "bytes"):
-                    raise ValueError(f"{formal.what} is not a number")
-                program._normalize(formal, value)
-            elif isinstance(_operand(value), int):
-                bounded(value, -(1 << 8 * formal.size) // 2, (1 << 8 * formal.size) - 1, formal.what)
-            else:
-                natural(formal.size, 17)
+            _check_argument(program, formal, value)
         self._tracer.add(work.LaunchWork(device, program, grid, block, shared, bits))
 
     def _copy(self, dest: Any, src: Any) -> None:
@@ -231,7 +226,7 @@ def _assign(saved: Any, devices: Sequence[Device]) -> list[Device]:
 
 
 def _parameter(name: Any, kind: Any, has_default: Any) -> inspect.Parameter:
-    kinds = type(inspect.Parameter.KEYWORD_ONLY)
+    kinds: Any = type(inspect.Parameter.KEYWORD_ONLY)
     return inspect.Parameter(name, kinds[kind], default=None if has_default else inspect.Parameter.empty)
 
 
@@ -245,8 +240,25 @@ def _program(row: Any, device: Device, binary: bytes, image: Buffer) -> tuple[De
             if type_.kind not in get_args(Kind) or type_.size not in sizes.get(type_.kind, [parameter.size]):
                 raise ValueError(f"{type_} does not fit a parameter of {parameter.size} bytes")
     device._runtime.provide_scratch(device._unit, code)
-    variant = Variant(expect(row["name"], str), binary, module, code, types)
+    multiples = tuple(natural(each) for each in row["multiples"])
+    variant = Variant(expect(row["name"], str), binary, module, code, types, multiples=multiples)
+    device._runtime.system.name_code(image.address + code.entry, variant.name)
     return device, Program(device._runtime, device._unit, variant, image._allocation)
+
+
+def _check_argument(program: Program, formal: Formal, value: Any) -> None:
+    """A number is stored as its bits. Hidden parameters are zero, whatever their type."""
+    takes_number = formal.type is None or formal.type.kind not in ("pointer", "bytes")
+    if isinstance(value, Buffer | bytes):
+        if formal.type and takes_number:
+            raise ValueError(f"{formal.what} is not a number")
+        program._normalize(formal, value)
+    elif isinstance(_operand(value), Expr):
+        if not takes_number or formal.size > 16:
+            raise ValueError(f"{formal.what} cannot be a number")
+    elif value:
+        bits = 8 * formal.size * takes_number
+        bounded(value, -(1 << bits >> 1), (1 << bits) - 1, formal.what)
 
 
 def _shape(encoded: Any) -> tuple[int, ...]:

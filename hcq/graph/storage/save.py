@@ -145,6 +145,7 @@ class _Writer:
             "module": self._modules.index(program.memory, lambda: self._module(device, program)),
             "name": variant.name,
             "symbol": variant.code.name,
+            "multiples": variant.multiples,
             "types": variant.types and [[each.kind, each.size, each.const] for each in variant.types],
         }
 

@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,7 +52,7 @@ def encode_value(value: Any, symbol: Callable[[Any], dict[str, Any] | None] = la
     return {"dict": [[encode_value(key), encode_value(item, symbol)] for key, item in items.items()]}
 
 
-def decode_value(encoded: Any, symbols: dict[str, Callable[[Any], Any]]) -> Any:
+def decode_value(encoded: Any, symbols: Mapping[str, Callable[[Any], Any]]) -> Any:
     if encoded is None or type(encoded) in (bool, int, str):
         return encoded
     ((tag, content),) = expect(encoded, dict).items()
@@ -84,7 +84,7 @@ def decode_dtype(encoded: Any) -> np.dtype[Any]:
     return check_dtype(_dtype(encoded))
 
 
-def _dtype(encoded: Any) -> np.dtype[Any]:
+def _dtype(encoded: Any) -> Any:
     if isinstance(encoded, list):
         return np.dtype((_dtype(encoded[0]), tuple(map(natural, encoded[1]))))
     if isinstance(encoded, dict):

@@ -1,0 +1,215 @@
+"""`hcq replay`: run a saved graph on inputs from .npy and .npz files."""
+
+import argparse
+import contextlib
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import hcq
+from hcq.cli import options
+from hcq.errors import UsageError
+from hcq.graph.arguments import Keywords
+from hcq.graph.containers import leaves
+from hcq.graph.files import check_path, replacing
+from hcq.graph.trace import Formal, Trace
+
+_ZEROS = "zeros"
+_SPARE_BYTES = 1 << 16  # for the header of an array in an archive
+_WIDEST_ELEMENT = 16
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="what graph.save wrote")
+    inputs = parser.add_argument(
+        "inputs",
+        metavar="INPUT",
+        nargs="+",
+        default=[],
+        help="NAME=VALUE, where VALUE is a .npy file, a number or `zeros`; values without a name fill the other "
+        "arguments in order; an .npz file gives each of its arrays to the argument of that name",
+    )
+    inputs.required = False  # unlike with nargs="*", inputs may then follow options
+    parser.add_argument(
+        "-o", "--output", metavar="PATH", help="an .npz for the result and the arguments written, or a .npy for one"
+    )
+    parser.add_argument("--describe", action="store_true", help="list what the graph takes and gives, and run nothing")
+    options.add_devices(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = arguments.output
+    if output is not None and not output.lower().endswith((".npy", ".npz")):
+        raise UsageError(f"the output must be named like out.npz or out.npy, not {output}")
+    with hcq.open(arguments.devices) as devices:
+        graph = hcq.load(arguments.file, devices)
+        trace = graph._trace
+        formals = {each.name: each for each in trace.formals if each.token.kind in ("buffer", "int", "float")}
+        written = _written(trace)
+        if arguments.describe:
+            print(f"{trace.name}: {len(graph):,} nodes")
+            for name, formal in formals.items():
+                print(f"  takes {name}: {_describe(formal.value)}{', written' * (name in written)}")
+            for name, leaf in _numeric_leaves(trace.result):
+                print(f"  gives {name}: {_describe(leaf)}")
+            return 0
+        names = [name for name, _ in _numeric_leaves(trace.result)] or written
+        if output and output.lower().endswith(".npy") and len(names) != 1:
+            raise UsageError(f"a .npy file holds one array, and the graph gives {len(names)}; name an .npz file")
+
+        values = _gather(arguments.inputs, formals)
+        with replacing(output) if output else contextlib.nullcontext() as file:
+            args = _build(iter(trace.formals), values)
+            kwargs = args.pop() if args and type(args[-1]) is Keywords else {}
+            found = {name: values[name] for name in written}
+            found |= {"_" * (name in found) + name: leaf for name, leaf in _numeric_leaves(graph(*args, **kwargs))}
+            arrays = {
+                name: each.numpy() if isinstance(each, hcq.Buffer) else np.array(each) for name, each in found.items()
+            }
+            devices.synchronize()
+            if file is None:
+                for name, array in arrays.items():
+                    print(f"{name} = {np.array2string(array, threshold=24, separator=', ')}  # {_describe(array)}")
+            elif output.lower().endswith(".npy"):
+                np.save(file, list(arrays.values())[-1], allow_pickle=False)
+            else:
+                with zipfile.ZipFile(file, "w") as archive:  # numpy.savez keeps the name `file` for itself
+                    for name, array in arrays.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.save(member, array, allow_pickle=False)
+    return 0
+
+
+def _written(trace: Trace) -> list[str]:
+    uses = (use for index, node in enumerate(trace.nodes) for use in trace.uses(index, node))
+    roots = {buffer._root for buffer, writes in uses if writes}
+    return [each.name for each in trace.formals if each.token.kind == "buffer" and each.value._root in roots]
+
+
+def _numeric_leaves(result: Any) -> list[tuple[str, Any]]:
+    return [(name, leaf) for name, leaf in leaves(result) if leaf is not None and not isinstance(leaf, str | bytes)]
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, hcq.Buffer | np.ndarray):
+        return f"{value.dtype}{[length if isinstance(length, int) else '?' for length in value.shape]}".replace("'", "")
+    return "a float" if getattr(value, "is_float", isinstance(value, float)) else "an integer"
+
+
+def _gather(inputs: Sequence[str], formals: dict[str, Formal]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    unnamed = []
+
+    def give(name: str, source: str | np.ndarray) -> None:
+        if name in values:
+            raise UsageError(f"{name} is given twice")
+        try:
+            values[name] = _convert(source, formals[name])
+        except UsageError as error:
+            raise UsageError(f"{name} takes {_describe(formals[name].value)}: {error}") from None
+
+    for word in inputs:
+        key, equals, value = word.partition("=")
+        if equals and (name := _find(key, formals)):
+            give(name, value.strip())
+        elif word.lower().endswith(".npz"):
+            for name, array in _read_archive(word, formals):
+                give(name, array)
+        elif equals and "/" not in key:
+            raise UsageError(f"the graph has no argument {key!r}; it takes {', '.join(formals) or 'none'}")
+        else:
+            unnamed.append(word)
+    missing = [name for name in formals if name not in values]
+    if len(unnamed) > len(missing):
+        raise UsageError(
+            f"{unnamed[len(missing)]} is one input too many; the graph takes {', '.join(formals) or 'none'}"
+        )
+    if len(unnamed) < len(missing):
+        listed = ", ".join(f"{name} ({_describe(formals[name].value)})" for name in missing[len(unnamed) :])
+        raise UsageError(f"no input for {listed}; give NAME=FILE.npy, NAME=NUMBER or NAME=zeros")
+    for name, word in zip(missing, unnamed, strict=True):
+        give(name, word)
+    return values
+
+
+def _find(key: str, formals: dict[str, Formal]) -> str | None:
+    """The shell takes the quotes out of `state['key']`."""
+    if key.strip() in formals:
+        return key.strip()
+    found = [name for name in formals if name.replace("'", "") == key.strip().replace("'", "").replace('"', "")]
+    return found[0] if len(found) == 1 else None
+
+
+def _convert(source: str | np.ndarray, formal: Formal) -> Any:
+    like = formal.value
+    is_zeros = isinstance(source, str) and source.lower() == _ZEROS
+    if isinstance(like, hcq.Buffer):
+        buffer = like.device.zeros(like.shape, like.dtype, host=like.host)
+        if not is_zeros:
+            array = _read_array(source) if isinstance(source, str) else source
+            is_raw = array.dtype.kind == "V" and not array.dtype.names and array.itemsize == like.dtype.itemsize
+            buffer.write(array.view(like.dtype) if is_raw else array)  # numpy saves bfloat16 as bare bytes
+        return buffer
+    number = 0 if is_zeros else _read_number(source)
+    if formal.token.kind == "int" and isinstance(number, float):
+        if not number.is_integer():
+            raise UsageError(f"{number} is not a whole number")
+        number = int(number)
+    try:
+        return like.numpy_type(number) if like.needs_numpy_type else number
+    except OverflowError as error:
+        raise UsageError(str(error)) from None
+
+
+def _read_number(source: str | np.ndarray) -> int | float:
+    if isinstance(source, str) and not source.lower().endswith(".npy"):
+        for parse in (int, lambda text: int(text, 0), float):
+            with contextlib.suppress(ValueError):
+                return parse(source)
+        raise UsageError(f"{source!r} is not a number; write it like 1000 or 2.5")
+    array = _read_array(source) if isinstance(source, str) else source
+    if array.size != 1 or array.dtype.kind not in "iuf":
+        raise UsageError(f"{_describe(array)} is not one number")
+    return float(array.item()) if array.dtype.kind == "f" else int(array.item())
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except (EOFError, MemoryError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or f"it is not as numpy.save or numpy.savez writes it ({error})"
+        raise UsageError(f"cannot read {path}: {reason}") from None
+
+
+def _read_array(path: str) -> np.ndarray:
+    """Mapped, so that a file of the wrong size is refused before it is read."""
+    with _reading(path):
+        return np.asarray(np.lib.format.open_memmap(check_path(path), "r"))
+
+
+def _read_archive(path: str, formals: dict[str, Formal]) -> Iterator[tuple[str, np.ndarray]]:
+    with _reading(path), zipfile.ZipFile(check_path(path)) as archive:
+        for member in archive.infolist():
+            key = member.filename.removesuffix(".npy")
+            if not (name := _find(key, formals)):
+                raise UsageError(f"{path} has an array {key!r}, but the graph takes {', '.join(formals) or 'none'}")
+            like = formals[name].value
+            most = like.size * max(like.dtype.itemsize, _WIDEST_ELEMENT) if isinstance(like, hcq.Buffer) else 0
+            if member.file_size > most + _SPARE_BYTES:
+                raise UsageError(f"{key} in {path} has {member.file_size:,} bytes, too many for {_describe(like)}")
+            with archive.open(member) as file:
+                yield name, np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _build(formals: Iterator[Formal], values: dict[str, Any]) -> Any:
+    token, name, static = next(formals)
+    if not token.is_container:
+        return static if token.kind == "static" else values[name]
+    items = [_build(formals, values) for _ in range(token.children)]
+    return items if token.kind == "sequence" else token.detail[0](zip(token.detail[1], items, strict=True))

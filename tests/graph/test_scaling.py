@@ -1,0 +1,106 @@
+"""Capture is linear in the nodes. Time is counted in lines of Python that run."""
+
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import hcq
+from tests.graph.kernels import add
+
+
+def chain(gpu, y, n, nodes):
+    x = y[:1]
+    for _ in range(nodes):
+        x, earlier = gpu.empty(1, np.uint32), x
+        add[1, 1](x, earlier, 1)
+
+
+def small_writes_then_whole_reads(gpu, y, n, nodes):
+    for index in reversed(range(nodes // 2)):
+        hcq.fill(y[index], 1)
+    for _ in range(nodes // 2):
+        add[1, 1](gpu.empty(1, np.uint32), y, 1)
+
+
+def small_writes_among_whole_reads(gpu, y, n, nodes):
+    for index in range(nodes // 2):
+        hcq.fill(y[index * 7919 % nodes], 1)
+        add[1, 1](gpu.empty(1, np.uint32), y, 1)
+
+
+def all_alive_at_once(gpu, y, n, nodes):
+    temporaries = [gpu.zeros(1 + index % 500, np.uint32) for index in range(nodes // 2)]
+    for temporary in temporaries[::2] + temporaries[1::2]:
+        hcq.copy(y[:1], temporary[:1])
+
+
+def symbolic_everywhere(gpu, y, n, nodes):
+    for _ in range(nodes):
+        n = n * 3 % 7
+        add[n, 1](y[n:], y[:n].view(np.int32), n)
+
+
+PATTERNS = [
+    chain,
+    small_writes_then_whole_reads,
+    small_writes_among_whole_reads,
+    all_alive_at_once,
+    symbolic_everywhere,
+]
+
+
+def cost(gpu, pattern, nodes):
+    """The lines of Python that a capture runs, and the most memory that it holds."""
+    y, lines = gpu.empty(nodes, np.uint32), 0
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += 1
+        return count
+
+    def capture():
+        assert len(hcq.capture(lambda y, n: pattern(gpu, y, n, nodes), y, 1)) == nodes
+
+    earlier = sys.gettrace()
+    sys.settrace(count)
+    try:
+        capture()
+    finally:
+        sys.settrace(earlier)
+    tracemalloc.start()
+    try:
+        capture()
+        return lines, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def assert_linear(gpu, pattern, nodes):
+    cost(gpu, pattern, 2)
+    small, large = cost(gpu, pattern, nodes // 10), cost(gpu, pattern, nodes)
+    assert large[0] < 12 * small[0] and large[1] < 15 * small[1]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_ten_times_the_nodes_cost_ten_times_as_much(any_gpu, pattern):
+    assert_linear(any_gpu, pattern, 100 if pattern is symbolic_everywhere else 600)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", [chain, small_writes_then_whole_reads])
+def test_so_do_a_hundred_thousand(any_gpu, pattern):
+    assert_linear(any_gpu, pattern, 100_000)
+
+
+@pytest.mark.slow
+def test_a_graph_longer_than_its_rings_runs(gpu):
+    def step(y):
+        for _ in range(25_000):
+            add[1, 1](y[1:], y[:1], 1)
+            hcq.copy(y[:1], y[1:])
+
+    y = gpu.zeros(2, np.uint32)
+    hcq.capture(step, y)(y)
+    assert y.numpy().tolist() == [25_000] * 2
