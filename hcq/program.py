@@ -12,7 +12,7 @@ from hcq.binary import KernelCode, Module
 from hcq.buffer import Buffer, check_buffer
 from hcq.errors import UsageError
 from hcq.executable import Cell, Linker, Stream
-from hcq.expression import Expr, Operand, Slot, bounded
+from hcq.expression import Expr, Operand, Slot, bounded, less, maximum, require
 from hcq.memory import Allocation
 from hcq.native import core
 from hcq.runtime import Runtime, Unit, refuse_unreachable
@@ -33,6 +33,11 @@ class Variant:
     module: Module
     code: KernelCode
     types: tuple[ParameterType, ...] | None
+    # What a compiler such as Triton settles, and CUDA C++ leaves to the launch:
+    block: int | None = None  # the only number of threads that it works with
+    shared: int = 0  # the least dynamic shared memory
+    hidden: int = 0  # the number of last parameters that are always zero
+    multiples: tuple[int, ...] = ()  # by parameter: what the code takes an address or an integer to be a multiple of
 
 
 class Formal(NamedTuple):
@@ -64,13 +69,17 @@ class Program:
             )
             for index, each in enumerate(variant.code.parameters)
         ]
+        self._given = self.formals[: len(self.formals) - variant.hidden]
 
     def check_geometry(
         self, grid: Any, block: Any, shared: Any
     ) -> tuple[Dimensions, Dimensions, Operand, list[Operand]]:
         """Returns the three, and the conditions on them that could not be settled yet."""
         limits, code, name = self.unit.gpu.limits, self.variant.code, self.name
+        fixed = self.variant.block
+        block = fixed if block is None else block
         grid, block, shared = _dimensions(grid, "grid"), _dimensions(block, "block"), _count(shared, "shared_bytes")
+        shared = maximum(shared, self.variant.shared) if self.variant.shared else shared
         conditions = [
             bounded(shared, 0, limits.shared_bytes - code.static_shared, f"the dynamic shared memory of {name}")
         ]
@@ -82,6 +91,8 @@ class Program:
                 bounded(threads, 1, most_threads, f"block.{axis} of {name}"),
                 bounded(blocks * threads, 0, limits.threads_in_dimension, f"grid.{axis} times block.{axis} of {name}"),
             )
+        if fixed:
+            conditions.append(bounded(block[0], fixed, fixed, f"block.x of {name}"))
         threads = block[0] * block[1] * block[2]
         conditions.append(bounded(threads, 1, code.max_threads, f"the number of threads in a block of {name}"))
         return grid, block, shared, [condition for condition in conditions if isinstance(condition, Expr)]
@@ -90,17 +101,18 @@ class Program:
         """The arguments as the native core takes them: buffers within reach, Python numbers and bytes."""
         if not isinstance(arguments, list | tuple):
             raise UsageError(f"the arguments of {self.name} come in a list or tuple, not {type(arguments).__name__}")
-        if len(arguments) != len(self.formals):
-            listed = ", ".join(str(formal.type or f"{formal.size} bytes") for formal in self.formals)
-            raise UsageError(f"{self.name}({listed}) takes {len(self.formals)} arguments, not {len(arguments)}")
-        return tuple(map(self._normalize, self.formals, arguments))
+        if len(arguments) != len(self._given):
+            listed = ", ".join(str(formal.type or f"{formal.size} bytes") for formal in self._given)
+            raise UsageError(f"{self.name}({listed}) takes {len(self._given)} arguments, not {len(arguments)}")
+        return tuple(map(self._normalize, self._given, arguments))
 
     def to_bits(self, normalized: Sequence[Any]) -> tuple[Argument, ...]:
+        """One for every parameter, the hidden ones too."""
         return tuple(
             value
             if isinstance(value, Buffer | bytes) or formal.type is None
             else to_bits(value, formal.type, formal.what)
-            for formal, value in zip(self.formals, normalized, strict=True)
+            for formal, value in zip(self.formals, (*normalized, *[0] * self.variant.hidden), strict=True)
         )
 
     def encode(
@@ -116,6 +128,8 @@ class Program:
         data = stream.out.data
         start = stream.compute.launch(Launch(self.variant.code, self.address, grid, block, shared))
         stream.launches.append(label)
+        for condition in self._check_multiples(bits):
+            data.slots.index(condition)
         for formal, value in zip(self.formals, bits, strict=True):
             if isinstance(value, bytes):
                 data.write(start + formal.offset, value)
@@ -126,21 +140,30 @@ class Program:
     def record(self, linker: Linker, stream: Stream, label: str, suffix: str = "") -> None:
         """Encode a launch that is all slots, for the parameters (grid, block, shared, arguments)."""
         geometry = linker.dimensions("grid"), linker.dimensions("block"), linker.integer("shared")
-        linker.declare(core.SEQUENCE, size=len(self.formals))
-        slots = [self._declare(linker, stream, formal, formal.what + suffix) for formal in self.formals]
+        linker.declare(core.SEQUENCE, size=len(self._given))
+        slots = [self._declare(linker, stream, formal, formal.what + suffix) for formal in self._given]
         grid, block, shared, conditions = self.check_geometry(*geometry)
-        for condition in conditions:
+        for condition in (*conditions, *self._check_multiples([chunks[0] for chunks in slots])):
             linker.slots.index(condition)
         bits = [
             to_bits(chunks[0], formal.type, formal.what) if formal.type and _is_number(formal.type) else b""
-            for formal, chunks in zip(self.formals, slots, strict=True)
+            for formal, chunks in zip(self._given, slots, strict=True)
         ]
-        start = self.encode(stream, label, grid, block, shared, bits)
-        for formal, chunks, value in zip(self.formals, slots, bits, strict=True):
+        start = self.encode(stream, label, grid, block, shared, [*bits, *[0] * self.variant.hidden])
+        for formal, chunks, value in zip(self._given, slots, bits, strict=True):
             if isinstance(value, bytes):
                 for offset, chunk in zip(range(0, formal.size, 8), chunks, strict=True):
                     linker.data.store(start + formal.offset + offset, min(8, formal.size - offset), chunk)
         linker.kept.add(self)
+
+    def _check_multiples(self, bits: Sequence[Operand | bytes]) -> list[Expr]:
+        """Returns the conditions that could not be settled yet."""
+        conditions = [
+            require(less(value % multiple, 1), f"{formal.what} must be a multiple of {multiple}{_advice(formal)}")
+            for formal, multiple, value in zip(self.formals, self.variant.multiples, bits, strict=False)
+            if multiple > 1 and not isinstance(value, bytes)
+        ]
+        return [condition for condition in conditions if isinstance(condition, Expr)]
 
     def _declare(self, linker: Linker, stream: Stream, formal: Formal, what: str) -> list[Slot]:
         type_ = formal.type
@@ -180,6 +203,11 @@ class Program:
 
 def _is_number(type_: ParameterType) -> bool:
     return type_.kind not in ("pointer", "bytes")
+
+
+def _advice(formal: Formal) -> str:
+    is_pointer = formal.type and formal.type.kind == "pointer"
+    return " in its address; copy this view to a new buffer" if is_pointer else ", since it was compiled for those"
 
 
 def _untyped(formal: Formal, value: Any) -> bytes | Operand:
