@@ -1,5 +1,8 @@
 """Launch kernels and replay graphs on AMD and NVIDIA GPUs, without their runtimes."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from hcq.buffer import Buffer
 from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
 from hcq.compiler import compile
@@ -24,6 +27,17 @@ from hcq.packets import decode
 from hcq.queue import ComputeQueue, CopyQueue
 from hcq.signal import Signal
 from hcq.transfer import copy, fill
+
+if TYPE_CHECKING:
+    from hcq import mock as mock
+else:
+
+    def __getattr__(name: str) -> object:
+        """`hcq.mock` works without an import of its own, yet costs nothing until it is used."""
+        if name == "mock":
+            return importlib.import_module("hcq.mock")
+        raise AttributeError(f"module 'hcq' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
 

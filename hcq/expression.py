@@ -13,11 +13,25 @@ import numpy as np
 from hcq.errors import UsageError
 
 _INT128 = range(-(1 << 127), 1 << 127)
+_OPERATOR_OF_UFUNC = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "truediv",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
+    "power": "pow",
+    "left_shift": "lshift",
+    "right_shift": "rshift",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+}
 
 
 def _binary(name: str, *, reflected: bool = False) -> Callable[["Expr", Any], "Expr"]:
     def method(self: "Expr", other: Any) -> "Expr":
-        if isinstance(other, np.integer | np.floating | np.bool_):
+        if isinstance(other, np.generic | np.ndarray) and not other.ndim:
             other = other.item()
         if not isinstance(other, int | float | Expr):
             raise UsageError(f"a captured number cannot be combined with a {type(other).__name__}; {_ADVICE}")
@@ -37,7 +51,6 @@ class Expr:
     """`op` names an operation of the native evaluator; `what` words its failure."""
 
     __slots__ = ("is_float", "op", "operands", "what")
-    __array_ufunc__ = None  # makes numpy scalars defer to the reflected operators
 
     def __init__(self, op: str, *operands: "Number", is_float: bool = False, what: str = "") -> None:
         self.op = op
@@ -68,6 +81,14 @@ class Expr:
     __and__ = __rand__ = _binary("and")
     __or__ = __ror__ = _binary("or")
     __xor__ = __rxor__ = _binary("xor")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: object) -> "Expr":
+        """A numpy scalar on the left of an operator comes here."""
+        name = _OPERATOR_OF_UFUNC.get(ufunc.__name__)
+        if name is None or method != "__call__" or options:
+            _unknown(self)
+        left, right = inputs
+        return _binary(name)(left, right) if left is self else _binary(name, reflected=True)(right, left)
 
     def __neg__(self) -> "Expr":
         return self * -1

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ from hcq.waiting import check_timeout
 if TYPE_CHECKING:
     from hcq.mock import Machine
 
+log = logging.getLogger("hcq")
+
 _ROUND_TRIP_SECONDS = 3.0
 _SPEC = re.compile(r"(amd|nv|nvidia)(?::(\d{1,4}(?:,\d{1,4})*),?)?")
 
@@ -47,6 +50,7 @@ def open(spec: "str | Machine | None" = None, *, timeout: float | None = None) -
         _make_round_trips(devices._runtime)
         _probe_links(devices)
         undo.pop_all()
+    log.debug("opened %s", ", ".join(map(repr, devices)))
     return devices
 
 
@@ -82,14 +86,11 @@ def _choose(spec: Any) -> tuple[Any, System, list[Candidate]]:
         return _choose(importlib.import_module("hcq.mock").Machine(text.removeprefix("mock:")))
     if not (match := _SPEC.fullmatch(text)):
         raise UsageError(f'cannot read the spec {spec!r}; write "amd", "nv", "nv:0,2" or "mock:gfx1100*2,sm_90"')
-    return (
-        None,
-        linux(),
-        select(linux(), match[1].removesuffix("idia"), match[2] and list(map(int, match[2].split(",")))),
-    )
+    vendor = "amd" if match[1] == "amd" else "nv"
+    return None, linux(), select(linux(), vendor, [int(index) for index in re.findall(r"\d+", match[2] or "")])
 
 
-def select(system: System, vendor: str, indices: Sequence[int] | None) -> list[Candidate]:
+def select(system: System, vendor: str, indices: Sequence[int]) -> list[Candidate]:
     candidates, problems = survey(system, [vendor])
     if not indices or not candidates:
         return _usable(candidates, problems)
@@ -113,9 +114,11 @@ def _of_machine(machine: Any) -> list[Candidate]:
 
 
 def _usable(candidates: Sequence[Candidate], problems: Sequence[str]) -> list[Candidate]:
-    if usable := [candidate for candidate in candidates if not candidate.problem]:
-        return usable
     reasons = [*(f"{each.vendor}:{each.index} ({each.arch}): {each.problem}" for each in candidates), *problems]
+    if usable := [candidate for candidate in candidates if not candidate.problem]:
+        for reason in reasons:
+            log.info("left out %s", reason)
+        return usable
     raise DriverError(
         "no usable GPU" + "".join(f"\n  {reason}" for reason in reasons) + "\n"
         'To work without one, open a mock: "mock:gfx1100,sm_90".'
@@ -194,4 +197,5 @@ def _probe_links(devices: Devices) -> None:
         ):
             visitor._unit.links |= owner._unit.bit
         else:
+            log.info("the link from %r to %r moves no data, so copies will go through the host", visitor, owner)
             remote[owner]._allocation.segment.reach &= ~visitor._unit.bit

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +13,7 @@ from hcq.buffer import BYTE, Buffer, check_buffer
 from hcq.channel import Channel
 from hcq.errors import UsageError
 from hcq.executable import Executable, Linker, Stream
-from hcq.expression import Operand, bounded, less, require, where
+from hcq.expression import Operand, bounded, less, maximum, require, where
 from hcq.kernel import Kernel
 from hcq.layout import Packet
 from hcq.native import core
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _VERBS = ("exec", "copy", "fill", "signal", "wait", "timestamp", "memory_barrier", "raw")
 _EXEC, _COPY, _SIGNAL, _WAIT = map(_VERBS.index, ("exec", "copy", "signal", "wait"))
+_VERBS_SHOWN = 8
 _MAX_COPY_BYTES = 1 << 40
 
 
@@ -57,7 +58,7 @@ class Queue:
         return len(self._commands)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {self._unit}: {', '.join(each.verb for each in self._commands) or 'empty'}>"
+        return f"<{type(self).__name__} of {self._unit}: {self._summary()}>"
 
     def __str__(self) -> str:
         return f"{self!r}\n{format_packets(self.packets())}"
@@ -145,6 +146,10 @@ class Queue:
         data, words = self._snapshot()
         return decode_recording(words.tolist(), data, self._channel.engine, self._unit.gpu.vendor, self._unit.gpu.arch)
 
+    def _summary(self) -> str:
+        verbs = [command.verb for command in self._commands[:_VERBS_SHOWN]]
+        return f"[{', '.join(verbs + [f'and {len(self) - len(verbs):,} more'] * (len(self) > len(verbs)))}]"
+
     def _snapshot(self) -> tuple[bytes, npt.NDArray[np.uint32]]:
         executable = self._linked or self._link()
         image = executable.snapshot()
@@ -168,7 +173,7 @@ class Queue:
 
     def _link(self) -> Executable:
         self._runtime.monitor.check()
-        linker = Linker(self._runtime, f"a submitted queue of {len(self):,} commands")
+        linker = Linker(self._runtime, f"a submission of {self._summary()}")
         stream = linker.add_stream(self._channel)
         for index, command in enumerate(self._commands):
             with linker.binder(_VERBS.index(command.verb)):
@@ -209,8 +214,17 @@ class Queue:
         self._update(index, verb, signal, None if value is None else check_value(value))
 
 
+def _only_on(engine: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise UsageError(f"this command belongs to the other engine; record it on device.{engine}_queue()")
+
+    return refuse
+
+
 class ComputeQueue(Queue):
     """Get one from `Device.compute_queue`."""
+
+    copy = fill = update_copy = _only_on("copy")
 
     def exec(self, kernel: Kernel, args: Sequence[Any], grid: Any, block: Any, shared: int = 0) -> Self:
         work.refuse_in_capture("recording a queue")
@@ -244,6 +258,8 @@ class ComputeQueue(Queue):
 
 class CopyQueue(Queue):
     """Get one from `Device.copy_queue`."""
+
+    exec = update_exec = _only_on("compute")
 
     def copy(self, dest: Buffer | int, src: Buffer | int, nbytes: int | None = None) -> Self:
         """Each end is a buffer, an address inside one, or 0 as a placeholder. They must not partly overlap."""
@@ -332,6 +348,6 @@ def _check_copy(
     nbytes = bounded(nbytes, 0, most, "nbytes, which cannot grow beyond the recorded one,")
     nbytes = bounded(nbytes, 0, where(dest, dest_room, most), "nbytes, which must fit the destination,")
     nbytes = bounded(nbytes, 0, where(src, src_room, most), "nbytes, which must fit the source,")
-    distance = where(where(dest, src, 0), abs(dest - src), most + 1)
+    distance = where(where(dest, src, 0), maximum(dest - src, src - dest), most + 1)
     is_apart = require(where(distance, less(nbytes, distance + 1), 1), "source and destination overlap; use hcq.copy")
     return where(distance * is_apart, nbytes, 0)

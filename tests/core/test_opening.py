@@ -136,7 +136,7 @@ def test_an_opening_that_runs_out_of_memory_leaks_nothing(arch):
 
 
 def test_importing_loads_no_driver_compiler_or_mock():
-    program = "import sys, hcq; print(*sys.modules)"
+    program = "import sys, hcq; print(*sys.modules); hcq.mock.Machine"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "hcq.device" in loaded
     assert not {"hcq.amd", "hcq.nv", "hcq.mock", "cffi", "elftools", "msgpack"} & set(loaded)

@@ -134,6 +134,8 @@ def test_a_wrong_command_or_patch_changes_nothing(gpu, kernels):
         lambda: compute.signal(signal, -1),
         lambda: compute.wait(signal, 1.5),
         lambda: compute.raw([1 << 32]),
+        lambda: compute.update_copy(0, dest=y),
+        lambda: copies.exec(kernels.add, [y, 1, 8], 1, 8),
         lambda: copies.update_copy(0, dest=y),
         lambda: copies.update_copy(1, dest=small),
         lambda: copies.update_copy(1, nbytes=17),
