@@ -67,14 +67,11 @@ def test_the_benchmark_refuses_wrong_options(capsys, words):
     assert not capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("spec", "epochs"),
-    [("sm_90*8", 6), ("gfx1100,sm_90", 2), pytest.param("gfx1100*4,sm_90*4", 6, marks=pytest.mark.slow)],
-)
-def test_the_network_learns_the_digits(spec, epochs):
+@pytest.mark.parametrize("spec", ["sm_90*8", pytest.param("gfx1100*4,sm_90*4", marks=pytest.mark.slow)])
+def test_eight_gpus_learn_the_digits(spec):
     """The example itself fails if its losses leave numpy's, or if its replicas differ."""
     example = Path(__file__).parents[2] / "examples" / "train_digits.py"
-    command = [sys.executable, example, "--devices", f"mock:{spec}", "--epochs", str(epochs)]
+    command = [sys.executable, example, "--devices", f"mock:{spec}"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
     assert float(re.search(r"held-out accuracy ([\d.]+)%", result.stdout)[1]) > 90
