@@ -109,7 +109,7 @@ class Signature:
 
     def _is_receiver(self, name: str, value: Any) -> bool:
         """By its name too, since a function that was wrapped or attached later never hears of its class."""
-        ordinary = Buffer | BufferSpec | Expr | numbers.Number | np.generic | str | list | tuple | dict | None
+        ordinary = Buffer, BufferSpec, Expr, numbers.Number, np.generic, str, list, tuple, dict, type(None)
         return isinstance(value, self.owners) or (name in ("self", "cls") and not isinstance(value, ordinary))
 
 

@@ -12,7 +12,10 @@ _COLOURS = {"compute": "#cfe2ff", "copy": "#ffe8bf"}
 
 
 def draw(plan: Plan) -> str:
-    """Bold arrows are waits between queues. A dependency that two others imply is left out."""
+    """A box reads downwards in its queue's order. Bold arrows are waits between queues.
+
+    A dependency that two others imply is left out.
+    """
     names = {formal.value._root: formal.name for formal in plan.trace.formals if formal.token.kind == "buffer"}
     names |= dict.fromkeys(plan.outputs, "output")
     boxes: list[list[str]] = [[] for _ in plan.channels]
@@ -20,7 +23,7 @@ def draw(plan: Plan) -> str:
         boxes[lane].append(f"    n{index} [label={_quoted(_label(node, names))}];")
     lines = [
         f"digraph {_quoted([plan.trace.name])} {{",
-        '  graph [fontname="Helvetica", fontsize=11, style=rounded, color="#999999"];',
+        '  graph [fontname="Helvetica", fontsize=11, style=rounded, color="#999999", newrank=true];',
         '  node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled"];',
     ]
     devices = dict(zip(plan.lanes, (node.device for node in plan.nodes), strict=True))
@@ -32,7 +35,11 @@ def draw(plan: Plan) -> str:
             *boxes[lane],
             "  }",
         ]
-    for index, (after, step) in enumerate(zip(plan.dependencies, plan.steps, strict=True)):
+    previous: dict[int, int] = {}
+    for index, (after, step, lane) in enumerate(zip(plan.dependencies, plan.steps, plan.lanes, strict=True)):
+        if lane in previous and previous[lane] not in after:
+            lines.append(f"  n{previous[lane]} -> n{index} [style=invis];")
+        previous[lane] = index
         implied = {each for earlier in after for each in plan.dependencies[earlier]}
         for earlier in sorted(set(after) - implied):
             lines.append(f"  n{earlier} -> n{index}{' [style=bold]' * (earlier in step.waits)};")

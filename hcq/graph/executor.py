@@ -109,9 +109,8 @@ class Graph(core.Replay):
         flat = self._signature.flatten(args, kwargs)
         for formal, token, value in zip(self._trace.formals, flat.tokens, flat.values, strict=False):
             if token != formal.token and (formal.token.kind, token.kind) != ("float", "int"):
-                raise UsageError(
-                    f"{self._describe_difference(flat, formal, token, value)}; hcq.jit captures again for each new signature"
-                )
+                difference = self._describe_difference(flat, formal, token, value)
+                raise UsageError(f"{difference}; hcq.jit captures again for each new signature")
             if _needs_other_type(formal, value):
                 raise UsageError(
                     f"{formal.name} goes to a kernel without a signature, so it must stay a numpy."

@@ -283,7 +283,7 @@ def test_a_kernel_without_a_signature_keeps_its_numpy_types(gpu):
     nested = hcq.capture(graph, y, np.float32(1))
     for each in (graph, nested):
         each(y, np.float32(2))
-        with pytest.raises(hcq.UsageError, match="numpy.float32"):
+        with pytest.raises(hcq.UsageError, match=r"numpy.float32"):
             each(y, 2.0)
     assert read(y) == [12]
 

@@ -69,7 +69,7 @@ def test_random_formulas_agree_with_python():
             try:
                 expected = list(map(exactly, formula(a, b)))
             except ZeroDivisionError:
-                with pytest.raises((hcq.UsageError, ZeroDivisionError), match="by zero|modulo"):
+                with pytest.raises((hcq.UsageError, ZeroDivisionError), match=r"by zero|modulo"):
                     jitted(a, b)
             else:
                 assert list(map(exactly, jitted(a, b))) == expected, (seed, a, b)

@@ -1,7 +1,6 @@
 """What a captured function may do, and what it is told when it may not."""
 
 import gc
-import math
 import threading
 import weakref
 
@@ -69,9 +68,7 @@ def test_what_needs_results_is_refused_in_a_capture(any_gpu, name):
         hcq.capture(lambda x: FORBIDDEN[name](any_gpu, x, signal, queue), words(any_gpu, 1))
 
 
-@pytest.mark.parametrize(
-    "look", [bool, int, float, range, round, hash, lambda n: n > 4, lambda n: min(n, 4), math.sqrt]
-)
+@pytest.mark.parametrize("look", [bool, int, float, range, round, hash, lambda n: n > 4, lambda n: min(n, 4), np.sqrt])
 def test_asking_for_a_numbers_value_is_refused(look):
     with pytest.raises(hcq.UsageError, match="static="):
         hcq.capture(lambda n: look(n), 3)
@@ -177,7 +174,7 @@ def test_a_freed_closure_is_refused_and_queued_replays_finish(gpu, returns):
     weights.free()
     other = words(gpu, 0, 0)
     for call in (lambda: graph(y), lambda: graph(other), lambda: hcq.capture(graph, y)):
-        with pytest.raises(hcq.UsageError, match="closure.*freed"):
+        with pytest.raises(hcq.UsageError, match=r"closure.*freed"):
             call()
     assert (read(y), read(other)) == ([6, 7], [0, 0])
 
@@ -261,7 +258,7 @@ def test_a_buffer_that_is_passed_by_address_is_ordered_and_kept(gpu):
 def test_one_graph_belongs_to_one_open(any_gpu):
     with hcq.open("mock:gfx1100") as (other,):
         mine, foreign = words(any_gpu, 1), words(other, 1)
-        with pytest.raises(hcq.UsageError, match="two hcq.open"):
+        with pytest.raises(hcq.UsageError, match=r"two hcq.open"):
             hcq.capture(lambda x: hcq.fill(foreign, 0), mine)
         graph = hcq.capture(plus, foreign, 1)
         with pytest.raises(hcq.UsageError, match="captured for"):

@@ -138,7 +138,7 @@ def test_a_kernel_without_a_signature_is_saved(gpu, path):
     hcq.capture(lambda y, a: (untyped[1, 1](y, y, a), untyped[1, 1](y, y, np.uint32(10))), y, np.uint32(0)).save(path)
     loaded = hcq.load(path, gpu)
     loaded(y, np.uint32(100))
-    with pytest.raises(hcq.UsageError, match="numpy.uint32"):
+    with pytest.raises(hcq.UsageError, match=r"numpy.uint32"):
         loaded(y, 1)
     assert read(y) == [111]
 
@@ -222,7 +222,7 @@ def test_a_file_cannot_reach_outside_its_buffers(any_gpu, saved):
     manifest, data = split(saved)
     y = words(any_gpu, 0, 0, 0, 0, 9)
     join(saved, manifest | {"checks": []}, data)
-    with pytest.raises(hcq.UsageError, match="slice|leaves its buffer"):
+    with pytest.raises(hcq.UsageError, match=r"slice|leaves its buffer"):
         hcq.load(saved, any_gpu)(y[:4], 5, a=1)
 
     _, view, *_ = manifest["nodes"][1]

@@ -159,6 +159,24 @@ def test_a_copy_without_a_link_takes_turns_with_two_bounce_buffers():
     assert [step.waits for step in plan.steps] == [[], [0], [], [2], [1], [4], [3], [6]]
 
 
+@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100,sm_90"])
+def test_in_an_exchange_through_the_host_both_gpus_send_at_once(gpus):
+    def exchange(here, there, returned):
+        hcq.copy(there[1], here[0])
+        hcq.copy(here[1], there[returned])
+
+    here, there = words(gpus[0], 1, 2), words(gpus[1], 3, 4)
+    plan = plan_of(lambda a, b: exchange(a, b, 0), here, there)
+    assert [(node.origin, step.waits) for node, step in zip(plan.nodes, plan.steps, strict=True)] == [
+        (0, []),
+        (1, []),
+        (0, [0]),
+        (1, [1]),
+    ]
+    hcq.capture(lambda a, b: exchange(a, b, 1), here, there)(here, there)
+    assert (here.numpy().tolist(), there.numpy().tolist()) == ([1, 1], [3, 1])
+
+
 def test_only_a_copy_that_may_overlap_itself_goes_through_a_temporary(any_gpu):
     def step(a, b, n):
         hcq.copy(a, a)

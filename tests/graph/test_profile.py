@@ -122,9 +122,9 @@ def test_a_profile_that_cannot_be_written_is_refused_at_once(tmp_path):
     for path in (tmp_path / "missing" / "trace.json", tmp_path, 5):
         with pytest.raises(hcq.UsageError), hcq.profile(path):
             pytest.fail("the block ran")
-    with hcq.profile(tmp_path / "outer.json"):
-        with pytest.raises(hcq.UsageError, match="already open"), hcq.profile(tmp_path / "inner.json"):
-            pytest.fail("the block ran")
+    outer, inner = hcq.profile(tmp_path / "outer.json"), hcq.profile(tmp_path / "inner.json")
+    with outer, pytest.raises(hcq.UsageError, match="already open"), inner:
+        pytest.fail("the block ran")
     assert [path.name for path in tmp_path.iterdir()] == ["outer.json"] and not tracks_of(tmp_path / "outer.json")
 
 
@@ -148,7 +148,11 @@ def test_names_stay_text_in_a_profile(any_gpu, tmp_path):
 
 def test_dot_shows_nodes_on_their_queues_and_what_they_follow(any_gpu):
     lines = [line.strip() for line in named(any_gpu, "x").dot().splitlines()]
-    assert [line for line in lines if "->" in line] == ["n0 -> n2;", "n1 -> n2;", "n2 -> n3 [style=bold];"]
+    assert [line for line in lines if "->" in line and "invis" not in line] == [
+        "n0 -> n2;",
+        "n1 -> n2;",
+        "n2 -> n3 [style=bold];",
+    ]
     assert [line for line in lines if "label" in line] == [
         'label="GPU 0 (gfx1100) compute";',
         r"""n0 [label="0: add\ntemporary, state['x']"];""",
