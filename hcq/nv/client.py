@@ -19,6 +19,7 @@ MAX_CARDS = 32
 FIRST_HANDLE = 0x5C000001  # far from the handles that RM makes up itself
 UNANSWERED = 0xDEADBEEF  # a status that stays when the kernel has another layout in mind
 SLACK_BYTES = 256  # for a release whose struct has grown at the end
+UNLIKE_THEIR_BRANCH = ("550.40.07",)  # UVM's struct for mappings grew after it
 
 REMEDIES = {
     rm.NV_ERR_INSUFFICIENT_PERMISSIONS: "check that this process may use the GPU's node in /dev",
@@ -101,6 +102,8 @@ class Client:
                     f"NVIDIA driver {self.version} is not one whose calls hcq knows; "
                     f"install one of {', '.join(map(str, BRANCHES))}, or a newer hcq"
                 )
+            if self.version in UNLIKE_THEIR_BRANCH:
+                raise DriverError(f"NVIDIA driver {self.version} is a beta with other calls; install a later {branch}")
             self.layouts = BRANCHES[branch]
             request = rm.NVOS64_PARAMETERS(hClass=rm.NV01_ROOT_CLIENT)
             self._call(rm.NV_ESC_RM_ALLOC, request, "create a client")
