@@ -54,6 +54,10 @@ def version() -> str:
     return toolchain.file_version(Path(locate().clang[0]))
 
 
+def describe() -> str:
+    return " ".join(locate().clang)
+
+
 def compile(source: str, arch: str, kernels: Sequence[str]) -> bytes:
     with _workspace(source, kernels) as folder:
         _clang(folder, arch, "-O3", "-mllvm", "-amdgpu-internalize-symbols", "-emit-obj", "-o", "kernel.o")

@@ -48,6 +48,10 @@ def version() -> str:
     return ", ".join(sorted(map(toolchain.file_version, files)))
 
 
+def describe() -> str:
+    return f"NVRTC at {locate()[0]}"
+
+
 def compile(source: str, arch: str, kernels: Sequence[str]) -> bytes:
     nvrtc = _nvrtc()
     with nvrtc.compiled(source, arch, kernels) as program:

@@ -37,7 +37,7 @@ class NvDriver(Driver):
             client = undo.enter_context(closing(Client(system)))
             cards = {card.pci_address: card for card in client.cards()}
             self._devices = [
-                undo.enter_context(closing(Device(client, cards[str(candidate.details["pci"])])))
+                undo.enter_context(closing(Device(client, cards[str(candidate.details["pci_address"])])))
                 for candidate in candidates
             ]
             self._memory = undo.enter_context(closing(AddressSpace(client, options)))
@@ -62,14 +62,19 @@ def _examine(client: Client, index: int, card: Card) -> Candidate:
     details: dict[str, object] = {
         "driver": client.version,
         "node": card.node,
-        "pci": card.pci_address,
+        "pci_address": card.pci_address,
         "bar_bytes": card.bar_bytes,
     }
     arch, name = "unknown", f"NVIDIA GPU at {card.pci_address}"
     try:
         with closing(Device(client, card)) as device:
             name = device.name()
-            details |= {"uuid": f"GPU-{device.uuid}", "vram_bytes": device.vram_bytes()}
+            vram_bytes = device.vram_bytes()
+            details |= {
+                "uuid": f"GPU-{device.uuid}",
+                "vram_bytes": vram_bytes,
+                "large_bar": card.bar_bytes >= vram_bytes,
+            }
             arch = chips.arch_of(device.geometry().sm_version)
             problem = chips.problem_with(arch, device.classes())
     except (DriverError, OutOfMemoryError) as error:

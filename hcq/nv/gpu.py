@@ -16,6 +16,7 @@ from hcq.nv.memory import AddressSpace
 from hcq.nv.methods import TIME_OFFSET
 from hcq.nv.options import Options
 from hcq.patch import Recording
+from hcq.structs import Record
 
 RECALIBRATE_NS = 1_000_000_000  # the two clocks drift apart by microseconds in this time
 
@@ -88,6 +89,14 @@ class NvGpu(Gpu):
             finally:
                 self._notifiers.release()
         return self._fault
+
+    def notifiers(self) -> list[tuple[Engine, Record]]:
+        """A copy of each channel's error notifier."""
+        with self._notifiers:
+            return [
+                (channel.engine, Record(channel.notifier.struct, bytearray(channel.notifier.raw)))
+                for channel in self._channels.all
+            ]
 
     def stop(self) -> None:
         with self._notifiers:

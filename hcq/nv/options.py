@@ -1,7 +1,7 @@
 """The choices that only hardware can settle, as switches in the variable HCQ_NV, such as "chain=0,ring=host"."""
 
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from hcq.errors import UsageError
@@ -35,8 +35,15 @@ class Options:
 
     @classmethod
     def from_environment(cls) -> "Options":
+        return cls().changed(os.environ.get(VARIABLE, ""))
+
+    def __str__(self) -> str:
+        """Those that differ from their defaults, as the variable takes them."""
+        return ",".join(f"{name}={value}" for name, value in asdict(self).items() if value != CHOICES[name][0])
+
+    def changed(self, settings: str) -> "Options":
         chosen: dict[str, Any] = {}
-        for setting in os.environ.get(VARIABLE, "").lower().split(","):
+        for setting in settings.lower().split(","):
             if not setting.strip():
                 continue
             name, _, text = (part.strip() for part in setting.partition("="))
@@ -47,7 +54,7 @@ class Options:
                 raise UsageError(f"{VARIABLE} sets {name} to {text!r}, but it takes {' or '.join(values)}")
             if chosen.setdefault(name, values[text]) != values[text]:
                 raise UsageError(f"{VARIABLE} gives {name} two values; keep one")
-        return cls(**chosen)
+        return replace(self, **chosen)
 
 
 # The values of each option, its default first.

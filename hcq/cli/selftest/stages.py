@@ -1,0 +1,232 @@
+"""The ladder. A stage adds little to those before it, so the first that fails points at the cause.
+
+Every stage sends only valid commands and kernels that end, and releases each wait that it submits.
+"""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+import hcq
+from hcq import channel, opening
+from hcq.backend import vendor_module
+from hcq.cli.selftest.rig import Rig, WrongResultError, expect, kernel
+from hcq.memory import SEGMENT_BYTES
+
+WORD = np.uint32
+HOLD_SECONDS = 0.05
+CLOCK_TOLERANCE_NS = 100_000_000
+FIXED_SHARED_BYTES = 256  # of the kernel `shared`
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    run: Callable[[Rig], None]
+    fallbacks: tuple[str, ...] = ()  # settings of HCQ_NV, in the order to try them
+
+
+def address_space(rig: Rig) -> None:
+    (gpu,) = rig.candidates
+    vendor_module(gpu.vendor, "driver").connect(rig.system, [gpu]).close()
+
+
+def memory(rig: Rig) -> None:
+    (gpu,) = rig.candidates
+    with closing(vendor_module(gpu.vendor, "driver").connect(rig.system, [gpu])) as driver:
+        for nbytes in (SEGMENT_BYTES, 16 * SEGMENT_BYTES):
+            driver.gpus[0].free(driver.gpus[0].allocate(nbytes))
+            address = rig.system.map_memory(nbytes)
+            driver.register(address, nbytes)
+            driver.unregister(address)
+            rig.system.munmap(address, nbytes)
+
+
+def queues(rig: Rig) -> None:
+    with rig.open():
+        pass
+
+
+def signal(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        done = gpu.signal()
+        gpu.compute_queue().signal(done, 0x1234_5678).submit()
+        done.wait(1)
+        expect("a signal", done.value, 0x1234_5678)
+
+
+def waits(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        _wait_and_stamp(gpu, gpu.compute_queue)
+
+
+def copy_engines(rig: Rig) -> None:
+    with rig.open() as gpus:
+        opening._make_round_trips(gpus._runtime)
+        _wait_and_stamp(gpus[0], gpus[0].copy_queue)
+
+
+def copies(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        for nbytes in (4, 4099, 3 << 20):
+            sent = np.random.default_rng(nbytes).integers(1, 256, nbytes, np.uint8)
+            source, returned = gpu.array(sent, host=True), gpu.zeros(nbytes + 2, host=True)
+            first, second = gpu.empty(nbytes), gpu.empty(nbytes + 1)[1:]
+            gpu.copy_queue().copy(first, source).copy(second, first).copy(returned[1:-1], second).submit()
+            expect(f"{nbytes:,} bytes copied in, across and out", returned.numpy(), np.pad(sent, 1))
+        for dtype in (np.uint8, np.uint16, np.uint32, np.uint64):
+            filled, value = gpu.array(np.zeros(1003, dtype)), 0x0807_0605_0403_0201 & np.iinfo(dtype).max
+            hcq.fill(filled[1:-1], value)
+            expect(f"a fill of {dtype.__name__}", filled.numpy(), np.pad(np.full(1001, value, dtype), 1))
+
+
+def one_thread(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        for host in (True, False):
+            out = gpu.zeros(1, WORD, host=host)
+            kernel("store")[1, 1](out, 0xC0FFEE)
+            expect(f"a store to {'host memory' if host else 'VRAM'}", out.numpy(), 0xC0FFEE)
+
+
+def grid(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        sizes, places = gpu.zeros(6, WORD), gpu.zeros((64, 256), WORD)
+        kernel("shape")[(2, 3, 4), (5, 6, 7)](sizes, places)
+        expect("gridDim and blockDim", sizes.numpy(), [2, 3, 4, 5, 6, 7])
+        wanted = np.zeros(places.shape, WORD)
+        wanted[:24, :210] = np.arange(24)[:, None] << 16 | np.arange(210)
+        expect("blockIdx and threadIdx", places.numpy(), wanted)
+
+
+def shared_memory(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        blocks = rig.scaled(400)
+        for nbytes in (FIXED_SHARED_BYTES, 48 << 10, gpu._unit.gpu.limits.shared_bytes):
+            out, rows = gpu.zeros((blocks, 64), WORD), (nbytes - FIXED_SHARED_BYTES) // 256
+            kernel("shared")[blocks, 64, 256 * rows](out, 64 * rows)
+            own = np.arange(blocks)[:, None] + np.arange(63, -1, -1)
+            expect(f"{nbytes:,} bytes of shared memory", out.numpy(), own * (rows + 1) + 32 * rows * (rows - 1))
+
+
+def stacks(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        blocks = rig.scaled(2400)
+        out, threads = gpu.zeros(blocks * 256, WORD), np.arange(blocks * 256)
+        kernel("stack")[blocks, 256](out, 5)
+        expect("arrays on the stack", out.numpy(), threads * 32 + (threads + 5) % 32)
+
+
+def variables(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        out = gpu.zeros(6, WORD)
+        for lap in range(2):
+            kernel("data")[1, 1](out, lap, np.arange(50, 58, dtype=WORD).tobytes())
+            wanted = [10 + 10 * lap, 40 - 10 * lap, 100 + lap, 200 + lap, lap, 50 + lap]
+            expect("constants, globals and parameters", out.numpy(), wanted)
+
+
+def launch_order(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        _check_steps(gpu, _steps, rig.scaled(1000), "dependent launches")
+
+
+def graph_replay(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        _check_steps(gpu, hcq.jit(static=("count",))(_steps), rig.scaled(1000), "replays of dependent launches")
+
+
+def endurance(rig: Rig) -> None:
+    channel.SIZES = channel.Sizes(4096, 4096, 4096, 8192, 4096)  # so that rings wrap; the process is this stage's own
+    for _ in range(2):
+        with rig.open() as (gpu,):
+            first, second = gpu.zeros(1, WORD), gpu.zeros(1, WORD)
+            wanted = 0
+            for value in range(rig.scaled(4000)):  # each engine waits for the other in turn
+                kernel("step")[1, 1](second, first, value)
+                hcq.copy(first, second)
+                wanted = (wanted * 31 + value) % 2**32
+            expect("launches and copies in turn", first.numpy(), wanted)
+
+
+def together(rig: Rig) -> None:
+    with rig.open() as gpus:
+        opening._make_round_trips(gpus._runtime)
+        opening._probe_links(gpus)
+        for value, (one, other) in enumerate(itertools.permutations(gpus, 2), 1):
+            source, dest = one.zeros(1, WORD), other.zeros(1, WORD)
+            kernel("store")[1, 1](source, value)
+            hcq.copy(dest, source)
+            expect(f"a copy from {one!r} to {other!r}", dest.numpy(), value)
+
+
+def _wait_and_stamp(gpu: hcq.Device, new_queue: Callable[[], hcq.ComputeQueue | hcq.CopyQueue]) -> None:
+    # The second pair tells an unsigned comparison from a signed one, and from a test for equality.
+    for wanted, given in ((2, 2), (2**31 - 1, 2**32 - 1)):
+        gate, done, before, after = gpu.signal(1), gpu.signal(), gpu.signal(), gpu.signal()
+        started = time.monotonic_ns()
+        new_queue().timestamp(before).wait(gate, wanted).timestamp(after).signal(done, 1).submit()
+        try:
+            time.sleep(HOLD_SECONDS)
+            expect("the signal behind a wait that still holds", done.value, 0)
+        finally:
+            gate.value = given
+        done.wait(1)
+        times = [started - CLOCK_TOLERANCE_NS, before.timestamp_ns, after.timestamp_ns]
+        times.append(time.monotonic_ns() + CLOCK_TOLERANCE_NS)
+        if times != sorted(times):
+            raise WrongResultError(f"the timestamps {times[1:3]} are not in order between {times[0]} and {times[3]}")
+
+
+def _steps(first: hcq.Buffer, second: hcq.Buffer, value: int, count: int) -> None:
+    for index in range(count):
+        kernel("step")[len(first), 1](second, first, value + index)
+        first, second = second, first
+
+
+def _check_steps(
+    gpu: hcq.Device, steps: Callable[[hcq.Buffer, hcq.Buffer, int, int], object], count: int, what: str
+) -> None:
+    wanted = np.arange(32, dtype=WORD)
+    buffers = [gpu.array(wanted), gpu.array(wanted)]
+    for values in ([1], [1], [2, 3, 4]):  # unchanged, then patched while earlier ones may still run
+        for value in values:
+            steps(buffers[0], buffers[1], value, count)
+            for index in range(count):
+                wanted = wanted[::-1] * WORD(31) + WORD(value + index)
+            if count % 2:
+                buffers.reverse()
+        expect(what, buffers[0].numpy(), wanted)
+
+
+_DOORBELLS = ("doorbell=bar0", "ring=host", "doorbell=bar0,ring=host")
+_MINIMAL_QMD = "qmd=minimal,qmd_group=0"
+LADDER = (
+    Stage(
+        "address space",
+        address_space,
+        ("uvm_flags=0", "va_limits=1", "page_faults=0", "uvm_flags=0,va_limits=1", "doorbell=bar0", "copy=graphics"),
+    ),
+    Stage("memory", memory, ("pages=small", "uvm_flags=0,va_limits=1")),
+    Stage("queues", queues, ("copy=graphics", "ring=host", "page_faults=0", "uvm_flags=0,va_limits=1,copy=graphics")),
+    Stage("signal", signal, _DOORBELLS),
+    Stage("waits and timestamps", waits),
+    Stage("copy engines", copy_engines, ("copy=graphics",)),
+    Stage("copies and fills", copies, ("copy=graphics", "pages=small")),
+    Stage(
+        "one thread",
+        one_thread,
+        ("launch_action=10", _MINIMAL_QMD, f"launch_action=10,{_MINIMAL_QMD}", "carveout=max", "launch_action=9"),
+    ),
+    Stage("grid", grid, (_MINIMAL_QMD,)),
+    Stage("shared memory", shared_memory, ("carveout=max",)),
+    Stage("stacks", stacks, ("local_count=tpcs",)),
+    Stage("variables", variables),
+    Stage("launch order", launch_order, ("launch_action=10",)),
+    Stage("graph replay", graph_replay, ("chain_action=3", "chain=0", "chain=0,launch_action=10")),
+    Stage("endurance", endurance, _DOORBELLS),
+)
+TOGETHER = Stage("all together", together)
