@@ -1,8 +1,10 @@
 """The rows of `hcq bench`: the host's time in hcq's public calls."""
 
 import contextlib
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -155,11 +157,12 @@ class Bench:
 
 
 def measure_import(module: str, times: int) -> Timing:
-    """In fresh interpreters that have imported numpy."""
-    program = (
-        f"import numpy, time; started = time.perf_counter(); import {module}; print(time.perf_counter() - started)"
-    )
-    first, *samples = (float(subprocess.check_output([sys.executable, "-c", program])) * 1e6 for _ in range(1 + times))
+    """In fresh interpreters that have imported numpy. The first also compiles the bytecode, as an installer does."""
+    program = f"import numpy, time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        run = partial(subprocess.check_output, [sys.executable, "-c", program], env=environment)
+        first, *samples = (float(run()) * 1e6 for _ in range(1 + times))
     return Timing(Spread.of(samples), first)
 
 
