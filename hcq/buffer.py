@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 import numpy as np
 import numpy.typing as npt
 
-from hcq import work
+from hcq import dlpack, work
 from hcq.errors import UsageError
 from hcq.expression import Expr, Operand, bounded, less, maximum, minimum, require, same, split_addend, where
 from hcq.memory import Allocation
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from hcq.device import Device
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
-_DLPACK_CPU = 1
 
 
 @dataclass(eq=False)
@@ -191,10 +190,11 @@ class Buffer(core.Span):
                 "only a host buffer can be shared through DLPack; allocate it with host=True, or use numpy()"
             )
         self._device._transfers.wait_for(self)
-        return np.asarray(_Export(self)).view(self._dtype).reshape(self.shape).__dlpack__(**options)
+        self._device._runtime.borrowed.exported.setdefault(self._allocation, self._device)
+        return dlpack.export(np.asarray(_Export(self)).view(self._dtype).reshape(self.shape), options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU, 0
+        return dlpack.CPU, 0
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise UsageError("a buffer is not a numpy array; use its numpy(), or hcq.copy between buffers")

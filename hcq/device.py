@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 import numpy as np
 import numpy.typing as npt
 
-from hcq import work
+from hcq import dlpack, work
 from hcq.buffer import Buffer, ShapeLike, check_dtype, check_shape
 from hcq.errors import OutOfMemoryError
 from hcq.memory import Allocation
@@ -65,6 +65,17 @@ class Device:
         buffer = self.empty(data.shape, data.dtype, host=host)
         buffer.write(data)
         return buffer
+
+    def from_dlpack(self, tensor: Any) -> Buffer:
+        """A host buffer over the memory of a contiguous CPU tensor, which stays alive until the GPUs are done with it.
+
+        A tensor that lies inside a live buffer gives a view of that one, on that one's device.
+        """
+        foreign = dlpack.borrow(tensor)
+        if not foreign.nbytes:
+            return self.empty(foreign.shape, foreign.dtype, host=True)
+        allocation, device = self._runtime.borrowed.take(self, foreign)
+        return Buffer(device, allocation, foreign.shape, foreign.dtype, foreign.address - allocation.address)
 
     def signal(self, value: int = 0) -> Signal:
         return Signal(self, value)

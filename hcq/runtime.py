@@ -1,6 +1,7 @@
 """What the devices of one `hcq.open` share: drivers, channels, memory and links."""
 
 import contextlib
+import gc
 import itertools
 import os
 import weakref
@@ -12,6 +13,7 @@ from typing import NoReturn, Protocol
 from hcq import channel
 from hcq.backend import Driver, Engine, Gpu
 from hcq.binary import KernelCode
+from hcq.borrowed import Borrowed
 from hcq.channel import Channel
 from hcq.errors import OutOfMemoryError, UsageError, WaitTimeoutError
 from hcq.memory import SEGMENT_BYTES, Allocation, Pool, Segment, exclusive
@@ -75,7 +77,8 @@ class Runtime:
         self.channels = [each for three in channels for each in three]
         self.context = core.Context(tuple(each.ring for each in self.channels))
         self.monitor = Monitor(system, self.context, self.channels, timeout, self._describe_address)
-        self.host = Pool(self.context, None, self._pin, self._unpin)
+        self.host = Pool(self.context, None, self._pin, self.unregister)
+        self.borrowed = Borrowed(self, self._everyone)
         self.units = [
             Unit(
                 index,
@@ -83,14 +86,15 @@ class Runtime:
                 *channels[index],
                 domain=core.Domain(self.context),
                 vram=Pool(self.context, index, partial(_allocate_vram, gpu, index), partial(_free_vram, gpu)),
-                staging=Pool(self.context, None, self._pin, self._unpin, STAGING_BYTES),
+                staging=Pool(self.context, None, self._pin, self.unregister, STAGING_BYTES),
                 links=1 << index,
             )
             for index, gpu in enumerate(gpus)
         ]
         for unit in self.units:  # so that transfers work however little can be pinned later
             unit.staging.take(1, unit.domain, unit.home)
-        self._pools = [self.host, *(pool for unit in self.units for pool in (unit.vram, unit.staging))]
+        self._pools: list[Pool | Borrowed] = [self.host, self.borrowed]
+        self._pools += [pool for unit in self.units for pool in (unit.vram, unit.staging)]
         if gpus:
             _open.add(self)
 
@@ -98,19 +102,34 @@ class Runtime:
         """VRAM is ordered with its device. Host memory has a domain of its own, unless one is given."""
         pool = self.host if host else unit.vram
         domain = domain or (core.Domain(self.context) if host else unit.domain)
+        collected = False
         while True:
-            before = self.context.pump()[0]
+            before = self._memory_state(pool)
             try:
                 allocation = self._take(pool, nbytes, domain, unit)
                 assert allocation is not None  # only staging has a limit
                 return allocation
             except OutOfMemoryError as error:
-                if not any(each.is_retiring for each in self._pools if each.owner == pool.owner):
-                    _out_of_memory(unit, nbytes, pool, error)
+                cause = str(error)
+            if not collected:
+                gc.collect()  # buffers may be caught in reference cycles
+                collected = True
+            elif not any(each.is_retiring for each in self._pools if each.owner == pool.owner):
+                _out_of_memory(unit, nbytes, pool, cause)
+            else:
                 try:
-                    self.wait_for_progress(before, "freed memory to become idle")
+                    self._wait_for_memory(pool, before, "freed memory to become idle")
                 except WaitTimeoutError:
-                    _out_of_memory(unit, nbytes, pool, error)
+                    _out_of_memory(unit, nbytes, pool, cause)
+
+    def stage(self, unit: Unit, nbytes: int, *, wait: bool) -> Allocation | None:
+        """A chunk of the staging pool. The caller releases it once its last copy is submitted."""
+        while True:
+            before = self._memory_state(unit.staging)
+            chunk = self.try_allocate(unit.staging, unit, nbytes, core.Domain(self.context))
+            if chunk or not wait:
+                return chunk
+            self._wait_for_memory(unit.staging, before, "room in the staging pool")
 
     def try_allocate(self, pool: Pool, unit: Unit, nbytes: int, domain: core.Domain) -> Allocation | None:
         """For memory that is only wanted: a caller without it waits for what it already has."""
@@ -119,9 +138,15 @@ class Runtime:
         except OutOfMemoryError:
             return None
 
-    def wait_for_progress(self, before: int, what: str, also: Callable[[], object] = bool) -> None:
-        """Wait until some ring has moved on from the state `before`, or `also()` is true."""
-        self.monitor.wait(lambda: self.context.pump()[0] != before or bool(also()), lambda: what, for_results=False)
+    def wait_for_progress(self, before: int, what: str) -> None:
+        """Wait until some ring has moved on from the state `before`."""
+        self.monitor.wait(lambda: self.context.pump()[0] != before, lambda: what, for_results=False)
+
+    def _memory_state(self, pool: Pool) -> object:
+        return self.context.pump()[0], pool.turnover
+
+    def _wait_for_memory(self, pool: Pool, before: object, what: str) -> None:
+        self.monitor.wait(lambda: self._memory_state(pool) != before, lambda: what, for_results=False)
 
     def expose(self, allocation: Allocation, unit: Unit, what: str) -> None:
         """Make sure that `unit` can address the allocation, mapping a peer's memory on first use."""
@@ -157,7 +182,8 @@ class Runtime:
 
     def find(self, address: int) -> Allocation | None:
         """The live allocation that holds this address."""
-        for pool in (self.host, *(unit.vram for unit in self.units)):
+        pools: list[Pool | Borrowed] = [self.host, self.borrowed, *(unit.vram for unit in self.units)]
+        for pool in pools:
             for allocation in pool.allocations(near=address):
                 if allocation.address <= address < allocation.address + allocation.nbytes:
                     return allocation
@@ -231,14 +257,18 @@ class Runtime:
         segment = Segment(self.system.map_memory(nbytes), nbytes, self._everyone)
         # Not unmapped by close(): an array exported through DLPack may still point here.
         weakref.finalize(segment, _unmap, self.system, segment.address, nbytes, os.getpid()).atexit = False
-        with contextlib.ExitStack() as undo:
-            for driver in self._drivers:
-                driver.register(segment.address, nbytes)
-                undo.callback(driver.unregister, segment.address)
-            undo.pop_all()
+        self.register(segment.address, nbytes)
         return segment
 
-    def _unpin(self, segment: Segment) -> None:
+    def register(self, address: int, nbytes: int) -> None:
+        """Let every GPU reach these pages of the process."""
+        with contextlib.ExitStack() as undo:
+            for driver in self._drivers:
+                driver.register(address, nbytes)
+                undo.callback(driver.unregister, address)
+            undo.pop_all()
+
+    def unregister(self, segment: Segment) -> None:
         for driver in self._drivers:
             driver.unregister(segment.address)
 
@@ -264,7 +294,7 @@ def refuse_unreachable(what: str, owner: Unit, unit: Unit) -> NoReturn:
     )
 
 
-def _out_of_memory(unit: Unit, nbytes: int, pool: Pool, cause: OutOfMemoryError) -> NoReturn:
+def _out_of_memory(unit: Unit, nbytes: int, pool: Pool, cause: str) -> NoReturn:
     place = "of pinned host memory" if pool.owner is None else f"on {unit}"
     raise OutOfMemoryError(
         f"cannot allocate {nbytes:,} bytes {place}, where hcq holds {pool.nbytes:,} ({cause}); free buffers or graphs"
