@@ -24,7 +24,8 @@ def find_read_only(compiled: Any) -> list[bool]:
     module.walk(operations.append)
 
     sources = _trace_sources(operations)
-    written, pending = set(), [_ESCAPED]
+    written: set[int] = set()
+    pending = [_ESCAPED]
     while pending:
         fresh = sources[pending.pop()] - written
         written |= fresh
@@ -43,7 +44,9 @@ def _trace_sources(operations: list[Any]) -> defaultdict[int, set[int]]:
             sources[operation.get_result(0).id()].update(operands)
         elif name == "tt.load":
             sources[_ESCAPED].update(operands[1:])
-        elif name == "scf.yield" and (owner := owners[operation.get_block().get_parent().id()]).get_name() in _STRUCTURED:
+        elif (
+            name == "scf.yield" and (owner := owners[operation.get_block().get_parent().id()]).get_name() in _STRUCTURED
+        ):
             for index, operand in enumerate(operands):
                 result = owner.get_result(index).id()
                 sources[result].add(operand)
