@@ -168,7 +168,12 @@ def _toolchain(vendor: str) -> Toolchain:
 def _recipe(vendor: str) -> str:
     """A digest of all that hcq itself gives the compiler."""
     toolchain = _toolchain(vendor)
-    files = {path.name: path.read_text("utf-8") for folder in toolchain.FOLDERS for path in sorted(folder.glob("*.h"))}
+    files = {
+        f"{index}/{path.relative_to(folder)}": path.read_text("utf-8")
+        for index, folder in enumerate(toolchain.FOLDERS)
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
     return digest(toolchain.OPTIONS, toolchain.HEADERS, files)
 
 

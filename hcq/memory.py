@@ -95,6 +95,10 @@ class Allocation(core.Allocation):
 
     def free(self) -> None:
         self.mark_freed()
+        self.release()
+
+    def release(self) -> None:
+        """For memory that no recording holds. Dropping it is not enough: a traceback may keep the frame."""
         self.lease = None
 
 
@@ -113,7 +117,8 @@ class Pool:
         self.owner = owner
         self.limit = limit
         self.nbytes = 0
-        self.dropped: deque[Block] = deque()
+        self._dropped: deque[Block] = deque()
+        self._returns = 0
         self._context = context
         self._acquire = acquire
         self._release = release
@@ -136,7 +141,7 @@ class Pool:
         segment, address = place
         allocation = Allocation(self, segment, address, nbytes, domain, home)
         assert allocation.lease is not None
-        block = Block(allocation.lease, self.dropped.append)
+        block = Block(allocation.lease, self._dropped.append)
         block.address, block.nbytes, block.segment, block.domain = address, size, segment, domain
         block.allocation = weakref.ref(allocation)
         segment.blocks[address] = block
@@ -152,8 +157,8 @@ class Pool:
 
     def _collect(self) -> None:
         """Take back the dropped blocks that no GPU can touch any more."""
-        while self.dropped:
-            block = self.dropped.popleft()
+        while self._dropped:
+            block = self._dropped.popleft()
             block.pending = block.domain.pending()
             self._retire(block)
         for ring, heap in list(self._retiring.items()):
@@ -165,7 +170,12 @@ class Pool:
 
     @property
     def is_retiring(self) -> bool:
-        return bool(self.dropped or self._retiring)
+        return bool(self._dropped or self._retiring)
+
+    @property
+    def turnover(self) -> tuple[int, int]:
+        """Changes whenever a block is dropped or comes back, in any thread."""
+        return len(self._dropped), self._returns
 
     def _trim(self, cached_bytes: int) -> None:
         excess = sum(segment.nbytes for segment in self._idle.values()) - cached_bytes
@@ -188,7 +198,7 @@ class Pool:
         """The driver has released everything."""
         for segment in self._segments.values():
             segment.blocks.clear()
-        for table in (self._segments, self._idle, self._holes, self._hole_at, self._retiring, self.dropped):
+        for table in (self._segments, self._idle, self._holes, self._hole_at, self._retiring, self._dropped):
             table.clear()
 
     def _take_hole(self, size: int) -> tuple[Segment, int] | None:
@@ -221,6 +231,7 @@ class Pool:
                 return
         segment, address, end = block.segment, block.address, block.address + block.nbytes
         del segment.blocks[address]
+        self._returns += 1
         if (before := self._hole_ending.get((segment.address, address))) is not None:
             self._remove_hole(address := before)
         if end < segment.address + segment.nbytes and end in self._hole_at:

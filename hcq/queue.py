@@ -226,7 +226,7 @@ class ComputeQueue(Queue):
 
     copy = fill = update_copy = _only_on("copy")
 
-    def exec(self, kernel: Kernel, args: Sequence[Any], grid: Any, block: Any, shared: int = 0) -> Self:
+    def exec(self, kernel: Kernel, args: Sequence[Any], grid: Any, block: Any = None, shared: int = 0) -> Self:
         work.refuse_in_capture("recording a queue")
         if not isinstance(kernel, Kernel):
             raise UsageError(f"exec takes a Kernel, not {type(kernel).__name__}")
@@ -246,7 +246,7 @@ class ComputeQueue(Queue):
             program = self._command(index, "exec").program
             assert program is not None
             new_grid, new_block, *_ = program.check_geometry(
-                1 if grid is None else grid, 1 if block is None else block, 0
+                1 if grid is None else grid, (program.variant.block or 1) if block is None else block, 0
             )
             arguments = None if args is None else program.normalize(args)
             if arguments is not None:

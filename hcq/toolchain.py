@@ -13,6 +13,7 @@ SOURCE_NAME = "kernel.cu"  # in the compiler's messages
 _IN_PRELUDE = """
     assert.h float.h limits.h math.h stdbool.h stddef.h stdint.h stdio.h stdlib.h string.h
     cassert cfloat climits cmath cstddef cstdint cstdio cstdlib cstring
+    chrono cinttypes ctime inttypes.h iostream new string time.h vector
     cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h
 """
 STANDARD_HEADERS = dict.fromkeys(_IN_PRELUDE.split(), "") | dict.fromkeys(

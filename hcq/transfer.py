@@ -1,7 +1,9 @@
 """Eager copies and fills, and moving data between numpy and GPUs through the staging pool."""
 
+import contextlib
 import math
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,10 +42,9 @@ def copy(dest: Buffer, src: Buffer) -> None:
         starts = range(0, dest.nbytes, CHUNK_BYTES)
         for start in reversed(starts) if distance > 0 else starts:  # as memmove does
             piece = src._bytes(start, CHUNK_BYTES)
-            chunk = src.device._transfers.stage(piece.nbytes)
-            src.device._transfers.copy(chunk, piece)
-            dest.device._transfers.copy(dest._bytes(start, CHUNK_BYTES), chunk)
-            del chunk
+            with src.device._transfers.stage(piece.nbytes) as chunk:
+                src.device._transfers.copy(chunk, piece)
+                dest.device._transfers.copy(dest._bytes(start, CHUNK_BYTES), chunk)
 
 
 def fill(dest: Buffer, value: Any) -> None:
@@ -122,10 +123,9 @@ class Transfers:
             content = content.copy()
         for start in range(0, len(content), CHUNK_BYTES):
             piece = dest._bytes(start, CHUNK_BYTES)
-            chunk = self.stage(piece.nbytes)
-            host_bytes(chunk)[:] = content[start : start + CHUNK_BYTES]
-            self.copy(piece, chunk)
-            del chunk  # or it could not serve as the next one
+            with self.stage(piece.nbytes) as chunk:
+                host_bytes(chunk)[:] = content[start : start + CHUNK_BYTES]
+                self.copy(piece, chunk)
 
     def upload_hidden(self, dest: Buffer, content: bytes) -> None:
         """Not through the staging pool, which may be full of uploads that wait for the user."""
@@ -142,34 +142,38 @@ class Transfers:
             return result
         starts = deque(range(0, src.nbytes, CHUNK_BYTES))
         in_flight: deque[tuple[int, Buffer]] = deque()
-        while starts or in_flight:
-            while starts and len(in_flight) < _CHUNKS_AHEAD:
-                piece = src._bytes(starts[0], CHUNK_BYTES)
-                chunk = self._try_stage(piece.nbytes) if in_flight else self.stage(piece.nbytes)
-                if chunk is None:
-                    break
-                self.copy(chunk, piece)
-                in_flight.append((starts.popleft(), chunk))
-            start, chunk = in_flight.popleft()
-            self._runtime.monitor.wait_for_domain(chunk._allocation.domain, f"the download of {src!r}")
-            content[start : start + CHUNK_BYTES] = host_bytes(chunk)
-            del chunk
+        try:
+            while starts or in_flight:
+                while starts and len(in_flight) < _CHUNKS_AHEAD:
+                    piece = src._bytes(starts[0], CHUNK_BYTES)
+                    if (chunk := self._take_chunk(piece.nbytes, wait=not in_flight)) is None:
+                        break
+                    in_flight.append((starts.popleft(), chunk))
+                    self.copy(chunk, piece)
+                start, chunk = in_flight[0]
+                self._runtime.monitor.wait_for_domain(chunk._allocation.domain, f"the download of {src!r}")
+                content[start : start + CHUNK_BYTES] = host_bytes(chunk)
+                in_flight.popleft()[1]._allocation.release()
+        finally:
+            for _, chunk in in_flight:
+                chunk._allocation.release()
         return result
 
     def wait_for(self, buffer: Buffer) -> None:
         self._runtime.monitor.wait_for_domain(buffer._allocation.domain, f"the work on {buffer!r}")
 
-    def stage(self, nbytes: int) -> Buffer:
-        """A chunk of the staging pool, which goes back when it has been dropped and the GPUs are done with it."""
-        while True:
-            before = self._runtime.context.pump()[0]
-            if chunk := self._try_stage(nbytes):
-                return chunk
-            self._runtime.wait_for_progress(before, "room in the staging pool", lambda: self._unit.staging.dropped)
+    @contextlib.contextmanager
+    def stage(self, nbytes: int) -> Iterator[Buffer]:
+        """A chunk of the staging pool, which goes back when the GPUs are done with what the block submitted."""
+        chunk = self._take_chunk(nbytes, wait=True)
+        assert chunk is not None
+        try:
+            yield chunk
+        finally:
+            chunk._allocation.release()
 
-    def _try_stage(self, nbytes: int) -> Buffer | None:
-        runtime, unit = self._runtime, self._unit
-        allocation = runtime.try_allocate(unit.staging, unit, nbytes, core.Domain(runtime.context))
+    def _take_chunk(self, nbytes: int, *, wait: bool) -> Buffer | None:
+        allocation = self._runtime.stage(self._unit, nbytes, wait=wait)
         return allocation and Buffer(self._device, allocation, (nbytes,), BYTE)
 
     def _link_copy(self, channel: Channel, most: int) -> Executable:

@@ -228,3 +228,23 @@ def test_out_of_memory_first_gives_back_the_cache_and_leaks_nothing(arch):
         big.free()
         assert gpu.empty(100 * MIB).nbytes == 100 * MIB
         assert kept.numpy().tolist() == [1, 2]
+
+
+@pytest.mark.mock
+def test_a_kept_timeout_does_not_keep_the_staging_pool(arch):
+    with hcq.open(f"mock:{arch}") as (gpu,):
+        gate, y = gpu.signal(), gpu.zeros(4 * MIB)
+        gpu.copy_queue().wait(gate, 1).submit()
+        kept = [pytest.raises(hcq.WaitTimeoutError, y.numpy) for _ in range(20)]
+        gate.value = 1
+        assert not y.numpy().any()
+        assert "download" in str(kept[0].value)
+
+
+@pytest.mark.mock
+def test_buffers_in_a_reference_cycle_are_collected_before_memory_runs_out(arch):
+    with hcq.open(Machine(arch, vram=128 * MIB)) as (gpu,):
+        cycle = [gpu.empty(100 * MIB)]
+        cycle.append(cycle)
+        del cycle
+        assert gpu.empty(100 * MIB).nbytes == 100 * MIB
