@@ -5,7 +5,7 @@ import contextlib
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -44,43 +44,61 @@ def run(arguments: argparse.Namespace) -> int:
     output = arguments.output
     if output is not None and not output.lower().endswith((".npy", ".npz")):
         raise UsageError(f"the output must be named like out.npz or out.npy, not {output}")
+    is_single = output is not None and output.lower().endswith(".npy")
     with hcq.open(arguments.devices) as devices:
         graph = hcq.load(arguments.file, devices)
-        trace = graph._trace
-        formals = {each.name: each for each in trace.formals if each.token.kind in ("buffer", "int", "float")}
-        written = _written(trace)
         if arguments.describe:
-            print(f"{trace.name}: {len(graph):,} nodes")
-            for name, formal in formals.items():
-                print(f"  takes {name}: {_describe(formal.value)}{', written' * (name in written)}")
-            for name, leaf in _numeric_leaves(trace.result):
-                print(f"  gives {name}: {_describe(leaf)}")
+            _print_interface(graph._trace)
             return 0
-        names = [name for name, _ in _numeric_leaves(trace.result)] or written
-        if output and output.lower().endswith(".npy") and len(names) != 1:
-            raise UsageError(f"a .npy file holds one array, and the graph gives {len(names)}; name an .npz file")
-
-        values = _gather(arguments.inputs, formals)
+        if is_single and (count := len(_numeric_leaves(graph._trace.result) or _written(graph._trace))) != 1:
+            raise UsageError(f"a .npy file holds one array, and the graph gives {count}; name an .npz file")
         with replacing(output) if output else contextlib.nullcontext() as file:
-            args = _build(iter(trace.formals), values)
-            kwargs = args.pop() if args and type(args[-1]) is Keywords else {}
-            found = {name: values[name] for name in written}
-            found |= {"_" * (name in found) + name: leaf for name, leaf in _numeric_leaves(graph(*args, **kwargs))}
-            arrays = {
-                name: each.numpy() if isinstance(each, hcq.Buffer) else np.array(each) for name, each in found.items()
-            }
+            arrays = _replay(graph, arguments.inputs)
             devices.synchronize()
             if file is None:
                 for name, array in arrays.items():
                     print(f"{name} = {np.array2string(array, threshold=24, separator=', ')}  # {_describe(array)}")
-            elif output.lower().endswith(".npy"):
+            elif is_single:
                 np.save(file, list(arrays.values())[-1], allow_pickle=False)
             else:
-                with zipfile.ZipFile(file, "w") as archive:  # numpy.savez keeps the name `file` for itself
-                    for name, array in arrays.items():
-                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                            np.save(member, array, allow_pickle=False)
+                _write_archive(file, arrays)
     return 0
+
+
+def _replay(graph: hcq.Graph, inputs: Sequence[str]) -> dict[str, np.ndarray]:
+    """The arguments that the graph writes, and then its result."""
+    trace = graph._trace
+    values = _gather(inputs, _rebound(trace))
+    args = _build(iter(trace.formals), values)
+    kwargs = args.pop() if args and type(args[-1]) is Keywords else {}
+    outputs = {name: values[name] for name in _written(trace)}
+    for name, leaf in _numeric_leaves(graph(*args, **kwargs)):
+        outputs[f"_{name}" if name in outputs else name] = leaf  # a parameter may be called result
+    arrays = {name: each.numpy() if isinstance(each, hcq.Buffer) else np.array(each) for name, each in outputs.items()}
+    if too_large := [name for name, array in arrays.items() if array.dtype.hasobject]:
+        raise UsageError(f"{too_large[0]} is {outputs[too_large[0]]}, which no numpy integer holds")
+    return arrays
+
+
+def _write_archive(file: BinaryIO, arrays: dict[str, np.ndarray]) -> None:
+    """As numpy.savez does, which keeps names such as `file` for its own parameters."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _print_interface(trace: Trace) -> None:
+    written = _written(trace)
+    print(f"{trace.name}: {len(trace.nodes):,} nodes")
+    for name, formal in _rebound(trace).items():
+        print(f"  takes {name}: {_describe(formal.value)}{', written' * (name in written)}")
+    for name, leaf in _numeric_leaves(trace.result):
+        print(f"  gives {name}: {_describe(leaf)}")
+
+
+def _rebound(trace: Trace) -> dict[str, Formal]:
+    return {formal.name: formal for formal in trace.formals if formal.token.kind in ("buffer", "int", "float")}
 
 
 def _written(trace: Trace) -> list[str]:

@@ -118,6 +118,9 @@ class Graph(core.Replay):
                 )
         return flat
 
+    def _takes_numpy_types(self, flat: Flat) -> bool:
+        return not any(map(_needs_other_type, self._trace.formals, flat.values))
+
     def _describe_difference(self, flat: Flat, formal: Formal, token: Token, value: Any) -> str:
         captured = _outermost([(each.token, each.name) for each in self._trace.formals])
         given = _outermost(list(zip(flat.tokens, flat.names, strict=True)))

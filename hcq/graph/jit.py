@@ -51,9 +51,10 @@ class Jit(core.Jit):
             return self._function(*args, **kwargs or {})
         flat = self._signature.flatten(args, kwargs)
         key = tuple(flat.tokens)
-        graph = self._graphs.pop(key, None)
-        if graph is None or not graph._runtime.context.usable:
+        graph = self._graphs.get(key)
+        if graph is None or not graph._runtime.context.usable or not graph._takes_numpy_types(flat):
             graph = self._capture(flat, key)
+        self._graphs.pop(key, None)
         self._graphs[key] = graph
         for oldest in list(self._graphs)[:-MAX_GRAPHS]:
             self._graphs.pop(oldest, None)

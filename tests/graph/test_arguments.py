@@ -286,6 +286,11 @@ def test_a_kernel_without_a_signature_keeps_its_numpy_types(gpu):
         with pytest.raises(hcq.UsageError, match=r"numpy.float32"):
             each(y, 2.0)
     assert read(y) == [12]
+    untyped, x = hcq.Kernel.from_binary(hcq.compile(SOURCE, gpu.arch), "add"), words(gpu, 10)
+    jitted = hcq.jit(lambda x, a: untyped[1, 1](x, x, a))
+    for a in (np.uint32(1), np.int32(-3), np.uint32(2)):
+        jitted(x, a)
+    assert read(x) == [10]
 
 
 @dataclasses.dataclass

@@ -234,6 +234,23 @@ def test_a_file_cannot_reach_outside_its_buffers(any_gpu, saved):
     assert read(y) == [0, 0, 0, 0, 9]
 
 
+def test_a_launch_in_a_file_is_checked_as_a_users_would_be(any_gpu, saved):
+    manifest, data = split(saved)
+    launch = manifest["nodes"][0]
+    _, _, geometry, (y, x, a, n) = launch
+    manifest["numbers"].append(["constant", 4096])
+    for launch[2:], message in [
+        ((geometry, [y, x, a]), "wrong arguments"),
+        ((geometry, [y, 0, a, n]), "not a const pointer"),
+        ((geometry, [y, x, y, n]), "not a uint32"),
+        ((geometry, [y, x, 1 << 32, n]), "argument 2 of mix is 4,294,967,296"),
+        (([*geometry[:3], len(manifest["numbers"]) - 1, *geometry[4:]], [y, x, a, n]), "block.x of mix is 4,096"),
+    ]:
+        join(saved, manifest, data)
+        with pytest.raises(hcq.UsageError, match=message):
+            hcq.load(saved, any_gpu)
+
+
 def places(tree):
     for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
         yield tree, key

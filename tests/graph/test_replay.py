@@ -296,34 +296,37 @@ def test_a_fault_names_the_node():
 
 
 def allocated_by(work):
+    """What stays allocated, outside the mock, which remembers recent accesses."""
     gc.collect()
     tracemalloc.start()
     try:
-        kept = work()
+        work()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], kept
+        snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*/hcq/mock/*")])
+        return sum(each.size for each in snapshot.traces)
     finally:
         tracemalloc.stop()
 
 
-def test_replays_take_constant_memory(any_gpu):
-    y = words(any_gpu, 0)
-    graph = hcq.capture(lambda y, n: hcq.fill(y[:n], 1), y, 0)
-    checks_only = hcq.capture(lambda y, n, a: (y[:n], a * 2)[0:0] or None, y, 0, 0.0)
+@pytest.mark.parametrize("calls", [1000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_replays_take_constant_memory(any_gpu, calls):
+    y = words(any_gpu, 0, 0)
+    graph = hcq.capture(lambda y, n: hcq.fill(y[n % 2], n), y, 0)
 
-    def replay():
-        for call in range(100_000):
-            checks_only(y, call & 1, call)
-        for call in range(200):
-            graph(y, call & 1)
-            any_gpu.synchronize()
+    def replay(count):
+        for call in range(count):
+            graph(y, call)
+            if call % 50 == 49:
+                any_gpu.synchronize()
 
-    replay()
+    replay(100)
     pinned = any_gpu._runtime.host.nbytes
-    assert allocated_by(replay)[0] < 200_000 and any_gpu._runtime.host.nbytes == pinned
+    assert allocated_by(lambda: replay(calls)) < 20_000 and any_gpu._runtime.host.nbytes == pinned
+    assert read(y) == [calls - 2, calls - 1]
 
 
 @pytest.mark.mock
+@pytest.mark.parametrize("hcq_spec", ["mock:sm_90"])  # whose images are the larger
 def test_many_small_graphs_take_little_memory(gpu, hcq_devices):
     y, stats = words(gpu, 0), hcq_devices.machine.stats
     add.load(gpu)

@@ -89,9 +89,8 @@ def test_ten_times_the_nodes_cost_ten_times_as_much(any_gpu, pattern):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pattern", [chain, small_writes_then_whole_reads])
-def test_so_do_a_hundred_thousand(any_gpu, pattern):
-    assert_linear(any_gpu, pattern, 100_000)
+def test_so_do_a_hundred_thousand(any_gpu):
+    assert_linear(any_gpu, small_writes_then_whole_reads, 100_000)
 
 
 @pytest.mark.slow

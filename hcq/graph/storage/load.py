@@ -193,7 +193,10 @@ class _Reader:
         for condition in conditions:
             self._tracer.check(condition)
         bits = tuple(map(self._value, arguments))
-        for formal, value in zip(program.formals, bits, strict=True):
+        given = len(program.formals) - program.variant.hidden
+        if len(bits) != len(program.formals) or not all(same(value, 0) for value in bits[given:]):
+            raise ValueError(f"{program.name} has the wrong arguments")
+        for formal, value in zip(program.formals[:given], bits, strict=False):
             _check_argument(program, formal, value)
         self._tracer.add(work.LaunchWork(device, program, grid, block, shared, bits))
 
@@ -240,24 +243,23 @@ def _program(row: Any, device: Device, binary: bytes, image: Buffer) -> tuple[De
             if type_.kind not in get_args(Kind) or type_.size not in sizes.get(type_.kind, [parameter.size]):
                 raise ValueError(f"{type_} does not fit a parameter of {parameter.size} bytes")
     device._runtime.provide_scratch(device._unit, code)
+    hidden = natural(row["hidden"], len(code.parameters) + 1)
     multiples = tuple(natural(each) for each in row["multiples"])
-    variant = Variant(expect(row["name"], str), binary, module, code, types, multiples=multiples)
+    variant = Variant(expect(row["name"], str), binary, module, code, types, hidden=hidden, multiples=multiples)
     device._runtime.system.name_code(image.address + code.entry, variant.name)
     return device, Program(device._runtime, device._unit, variant, image._allocation)
 
 
 def _check_argument(program: Program, formal: Formal, value: Any) -> None:
-    """A number is stored as its bits. Hidden parameters are zero, whatever their type."""
-    takes_number = formal.type is None or formal.type.kind not in ("pointer", "bytes")
-    if isinstance(value, Buffer | bytes):
-        if formal.type and takes_number:
-            raise ValueError(f"{formal.what} is not a number")
+    """A number is stored as its bits."""
+    is_number = not isinstance(value, Buffer | bytes)
+    if formal.type and is_number == (formal.type.kind in ("pointer", "bytes")):
+        raise ValueError(f"{formal.what} is not a {formal.type}")
+    if not is_number:
         program._normalize(formal, value)
-    elif isinstance(_operand(value), Expr):
-        if not takes_number or formal.size > 16:
-            raise ValueError(f"{formal.what} cannot be a number")
-    elif value:
-        bits = 8 * formal.size * takes_number
+        return
+    bits = 8 * natural(formal.size, 17)
+    if isinstance(_operand(value), int):
         bounded(value, -(1 << bits >> 1), (1 << bits) - 1, formal.what)
 
 

@@ -146,6 +146,7 @@ class _Writer:
             "name": variant.name,
             "symbol": variant.code.name,
             "multiples": variant.multiples,
+            "hidden": variant.hidden,
             "types": variant.types and [[each.kind, each.size, each.const] for each in variant.types],
         }
 

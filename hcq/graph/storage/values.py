@@ -1,5 +1,6 @@
 """Constants, containers and dtypes as JSON, and back. What does not read as expected raises a `ValueError`."""
 
+import importlib
 import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -99,6 +100,10 @@ def _dtype(encoded: Any) -> Any:
     if not re.fullmatch(r"[<>|]?\w{2,40}(\[\w+\])?", expect(encoded, str)):
         raise ValueError(f"{encoded!r:.40} is not a dtype")
     try:
+        if encoded.startswith(("bfloat", "float8_")):
+            importlib.import_module("ml_dtypes")  # which teaches numpy these names
         return np.dtype(encoded)
-    except TypeError:
-        raise UsageError(f"numpy has no dtype {encoded}; first import what defines it, such as ml_dtypes") from None
+    except (ImportError, TypeError):
+        raise UsageError(
+            f"numpy has no dtype {encoded}; install or import what defines it, such as ml_dtypes"
+        ) from None
