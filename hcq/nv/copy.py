@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from hcq.backend import CopyEncoder
-from hcq.expression import Operand, maximum, minimum, where
+from hcq.expression import Expr, Operand, maximum, minimum, split_addend, where
 from hcq.nv import methods
 from hcq.nv.abi import clc6b5, clc56f
 from hcq.nv.chips import Chip
@@ -50,21 +50,25 @@ class NvCopyEncoder(CopyEncoder):
     def __init__(self, out: Recording) -> None:
         super().__init__(out)
         self._order = ORDERED  # for the next transfer
+        self._signal_in_flight = False
 
     def begin(self) -> None:
         self.barrier()
 
     def finish(self, address: Operand, value: Operand) -> None:
-        self.signal(address, value)
+        self.out.emit(SEMAPHORE, high(address), low(address), value, LAUNCH, RELEASE)
 
     def wait(self, address: Operand, value: Operand) -> None:
+        self._land_signals()
         methods.semaphore(self.out, address, value, methods.ACQUIRE)
 
     def acquire(self) -> None:
         """The engine has no cache, and L2 holds only this GPU's own VRAM."""
 
     def signal(self, address: Operand, value: Operand) -> None:
-        self.out.emit(SEMAPHORE, high(address), low(address), value, LAUNCH, RELEASE)
+        self.finish(address, value)
+        in_image = isinstance(address, Expr) and split_addend(address)[0] is self.out.slots.base
+        self._signal_in_flight |= not in_image  # an image's own words only rise
 
     def timestamp(self, address: Operand) -> None:
         self.out.emit(SEMAPHORE, high(address), low(address), 0, LAUNCH, RELEASE_WITH_TIME)
@@ -76,13 +80,14 @@ class NvCopyEncoder(CopyEncoder):
         self.out.emit(methods.WAIT_FOR_ENGINE, *methods.SYSTEM_MEMORY_BARRIER)
 
     def raw(self, words: Sequence[int]) -> None:
-        if len(self.out) and self._order == ORDERED:  # the caller's packets know nothing of a barrier
+        # The caller's packets know nothing of a barrier.
+        if self._signal_in_flight or (len(self.out) and self._order == ORDERED):
             self.out.emit(methods.WAIT_FOR_ENGINE)
         self.out.raw(words)
-        self._order = ORDERED
+        self._order, self._signal_in_flight = ORDERED, False
 
     def close(self) -> None:
-        """Nothing is held back."""
+        self._land_signals()
 
     def copy(self, dest: Operand, src: Operand, nbytes: Operand, most: int) -> None:
         for offset, length in _pieces(nbytes, most):
@@ -102,6 +107,12 @@ class NvCopyEncoder(CopyEncoder):
                 *(LINE_LENGTH, length >> itemsize.bit_length() - 1),  # in elements
                 *(LAUNCH, self._transfer(REMAPPED, length)),
             )
+
+    def _land_signals(self) -> None:
+        """The host engine runs ahead of this one, so its wait could see the old value of a signal just lowered."""
+        if self._signal_in_flight:
+            self.out.emit(methods.WAIT_FOR_ENGINE)
+            self._signal_in_flight = False
 
     def _transfer(self, kind: int, length: Operand) -> Operand:
         launch = where(length, kind | self._order, NOTHING)

@@ -131,7 +131,8 @@ def test_decoding_inverts_a_fill(encode, dest, bits, size, count):
 )
 def test_decoding_inverts_a_semaphore(encode, engine, verb, address, value):
     image = encode(engine, lambda e, *slots: getattr(e, verb)(*slots), address, value)
-    assert {"address": address, "payload": value}.items() <= image.packets()[-1].fields.items()
+    *_, last = (packet for packet in image.packets() if packet.name != "WFI")
+    assert {"address": address, "payload": value}.items() <= last.fields.items()
 
 
 # Random words are nearly always headers of thousands of words, so most of these are short runs of real methods.

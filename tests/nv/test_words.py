@@ -26,7 +26,7 @@ def test_compute_signal_and_timestamp_wait_for_idle(encode):
 
 
 def test_copy_signal_and_timestamp_flush_first(encode):
-    assert encode("copy", lambda e: e.signal(ADDRESS, 7)).words == [0x2003_8090, 0xAB, 0x1234_5660, 7, 0x2001_80C0, 0xC]
+    assert encode("copy", lambda e: e.finish(ADDRESS, 7)).words == [0x2003_8090, 0xAB, 0x1234_5660, 7, 0x2001_80C0, 0xC]
     assert encode("copy", lambda e: e.timestamp(ADDRESS)).words[3:] == [0, 0x2001_80C0, 0x14]
 
 
@@ -155,3 +155,16 @@ def test_an_nvc6b5_copy_before_and_after_update_copy():
         queue.submit()
         assert dest.numpy().tolist() == [1] * 100
         assert other.numpy().tolist() == [2] * 60 + [0] * 40
+
+
+def test_the_host_lets_a_copy_engines_signal_land_before_it_waits(encode):
+    """Otherwise a queue that has lowered a signal could pass its own next wait on the old value."""
+
+    def names(record):
+        packets = encode("copy", record).packets()
+        return [packet.name for packet in packets if packet.name in ("LAUNCH_DMA", "WFI", "SEM_EXECUTE")]
+
+    assert names(lambda e: (e.signal(ADDRESS, 0), e.wait(ADDRESS, 1))) == ["LAUNCH_DMA", "WFI", "SEM_EXECUTE"]
+    assert names(lambda e: e.signal(ADDRESS, 0)) == ["LAUNCH_DMA", "WFI"]  # the next submission may wait
+    assert names(lambda e: e.finish(ADDRESS, 1)) == ["LAUNCH_DMA"]
+    assert names(lambda e: e.signal(e.out.data.address(0), 1)) == ["LAUNCH_DMA"]
