@@ -12,9 +12,11 @@ from hcq.packets import check_words
 FORMATS = ("binary", "bytes", "numbers")
 MAX_FILE_BYTES = 8 << 20
 MAX_BYTES = 2 << 20  # the largest of hcq's rings
-LIMITS = f"{MAX_BYTES >> 20} MiB of packets in a file of {MAX_FILE_BYTES >> 20} MiB"
+MAX_LINES = 200_000
+LIMITS = f"{MAX_BYTES >> 20} MiB of packets, in a file of {MAX_FILE_BYTES >> 20} MiB and {MAX_LINES:,} lines"
 
-_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x19\x1b-\x1f]")
+_CONTROL_CHARACTERS = bytes(set(range(0x20)) - set(b"\t\n\v\f\r\x1a"))
+_COLOUR = re.compile(rb"\x1b\[[0-9;]{0,32}[mK]")
 # An offset, with gdb's name for it, and the punctuation that sets it off.
 _MARGIN = re.compile(
     r"\+?(?:0x)?([0-9a-f]{1,16})h?(?:\s{0,8}<.{0,999}>)?\s{0,8}[:|]|\[ {0,9}(?:0x)?([0-9a-f]{1,16})\]:?(?=\s+\w)", re.I
@@ -24,6 +26,7 @@ _TEXT_COLUMN = re.compile(r"(?<=[0-9a-fA-F] ) {0,99}(?:\|.{1,64}\||>.{1,64}<)$")
 _COMMENT = re.compile(r"#|//|/\*")
 _DECLARATION = re.compile(r"[^=]*=\s*[{\[(]")
 _SEPARATORS = re.compile(r"""[\s,;{}\[\]()"'\x1a]+""")
+_EMPTY_CELL = re.compile(r"\w[ \"']{0,9}([,;])[ \"']{0,9}\1[ \"',;]{0,99}\w")
 _NUMBER = re.compile(r"(0x|\\x)?([0-9a-f]+)(u?l{0,2}|h)", re.I)
 _LOOKS_LIKE_DATA = re.compile(r"\b(?:0x[0-9a-f]|[0-9a-f]{8}\b|[0-9a-f]{2,4} [0-9a-f]{2,4} [0-9a-f]{2,4}\b)", re.I)
 
@@ -46,12 +49,11 @@ def read(content: bytes, form: str | None = None) -> tuple[list[int], list[int]]
     """The words, and the numbers of the lines above them that were taken for a title."""
     _check_size(len(content), MAX_FILE_BYTES)
     titles: list[int] = []
-    if form != "binary" and content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise UsageError("the dump looks like UTF-16 text; save it as UTF-8, or give --format binary")
-    if form == "binary" or (form is None and _CONTROL_CHARACTER.search(content)):
+    text = _COLOUR.sub(b"", content)
+    if form == "binary" or (form is None and _is_binary(text)):
         data = content
     else:
-        lines = _split(content.decode("utf-8-sig", errors="replace"), titles)
+        lines = _split(text.decode("utf-8-sig", errors="replace"), titles)
         _find_bare_margin(lines)
         _convert(lines, form)
         data = _join(lines)
@@ -61,8 +63,21 @@ def read(content: bytes, form: str | None = None) -> tuple[list[int], list[int]]
     return check_words(data), titles
 
 
-def _check_size(nbytes: int, limit: int) -> None:
-    if nbytes > limit:
+def _is_binary(content: bytes) -> bool:
+    """Packets are full of zeros, and never nearly all printable."""
+    printable = content.translate(None, _CONTROL_CHARACTERS).lstrip(b"\xff\xfe")
+    if len(printable) == len(content):
+        return False
+    if printable.isascii() and len(printable) >= max(len(content) // 2 - 1, 8):
+        raise UsageError(
+            "the dump looks like UTF-16, or like text with control characters; "
+            "save it as plain UTF-8, or give --format binary"
+        )
+    return True
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
         raise UsageError(f"the dump is over the limit of {LIMITS}; decode it in parts")
 
 
@@ -70,7 +85,9 @@ def _split(text: str, titles: list[int]) -> list[Line]:
     lines: list[Line] = []
     in_comment = repeats = False
     count = 0
-    for number, raw in enumerate(re.split(r"\r\n?|\n", text), 1):
+    rows = re.split(r"\r\n?|\n", text.rstrip(), maxsplit=MAX_LINES)
+    _check_size(len(rows), MAX_LINES)
+    for number, raw in enumerate(rows, 1):
         line, rest = Line(number, after_repeats=repeats), raw.strip()
         if not rest or rest.startswith(("(gdb)", "$ ", "```")):
             continue
@@ -86,7 +103,7 @@ def _split(text: str, titles: list[int]) -> list[Line]:
         elif declaration := _DECLARATION.match(rest):
             rest = rest[declaration.end() :]
         tokens = [token for token in _SEPARATORS.split(rest.replace("\\x", " \\x")) if token]
-        _check_size(count := count + len(tokens), 2 * MAX_BYTES)
+        _check_size(count := count + len(tokens), MAX_BYTES + MAX_LINES)
         numbers = [match for token in tokens if (match := _NUMBER.fullmatch(token))]
         if len(numbers) < len(tokens):
             if not lines and not _LOOKS_LIKE_DATA.search(rest):
@@ -94,6 +111,8 @@ def _split(text: str, titles: list[int]) -> list[Line]:
                 continue
             wrong = next(token for token in tokens if not _NUMBER.fullmatch(token))
             line.refuse(f"holds {wrong[:40]!r}, which is not hex; correct it, or put # before a comment")
+        if _EMPTY_CELL.search(rest):
+            line.refuse("has an empty place between two values; fill it in or take it out")
         line.values = [match[2] for match in numbers]
         line.prefixed = all(match[1] or match[3].lower() == "h" or len(match[2]) == 1 for match in numbers)
         if line.values or (line.offset and repeats):
@@ -144,6 +163,7 @@ def _find_bare_margin(lines: list[Line]) -> None:
         and rest in ({2}, {4}, {8}, {16})
         and len({len(line.values[0]) for line in lines}) == 1
     )
+    is_margin |= len(lines) > 1 and rest == {8} and all(len(line.values[0]) < 8 for line in lines)
     if not is_margin and len(lines) > 1 and len(first) > 2:
         count, start = len(lines[0].values) - 1, int(first, 16)
         steps = [int(below.values[0], 16) - int(above.values[0], 16) for above, below in itertools.pairwise(lines)]
@@ -227,13 +247,13 @@ def _join(lines: list[Line]) -> bytes:
     if bare := next((line for line in lines if line.offset is None), None):
         bare.refuse("has no offset, unlike other lines; give it one, or remove theirs")
     scales = [(16, 1), (16, 4), (10, 1), (10, 4), (8, 1)]
-    if any(line.after_repeats for line in lines):  # only hexdump, od and xxd write these, and only od counts in octal
-        scales = [(16, 1), (8, 1)] if len(lines[0].offset or "") == 7 else [(16, 1)]
+    if any(line.after_repeats for line in lines):  # only hexdump, od and xxd write these, and only od counts otherwise
+        scales = [(16, 1), (10, 1), (8, 1)] if len(lines[0].offset or "") == 7 else [(16, 1)]
     outcomes = [_follow(lines, radix, unit) for radix, unit in scales]
     results = {outcome for outcome in outcomes if isinstance(outcome, bytes)}
     if len(results) > 1:
         raise UsageError(
-            "the offsets may be octal or hex, so `*` may stand for more or fewer lines; dump again with -v"
+            "the offsets may be octal, decimal or hex, so `*` may stand for more or fewer lines; dump again with -v"
         )
     if not results:
         line = max((outcome for outcome in outcomes if isinstance(outcome, Line)), key=lambda line: line.number)
