@@ -18,7 +18,7 @@ gather() {
   "$python" -m pip download --quiet --disable-pip-version-check --dest "$wheels" --only-binary=:all: \
     --python-version 3.12 --implementation cp \
     --platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 --platform manylinux2014_x86_64 \
-    cffi msgpack numpy pyelftools "setuptools>=77" hypothesis ml_dtypes pytest
+    cffi msgpack numpy pyelftools "setuptools>=77" hypothesis ml_dtypes pytest safetensors tokenizers tqdm
   echo "*" >"$wheels/.gitignore"
   du -sh "$wheels"
 }
@@ -41,7 +41,7 @@ step() {
     *) verdict="FAILED ($status)" ;;
   esac
   if ((status)); then
-    tail -n 25 "$out/first-run.txt" | cut -c 1-200
+    sed -n "/^==== $name\$/,\$p" "$out/first-run.txt" | tail -n 25 | cut -c 1-200
     failures=$((failures + 1))
   fi
   printf '%-10s %-12s %3d s\n' "$name" "$verdict" $((SECONDS - started)) | tee -a "$out/first-run.txt"
@@ -98,8 +98,9 @@ print(summary["options"]) if summary["passed"] else sys.exit("stopping: the self
   echo "HCQ_NV=$HCQ_NV" | tee -a "$out/first-run.txt"
 
   step demo 30 0 "${hcq[@]}" demo --devices "$spec" || true
+  # The table generator's tests need libclang, and no GPU.
   step suite 300 100 "$python" -m pytest -q -p no:cacheprovider -m "not slow" --hcq-devices="$spec" --tb=short \
-    --maxfail=10 --continue-on-collection-errors || true
+    --maxfail=10 --continue-on-collection-errors --ignore=tests/test_autogen.py || true
   step bench 100 0 "${hcq[@]}" bench --devices "$spec" || true
   if [[ $is_nvidia ]] && "$python" -c 'import cuda.bindings' 2>/dev/null; then
     step compare 100 0 "$python" tools/compare_cuda.py --devices "$spec" || true
