@@ -234,3 +234,28 @@ def test_torch_tensors_that_are_not_plain_memory_are_refused(gpu, torch):
     ):
         with pytest.raises(hcq.UsageError, match="this Tensor"):
             gpu.from_dlpack(tensor)
+
+
+@pytest.mark.mock
+@pytest.mark.parametrize("seed", range(3))
+def test_any_sequence_of_imports_gives_the_results_of_program_order(gpus, seed):
+    random, array = np.random.default_rng(seed), pages(8)
+    expected, held = np.zeros_like(array), []
+    for value in range(1, 120):
+        start = int(random.integers(len(array) - 1))
+        stop = min(start + int(random.choice([1, 30, 1024, 3000])), len(array))
+        try:
+            held.append(gpus[value % 2].from_dlpack(array[start:stop]))
+        except hcq.UsageError as error:
+            assert "overlaps a live buffer" in str(error)
+            held.clear()
+            continue
+        if value % 3:
+            increment(held[-1])
+            expected[start:stop] += 1
+        else:
+            hcq.fill(held[-1], value)
+            expected[start:stop] = value
+        del held[: random.integers(2)]
+    gpus.synchronize()
+    assert (array == expected).all()

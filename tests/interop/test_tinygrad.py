@@ -10,10 +10,11 @@ import pytest
 
 import hcq
 from hcq.amd.compiler import locate
+from hcq.mock import Machine
 
 pytest.importorskip("tinygrad")
 
-from tinygrad import Context, Tensor, TinyJit, Variable, dtypes, nn
+from tinygrad import Context, Tensor, TinyJit, UOp, Variable, dtypes, nn
 
 from hcq.interop.tinygrad import Bridge
 
@@ -215,6 +216,29 @@ def test_variable_sets_the_grid_and_the_length_of_a_result(gpu):
         scaled, powers = graph(gpu.array(x), n)
         assert_close(scaled, Tensor(x[: 2 * n] * n))
         assert_close(powers, Tensor(np.exp(x[: (n + 2) // 3])))
+
+
+def test_variable_keeps_its_multiple_and_its_arithmetic(gpu):
+    count, x = Variable("count", 4, 48, multiple_of=4), np.arange(64, dtype=np.int32)
+
+    def length(n, larger):
+        return larger(n % 7 + (n - 30) // 7 * 2 + 9, 6)
+
+    graph = Bridge(gpu).capture(lambda x, n: x[: length(n, UOp.maximum)] + 1, Tensor(x), count.bind(8))
+    for n in range(4, 49, 4):
+        assert graph(gpu.array(x), n).numpy().tolist() == (x[: length(n, max)] + 1).tolist()
+    with pytest.raises(hcq.UsageError, match="n must be a multiple of 4"):
+        graph(gpu.array(x), 6)
+
+
+def test_each_shard_knows_its_place_without_peer_access():
+    names, x = tuple(f"CPU:{index}" for index in range(4)), floats(0, 8, 4)
+
+    def number(x):
+        return (x.shard(names, axis=0) + Tensor.arange(32).reshape(8, 4)).to("CPU")
+
+    with hcq.open(Machine("sm_86,gfx1201,sm_120,gfx1100", p2p="off")) as gpus:
+        assert_close(Bridge(gpus).capture(number, Tensor.ones(8, 4))(gpus[0].array(x)), number(Tensor(x)))
 
 
 def test_an_input_that_is_assigned_to_is_written_in_place(gpu):
