@@ -34,6 +34,7 @@ OPTIONS = (
     "-w",
     # What NVIDIA's compilers let pass, and CUDA code therefore does.
     "-relaxed-aliasing",
+    "-no-enable-noundef-analysis",  # lanes that only receive from a shuffle may pass a variable that was never set
     "-Wno-c++11-narrowing",
     "-Wno-register",
     "-include", "hcq_prelude.h",
