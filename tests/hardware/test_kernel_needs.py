@@ -48,11 +48,13 @@ APERTURES = """
 extern "C" __global__ void apertures(unsigned *out) {
   __shared__ unsigned in_lds;
   volatile unsigned in_scratch[2];
-  const unsigned *queue = (const unsigned *)__builtin_amdgcn_queue_ptr();
+  const unsigned *queue = (const unsigned *)QUEUE;
   out[0] = queue[16], out[1] = (unsigned long long)&in_lds >> 32;
   out[2] = queue[17], out[3] = (unsigned long long)in_scratch >> 32;
 }
 """
+# In registers up to version 4, then among the hidden arguments.
+QUEUE_POINTERS = {4: "__builtin_amdgcn_queue_ptr()", 5: "((void *const *)__builtin_amdgcn_implicitarg_ptr())[25]"}
 
 
 @pytest.fixture(params=SHARED_LIMITS)
@@ -94,11 +96,12 @@ def test_older_and_newer_code_objects_run(chip, monkeypatch, version):
     check_everything(chip, code_object(monkeypatch, SOURCE, chip.arch, version))
 
 
-@pytest.mark.parametrize("version", [4, 5])
+@pytest.mark.parametrize("version", QUEUE_POINTERS)
 @pytest.mark.parametrize("chip", ["gfx1100", "gfx1201"], indirect=True)
 def test_the_queue_pointer_leads_to_the_apertures(chip, monkeypatch, version):
     out = chip.zeros(4, np.uint32)
-    hcq.Kernel.from_binary(code_object(monkeypatch, APERTURES, chip.arch, version), "apertures")[1, 1](out)
+    binary = code_object(monkeypatch, APERTURES.replace("QUEUE", QUEUE_POINTERS[version]), chip.arch, version)
+    hcq.Kernel.from_binary(binary, "apertures")[1, 1](out)
     shared_in_queue, shared, private_in_queue, private = out.numpy().tolist()
     assert (shared_in_queue, private_in_queue) == (shared, private)
     assert len({0, shared, private}) == 3
