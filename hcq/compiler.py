@@ -24,6 +24,12 @@ _KERNEL_NAME = re.compile(r"(?:::)?[\w$]+(?:\s*::\s*[\w$]+)*\s*(<[^;{}#\"\n\\\0]
 # A cubin keeps constant tables among its variables, so only the source tells whether any can change.
 _VARIABLE = re.compile(r"(?<!const )__device__(?:(?!const)[^;=\[({]){1,200}[;=\[]")
 _OUTSIDE_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]((?:/|\.\./)[^">\n]*)', re.MULTILINE)
+# Sources written for NVRTC, which has no stdint.h, define these themselves, and not as the prelude's `long`.
+_OWN_INT64 = re.compile(
+    r"^[ \t]*typedef +(?:(?:signed +)?long +long(?: +int)? +(int64_t)|unsigned +long +long(?: +int)? +(uint64_t)) *;"
+    r"(?=[ \t]*(?://|$))",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -188,7 +194,7 @@ def _cleaned(source: str) -> str:
         raise UsageError(
             f"the source includes {include[1]}, whose changes the compile cache would miss; put its text in the source"
         )
-    return source
+    return _OWN_INT64.sub(r"#define \1\2 __hcq_\1\2", source)
 
 
 def _probe(kernel: str) -> str:

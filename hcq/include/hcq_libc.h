@@ -11,6 +11,16 @@ typedef unsigned int uint32_t, uint;
 typedef unsigned long uint64_t, ulong;
 typedef long intptr_t, intmax_t, ptrdiff_t, ssize_t;
 typedef unsigned long uintptr_t, uintmax_t, size_t;
+typedef long long __hcq_int64_t;
+typedef unsigned long long __hcq_uint64_t;
+typedef int8_t int_least8_t, int_fast8_t;
+typedef int16_t int_least16_t;
+typedef int32_t int_least32_t;
+typedef int64_t int_least64_t, int_fast16_t, int_fast32_t, int_fast64_t;
+typedef uint8_t uint_least8_t, uint_fast8_t;
+typedef uint16_t uint_least16_t;
+typedef uint32_t uint_least32_t;
+typedef uint64_t uint_least64_t, uint_fast16_t, uint_fast32_t, uint_fast64_t;
 
 #define CHAR_BIT 8
 #define SCHAR_MIN (-128)
@@ -44,12 +54,22 @@ typedef unsigned long uintptr_t, uintmax_t, size_t;
 #define INT64_MAX LONG_MAX
 #define UINT64_MAX ULONG_MAX
 #define SIZE_MAX ULONG_MAX
+#define PTRDIFF_MIN LONG_MIN
+#define PTRDIFF_MAX LONG_MAX
+#define INTPTR_MIN LONG_MIN
+#define INTPTR_MAX LONG_MAX
+#define UINTPTR_MAX ULONG_MAX
+#define INT8_C(value) value
+#define UINT8_C(value) value
+#define INT16_C(value) value
+#define UINT16_C(value) value
 #define INT32_C(value) value
 #define UINT32_C(value) value##U
 #define INT64_C(value) value##L
 #define UINT64_C(value) value##UL
 
 #define FLT_RADIX 2
+#define FLT_DIG 6
 #define FLT_MANT_DIG 24
 #define FLT_MIN_EXP (-125)
 #define FLT_MAX_EXP 128
@@ -57,6 +77,7 @@ typedef unsigned long uintptr_t, uintmax_t, size_t;
 #define FLT_TRUE_MIN 0x1p-149f
 #define FLT_MIN 0x1p-126f
 #define FLT_MAX 0x1.fffffep127f
+#define DBL_DIG 15
 #define DBL_MANT_DIG 53
 #define DBL_MIN_EXP (-1021)
 #define DBL_MAX_EXP 1024
@@ -84,6 +105,18 @@ typedef unsigned long uintptr_t, uintmax_t, size_t;
 #define M_SQRT2 1.4142135623730951
 #define M_SQRT1_2 0.7071067811865476
 
+// NVIDIA's cuda_fp16.h and cuda_bf16.h keep these from NVRTC.
+#define CUDART_ZERO_FP16 __ushort_as_half(0)
+#define CUDART_ONE_FP16 __ushort_as_half(0x3c00)
+#define CUDART_MAX_NORMAL_FP16 __ushort_as_half(0x7bff)
+#define CUDART_INF_FP16 __ushort_as_half(0x7c00)
+#define CUDART_NAN_FP16 __ushort_as_half(0x7fff)
+#define CUDART_ZERO_BF16 __ushort_as_bfloat16(0)
+#define CUDART_ONE_BF16 __ushort_as_bfloat16(0x3f80)
+#define CUDART_MAX_NORMAL_BF16 __ushort_as_bfloat16(0x7f7f)
+#define CUDART_INF_BF16 __ushort_as_bfloat16(0x7f80)
+#define CUDART_NAN_BF16 __ushort_as_bfloat16(0x7fff)
+
 // There is no runtime to print a message, so a failed assertion is a fault of the device.
 #undef assert
 #define assert(...) ((__VA_ARGS__) ? void(0) : __trap())
@@ -104,6 +137,12 @@ template <class T> concept number = is_integer<T> || one_of<T, float, double>;
 namespace std {
 
 using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
-using ::intptr_t, ::uintptr_t, ::ptrdiff_t, ::size_t;
+using ::__hcq_int64_t, ::__hcq_uint64_t;
+using ::intptr_t, ::uintptr_t, ::intmax_t, ::uintmax_t, ::ptrdiff_t, ::size_t;
+using ::int_least8_t, ::int_least16_t, ::int_least32_t, ::int_least64_t;
+using ::uint_least8_t, ::uint_least16_t, ::uint_least32_t, ::uint_least64_t;
+using ::int_fast8_t, ::int_fast16_t, ::int_fast32_t, ::int_fast64_t;
+using ::uint_fast8_t, ::uint_fast16_t, ::uint_fast32_t, ::uint_fast64_t;
+using nullptr_t = decltype(nullptr);
 
 }  // namespace std

@@ -78,8 +78,9 @@ def test_another_compiler_or_header_misses_the_cache(compiles, restart, monkeypa
     monkeypatch.setattr(clang, "version", lambda: "newer")
     restart()
     compiler.compile(SOURCE, "gfx1100")
-    (tmp_path / "added.h").write_text("// added")
-    monkeypatch.setattr(clang, "FOLDERS", (*clang.FOLDERS, tmp_path))
+    (tmp_path / "include" / "cuda").mkdir(parents=True)
+    (tmp_path / "include" / "cuda" / "added").write_text("// added")
+    monkeypatch.setattr(clang, "FOLDERS", (*clang.FOLDERS, tmp_path / "include"))
     restart()
     compiler.compile(SOURCE, "gfx1100")
     assert compiles == ["compile"] * 3

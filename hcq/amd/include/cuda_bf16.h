@@ -34,9 +34,3 @@ HCQ_INTEGER_CONVERSIONS(bfloat16, __nv_bfloat16)
 HCQ_BOTH_WAYS(bfloat16, __nv_bfloat16, short, short)
 HCQ_BOTH_WAYS(bfloat16, __nv_bfloat16, ushort, unsigned short)
 #pragma clang force_cuda_host_device end
-
-#define CUDART_ZERO_BF16 __ushort_as_bfloat16(0)
-#define CUDART_ONE_BF16 __ushort_as_bfloat16(0x3f80)
-#define CUDART_MAX_NORMAL_BF16 __ushort_as_bfloat16(0x7f7f)
-#define CUDART_INF_BF16 __ushort_as_bfloat16(0x7f80)
-#define CUDART_NAN_BF16 __ushort_as_bfloat16(0x7fff)

@@ -33,9 +33,3 @@ HCQ_INTEGER_CONVERSIONS(half, __half)
 HCQ_BOTH_WAYS(half, __half, short, short)
 HCQ_BOTH_WAYS(half, __half, ushort, unsigned short)
 #pragma clang force_cuda_host_device end
-
-#define CUDART_ZERO_FP16 __ushort_as_half(0)
-#define CUDART_ONE_FP16 __ushort_as_half(0x3c00)
-#define CUDART_MAX_NORMAL_FP16 __ushort_as_half(0x7bff)
-#define CUDART_INF_FP16 __ushort_as_half(0x7c00)
-#define CUDART_NAN_FP16 __ushort_as_half(0x7fff)

@@ -10,6 +10,14 @@ inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 inline unsigned __brev(unsigned x) { return __builtin_bitreverse32(x); }
 inline unsigned long long __brevll(unsigned long long x) { return __builtin_bitreverse64(x); }
 
+// The position of the offset-th set bit from `base`, which is downwards for a negative offset. All ones if none.
+inline unsigned __fns(unsigned mask, unsigned base, int offset) {
+  if (offset == 0) return mask >> base & 1 ? base : ~0u;
+  unsigned left = offset > 0 ? mask >> base : __brev(mask << (31 - base));
+  for (int skip = (offset > 0 ? offset : -offset) - 1; skip && left; skip--) left &= left - 1;
+  return !left ? ~0u : offset > 0 ? base + __builtin_ctz(left) : base - __builtin_ctz(left);
+}
+
 inline int __mulhi(int a, int b) { return int64_t(a) * b >> 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline long long __mul64hi(long long a, long long b) { return __int128(a) * b >> 64; }

@@ -56,18 +56,21 @@ HCQ_UNARY_TO(long long, long long, llround, lround(x))
 #undef HCQ_UNARY
 #undef HCQ_UNARY_TO
 
-#define HCQ_OTHERS(T, suffix)                                                                  \
-  HCQ_LAZY T fma##suffix(T x, T y, T z) { return __hcq::fma(x, y, z); }                        \
-  HCQ_LAZY T ldexp##suffix(T x, int exponent) { return __hcq::ldexp(x, exponent); }            \
-  HCQ_LAZY T scalbn##suffix(T x, int exponent) { return __hcq::ldexp(x, exponent); }           \
-  HCQ_LAZY T frexp##suffix(T x, int *exponent) { return __hcq::frexp(x, exponent); }           \
-  HCQ_LAZY T modf##suffix(T x, T *whole) { return __hcq::modf(x, whole); }                     \
-  HCQ_LAZY T remquo##suffix(T x, T y, int *quotient) { return __hcq::remquo(x, y, quotient); } \
-  HCQ_LAZY T norm3d##suffix(T x, T y, T z) { return __hcq::hypot(x, y, z); }                   \
-  HCQ_LAZY T norm4d##suffix(T x, T y, T z, T w) { return __hcq::hypot(x, y, z, w); }           \
-  HCQ_LAZY T rnorm3d##suffix(T x, T y, T z) { return 1 / __hcq::hypot(x, y, z); }              \
-  HCQ_LAZY T rnorm4d##suffix(T x, T y, T z, T w) { return 1 / __hcq::hypot(x, y, z, w); }      \
-  HCQ_LAZY void sincos##suffix(T x, T *sine, T *cosine) { *sine = sin(x), *cosine = cos(x); }  \
+#define HCQ_OTHERS(T, suffix)                                                                                   \
+  HCQ_LAZY T fma##suffix(T x, T y, T z) { return __hcq::fma(x, y, z); }                                         \
+  HCQ_LAZY T ldexp##suffix(T x, int exponent) { return __hcq::ldexp(x, exponent); }                             \
+  HCQ_LAZY T scalbn##suffix(T x, int exponent) { return __hcq::ldexp(x, exponent); }                            \
+  HCQ_LAZY T scalbln##suffix(T x, long exponent) { return __hcq::ldexp(x, min(max(exponent, -9999L), 9999L)); } \
+  HCQ_LAZY T norm##suffix(int count, const T *parts) { return __hcq::norm(count, parts); }                      \
+  HCQ_LAZY T rnorm##suffix(int count, const T *parts) { return 1 / __hcq::norm(count, parts); }                 \
+  HCQ_LAZY T frexp##suffix(T x, int *exponent) { return __hcq::frexp(x, exponent); }                            \
+  HCQ_LAZY T modf##suffix(T x, T *whole) { return __hcq::modf(x, whole); }                                      \
+  HCQ_LAZY T remquo##suffix(T x, T y, int *quotient) { return __hcq::remquo(x, y, quotient); }                  \
+  HCQ_LAZY T norm3d##suffix(T x, T y, T z) { return __hcq::hypot(x, y, z); }                                    \
+  HCQ_LAZY T norm4d##suffix(T x, T y, T z, T w) { return __hcq::hypot(x, y, z, w); }                            \
+  HCQ_LAZY T rnorm3d##suffix(T x, T y, T z) { return 1 / __hcq::hypot(x, y, z); }                               \
+  HCQ_LAZY T rnorm4d##suffix(T x, T y, T z, T w) { return 1 / __hcq::hypot(x, y, z, w); }                       \
+  HCQ_LAZY void sincos##suffix(T x, T *sine, T *cosine) { *sine = sin(x), *cosine = cos(x); }                   \
   HCQ_LAZY void sincospi##suffix(T x, T *sine, T *cosine) { *sine = sinpi(x), *cosine = cospi(x); }
 HCQ_OTHERS(float, f)
 HCQ_OTHERS(float, )

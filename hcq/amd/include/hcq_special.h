@@ -41,6 +41,12 @@ template <class T> T hypot(T x, T y, T z = 0, T w = 0) {
   return ldexp(sqrt(fma(x, x, fma(y, y, fma(z, z, w * w)))), scale);
 }
 
+template <class T> T norm(int count, const T *parts) {
+  double length = 0;
+  for (int i = 0; i < count; i++) length = hypot(length, double(parts[i]));
+  return length;
+}
+
 template <class T> T rhypot(T x, T y) { return 1 / hypot(x, y); }
 
 // Long division in base two, in which every subtraction is exact.
