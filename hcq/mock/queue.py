@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -29,10 +30,12 @@ RELATIONS: dict[str, Callable[[int, int], object]] = {
 }
 COPY_SLICE_BYTES = 16 << 20
 SLICE_STEPS = 400  # what a slice of a long kernel or copy counts for in the scheduler's budget
-FEW_EXTENTS = 8
+FEW_EXTENTS = 64
 MOST_ARGUMENT_BYTES = 4096
 KEPT_ARGUMENTS = 4096
 INJECTED_FAULT_ADDRESS = 0xBAD000
+
+log = logging.getLogger("hcq.mock")
 
 
 @dataclass(slots=True)
@@ -277,6 +280,8 @@ class Queue(ABC):
             try:
                 finished = dispatch.run()
             except ShaderFaultError as fault:
+                # A driver is told no more than on hardware, so the whole reason goes to the log.
+                log.error("%s faulted in %s: %s", self.name, command.label, fault)
                 if fault.space == "global" and fault.kind in ("unmapped", "protected"):
                     access = "write" if fault.access == "atomic" else fault.access
                     raise PageFaultError(fault.address, access, present=fault.kind == "protected") from None

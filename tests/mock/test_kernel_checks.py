@@ -1,5 +1,7 @@
 """Races and stale caches between real kernels, and what happens when the driver leaves something out."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -94,3 +96,12 @@ def test_a_kernel_faults_on_memory_that_only_another_gpu_has_mapped(gpus):
     with pytest.raises(hcq.DeviceFaultError):
         gpus.synchronize()
     gpus.close()
+
+
+def test_the_whole_reason_for_a_fault_is_logged(gpu, caplog):
+    stray = hcq.Kernel("__global__ void stray(int *out) { out[threadIdx.x == 3 ? 1L << 33 : 0] = 1; }", "stray")
+    stray[1, 8](gpu.empty(1, np.int32))
+    with pytest.raises(hcq.DeviceFaultError):
+        gpu.synchronize()
+    (record,) = [record for record in caplog.records if record.name == "hcq.mock"]
+    assert re.search(r"kernel stray .*write of global address .* unmapped.* thread 3 of block", record.getMessage())

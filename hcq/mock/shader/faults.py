@@ -30,8 +30,9 @@ class ShaderFaultError(Error):
     def __init__(
         self, kind: str, access: str, space: str, address: int, offset: int, block: tuple[int, ...], thread: int
     ) -> None:
+        action = "atomic or volatile write" if access == "atomic" else access
         what = {"trap": f"trap {address}", "deadlock": "a barrier that the other threads will never reach"}.get(
-            kind, f"{access} of {space} address {address:#x}, which is {kind},"
+            kind, f"{action} of {space} address {address:#x}, which is {kind},"
         )
         super().__init__(f"{what} at code offset {offset:#x} in thread {thread} of block {block}")
         self.kind, self.access, self.space, self.address = kind, access, space, address
