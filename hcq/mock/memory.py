@@ -19,6 +19,7 @@ PATTERN_FILE_BYTES = 16 << 20
 HUGE_PAGE = 2 << 20
 SHARED_MEMORY = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | MAP_NORESERVE
 MREMAP_TO = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+MFD_CLOEXEC = 1
 
 # All of this process's memory, indexed by host address: over 4 for WORDS, over 8 for QUADS.
 BYTES = memoryview((ctypes.c_char * (1 << 56)).from_address(0)).cast("B")
@@ -33,6 +34,7 @@ _ffi.cdef("""
     int madvise(uintptr_t address, size_t nbytes, int advice);
     int msync(uintptr_t address, size_t nbytes, int flags);
     void *memmove(uintptr_t dest, uintptr_t src, size_t nbytes);
+    int memfd_create(const char *name, unsigned flags);
 """)
 libc: Any = _ffi.dlopen(None)
 
@@ -58,7 +60,7 @@ def repeat(host: int, nbytes: int, pattern: bytes) -> None:
 
 @functools.cache
 def _pattern_file() -> int:
-    file = os.memfd_create("hcq-fresh-vram")
+    file = checked(libc.memfd_create(b"hcq-fresh-vram", MFD_CLOEXEC))  # not every build of Python has it in os
     block = PATTERN * (1 << 16)
     for _ in range(PATTERN_FILE_BYTES // len(block)):
         os.write(file, block)
