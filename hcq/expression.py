@@ -90,6 +90,9 @@ class Expr:
         left, right = inputs
         return _binary(name)(left, right) if left is self else _binary(name, reflected=True)(right, left)
 
+    def __format__(self, spec: str) -> str:
+        return _unknown(self) if spec else repr(self)
+
     def __neg__(self) -> "Expr":
         return self * -1
 

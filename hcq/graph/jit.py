@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 from hcq import work
-from hcq.errors import UsageError
+from hcq.errors import OutOfMemoryError, UsageError
 from hcq.graph.arguments import Flat, Signature, Token
 from hcq.graph.executor import Graph, name_of
-from hcq.graph.trace import Tracer
+from hcq.graph.trace import Trace, Tracer
 from hcq.native import core
 
 MAX_GRAPHS = 64  # for one function; beyond that the one used longest ago is dropped
@@ -63,11 +63,22 @@ class Jit(core.Jit):
 
     def _capture(self, flat: Flat, key: tuple[Token, ...]) -> Graph:
         trace = Tracer(name_of(self._function)).run(self._function, flat)
-        graph = Graph(trace, self._signature)
+        graph = self._build(trace)
         graph._runtime.residents.add(self)
         if len(key) > 1 and key[1].kind == "receiver":
             self._follow(flat.values[1], graph, key)
         return graph
+
+    def _build(self, trace: Trace) -> Graph:
+        """The temporaries of the other graphs are a cache, which makes way when memory runs out."""
+        while True:
+            try:
+                return Graph(trace, self._signature)
+            except OutOfMemoryError:
+                oldest = next((key for key, graph in list(self._graphs.items()) if graph._arenas), None)
+                if oldest is None:
+                    raise
+            self._drop(oldest)
 
     def _follow(self, instance: object, graph: Graph, key: tuple[Token, ...]) -> None:
         """Drop a method's graph with its object, before another can get the same id, and do not keep it alive."""

@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+
+import hcq
+from hcq.expression import Slot, same
+
+
+@pytest.mark.parametrize("ask", [bool, int, range, np.sqrt, np.float32, "{:d}".format, lambda n: n > 4, lambda n: {n}])
+def test_asking_for_a_symbolic_value_suggests_static(ask):
+    with pytest.raises(hcq.UsageError, match="static="):
+        ask(Slot("n"))
+
+
+def test_comparing_deep_or_shared_trees_ends_quickly():
+    n = Slot("n")
+    left, right = n * 2, n * 2
+    assert same(left, right)
+    for _ in range(2000):
+        left, right = left + left, right + right
+    assert same(left, left)
+    assert not same(left, right + 1)
