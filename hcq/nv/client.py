@@ -138,7 +138,7 @@ class Client:
         handle = next(self._handles)
         request = rm.NVOS64_PARAMETERS(hRoot=self.handle, hObjectParent=parent, hObjectNew=handle, hClass=kind)
         if parameters is not None:
-            # No size goes with them: RM takes it from the class, and gVisor refuses one that differs from its own.
+            # No size goes with them: RM and gVisor both take it from the class.
             padded = bytearray(parameters.raw) + bytes(SLACK_BYTES)
             request.pAllocParms = core.address_of(padded)
         self._call(rm.NV_ESC_RM_ALLOC, request, purpose)

@@ -141,10 +141,11 @@ class AddressSpace:
 
     def _create(self, undo: ExitStack, device: Device, nbytes: int, page: int, **attributes: str) -> int:
         in_vram = attributes["LOCATION"] == "VIDMEM"
+        persistent = rm.NVOS32_ALLOC_FLAGS_PERSISTENT_VIDMEM if in_vram else 0  # or a suspend would discard it
         parameters = self._client.layouts.NV_MEMORY_ALLOCATION_PARAMS(
             owner=self._client.handle,
             type=rm.NVOS32_TYPE_IMAGE,
-            flags=ALLOCATION_FLAGS,
+            flags=ALLOCATION_FLAGS | persistent,
             attr=rm.NVOS32_ATTR.encode(PAGE_SIZE="HUGE" if page == HUGE_PAGE else "4KB", **attributes),
             attr2=rm.NVOS32_ATTR2.encode(
                 ZBC="PREFER_NO_ZBC",

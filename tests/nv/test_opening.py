@@ -6,6 +6,8 @@ import pytest
 import hcq
 from hcq.mock import Machine
 from hcq.nv import driver
+from hcq.nv.abi import rm, uvm
+from hcq.nv.client import Client
 from hcq.nv.options import Options
 
 
@@ -143,6 +145,38 @@ def test_a_buffer_larger_than_a_small_bar_works():
         tail = gpu.empty(300 << 20)[-4:]
         tail.write(np.uint8([1, 2, 3, 4]))
         assert tail.numpy().tolist() == [1, 2, 3, 4]
+
+
+def test_buffers_and_rings_in_vram_are_kept_over_a_suspend(monkeypatch):
+    persistent, allocate = {}, Client.allocate
+
+    def watch(client, parent, kind, parameters, purpose):
+        if kind in (rm.NV01_MEMORY_LOCAL_USER, rm.NV01_MEMORY_SYSTEM):
+            persistent.setdefault(kind, set()).add(bool(parameters.flags & 0x10000))
+        return allocate(client, parent, kind, parameters, purpose)
+
+    monkeypatch.setattr(Client, "allocate", watch)
+    with hcq.open(Machine("sm_89")) as (gpu,):
+        assert works(gpu)
+    assert persistent == {rm.NV01_MEMORY_LOCAL_USER: {True}, rm.NV01_MEMORY_SYSTEM: {False}}
+
+
+def test_a_gpu_opens_when_uvm_is_forced_into_multi_process_mode_as_under_gvisor(monkeypatch):
+    machine, statuses = Machine("sm_90"), []
+    ioctl = machine.system.ioctl
+
+    def forward(fd, request, argument):
+        if request == uvm.UVM_INITIALIZE:
+            argument[0] |= uvm.UVM_INIT_FLAGS_MULTI_PROCESS_SHARING_MODE
+        ioctl(fd, request, argument)
+        if request == uvm.UVM_MM_INITIALIZE:
+            statuses.append(uvm.UVM_MM_INITIALIZE_PARAMS.view(argument).rmStatus)
+
+    monkeypatch.setattr(machine.system, "ioctl", forward)
+    with hcq.open(machine) as (gpu,):
+        assert works(gpu)
+    assert statuses == [rm.NV_WARN_NOTHING_TO_DO]
+    assert holdings(machine) == (0, 0, 0)
 
 
 def test_running_out_of_memory_at_any_step_of_opening_leaks_nothing():
