@@ -157,6 +157,24 @@ def test_registered_memory_must_be_whole_pages_that_exist():
         gpu.register(address, 8192)
 
 
+@pytest.mark.parametrize("flags", [0x4000_0010, 0x4000_1000], ids=["uncached", "contiguous"])
+def test_registered_memory_must_be_cached_and_scattered_even_if_it_is_one_page(flags):
+    client = Client()
+    with status("INVALID_FLAGS"):
+        client.gpus[0].register(client.system.map_memory(4096), 4096, flags=flags)
+
+
+def test_a_context_cannot_be_made_before_uvm_has_its_address_space():
+    client = Client(skip="REGISTER_GPU_VASPACE")
+    gpu = client.gpus[0]
+    parameters = rm.NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS(hVASpace=gpu.space, engineType=1)
+    group = client.allocate(gpu.device, 0xA06C, parameters)
+    with status("INVALID_STATE"):
+        client.allocate(group, 0x9067, rm.NV_CTXSHARE_ALLOCATION_PARAMETERS(hVASpace=gpu.space, flags=1))
+    with status("INVALID_STATE"):
+        client.allocate(group, gpu.fifo_class, client.branch.NV_CHANNEL_ALLOC_PARAMS(gpFifoEntries=16))
+
+
 def test_a_file_serves_one_mapping_of_its_own_kind_and_length():
     client = Client()
     gpu = client.gpus[0]

@@ -9,6 +9,7 @@ from hcq.mock.nv.chips import COPY_ENGINES, GRAPHICS_COPY_ENGINES
 from hcq.mock.nv.fifo import NOTIFIER, USERD, Context, Fifo, TimeSliceGroup
 from hcq.mock.nv.resources import (
     Allocation,
+    Client,
     Device,
     RegisteredMemory,
     Resource,
@@ -32,6 +33,7 @@ class ChannelGroup(Resource):
         self.device: Device = self.parent
         self.engine: int = wanted.engineType
         self.error_handle: int = wanted.hObjectError
+        self.space_handle: int = wanted.hVASpace
         self.default_context = Context(self.device.space(wanted.hVASpace))
         self.hardware = TimeSliceGroup(graphics=self.engine in (rm.NV2080_ENGINE_TYPE_GRAPHICS, *GRAPHICS_COPY_ENGINES))
         if wanted.hVASpace:
@@ -55,12 +57,18 @@ def _is_external(resource: Resource) -> TypeGuard[VaSpace]:
     return isinstance(resource, VaSpace) and resource.externally_owned
 
 
+def _require_page_directory(client: Client, space_handle: int) -> None:
+    """A context records it when it is made."""
+    require(not space_handle or client.find(space_handle, VaSpace).has_page_directory, rm.NV_ERR_INVALID_STATE)
+
+
 class ContextShare(Resource):
     parents = (ChannelGroup,)
 
     def construct(self, pointer: int) -> None:
         assert isinstance(self.parent, ChannelGroup)
         wanted = parameters(rm.NV_CTXSHARE_ALLOCATION_PARAMETERS, pointer)
+        _require_page_directory(self.client, wanted.hVASpace)
         self.context = Context(self.parent.device.space(wanted.hVASpace))
         if wanted.hVASpace:
             self.needs.append(self.client.objects[wanted.hVASpace])
@@ -104,6 +112,7 @@ class Channel(Resource):
 
     def _context(self, handle: int) -> Context:
         if not handle:
+            _require_page_directory(self.client, self.group.space_handle)
             return self.group.default_context
         share = self.client.find(handle, ContextShare)
         require(share.parent is self.group, rm.NV_ERR_INVALID_OBJECT_PARENT)

@@ -15,7 +15,7 @@ from hcq.structs import Record
 
 Handler = Callable[[Any, Record], None]
 
-CE_CAPS_GRCE, CE_CAPS_SYSMEM_READ, CE_CAPS_SYSMEM_WRITE, CE_CAPS_P2P = 0x01, 0x04, 0x08, 0x10
+CE_CAPS_GRCE, CE_CAPS_SYSMEM_READ, CE_CAPS_SYSMEM_WRITE, CE_CAPS_P2P = 0x01, 0x04, 0x08, 0x40
 FAULT_TYPE_PTE, FAULT_TYPE_RO_VIOLATION = 2, 6
 WARP_ERRORS = {"trap": 0x9, "deadlock": 0x9, "out of range": 0xE, "misaligned": 0xF}
 INVALID_ADDRESS_SPACE = 0x10

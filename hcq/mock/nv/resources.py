@@ -150,6 +150,7 @@ class VaSpace(Resource):
         faulting = flags & rm.NV_VASPACE_ALLOCATION_FLAGS_ENABLE_PAGE_FAULTING
         require(self.externally_owned or not faulting, rm.NV_ERR_INVALID_ARGUMENT)
         self.space = self.card.gpu.address_space()
+        self.has_page_directory = not self.externally_owned  # its owner supplies one
 
 
 class Mappable(Resource):
@@ -264,11 +265,11 @@ class RegisteredMemory(Allocation):
         wanted = parameters(rm.NVOS02_PARAMETERS, pointer)
         flags = {name: bits.describe(bits.decode(wanted.flags)) for name, bits in rm.NVOS02_FLAGS.fields.items()}
         require(flags["LOCATION"] == "PCI" and flags["MAPPING"] == "NO_MAP", rm.NV_ERR_INVALID_FLAGS)
-        require(flags["COHERENCY"] in ("CACHED", "WRITE_BACK", "UNCACHED"), rm.NV_ERR_INVALID_FLAGS)
+        require(flags["COHERENCY"] in ("CACHED", "WRITE_BACK"), rm.NV_ERR_INVALID_FLAGS)
+        require(flags["PHYSICALITY"] != "CONTIGUOUS", rm.NV_ERR_INVALID_FLAGS)
         require(wanted.pMemory % PAGE == 0, rm.NV_ERR_NOT_SUPPORTED)
         require(wanted.limit + 1 < 1 << 63, rm.NV_ERR_INVALID_LIMIT)
         nbytes = align_up(wanted.limit + 1, PAGE)
-        require(flags["PHYSICALITY"] != "CONTIGUOUS" or nbytes == PAGE, rm.NV_ERR_INVALID_ARGUMENT)
         self.memory = self.module.system.register(wanted.pMemory, nbytes)
         self.writable = "YES" not in (flags["ALLOC_USER_READ_ONLY"], flags["ALLOC_DEVICE_READ_ONLY"])
 

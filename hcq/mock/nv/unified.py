@@ -94,6 +94,7 @@ class UnifiedSpace:
         require(va_space.externally_owned, rm.NV_ERR_INVALID_FLAGS)
         require(card not in self._spaces, rm.NV_ERR_INVALID_DEVICE)
         self._spaces[card] = va_space.space
+        va_space.has_page_directory = True
 
     def unregister_gpu_vaspace(self, params: Record) -> None:
         self._drop_space(self._card(params.gpuUuid, with_space=True))
