@@ -223,10 +223,9 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         Py_DECREF(self);
         return NULL;
     }
-    /* The driver may have used the ring to set it up, and has waited for that. */
+    /* The driver may have used the ring to set it up; those entries retire with the first submission. */
     if (self->entries) self->head.entries = *(volatile uint32_t *)self->write_pointer;
     else self->head.words = *(volatile uint64_t *)self->write_pointer >> self->pointer_shift;
-    self->flights[0].end = self->head;
     return (PyObject *)self;
 }
 
