@@ -38,7 +38,6 @@ _EXTENDED_TYPES = {
     dtypes.fp8e4m3fnuz: "float8_e4m3fnuz",
     dtypes.fp8e5m2fnuz: "float8_e5m2fnuz",
 }
-_FILE_DEVICES = ("DISK", "TINYFS")
 
 
 class Bridge:
@@ -77,9 +76,9 @@ class Bridge:
         return _arrange(tensor, lambda part: _view(self._uploaded[part.base], part))
 
     def _device(self, name: str) -> Device:
-        kind, _, number = name.partition(":")
-        if kind in _FILE_DEVICES:
+        if _is_file(name):
             raise UsageError(f"a graph cannot use the file {name}; realize that tensor on a device beforehand")
+        number = name.partition(":")[2]
         index = int(number) if number.isdigit() else 0
         if index >= len(self._devices):
             raise UsageError(f"a tensor is on {name}, so the bridge needs {index + 1} GPUs, not {len(self._devices)}")
@@ -94,8 +93,7 @@ class Bridge:
 
     def _upload(self, base: TinyBuffer) -> None:
         if base not in self._uploaded:
-            content = np.frombuffer(base.as_memoryview(), np.uint8)
-            self._uploaded[base] = self._device(base.device).array(content)
+            self._uploaded[base] = self._device(base.device).array(_content(base))
 
     def _lower(self, ast: UOp) -> Lowered:
         if ast not in self._lowered:
@@ -111,6 +109,7 @@ class _Recording:
     result: Any = None
     lengths: dict[Tensor, UOp] = field(default_factory=dict)  # of the results whose first dimension is symbolic
     outputs: set[TinyBuffer] = field(default_factory=set)  # the part of the result that each call makes anew
+    literals: dict[TinyBuffer, np.ndarray] = field(default_factory=dict)  # made from data in the call, as they began
 
 
 def _record(function: Callable[..., Any], args: Any, kwargs: Any, *, prune: bool) -> _Recording:
@@ -133,6 +132,7 @@ def _record(function: Callable[..., Any], args: Any, kwargs: Any, *, prune: bool
     def listen(linear: UOp, values: dict[str, int]) -> None:
         recording.calls += linear.src
         variables.update(values)
+        recording.literals |= {base: _content(base) for base in _made_from_data(linear, last_older_slot)}
         add_linear(linear, values)
 
     twin: Any = TinyJit(run, prune=prune)
@@ -140,6 +140,7 @@ def _record(function: Callable[..., Any], args: Any, kwargs: Any, *, prune: bool
     with Context(JIT=2, CAPTURING=1):
         try:
             twin(*args, **kwargs)  # does what no later call may repeat, such as creating the weights
+            last_older_slot = next(UOp.unique_num)
             recording.result = twin(*args, **kwargs)
         except JitError as error:
             raise UsageError(f"tinygrad cannot capture {name_of(function)}: {error}") from error
@@ -148,10 +149,17 @@ def _record(function: Callable[..., Any], args: Any, kwargs: Any, *, prune: bool
         inputs = {each.uop.buf_uop for each in _tensors((args, kwargs))}
         kept, done = prune_linear(UOp(Ops.LINEAR, src=tuple(recording.calls)), inputs)
         recording.calls = list(kept.src)
-        recording.outputs -= {
-            part.base for call in done.src for each in get_call_arg_uops(call) for part in _parts(each)
-        }
+        once = {part.base for call in done.src for each in get_call_arg_uops(call) for part in _parts(each)}
+        recording.outputs -= once
+        recording.literals = {base: content for base, content in recording.literals.items() if base not in once}
     return recording
+
+
+def _made_from_data(linear: UOp, last_older_slot: int) -> Iterator[TinyBuffer]:
+    """A capture runs nothing, so a new buffer that already has memory was given its content by the host."""
+    for argument in (each for call in linear.src for each in get_call_arg_uops(call)):
+        if (whole := argument.buf_uop).op is Ops.BUFFER and whole.arg.slot > last_older_slot:
+            yield from (part for part in _parts(whole) if part.is_allocated() and not _is_file(part.device))
 
 
 class _Replay:
@@ -165,14 +173,20 @@ class _Replay:
         self._variables: dict[str, Operand] = {}
         self._inputs: dict[TinyBuffer, str] = {}  # their names
         self._memory: dict[TinyBuffer, Buffer] = {}
+        self._written = dict.fromkeys(
+            parts[slot].base for lowered, parts, _ in self._steps for slot in (lowered.written if lowered else [0])
+        )
+        # Each call starts from the data again, where keeping one copy would carry the last call's writes over.
+        self._restored = {base: content for base, content in recording.literals.items() if base in self._written}
 
         given = {part.base for tensor in _tensors(examples.arguments) for part in _parts(tensor.uop)}
+        own = {*given, *recording.outputs, *self._restored}
         used = [part for _, parts, _ in self._steps for part in parts]
         used += [part for tensor in _tensors(recording.result) for part in _parts(tensor.uop)]
         for base in dict.fromkeys(part.base for part in used):
             bridge._device(base.device)
             # What tinygrad has not allocated, its memory plan has replaced: those are the temporaries.
-            if base.is_allocated() and base not in given and base not in recording.outputs:
+            if base.is_allocated() and base not in own:
                 bridge._upload(base)
                 self._memory[base] = bridge._uploaded[base]
         self._state = set(self._memory)
@@ -180,14 +194,14 @@ class _Replay:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for name, value in self._examples.signature.bind(*args, **kwargs).arguments.items():
             self._bind(name, self._examples.arguments[name], value)
-        written: dict[TinyBuffer, None] = {}
+        for base, content in self._restored.items():
+            self._memory[base] = self._bridge._device(base.device).array(content)
         for lowered, parts, shard in self._steps:
             if lowered is None:
                 copy(*map(self._resolve, parts))
             else:
                 self._launch(lowered, parts, self._variables | shard)
-            written |= dict.fromkeys(parts[slot].base for slot in (lowered.written if lowered else [0]))
-        self._require_distinct([base for base in written if base in self._state or base in self._inputs])
+        self._require_distinct([base for base in self._written if base in self._state or base in self._inputs])
         return map_leaves(self._returned, self._recording.result)
 
     def _returned(self, leaf: Any) -> Any:
@@ -333,6 +347,14 @@ def _parts(tensor: UOp) -> list[TinyBuffer]:
     except RuntimeError as error:
         raise UsageError(f"this tensor is not one range of memory: {error}") from None
     return buffer.bufs if isinstance(buffer, MultiBuffer) else [buffer]
+
+
+def _is_file(device: str) -> bool:
+    return device.partition(":")[0] in ("DISK", "TINYFS")
+
+
+def _content(base: TinyBuffer) -> np.ndarray:
+    return np.frombuffer(base.as_memoryview(), np.uint8)
 
 
 def _view(whole: Buffer, part: TinyBuffer) -> Buffer:

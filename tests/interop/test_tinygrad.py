@@ -300,3 +300,15 @@ def test_what_cannot_be_carried_over_is_named(gpu, tmp_path):
             bridge.capture(function, *args)
     with pytest.raises(hcq.UsageError, match="no function that this bridge has captured"):
         bridge.buffer(x)
+
+
+@pytest.mark.parametrize("device", ["CPU", "PYTHON"])
+def test_a_tensor_made_from_data_in_the_function_starts_afresh_at_each_call(gpu, device):
+    def shifted(x):
+        total = Tensor([1.0, 2.0, 3.0], device=device)
+        total.assign(total + x).realize()
+        return total.assign(total * 2).realize()
+
+    graph = Bridge(gpu).capture(shifted, Tensor.ones(3, device=device))
+    results = [graph(gpu.array(np.full(3, value, np.float32))) for value in (10, 20)]
+    assert [each.numpy().tolist() for each in results] == [[22, 24, 26], [42, 44, 46]]
