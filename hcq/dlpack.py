@@ -70,9 +70,9 @@ class Foreign(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def export(array: np.ndarray, options: dict[str, Any]) -> Any:
+def export(array: Any, options: dict[str, Any]) -> Any:
     """What `__dlpack__` returns."""
-    if array.dtype.name not in _ML_CODES:
+    if not isinstance(array, np.ndarray) or array.dtype.name not in _ML_CODES:
         return array.__dlpack__(**options)
     capsule = array.view(f"u{array.itemsize}").__dlpack__(**options)
     _open(capsule)[0].code = _ML_CODES[array.dtype.name]
@@ -90,11 +90,11 @@ def borrow(source: Any) -> Foreign:
         if getattr(source, "is_neg", bool)():  # PyTorch would export it, and lose the sign
             raise BufferError("it is a negated view; use resolve_neg()")
         try:
-            capsule = source.__dlpack__(max_version=_VERSION)
+            capsule = export(source, {"max_version": _VERSION})
         except TypeError:  # before DLPack 1.0
-            capsule = source.__dlpack__()
+            capsule = export(source, {})
         tensor, flags = _open(capsule)
-    except (BufferError, RuntimeError, ValueError) as error:
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise UsageError(f"this {kind} cannot be shared: {error}") from None
     if flags & (_READ_ONLY | _COPIED):
         problem = "is read-only, and a GPU may write to any buffer" if flags & _READ_ONLY else "gives only copies"

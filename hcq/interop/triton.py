@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -179,7 +180,7 @@ def _read_constants(fn: Any, constants: Mapping[str, Any]) -> dict[str, Any]:
     values = {each.name: each.default for each in fn.params if each.is_constexpr and each.has_default} | {**constants}
     if missing := [each.name for each in fn.params if each.is_constexpr and each.name not in values]:
         raise UsageError(f"the constants of {fn.__name__} lack a value for {', '.join(missing)}")
-    return values
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
 
 
 def _read_signature(fn: Any, signature: Signature, constants: Mapping[str, Any]) -> dict[str, _Parameter]:

@@ -259,3 +259,15 @@ def test_any_sequence_of_imports_gives_the_results_of_program_order(gpus, seed):
         del held[: random.integers(2)]
     gpus.synchronize()
     assert (array == expected).all()
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_numpy_arrays_of_the_types_that_numpy_cannot_export_are_shared_too(gpu, name):
+    array = np.zeros((2, 3), getattr(pytest.importorskip("ml_dtypes"), name))
+    buffer = gpu.from_dlpack(array)
+    hcq.fill(buffer[1:], 1.5)
+    gpu.synchronize()
+    assert buffer.dtype == array.dtype and array.tolist() == [[0] * 3, [1.5] * 3]
+    for unfit, problem in [(array[:, ::2], "not contiguous"), (np.ndarray, "cannot be shared")]:
+        with pytest.raises(hcq.UsageError, match=problem):
+            gpu.from_dlpack(unfit)

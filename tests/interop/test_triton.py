@@ -288,3 +288,9 @@ print("torch" in sys.modules, "libcuda" in maps, "libamdhip" in maps)
 """)
     output = subprocess.check_output([sys.executable, tmp_path / "program.py"], text=True, timeout=120)
     assert output.split() == ["[7]", "[7]", "False", "False", "False"]
+
+
+def test_a_constant_may_be_a_numpy_scalar(gpu):
+    x = gpu.array(np.arange(5, dtype=np.float32))
+    kernel(add_vectors, "*fp32, *fp32, *fp32, i32", {"BLOCK": np.int64(8)})[1](x, x, x, 5)
+    assert x.numpy().tolist() == [0, 2, 4, 6, 8]
