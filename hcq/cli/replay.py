@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from hcq.graph.trace import Formal, Trace
 _ZEROS = "zeros"
 _SPARE_BYTES = 1 << 16  # for the header of an array in an archive
 _WIDEST_ELEMENT = 16
+_USER_DEFINED = 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "arguments in order; an .npz file gives each of its arrays to the argument of that name",
     )
     inputs.required = False  # unlike with nargs="*", inputs may then follow options
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -1e-3 for an option
     parser.add_argument(
         "-o", "--output", metavar="PATH", help="an .npz for the result and the arguments written, or a .npy for one"
     )
@@ -59,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
                 for name, array in arrays.items():
                     print(f"{name} = {np.array2string(array, threshold=24, separator=', ')}  # {_describe(array)}")
             elif is_single:
-                np.save(file, list(arrays.values())[-1], allow_pickle=False)
+                np.save(file, _untyped(list(arrays.values())[-1]), allow_pickle=False)
             else:
                 _write_archive(file, arrays)
     return 0
@@ -85,7 +88,7 @@ def _write_archive(file: BinaryIO, arrays: dict[str, np.ndarray]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+                np.save(member, _untyped(array), allow_pickle=False)
 
 
 def _print_interface(trace: Trace) -> None:
@@ -167,9 +170,7 @@ def _convert(source: str | np.ndarray, formal: Formal) -> Any:
     if isinstance(like, hcq.Buffer):
         buffer = like.device.zeros(like.shape, like.dtype, host=like.host)
         if not is_zeros:
-            array = _read_array(source) if isinstance(source, str) else source
-            is_raw = array.dtype.kind == "V" and not array.dtype.names and array.itemsize == like.dtype.itemsize
-            buffer.write(array.view(like.dtype) if is_raw else array)  # numpy saves bfloat16 as bare bytes
+            buffer.write(_typed(_read_array(source) if isinstance(source, str) else source, like.dtype))
         return buffer
     number = 0 if is_zeros else _read_number(source)
     if formal.token.kind == "int" and isinstance(number, float):
@@ -180,6 +181,24 @@ def _convert(source: str | np.ndarray, formal: Formal) -> Any:
         return like.numpy_type(number) if like.needs_numpy_type else number
     except OverflowError as error:
         raise UsageError(str(error)) from None
+
+
+def _typed(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    if array.dtype.kind != "V" or array.dtype.names or array.dtype == dtype:
+        return array
+    if not _is_foreign(dtype) or array.itemsize != dtype.itemsize:
+        raise UsageError("its file holds bare bytes, as numpy saves bfloat16; convert the array before saving it")
+    return array.view(dtype)
+
+
+def _untyped(array: np.ndarray) -> np.ndarray:
+    """Numpy would save float8_e5m2 under a name that it cannot load."""
+    return array.view(f"V{array.itemsize}") if _is_foreign(array.dtype) else array
+
+
+def _is_foreign(dtype: np.dtype[Any]) -> bool:
+    """Whether another package defines it, such as ml_dtypes. A .npy file has only bare bytes for those."""
+    return dtype.isbuiltin == _USER_DEFINED
 
 
 def _read_number(source: str | np.ndarray) -> int | float:

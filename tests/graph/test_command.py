@@ -136,3 +136,35 @@ def test_wrong_inputs_get_one_line_and_leave_no_output(replay, tmp_path):
         code, text = replay(f"-o out.npz {line}")
         assert code == 2 and message in text and text.count("\n") == 1, (line, text)
     assert set(tmp_path.iterdir()) == before
+
+
+def save_copy(gpu, dtype):
+    def duplicate(x):
+        hcq.copy(result := gpu.empty(2, dtype), x)
+        return result
+
+    hcq.capture(duplicate, gpu.zeros(2, dtype)).save("copy.hcq")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int16, np.float32])
+def test_a_file_of_bfloat16_does_not_pass_for_another_type(replay, any_gpu, dtype):
+    np.save("x.npy", np.ones(2, pytest.importorskip("ml_dtypes").bfloat16))
+    save_copy(any_gpu, dtype)
+    code, text = replay("x.npy", "copy.hcq")
+    assert code == 2 and "bare bytes" in text
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_an_output_of_a_type_that_numpy_lacks_serves_as_the_next_input(replay, any_gpu, name):
+    dtype = getattr(pytest.importorskip("ml_dtypes"), name)
+    np.save("x.npy", np.float32([1.5, -2]))
+    save_copy(any_gpu, dtype)
+    assert replay("x.npy -o once.npy", "copy.hcq") == replay("once.npy -o twice.npz", "copy.hcq") == (0, "")
+    with np.load("twice.npz") as archive:
+        assert archive["result"].view(dtype).tolist() == [1.5, -2]
+
+
+@pytest.mark.parametrize(("word", "value"), [("-1e-3", -0.001), ("-.5", -0.5), ("-2.", -2), ("-0x10", -16)])
+def test_a_negative_number_is_no_option(replay, word, value):
+    hcq.capture(lambda a: a, 1.0).save("number.hcq")
+    assert replay(f"{word} -o out.npy", "number.hcq") == (0, "") and np.load("out.npy") == value

@@ -197,6 +197,7 @@ class _Reader:
         if len(bits) != len(program.formals) or not all(same(value, 0) for value in bits[given:]):
             raise ValueError(f"{program.name} has the wrong arguments")
         for formal, value in zip(program.formals[:given], bits, strict=False):
+            _check_link(device, program, value)
             _check_argument(program, formal, value)
         self._tracer.add(work.LaunchWork(device, program, grid, block, shared, bits))
 
@@ -248,6 +249,14 @@ def _program(row: Any, device: Device, binary: bytes, image: Buffer) -> tuple[De
     variant = Variant(expect(row["name"], str), binary, module, code, types, hidden=hidden, multiples=multiples)
     device._runtime.system.name_code(image.address + code.entry, variant.name)
     return device, Program(device._runtime, device._unit, variant, image._allocation)
+
+
+def _check_link(device: Device, program: Program, value: Any) -> None:
+    if isinstance(value, Buffer) and not value.host and not device.can_reach(value.device):
+        raise UsageError(
+            f"its kernel {program.name} on {device._unit} uses the memory of {value.device._unit}, and these two have "
+            "no peer link; give it linked GPUs, or capture and save it on these"
+        )
 
 
 def _check_argument(program: Program, formal: Formal, value: Any) -> None:
