@@ -70,6 +70,10 @@ def lasting_faults(driver: Kfd) -> dict[int, Fault]:
             process.fault_events = _new_fault_events(driver)
             _destroy(driver, memory.event_id)
             _destroy(driver, reset.event_id)
+            # An event holds only its latest report, and GPUs that run the same kernel fault together.
+            for gpu_id in process.render_fds.keys() - process.faults.keys():
+                if (page := driver.faulted_page(gpu_id)) is not None:
+                    process.faults[gpu_id] = Fault("memory access fault", page)
     return process.faults
 
 

@@ -68,6 +68,9 @@ class AmdGpu(Gpu):
         self._memory.free(address)
 
     def map_peer(self, owner: Gpu, address: int) -> bool:
+        # The kernel checks no link for an integrated GPU. Lacking one, it moves the owner's buffer out of VRAM.
+        if CHIPS[self.arch].integrated and not CHIPS[owner.arch].integrated:
+            return False
         try:
             self._memory.map(address, self.node.gpu_id)
         except IoctlError as error:

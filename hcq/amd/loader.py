@@ -101,6 +101,10 @@ class CodeObject(Module):
         self._kernels: dict[str, AmdKernel] = {}
         self._refusals: dict[str, str | None] = {}
         metadata = _metadata(elf)
+        if any(entry.get(".kind") == "init" for entry in metadata["amdhsa.kernels"]):
+            raise UsageError(
+                "this code object has global constructors, which hcq does not run; give its globals constant values"
+            )
         for entry in metadata["amdhsa.kernels"]:
             kernel = self._read_kernel(elf, entry, symbols)
             self._kernels[kernel.name] = kernel

@@ -11,7 +11,7 @@ from hcq.amd.abi import kfd
 from hcq.amd.process import IoctlError, Kfd
 from hcq.errors import DriverError, OutOfMemoryError
 from hcq.native import core
-from hcq.system import MAP_FIXED, PAGE, READ_WRITE
+from hcq.system import MAP_FIXED, PAGE, READ_WRITE, libc
 
 HUGE_PAGE = 2 << 20  # VRAM aligned to this takes one TLB entry for each
 
@@ -57,7 +57,7 @@ class Memory:
         return address
 
     def host(self, gpu_id: int, nbytes: int) -> int:
-        """Zeroed pages of this process, which the GPU may cache."""
+        """Zeroed pages of this process, which a gfx12 may cache."""
         address = self._system.map_memory(nbytes)
         self._allocate(address, nbytes, USERPTR, [gpu_id], owns_addresses=True)
         return address
@@ -109,6 +109,8 @@ class Memory:
             )
         except OSError as error:
             raise DriverError(f"cannot map an AMD GPU's memory: {error.strerror}; `dmesg` may say why") from None
+        # A forked child's mapping would keep the memory alive after it is freed here.
+        libc().madvise(allocation.address, allocation.nbytes, mmap.MADV_DONTFORK)
 
     def _release(self, allocation: Allocation) -> None:
         if allocation.gpu_ids:

@@ -67,7 +67,7 @@ DISPATCH_DIRECT = _pm4(
     "DISPATCH_DIRECT", 5, dim_x=_word(1), dim_y=_word(2), dim_z=_word(3), dispatch_initiator=_word(4)
 )
 DISPATCH_INDIRECT = _pm4("DISPATCH_INDIRECT", 4, addr=_address(1), dispatch_initiator=_word(3))
-EVENT_WRITE = _pm4("EVENT_WRITE", 2, **_EVENT)
+EVENT_WRITE = _pm4("EVENT_WRITE", 2, **_EVENT, offload_enable=_bits(1, 31, 31))
 ACQUIRE_MEM = _pm4("ACQUIRE_MEM", 8, **_COHERENCE, gcr_cntl=_bits(7, 18, 0))
 ACQUIRE_MEM_GFX9 = _pm4("ACQUIRE_MEM", 7, coher_cntl=_bits(1, 30, 0), **_COHERENCE)
 RELEASE_MEM = _pm4(
@@ -76,6 +76,7 @@ RELEASE_MEM = _pm4(
     **_EVENT,
     gcr_cntl=_bits(1, 24, 12),
     cache_policy=_word(1, pm4.PACKET3_RELEASE_MEM_CACHE_POLICY),
+    glk_inv=_bits(1, 30, 30),
     dst_sel=_word(2, pm4.PACKET3_RELEASE_MEM_DST_SEL),
     int_sel=_word(2, pm4.PACKET3_RELEASE_MEM_INT_SEL),
     data_sel=_word(2, pm4.PACKET3_RELEASE_MEM_DATA_SEL),
@@ -138,6 +139,7 @@ ATOMIC_MEM = _pm4(
     9,
     atomic=_bits(1, 6, 0),
     command=_bits(1, 11, 8),
+    cache_policy=_bits(1, 26, 25),
     addr=_address(2),
     src_data=Bits(128, 64),
     cmp_data=Bits(192, 64),

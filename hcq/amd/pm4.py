@@ -19,7 +19,7 @@ SEND_32_BITS, SEND_GPU_CLOCK = 1, 3  # data_sel
 INTERRUPT_AFTER_CONFIRM, CONFIRM = 2, 3  # int_sel
 MEMORY_SPACE = 1
 TO_MEMORY = 5  # dst_sel
-BYPASS_CACHE = 2
+BYPASS_CACHE = 2  # kfdtest's name and value; to PAL it is only a hint, but these pages are uncached anyway
 POLL_INTERVAL = 4
 ALL_MEMORY = (1 << 40) - 1
 

@@ -5,6 +5,7 @@ event page cannot be replaced, and queues stay evicted after a memory fault. So 
 """
 
 import errno
+import struct
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from hcq.system import System
 
 DEVICE = "/dev/kfd"
 OLDEST_MINOR_VERSION = 14  # the first with event ages, without which two threads cannot share an event
+AMDGPU_INFO_GPUVM_FAULT = 0x23
+GPUVM_FAULT = struct.Struct("<QI4x")  # the page, and the hardware's status, which is 0 if nothing has faulted
 
 
 class IoctlError(DriverError):
@@ -91,12 +94,24 @@ class Kfd:
 
     def device_info(self, node: Node) -> Record:
         info = drm.drm_amdgpu_info_device()
-        query = drm.drm_amdgpu_info(
-            return_pointer=core.address_of(info.raw), return_size=len(info.raw), query=drm.AMDGPU_INFO_DEV_INFO
-        )
-        fd = self.process.render_fds[node.gpu_id]
-        _ioctl(self.system, fd, drm.DRM_IOCTL_AMDGPU_INFO, query, "DRM_IOCTL_AMDGPU_INFO")
+        self._query(node.gpu_id, drm.AMDGPU_INFO_DEV_INFO, info.raw)
         return info
+
+    def faulted_page(self, gpu_id: int) -> int | None:
+        """Where this process last faulted on that GPU, if it has."""
+        reply = bytearray(GPUVM_FAULT.size)
+        try:
+            self._query(gpu_id, AMDGPU_INFO_GPUVM_FAULT, reply)
+        except IoctlError as error:
+            if error.errno != errno.EINVAL:  # the query is newer than the oldest KFD that hcq takes
+                raise
+        page, status = GPUVM_FAULT.unpack(reply)
+        return page if status else None
+
+    def _query(self, gpu_id: int, query: int, reply: bytearray | memoryview) -> None:
+        arguments = drm.drm_amdgpu_info(return_pointer=core.address_of(reply), return_size=len(reply), query=query)
+        fd = self.process.render_fds[gpu_id]
+        _ioctl(self.system, fd, drm.DRM_IOCTL_AMDGPU_INFO, arguments, "DRM_IOCTL_AMDGPU_INFO")
 
     def _enable_queue_errors(self) -> None:
         """Without this a bad packet or instruction only stalls its queue."""

@@ -56,6 +56,11 @@ def save_area(node: Node) -> SaveArea:
     )
 
 
+def _kernel_may_undersize_save_area(node: Node) -> bool:
+    """Early releases from Linux 6.12 on count two thirds of this chip's registers, and take no other size."""
+    return node.arch == "gfx1151" and "cwsr_size" not in node.properties
+
+
 class Queues:
     """The queues of one open GPU. Their buffers go with its `Memory`."""
 
@@ -97,6 +102,11 @@ class Queues:
             try:
                 self._kfd.call(kfd.AMDKFD_IOC_CREATE_QUEUE, arguments)
             except IoctlError as error:
+                if error.errno == errno.EINVAL and compute and _kernel_may_undersize_save_area(self._node):
+                    raise DriverError(
+                        f"{error}. This kernel probably insists on a save area that is too small for the "
+                        "gfx1151's waves; install one that lists cwsr_size among a KFD node's properties in sysfs"
+                    ) from None
                 if error.errno not in (errno.ENOMEM, errno.ENOSPC):
                     raise
                 raise DriverError(

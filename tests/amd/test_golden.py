@@ -158,6 +158,6 @@ def test_sizes_are_those_of_rocr(golden, arch):
     assert area.nbytes == sizes["ctx_save_restore_allocation"]
 
     (scratch,) = [entry for entry in golden["scratch"] if (entry["target"], entry["wave_size"]) == (arch, 32)]
-    code = KernelCode("kernel", (), 1024, 0, scratch["private_segment_size"])
+    code = KernelCode("kernel", 0, (), 1024, 0, scratch["private_segment_size"])
     waves = node_for(scratch).scratch_waves_per_engine
     assert dispatch.tmpring_size(code, CHIPS[arch].generation, waves) == scratch["compute_tmpring_size"]

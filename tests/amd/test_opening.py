@@ -8,8 +8,9 @@ import pytest
 
 import hcq
 from hcq.amd import driver, topology
-from hcq.amd.abi import kfd
+from hcq.amd.abi import drm, kfd
 from hcq.mock import Machine
+from hcq.mock.memory import is_mapped
 from hcq.native import core
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
@@ -25,6 +26,16 @@ def works(gpu):
 
 def levels(machine):
     return machine.stats.open_files, machine.stats.pinned_bytes, machine.stats.vram_bytes
+
+
+def hide_save_area_sizes(machine):
+    path = f"{topology.NODES}/1/properties"
+    lines = machine.system.sysfs[path].splitlines(keepends=True)
+    machine.system.sysfs[path] = "".join(line for line in lines if not line.startswith(("cwsr_size", "ctl_stack_size")))
+
+
+def invalid(argument):
+    raise OSError(errno.EINVAL, "Invalid argument")
 
 
 def intercept(monkeypatch, machine, request, answer):
@@ -139,9 +150,7 @@ def test_gpu_that_another_library_holds_is_explained():
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx1102", "gfx1103", "gfx1151", "gfx1201"])
 def test_queues_pass_the_checks_of_a_kernel_that_publishes_no_sizes(arch):
     machine = Machine(arch)
-    path = f"{topology.NODES}/1/properties"
-    lines = machine.system.sysfs[path].splitlines(keepends=True)
-    machine.system.sysfs[path] = "".join(line for line in lines if not line.startswith(("cwsr_size", "ctl_stack_size")))
+    hide_save_area_sizes(machine)
     with hcq.open(machine) as (gpu,):
         assert gpu.array(np.int32([7])).numpy() == 7
 
@@ -259,3 +268,55 @@ def test_forked_worker_opens_for_itself_and_leaves_its_parent_alone():
                 os._exit(status)
         assert os.waitpid(child, 0)[1] == 0
         assert works(gpu)
+
+
+def test_fault_is_found_although_another_gpus_report_replaced_it():
+    machine = Machine(THREE)
+    with hcq.open(machine) as gpus:
+        buffers = [gpu.zeros(2, np.int32) for gpu in gpus]
+        for buffer in buffers:
+            ADD[1, 2](buffer, 1)
+        gpus.synchronize()
+        for index in range(2):
+            machine.inject_fault(index)
+            ADD[1, 2](buffers[index], 1)
+        machine.run()
+        with pytest.raises(hcq.DeviceFaultError):
+            gpus.synchronize()
+    assert [bool(candidate.problem) for candidate in driver.survey(machine.system)] == [True, True, False]
+
+
+def test_fault_is_reported_by_a_kernel_that_keeps_no_record_for_each_gpu(monkeypatch):
+    machine = Machine("gfx1100*2")
+    with hcq.open(machine) as gpus:
+        intercept(monkeypatch, machine, drm.DRM_IOCTL_AMDGPU_INFO, invalid)
+        machine.inject_fault(1)
+        with pytest.raises(hcq.DeviceFaultError, match=r"GPU 1 .* memory access fault"):
+            works(gpus[1])
+
+
+def test_integrated_gpu_leaves_a_cards_buffers_in_its_vram():
+    with hcq.open(Machine("gfx1100,gfx1103", small_bar=True)) as (card, integrated):
+        dest = integrated.empty(3, np.int32)
+        hcq.copy(dest, card.array(np.int32([1, 2, 3])))
+        assert dest.numpy().tolist() == [1, 2, 3]
+
+
+def test_kernel_that_undersizes_the_save_area_of_gfx1151_is_explained(monkeypatch):
+    machine = Machine("gfx1151")
+    intercept(monkeypatch, machine, kfd.AMDKFD_IOC_CREATE_QUEUE, invalid)
+    hide_save_area_sizes(machine)
+    with pytest.raises(hcq.DriverError, match="too small for the gfx1151's waves; install"):
+        hcq.open(machine)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_worker_holds_none_of_its_parents_rings():
+    machine = Machine("gfx1100")
+    connection = driver.connect(machine.system, driver.survey(machine.system))
+    ring = connection.gpus[0].create_ring("copy", 4096)
+    if not (child := os.fork()):
+        os._exit(is_mapped(ring.words, 4096))
+    assert os.waitpid(child, 0)[1] == 0
+    assert is_mapped(ring.words, 4096)
+    connection.close()

@@ -1,13 +1,16 @@
 """Users' programs on mock AMD GPUs."""
 
+import subprocess
 import time
 
 import numpy as np
 import pytest
 
 import hcq
+from hcq.amd import compiler, loader
 from hcq.amd.chips import CHIPS
 from hcq.mock import Machine
+from hcq.mock.errors import RuleError
 
 # It reads hidden arguments and the dispatch packet, and uses static LDS, dynamic LDS and scratch.
 SOURCE = """
@@ -137,3 +140,24 @@ def test_host_sleeps_on_the_event_until_the_gpu_is_done():
         for _ in range(20):
             COUNT[50, 64](total)
         assert total.numpy() == 20 * 50 * 64
+
+
+def test_trap_instruction_that_a_gpu_would_skip_in_silence_breaks_a_rule():
+    trap = hcq.Kernel('extern "C" __global__ void trap(int *x) { if (!*x) __builtin_trap(); }', "trap")
+    with hcq.open("mock:gfx1201") as (gpu,):
+        trap[1, 1](gpu.zeros(1, np.int32))
+        with pytest.raises(RuleError, match="trap 2 at code offset"):
+            gpu.synchronize()
+
+
+def test_code_object_whose_globals_need_a_constructor_is_refused(tmp_path):
+    (tmp_path / "first.cl").write_text("""
+    global volatile int start;
+    __attribute__((constructor)) void prepare(void) { start = 7; }
+    kernel void first(global int *out) { *out = start; }""")
+    commands = compiler.locate()
+    options = ["-target", "amdgcn-amd-amdhsa", "-mcpu=gfx1100", "-nogpulib", "-cl-std=CL2.0", "-cl-no-stdinc", "-O2"]
+    subprocess.run([*commands.clang, *options, "-c", "first.cl", "-o", "first.o"], cwd=tmp_path, check=True)
+    subprocess.run([*commands.linker, "-shared", "first.o", "-o", "first.co"], cwd=tmp_path, check=True)
+    with pytest.raises(hcq.UsageError, match="has global constructors"):
+        loader.parse((tmp_path / "first.co").read_bytes())

@@ -5,7 +5,7 @@ import itertools
 
 from hcq.amd.abi import kfd
 from hcq.mock.amd.device import DOORBELL_PAGE_BYTES, Allocation, Device
-from hcq.mock.errors import refusal
+from hcq.mock.errors import RuleError, refusal
 from hcq.mock.memory import Memory, OwnedMemory
 from hcq.mock.system import MockSystem
 from hcq.system import PAGE, align_up
@@ -63,6 +63,11 @@ class Allocations:
         if address % PAGE or not in_range or device.space.overlapping(address, nbytes):
             raise refusal(errno.EINVAL)
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM and not device.reaches(allocation.device):
+            if device.chip.integrated and not allocation.device.chip.integrated:
+                raise RuleError(
+                    f"{device.gpu} has no link to the VRAM at {address:#x}. The kernel checks none for an integrated "
+                    "GPU, and would move the buffer to host memory"
+                )
             raise refusal(errno.EINVAL)
         device.space.map(
             address,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import struct
 import time
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ from hcq.mock.system import File, Gpu
 
 DOORBELL_PAGE_BYTES = 0x2000
 FIRST_RENDER_MINOR = 128
+AMDGPU_INFO_GPUVM_FAULT = 0x23
 
 
 def client_memory(address: int, nbytes: int) -> memoryview:
@@ -46,6 +48,7 @@ class Device:
         self.render_file: RenderNode | None = None  # whose address space KFD has acquired, for the process's life
         self.by_mmap_offset: dict[int, Allocation] = {}
         self.evicted = False
+        self.faulted_page = 0
         self._powered_on_ns = time.monotonic_ns() - self.node * 1_000_000_000
 
     @property
@@ -72,6 +75,9 @@ class RenderNode(File):
             reply = self._device_info()
         elif query.query == drm.AMDGPU_INFO_TIMESTAMP:
             reply = self.device.ticks().to_bytes(8, "little")
+        elif query.query == AMDGPU_INFO_GPUVM_FAULT:
+            faulted = self is self.device.render_file and self.device.evicted
+            reply = struct.pack("<QII", self.device.faulted_page if faulted else 0, faulted, 0)
         else:
             raise refusal(errno.EINVAL)
         if not query.return_size or not query.return_pointer:

@@ -106,23 +106,10 @@ class Process:
             "ReadOnly": fault.present and fault.access == "write",
             "NoExecute": fault.present and fault.access == "execute",
         }
-        page = fault.address % (1 << 48) // PAGE * PAGE
+        page = device.faulted_page = fault.address % (1 << 48) // PAGE * PAGE
         self.events.report_memory_fault(
             kfd.kfd_hsa_memory_exception_data(failure=failure, va=page, gpu_id=device.gpu_id)
         )
-
-    def report_exception(self, save_area: int, code: int) -> bool:
-        """Tell the runtime through the header of a queue's save area. False if it is not listening."""
-        try:
-            layout = kfd.kfd_context_save_area_header
-            header = layout.view(client_memory(save_area, layout.size))
-            word, event = client_memory(header.err_payload_addr, 8), self.events.signal_event(header.err_event_id)
-        except OSError:
-            return False
-        if self._runtime_enabled:
-            word.cast("Q")[0] |= 1 << code - 1
-            event.set()
-        return self._runtime_enabled
 
     @answers(kfd.AMDKFD_IOC_GET_VERSION, kfd.kfd_ioctl_get_version_args)
     def _get_version(self, request: Record) -> None:

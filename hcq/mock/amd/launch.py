@@ -24,7 +24,7 @@ DYNAMIC_VGPRS = gfx12.COMPUTE_PGM_RSRC2.encode(DYNAMIC_VGPR=1)
 LDS_SIZE, LDS_UNIT = gfx11.COMPUTE_PGM_RSRC2["LDS_SIZE"], 512
 SCRATCH_UNIT = 256
 MOST_THREADS = 1024
-NEED_PRIVILEGE = ("gfx1100", "gfx1101", "gfx1102")  # or else saving their waves fails
+NEED_PRIVILEGE = ("gfx1100", "gfx1101", "gfx1102", "gfx1103")  # or else saving their waves fails
 UNSET_USER_DATA = 0xDEADBEEF
 
 

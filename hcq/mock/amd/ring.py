@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from hcq.amd.abi import kfd
 from hcq.mock.amd.device import Device
 from hcq.mock.errors import PageFaultError, RuleError
 from hcq.mock.memory import Memory
@@ -56,7 +55,6 @@ class RingQueue(Queue):
         self._ring: int = request.ring_base_address
         self._read_pointer: int = request.read_pointer_address
         self._write_pointer: int = request.write_pointer_address
-        self._save_area: int = request.ctx_save_restore_address
         self._submissions: deque[Submission] = deque()
         self._announced = self._consumed = 0
         if device.evicted:
@@ -115,11 +113,7 @@ class RingQueue(Queue):
     def report_fault(self, fault: PageFaultError | ShaderFaultError) -> None:
         if isinstance(fault, PageFaultError):
             self.process.report_memory_fault(self.device, fault)
-            return
-        # The hardware passes over the rest in silence, or hangs.
-        code = kfd.EC_QUEUE_WAVE_TRAP if fault.kind == "trap" else kfd.EC_QUEUE_WAVE_MEMORY_VIOLATION
-        noticed = fault.kind != "deadlock" and (fault.kind == "trap" or fault.space != "shared")
-        if not (noticed and self.process.report_exception(self._save_area, code)):
+        else:  # with no trap handler installed, KFD's own skips a trap and halts any other wave, and tells nobody
             self.refuse(fault)
 
     def unannounced(self) -> bool:
