@@ -4,14 +4,15 @@ Eager work takes turns on each GPU that it touches, which would leave one link b
 range instead. So an eager collective is captured once for each signature, and replayed.
 """
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from hcq import work
-from hcq.buffer import Buffer
-from hcq.collectives.pipeline import Workspace
+from hcq.collectives.pipeline import DEPTH, Workspace
 from hcq.device import Device
+from hcq.errors import OutOfMemoryError
 from hcq.graph.jit import Jit
 
 Collective = Callable[..., None]  # takes a workspace, and then what a graph can take
@@ -20,13 +21,13 @@ Collective = Callable[..., None]  # takes a workspace, and then what a graph can
 class Replays:
     """The graphs of one `Devices`. They all share their temporaries, so many graphs need no more memory than one."""
 
-    def __init__(self) -> None:
-        self._memory: dict[Hashable, Buffer] = {}
+    def __init__(self, depth: int = DEPTH) -> None:
+        self._workspace = Workspace(is_shared=True, depth=depth)
         self._jits: dict[Collective, Jit] = {}
 
     def jit(self, collective: Collective) -> Jit:
         if collective not in self._jits:
-            function = partial(collective, Workspace(self._memory))
+            function = partial(collective, self._workspace)
             vars(function)["__name__"] = collective.__name__.lstrip("_")  # for profiles and errors
             self._jits[collective] = Jit(function, ())
         return self._jits[collective]
@@ -39,4 +40,10 @@ def issue(collective: Collective, device: Device, *arguments: Any) -> None:
     # Kept on the devices, which the graphs refer to: any table here would keep them open for ever.
     devices = device._devices
     devices._collectives = devices._collectives or Replays()
-    devices._collectives.jit(collective)(*arguments)
+    with contextlib.suppress(OutOfMemoryError):
+        devices._collectives.jit(collective)(*arguments)
+        return
+    # Give all temporaries back, and go on with one round at a time. Smaller pieces would change the bits of a ring.
+    devices._collectives, frugal = None, Replays(depth=1)
+    frugal.jit(collective)(*arguments)
+    devices._collectives = frugal

@@ -5,7 +5,7 @@ its last, and the work of other rounds is issued in between.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
 from hcq.buffer import BYTE, Buffer
@@ -19,11 +19,12 @@ Stages: TypeAlias = Iterator[None]
 
 
 class Workspace:
-    """Where temporaries come from. Without `shared`, they are those of the capture in progress."""
+    """Where temporaries come from. Unless it is shared by graphs, they are those of the capture in progress."""
 
-    def __init__(self, shared: MutableMapping[Hashable, Buffer] | None = None) -> None:
-        self._is_shared = shared is not None
-        self._buffers = {} if shared is None else shared
+    def __init__(self, *, is_shared: bool = False, depth: int = DEPTH) -> None:
+        self.depth = depth
+        self._is_shared = is_shared
+        self._buffers: dict[Hashable, Buffer] = {}
 
     def get(self, device: Device, nbytes: int, host: bool, label: Hashable) -> Buffer:
         key = device.index, nbytes, host, label
@@ -55,7 +56,7 @@ class Scratch:
 def pipeline(workspace: Workspace, nbytes: int, step: int, start_round: Callable[[int, Scratch], Stages]) -> None:
     """Issue a round for every `step` bytes, each a stage behind the one before it."""
     starts = deque(range(0, nbytes, step))
-    idle = deque(Scratch(workspace, slot) for slot in range(DEPTH))
+    idle = deque(Scratch(workspace, slot) for slot in range(workspace.depth))
     running: dict[Scratch, Stages] = {}
     while starts or running:
         if starts and idle:

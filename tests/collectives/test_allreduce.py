@@ -174,6 +174,34 @@ def test_temporaries_grow_with_neither_the_size_nor_the_number_of_sizes(algorith
     assert stats.pinned_bytes < 1 << 20  # the page of events lasts as long as the process
 
 
+def test_a_low_pinned_limit_only_slows_an_eager_collective():
+    data = samples(2, 4_000_003, np.int32)
+    with mock("gfx1100,sm_90", pinned_limit=32 << 20) as gpus:
+        buffers = upload(gpus, data)
+        hcq.allreduce(buffers)
+        assert_all_hold(buffers, reduced(data))
+
+
+def test_running_out_of_memory_changes_and_keeps_nothing():
+    def take_all(gpu):
+        taken = []
+        with pytest.raises(hcq.OutOfMemoryError):
+            while True:
+                taken.append(gpu.empty(2 << 20))
+        return taken
+
+    with mock("gfx1100*2", vram=64 << 20) as gpus:
+        buffers = upload(gpus, np.ones((2, 1 << 20), np.int32))
+        hcq.allreduce([buffer[:1] for buffer in buffers], "max")  # uploads the kernel
+        room, taken = len(take_all(gpus[0])), take_all(gpus[1])
+        with pytest.raises(hcq.OutOfMemoryError):
+            hcq.allreduce(buffers)
+        assert len(take_all(gpus[0])) == room
+        taken.clear()
+        hcq.allreduce(buffers)
+        assert_all_hold(buffers, np.full(1 << 20, 2, np.int32))
+
+
 def test_dropped_devices_and_buffers_are_not_kept():
     gpus = mock("gfx1100,sm_90")
     buffers = upload(gpus, samples(2, 10))
