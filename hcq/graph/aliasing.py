@@ -20,10 +20,11 @@ class Aliasing:
         roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
         flagged = [(root, flags) for root, flags in zip(roots, overlaps, strict=False) if flags]
         self._arguments = {root for root, _ in flagged}
+        self.has_classes = bool(flagged)
         self._with_closure = {_memory(root) for root, flags in flagged if flags & _OVERLAPS_CLOSURE}
 
     def class_of(self, root: Allocation | Placeholder) -> Hashable | None:
-        if not self._arguments:
+        if not self.has_classes:
             return None
         is_member = _memory(root) in self._with_closure if isinstance(root, Allocation) else root in self._arguments
         return _memory(root) if is_member else None

@@ -30,9 +30,10 @@ class Builder:
         self._lanes_of: defaultdict[object, int] = defaultdict(int)  # by root: a bit for each lane that uses it
         self.needs: defaultdict[object, int] = defaultdict(int)  # by root: a bit for each GPU that must reach it
         for node, lane, uses in zip(plan.nodes, plan.lanes, plan.uses, strict=True):
+            lane_bit, gpu_bit = 1 << lane, node.device._unit.bit
             for buffer, _ in uses:
-                self._lanes_of[buffer._root] |= 1 << lane
-                self.needs[buffer._root] |= node.device._unit.bit
+                self._lanes_of[buffer._root] |= lane_bit
+                self.needs[buffer._root] |= gpu_bit
 
     def build(self, *, stamped: bool = False) -> Executable:
         """If `stamped`, it takes one more parameter: host memory for two timestamps of each node."""

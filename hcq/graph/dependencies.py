@@ -1,68 +1,73 @@
 """Which earlier nodes each node must follow, from the bytes that they read and write."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain, pairwise
+
+# Bytes `start` to `stop` of a `space`, and whether they are written. Different spaces never overlap.
+Access = tuple[Hashable, int, int, bool]
+
+# Segment trees by lane and role. For each vertex: the last node that touched all of it, and the last that touched any.
+_Trees = dict[tuple[int, bool], tuple[list[int], list[int]]]
 
 
-class Access(NamedTuple):
-    """Bytes `start` to `stop` of a `space`. Different spaces never overlap."""
+class _Separate:
+    """The history of a range that overlaps no other, as that of a whole buffer."""
 
-    space: Hashable
-    start: int
-    stop: int
-    writes: bool
+    __slots__ = ("_readers", "_writers")
+
+    def __init__(self) -> None:
+        self._readers: dict[int, int] = {}  # the last, by lane
+        self._writers: dict[int, int] = {}
+
+    def add_conflicts(self, found: list[int], writes: bool) -> None:
+        found += self._writers.values()
+        if writes:
+            found += self._readers.values()
+
+    def note(self, writes: bool, node: int, lane: int) -> None:
+        (self._writers if writes else self._readers)[lane] = node
 
 
-class _Cover(NamedTuple):
-    """A range in a segment tree. Two ranges overlap exactly if a vertex inside one lies on or above the other's."""
+class _Overlapping:
+    """The history of a range among others, in segment trees that they share, so an access costs a logarithm.
 
-    inside: list[int]  # the fewest vertices that make it up
-    above: list[int]  # the paths from its two ends to the root
+    Two ranges overlap exactly if a vertex inside one lies on or above the other's.
+    """
 
+    __slots__ = ("_above", "_inside", "_trees", "_vertices")
 
-class _History:
-    """The accesses to one space so far. A segment tree makes each cost the logarithm of their number at most."""
-
-    __slots__ = ("_first_leaf", "_leaves", "_trees")
-
-    def __init__(self, bounds: set[int]) -> None:
-        self._first_leaf = 1 << (len(bounds) - 2).bit_length()
-        self._leaves = {bound: leaf for leaf, bound in enumerate(sorted(bounds), self._first_leaf)}
-        # By lane and role, for each vertex: the last node that touched all of it, and the last that touched any.
-        self._trees: dict[tuple[int, bool], tuple[list[int], list[int]]] = {}
-
-    def cover(self, start: int, stop: int) -> _Cover:
-        low, high = self._leaves[start], self._leaves[stop]
+    def __init__(self, trees: _Trees, leaves: int, start: int, stop: int) -> None:
+        self._trees = trees
+        self._vertices = 2 * leaves
+        self._inside: list[int] = []  # the fewest vertices that make it up
+        self._above: list[int] = []  # the paths from its two ends to the root
+        low, high = leaves + start, leaves + stop
         left, right = low, high - 1
-        inside: list[int] = []
-        above: list[int] = []
         while left := left >> 1:
             right >>= 1
-            above += (left, right)
+            self._above += (left, right)
         while low < high:
             if low & 1:
-                inside.append(low)
+                self._inside.append(low)
             if high & 1:
-                inside.append(high - 1)
+                self._inside.append(high - 1)
             low, high = (low + 1) >> 1, high >> 1
-        return _Cover(inside, above)
 
-    def conflicts(self, cover: _Cover, writes: bool) -> list[int]:
-        """The last of each lane and role; -1 for none."""
-        return [
-            max([*map(partly.__getitem__, cover.inside), *map(wholly.__getitem__, cover.above)])
-            for (_, wrote), (wholly, partly) in self._trees.items()
-            if wrote or writes
-        ]
+    def add_conflicts(self, found: list[int], writes: bool) -> None:
+        for (_, wrote), (wholly, partly) in self._trees.items():
+            if wrote or writes:
+                last = max([*map(partly.__getitem__, self._inside), *map(wholly.__getitem__, self._above)])
+                if last >= 0:
+                    found.append(last)
 
-    def note(self, cover: _Cover, writes: bool, node: int, lane: int) -> None:
+    def note(self, writes: bool, node: int, lane: int) -> None:
         if (lane, writes) not in self._trees:
-            self._trees[lane, writes] = [-1] * 2 * self._first_leaf, [-1] * 2 * self._first_leaf
+            self._trees[lane, writes] = [-1] * self._vertices, [-1] * self._vertices
         wholly, partly = self._trees[lane, writes]
-        for vertex in cover.inside:
+        for vertex in self._inside:
             wholly[vertex] = partly[vertex] = node
-        for vertex in cover.above:
+        for vertex in self._above:
             partly[vertex] = node
 
 
@@ -72,23 +77,38 @@ def find_dependencies(accesses: Sequence[Sequence[Access]], lanes: Sequence[int]
     A lane is a ring. Waiting for one of its nodes waits for all before it, so for each access only a lane's last
     conflicting reader and writer are listed.
     """
-    bounds: defaultdict[Hashable, set[int]] = defaultdict(set)
-    written = {space for own in accesses for space, _, _, writes in own if writes}
-    for own in accesses:
-        for space, start, stop, _ in own:
-            if start < stop and space in written:
-                bounds[space].update((start, stop))
-    histories = {space: _History(each) for space, each in bounds.items()}
-
+    history_of = dict(_histories(set(chain.from_iterable(accesses)))).get
     dependencies = []
     for node, (own, lane) in enumerate(zip(accesses, lanes, strict=True)):
-        uses = [
-            (history, history.cover(start, stop), writes)
-            for space, start, stop, writes in own
-            if start < stop and (history := histories.get(space))
-        ]
-        after = {earlier for history, cover, writes in uses for earlier in history.conflicts(cover, writes)}
-        dependencies.append(tuple(sorted(after - {-1}, reverse=True)))
-        for history, cover, writes in uses:
-            history.note(cover, writes, node, lane)
+        found: list[int] = []
+        uses = []
+        for access in own:
+            if use := history_of(access):
+                history, writes = use
+                history.add_conflicts(found, writes)
+                uses.append(use)
+        for history, writes in uses:
+            history.note(writes, node, lane)
+        dependencies.append(tuple(sorted(set(found), reverse=True)))
     return dependencies
+
+
+def _histories(accesses: set[Access]) -> Iterator[tuple[Access, tuple[_Separate | _Overlapping, bool]]]:
+    """For all accesses that can conflict: those of some bytes, in a space that is written."""
+    written = {space for space, _, _, writes in accesses if writes}
+    ranges: defaultdict[Hashable, set[tuple[int, int]]] = defaultdict(set)
+    for space, start, stop, _ in accesses:
+        if start < stop and space in written:
+            ranges[space].add((start, stop))
+    for space, own in ranges.items():
+        for (start, stop), history in zip(own, _histories_in_space(own), strict=True):
+            yield (space, start, stop, False), (history, False)
+            yield (space, start, stop, True), (history, True)
+
+
+def _histories_in_space(ranges: set[tuple[int, int]]) -> Sequence[_Separate | _Overlapping]:
+    if len(ranges) == 1 or all(stop <= start for (_, stop), (start, _) in pairwise(sorted(ranges))):
+        return [_Separate() for _ in ranges]
+    leaf_of = {bound: leaf for leaf, bound in enumerate(sorted(set(chain.from_iterable(ranges))))}
+    leaves, trees = 1 << (len(leaf_of) - 2).bit_length(), _Trees()
+    return [_Overlapping(trees, leaves, leaf_of[start], leaf_of[stop]) for start, stop in ranges]

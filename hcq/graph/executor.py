@@ -49,12 +49,13 @@ class Graph(core.Replay):
         self._outputs = trace.outputs
         self._schedules: dict[bytes, Executable] = {}
         self._arenas: dict[Arena, Allocation] = {}
-        builder = Builder(self._runtime, Plan(trace), self._arenas)
+        plan = Plan(trace)
+        builder = Builder(self._runtime, plan, self._arenas)
         plain = builder.build()
         roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
         self._needs = {root: builder.needs[root] for root in (*roots, *self._outputs)}
         self._result = Result(self._runtime, trace)
-        super().__init__(plain, self._schedules, _closure_ranges(trace), *self._result.native)
+        super().__init__(plain, self._schedules, _closure_ranges(plan), *self._result.native)
 
     def __len__(self) -> int:
         """The number of kernels, copies and fills."""
@@ -161,10 +162,10 @@ def _needs_other_type(formal: Formal, value: Any) -> bool:
     return getattr(value, "numpy_type", type(value)) is not formal.value.numpy_type
 
 
-def _closure_ranges(trace: Trace) -> bytes:
+def _closure_ranges(plan: Plan) -> bytes:
     """The bytes that the function reaches by itself, merged, for the native core to hold arguments against."""
-    buffers = [buffer for index, node in enumerate(trace.nodes) for buffer, _ in trace.uses(index, node)]
-    buffers += [buffer for pair in trace.disjoint for buffer in pair[:2]]
+    buffers = {buffer for uses in plan.uses for buffer, _ in uses}
+    buffers.update(buffer for pair in plan.trace.disjoint for buffer in pair[:2])
     ranges = set()
     for buffer in buffers:
         if isinstance(root := buffer._root, Allocation) and buffer._extent:

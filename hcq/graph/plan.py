@@ -1,10 +1,10 @@
 """The passes in order: from a trace to nodes with rings, places in memory, and synchronisation."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from hcq.buffer import Placeholder
+from hcq.buffer import Buffer, Placeholder
 from hcq.channel import Channel
 from hcq.device import Device
 from hcq.graph.aliasing import Aliasing
@@ -41,8 +41,7 @@ class Plan:
         self.places: dict[object, tuple[Arena, int]] = {}  # of the temporaries
         self._place_temporaries()
 
-        accesses = [list(self._accesses(index)) for index in range(len(self.nodes))]
-        self.dependencies = find_dependencies(accesses, self.lanes)
+        self.dependencies = find_dependencies(list(map(self._accesses, self.nodes, self.uses)), self.lanes)
         self.steps = schedule(self.dependencies, self.lanes)
 
     def _place_temporaries(self) -> None:
@@ -64,18 +63,18 @@ class Plan:
             )
             self.places.update((root, (arena, offset)) for root, offset in zip(roots, offsets, strict=True))
 
-    def _accesses(self, index: int) -> Iterator[Access]:
+    def _accesses(self, node: Routed, uses: Sequence[tuple[Buffer, bool]]) -> list[Access]:
         """Temporaries by their place in the arena, so that one which reuses memory follows its last user."""
-        for buffer, writes in self.uses[index]:
+        accesses: list[Access] = []
+        for buffer, writes in uses:
             root, extent = buffer._root, buffer._extent
-            space: Hashable
             space, offset = self.places.get(root) or (root, 0)
-            yield Access(space, offset + extent.start, offset + extent.stop, writes)
-            if shared := self.aliasing.class_of(root):
-                yield Access(shared, 0, 1, writes)
-        node = self.nodes[index].work
-        if isinstance(node, LaunchWork) and node.program.variant.module.has_state:
-            yield Access(node.program.memory, 0, 1, True)
+            accesses.append((space, offset + extent.start, offset + extent.stop, writes))
+            if self.aliasing.has_classes and (shared := self.aliasing.class_of(root)):
+                accesses.append((shared, 0, 1, writes))
+        if isinstance(work := node.work, LaunchWork) and work.program.variant.module.has_state:
+            accesses.append((work.program.memory, 0, 1, True))
+        return accesses
 
 
 def _channel(node: Routed) -> Channel:

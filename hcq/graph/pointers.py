@@ -1,7 +1,5 @@
 """Finding the buffers that a launch is given by address: as a 64-bit integer, or in a struct."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from hcq.buffer import BYTE, Buffer
@@ -27,16 +25,15 @@ class Pointers:
 
     def of_launch(self, launch: LaunchWork) -> list[Buffer]:
         """Whole allocations, since an address tells no length."""
-        found = (self.find(word) for word in _words(launch))
-        return [_whole(launch.device, each) for each in found if each and _reaches(launch.device, each)]
-
-
-def _words(launch: LaunchWork) -> Iterator[int]:
-    for value in launch.arguments:
-        if isinstance(value, bytes):
-            yield from np.frombuffer(value, np.uint64, len(value) // 8).tolist()
-        elif isinstance(value, int):
-            yield value
+        words: list[int] = []
+        for value in launch.arguments:
+            if isinstance(value, int):
+                words.append(value)
+            elif isinstance(value, bytes):
+                words += np.frombuffer(value, np.uint64, len(value) // 8).tolist()
+        if not words:
+            return []
+        return [_whole(launch.device, each) for each in map(self.find, words) if each and _reaches(launch.device, each)]
 
 
 def _reaches(device: Device, allocation: Allocation) -> bool:

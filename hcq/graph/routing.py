@@ -47,7 +47,7 @@ def route(nodes: Sequence[Work], aliasing: Aliasing) -> list[Routed]:
 
 def _does_nothing(node: Work) -> bool:
     if isinstance(node, LaunchWork):
-        return any(same(blocks, 0) for blocks in node.grid)
+        return 0 in [blocks for blocks in node.grid if isinstance(blocks, int)]
     if isinstance(node, FillWork):
         return not node.dest._most
     return not _most(node) or (node.dest._root is node.src._root and same(node.dest._offset, node.src._offset))

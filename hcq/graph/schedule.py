@@ -24,15 +24,16 @@ def schedule(dependencies: Sequence[Sequence[int]], lanes: Sequence[int]) -> lis
     previous = [-1] * count
     steps: list[Step] = []
     for node, (after, lane) in enumerate(zip(dependencies, lanes, strict=True)):
-        clock, waits = known[lane], []
+        clock, waits, latest_own = known[lane], [], -1
         for earlier in after:
             other = lanes[earlier]
-            if other != lane and clock[other] < earlier:
+            if other == lane:
+                latest_own = max(latest_own, earlier)
+            elif clock[other] < earlier:
                 waits.append(earlier)
                 steps[earlier].signals = True
                 clock = _advanced(tuple(map(max, clock, known_at[earlier])), other, earlier)
-        barrier = any(lanes[earlier] == lane and clock[lane] < earlier for earlier in after)
-        if barrier:
+        if barrier := clock[lane] < latest_own:
             clock = _advanced(clock, lane, previous[lane])
         known[lane], previous[lane] = clock, node
         known_at.append(clock)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -9,13 +10,15 @@ import pytest
 import hcq
 import hcq.mock
 from hcq.graph.build import Builder
-from hcq.graph.dependencies import Access, find_dependencies
+from hcq.graph.dependencies import find_dependencies
 from hcq.graph.memory_plan import Lifetime, plan_memory
 from hcq.graph.plan import Plan
 from hcq.graph.schedule import Step, schedule
 from hcq.memory import ALIGNMENT
 from hcq.work import CopyWork
 from tests.graph.kernels import add, plus, words
+
+Access = namedtuple("Access", "space start stop writes")
 
 
 def reads(start, stop, space="x"):
