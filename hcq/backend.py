@@ -98,6 +98,11 @@ class Launch(NamedTuple):
     shared: Operand  # dynamic bytes
 
 
+def are_constant(grid: Dimensions, block: Dimensions, shared: Operand) -> bool:
+    (grid_x, grid_y, grid_z), (x, y, z) = grid, block
+    return int is type(grid_x) is type(grid_y) is type(grid_z) is type(x) is type(y) is type(z) is type(shared)
+
+
 @dataclass(frozen=True)
 class Fault:
     description: str  # in the vendor's terms

@@ -37,7 +37,9 @@ class SlotTable:
             bits = struct.unpack("<Q", struct.pack("<d", value))[0] if isinstance(value, float) else value
             return self._intern(("constant", bits & (1 << 64) - 1, bits >> 64, 0), None)
         known = self._by_identity
-        pending = [] if id(value) in known else [value]
+        if id(value) in known:
+            return known[id(value)][0]
+        pending = [value]
         while pending:  # no recursion: a captured loop makes deep trees
             node = pending[-1]
             missing = [operand for operand in node.operands if isinstance(operand, Expr) and id(operand) not in known]
@@ -71,9 +73,10 @@ class Section:
 
     def allocate(self, nbytes: int, alignment: int = 4) -> int:
         """Append zeros and return their offset. Alignments up to `IMAGE_ALIGNMENT` hold on the GPU as well."""
-        offset = len(self.content) + -len(self.content) % alignment
-        self.content += bytes(offset + nbytes - len(self.content))
-        return offset
+        end = len(self.content)
+        padding = -end % alignment
+        self.content += bytes(padding + nbytes)
+        return end + padding
 
     def address(self, offset: int) -> Expr:
         """Where a GPU finds this offset of the data section, which starts the image."""
@@ -127,12 +130,15 @@ class Recording(Section):
 
     def emit(self, *words: Operand) -> None:
         """Append one packet given as words. A slot fills its word with its low 32 bits."""
-        offset = self._begin_packet(len(words))
-        constants = [0 if isinstance(word, Expr) else word for word in words]
-        self.content += array("I", constants)
-        for index, word in enumerate(words):
+        position = 8 * self._begin_packet(len(words))
+        constants = array("I")
+        for word in words:
             if isinstance(word, Expr):
-                self.add_site(8 * offset + 32 * index, 32, word)
+                self.add_site(position + 32 * len(constants), 32, word)
+                constants.append(0)
+            else:
+                constants.append(word)
+        self.content += constants
 
     def packet(self, layout: Layout, **fields: Operand) -> None:
         """Append one packet given as fields."""
@@ -157,4 +163,4 @@ def low(value: Operand) -> Operand:
 
 
 def high(value: Operand) -> Operand:
-    return value >> 32
+    return Expr("rshift", value, 32) if isinstance(value, Expr) else value >> 32

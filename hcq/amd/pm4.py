@@ -10,7 +10,7 @@ from hcq.amd.abi import gfx11, pm4
 from hcq.amd.loader import AmdKernel
 from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
 from hcq.amd.target import Target
-from hcq.backend import ComputeEncoder, Dimensions, Launch, RingWords
+from hcq.backend import ComputeEncoder, Dimensions, Launch, RingWords, are_constant
 from hcq.expression import Expr, Operand, minimum, split_addend, where
 from hcq.patch import Recording
 
@@ -139,7 +139,7 @@ class Pm4Encoder(ComputeEncoder):
             self._marked = False
 
     def launch(self, launch: Launch) -> int:
-        if not _ONLY_INT.issuperset(map(type, (*launch.grid, *launch.block, launch.shared))):
+        if not are_constant(launch.grid, launch.block, launch.shared):
             plan = self._plan(launch)
         elif (known := self._plans.get(launch)) is not None:
             plan = known

@@ -3,7 +3,7 @@
 import functools
 import struct
 
-from hcq.backend import Dimensions, Launch
+from hcq.backend import Dimensions, Launch, are_constant
 from hcq.binary import KernelCode
 from hcq.expression import Expr, Operand, less, maximum, minimum, where
 from hcq.nv import qmd
@@ -58,7 +58,7 @@ class ComputeContext:
         self._grid_places = [self._places_of_grid(axis) for axis in range(3)]
         self._kernel_bytes = functools.lru_cache(maxsize=256)(self._build_kernel)
         self._launch_bytes = functools.lru_cache(maxsize=1024)(self._build_launch)
-        self._link_bits = functools.lru_cache(maxsize=16)(self._build_link)
+        self._linked_bytes = functools.lru_cache(maxsize=1024)(self._build_linked)
 
     def local_bytes_per_tpc(self, code: KernelCode) -> int:
         per_warp = align_up(WARP_THREADS * _local_bytes_per_thread(code), 0x200)
@@ -75,8 +75,9 @@ class ComputeContext:
         """
         code, module_address, grid, block, shared = launch
         assert isinstance(code, NvKernel)
-        fixed_grid = is_constant(grid)
-        fixed_block = is_constant(block) and isinstance(shared, int)
+        is_fixed = are_constant(grid, block, shared)
+        fixed_grid = is_fixed or is_constant(grid)
+        fixed_block = is_fixed or (is_constant(block) and isinstance(shared, int))
         known_grid = grid if fixed_grid else tuple(size if isinstance(size, int) else 0 for size in grid)
         offset = data.allocate(0, ALIGNMENT)
         data.content += self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
@@ -98,14 +99,13 @@ class ComputeContext:
 
     def link(self, data: Section, first: int, second: int, progress: int, count: int) -> None:
         """When the QMD at `first` completes, it stores `count` at `progress` and schedules the one at `second`."""
-        nbytes = 4 * self._qmd.nwords
-        bits = int.from_bytes(data.content[first : first + nbytes], "little")
-        bits |= self._link_bits(progress) | count << self._payload.position
-        data.write(first, bits.to_bytes(nbytes, "little"))
+        end = first + 4 * self._qmd.nwords
+        data.content[first:end] = self._linked_bytes(bytes(data.content[first:end]), progress)
+        data.store(first + self._payload.position // 8, 4, count)
         position, width, shift = self._successor
         data.sites.extend((8 * first + position, width, IMAGE_SLOT, second, shift))
 
-    def _build_link(self, progress: int) -> int:
+    def _build_linked(self, unlinked: bytes, progress: int) -> bytes:
         fields = {
             "DEPENDENT_QMD_ENABLE": 1,
             "DEPENDENT_QMD_ACTION": self.options.chain_action,
@@ -114,7 +114,10 @@ class ComputeContext:
             "RELEASE_STRUCTURE_SIZE": ONE_WORD,
             "RELEASE_SEMAPHORE0_ADDR": progress,
         }
-        return sum(self._qmd.insert(0, field, value) for field, value in fields.items())
+        bits = int.from_bytes(unlinked, "little")
+        for field, value in fields.items():
+            bits = self._qmd.insert(bits, field, value)
+        return bits.to_bytes(len(unlinked), "little")
 
     def _places_of_grid(self, axis: int) -> list[tuple[int, int]]:
         """The offset and length of each copy of one of the grid's sizes."""
