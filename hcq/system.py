@@ -14,6 +14,7 @@ from typing import Any
 from hcq.errors import OutOfMemoryError
 
 PAGE = 4096
+HUGE_PAGE = 2 << 20
 PROT_NONE = 0
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 MAP_FIXED = 0x10
@@ -103,7 +104,7 @@ class System(ABC):
 
     def map_memory(self, nbytes: int) -> int:
         """Zeroed host memory below 2^40, ready to be registered with a driver. `munmap` gives it back."""
-        address = self.reserve(nbytes, low=True)
+        address = self.reserve(nbytes, HUGE_PAGE, low=True)
         try:
             self.mmap(address, nbytes, READ_WRITE, PRIVATE_MEMORY | MAP_FIXED)
         except OSError as error:
@@ -111,6 +112,8 @@ class System(ABC):
             raise OutOfMemoryError(f"the host has no room for {nbytes:,} bytes: {error.strerror}") from None
         # Copy-on-write after a fork would move pages from under the GPU.
         libc().madvise(address, nbytes, mmap.MADV_DONTFORK)
+        # A replay writes a few words here and there, and with small pages each of them misses the TLB.
+        libc().madvise(address, nbytes, mmap.MADV_HUGEPAGE)
         return address
 
 
