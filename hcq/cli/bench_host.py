@@ -15,6 +15,8 @@ from hcq.cli.bench_timing import Issue, Sampler, Spread, Timing, repeat
 from hcq.cli.bench_work import THREADS, Call, Memory, Platform, Work, Workload, chain
 from hcq.graph.build import Builder
 from hcq.graph.plan import Plan
+from hcq.native import core
+from hcq.system import PAGE
 
 
 class Row(NamedTuple):
@@ -80,6 +82,8 @@ class Bench:
             hcq.copy,
         )
         self._gate = self.gpus[0].signal()
+        if devices.machine:
+            _touch_rings(devices)
 
     def measure(self, row: Row, batches: int | None = None) -> Result:
         """Raises `MismatchError` unless every buffer ends as numpy has it."""
@@ -164,6 +168,15 @@ def measure_import(module: str, times: int) -> Timing:
         run = partial(subprocess.check_output, [sys.executable, "-c", program], env=environment)
         first, *samples = (float(run()) * 1e6 for _ in range(1 + times))
     return Timing(Spread.of(samples), first)
+
+
+def _touch_rings(devices: hcq.Devices) -> None:
+    """A real driver has pinned these pages. The mock has not, and a ring's first lap would time page faults."""
+    runtime = devices._runtime
+    spans = [(channel.layout.words, 4 * channel.layout.nwords) for channel in runtime.channels]
+    for address, nbytes in spans + [(segment.address, segment.nbytes) for segment in runtime._fixed]:
+        first_bytes = core.view(address, nbytes)[::PAGE]
+        first_bytes[:] = bytes(first_bytes)
 
 
 def _loop(function: Callable[..., object]) -> Issue:
