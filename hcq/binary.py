@@ -1,7 +1,7 @@
 """What hcq knows about compiled code, whichever vendor it is for. The ELF loaders subclass these."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class KernelCode:
     max_threads: int  # in a block, after launch bounds and register use
     static_shared: int  # bytes that the kernel declares, without any that the chip reserves
     scratch: int  # bytes of private memory for each thread
+    required_block: tuple[int, ...] = field(default=(), kw_only=True)  # if it was compiled for one shape alone
 
 
 class Module(ABC):

@@ -65,9 +65,7 @@ class Borrowed:
     def reclaim(self, cached_bytes: int = 0) -> bool:
         """Give back the loans that no GPU can touch any more. Tells whether there were any."""
         while self._dropped:
-            block = self._dropped.popleft()
-            block.pending = block.domain.pending()
-            self._retiring.append(block)
+            self._retiring.append(self._dropped.popleft())
         blocks, self._retiring = self._retiring, []
         for block in blocks:
             if all(self._runtime.context.completed(ring) >= ticket for ring, ticket in block.pending):
@@ -101,11 +99,8 @@ class Borrowed:
             return busy[0]
         lent = _Lent(start, foreign.nbytes, self._everyone, foreign.capsule)
         domain = busy[0] if busy else core.Domain(self._runtime.context)
-        allocation = Allocation(self._runtime.host, lent, start, foreign.nbytes, domain, device._unit.home)
-        assert allocation.lease is not None
-        block = Block(allocation.lease, self._dropped.append)
-        block.address, block.nbytes, block.segment, block.domain = start, foreign.nbytes, lent, domain
-        block.allocation = weakref.ref(allocation)
+        block = Block(lent, start, foreign.nbytes, domain)
+        allocation = Allocation(self._runtime.host, block, foreign.nbytes, device._unit.home, self._dropped.append)
         self._register(block, lent)
         self._devices[allocation] = device
         return allocation, device

@@ -1,5 +1,6 @@
 """Buffers and their views."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from hcq.device import Device
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
+_MAX_DIMENSIONS = 32
 
 
 @dataclass(eq=False)
@@ -131,6 +133,9 @@ class Buffer(core.Span):
         offset = self._offset + start * _row_bytes(self._shape, self._dtype)
         return Buffer(self._device, self._root, shape, self._dtype, offset, self._extent)
 
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise UsageError("a buffer cannot be assigned to; use buffer[...].write(array), hcq.fill or hcq.copy")
+
     def view(self, dtype: npt.DTypeLike) -> "Buffer":
         """The same bytes as another type. As in numpy, the last dimension changes to suit."""
         self._check("this buffer")
@@ -224,7 +229,7 @@ class Buffer(core.Span):
             raise UsageError(f"{what} has been freed")
         if isinstance(root, Placeholder):
             if root.recorder is None or root.recorder is not work.current.recorder:
-                raise UsageError(f"{what} exists only in the capture that made it; return it from the function")
+                raise UsageError(f"{what} exists only in its capture; return it, or make it before the first call")
         elif work.current.recorder is None and (isinstance(self._offset, Expr) or isinstance(self._nbytes, Expr)):
             raise UsageError(f"{what} is a slice with symbolic bounds, which exists only in the capture that made it")
 
@@ -264,17 +269,19 @@ def check_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
     """In the host's byte order, which is also every GPU's."""
     try:
         checked: np.dtype[Any] = np.dtype(dtype)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         raise UsageError(f"{dtype!r} is not a dtype: {error}") from None
     if checked.hasobject or checked.kind in "SUT" or checked.shape or not checked.itemsize:
         raise UsageError(f"a buffer holds numbers or structs of numbers, not {checked}")
-    return checked if checked.isnative else checked.newbyteorder("=")
+    return checked if checked.isnative and not checked.names else checked.newbyteorder("=")
 
 
 def check_shape(shape: ShapeLike) -> tuple[int, ...]:
     dimensions = tuple(map(operator.index, _dimensions(shape)))
     if any(length < 0 for length in dimensions):
         raise UsageError(f"the shape {dimensions} has a negative dimension")
+    if len(dimensions) > _MAX_DIMENSIONS or (0 in dimensions and math.prod(filter(None, dimensions)) >> 56):
+        raise UsageError(f"a shape has at most {_MAX_DIMENSIONS} dimensions, and must be one that numpy can hold")
     return dimensions
 
 
@@ -286,9 +293,10 @@ def _dimensions(shape: object) -> list[Operand]:
 def _integer(value: Any, what: str) -> Operand:
     if isinstance(value, Expr) and not value.is_float:
         return value
-    if isinstance(value, Expr) or not isinstance(value, SupportsIndex) or np.ndim(value):
-        raise UsageError(f"{what} must be an integer, not {value!r}")
-    return operator.index(value)
+    if not isinstance(value, Expr):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise UsageError(f"{what} must be an integer, not {value!r}")
 
 
 def _row_bytes(shape: tuple[Any, ...], dtype: np.dtype[Any]) -> int:

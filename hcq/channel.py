@@ -64,7 +64,9 @@ class Channel:
 
     def describe_position(self) -> str:
         """Where the oldest unfinished submission stands."""
-        what, *launches = self.ring.oldest_label() or ("its last submission",)
+        (what, *launches), gate = self.ring.oldest() or (["its last submission"], None)
+        if gate:
+            return "{}, which waits for the signal at {:#x} to reach {} (it is at {})".format(what, *gate)
         if not launches:
             return what
         running = core.view(self._own.progress, 4).cast("I")[0]

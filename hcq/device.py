@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from hcq import dlpack, work
 from hcq.buffer import Buffer, ShapeLike, check_dtype, check_shape
-from hcq.errors import OutOfMemoryError
+from hcq.errors import OutOfMemoryError, UsageError
 from hcq.memory import Allocation
 from hcq.queue import ComputeQueue, CopyQueue
 from hcq.runtime import Runtime, Unit
@@ -88,6 +88,8 @@ class Device:
 
     def can_reach(self, other: "Device") -> bool:
         """Whether this GPU's kernels and queues can use the other's buffers."""
+        if not isinstance(other, Device):
+            raise UsageError(f"can_reach takes a device, not {type(other).__name__}")
         return other._runtime is self._runtime and self._unit.reaches(other._unit)
 
     def synchronize(self, timeout: float | None = None) -> None:

@@ -77,6 +77,7 @@ class Linker:
         self.streams: list[Stream] = []
         self.cells: list[Cell] = []
         self.kept: set[object] = set()  # what must live as long as the executable
+        self.gates = array("I")  # the slots of each user's wait, its address and its value, for a timeout to name
         self._binders: list[tuple[Any, ...]] = []
         self._parameters: list[Parameter] = []
         self._end_of_inputs = (0, 0)
@@ -157,6 +158,7 @@ class Linker:
             [range(offset, offset + len(each.content)) for offset, each in zip(offsets, sections, strict=False)],
             content=b"".join(padded),
             binders=tuple(self._binders),
+            gates=self.gates.tobytes(),
             order=order,
             resident=resident,
             data_bytes=len(self.data.content),

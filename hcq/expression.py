@@ -59,7 +59,8 @@ class Expr:
         self.what = what
 
     def __repr__(self) -> str:
-        names, pending, seen = {}, [self], set()
+        names: dict[str, None] = {}
+        pending, seen = [self], set()
         while pending:
             node = pending.pop()
             if isinstance(node, Slot):
@@ -228,6 +229,8 @@ def to_integer(value: Number, what: str) -> Operand:
 
 def describe_failure(op: str, what: str, value: int = 0, low: int = 0, high: int = 0) -> str:
     match op:
+        case "bounded" if value.bit_length() > 256:
+            return f"{what} has {value.bit_length():,} bits, but must be from {low:,} to {high:,}"
         case "bounded" if low == high:
             return f"{what} is {value:,}, but must be {low:,}"
         case "bounded":

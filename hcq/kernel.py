@@ -3,7 +3,7 @@
 import os
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from hcq import compiler, work
 from hcq.buffer import BYTE, Buffer
@@ -65,6 +65,9 @@ class Kernel(core.Kernel):
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise UsageError(f"a launch needs its grid and block: {self.name}[grid, block](...)")
 
     def on(self, device: "Device") -> core.Kernel:
         """Name the device, as in `kernel.on(device)[grid, block](*args)`."""

@@ -9,9 +9,11 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
+from hcq.errors import OutOfMemoryError, UsageError
 from hcq.native import core
 from hcq.system import align_up
 
@@ -53,41 +55,38 @@ class Segment:
         self.blocks: dict[int, Block] = {}
 
 
-class Lease:
-    """Holds a block, and its segment's mapping, for as long as it lives."""
+@dataclass(eq=False, slots=True)
+class Block:
+    """Bytes of a segment. It outlives its allocation, until the tickets in `pending` have passed."""
 
-    __slots__ = ("__weakref__", "segment")
-
-    def __init__(self, segment: Segment) -> None:
-        self.segment = segment
-
-
-class Block(weakref.ref[Lease]):
-    """Outlives its lease. The callback is a deque's `append`, so that dropping memory runs no Python."""
-
-    __slots__ = ("address", "allocation", "domain", "nbytes", "pending", "segment")
+    segment: Segment
     address: int
     nbytes: int
-    segment: Segment
     domain: core.Domain
-    allocation: "weakref.ref[Allocation]"
-    pending: list[tuple[int, int]]
+    allocation: "Callable[[], Allocation | None]" = lambda: None
+    pending: Sequence[tuple[int, int]] = ()
 
 
 class Allocation(core.Allocation):
-    """What a buffer and all its views share."""
+    """What a buffer and all its views share. When its lease goes, the block is handed to `sink`."""
 
-    __slots__ = ("__weakref__", "address", "lease", "nbytes", "pool", "segment")
+    __slots__ = ("__weakref__", "address", "lease", "nbytes", "pool")
 
-    def __init__(
-        self, pool: "Pool", segment: Segment, address: int, nbytes: int, domain: core.Domain, home: int
-    ) -> None:
-        super().__init__(domain, home, segment.reach)
+    def __init__(self, pool: "Pool", block: Block, nbytes: int, home: int, sink: Callable[[Block], None]) -> None:
+        super().__init__(block.domain, home, block.segment.reach)
         self.pool = pool
-        self.segment = segment
-        self.address = address
+        self.address = block.address
         self.nbytes = nbytes
-        self.lease: Lease | None = Lease(segment)
+        self.lease: core.Lease | None = core.Lease(block, block.domain, sink)
+        block.allocation = weakref.ref(self)
+
+    @property
+    def segment(self) -> Segment:
+        """Through the lease alone, so that freed host memory is unmapped even while its buffer has a name."""
+        if (lease := self.lease) is None:
+            raise UsageError("a buffer was freed while it was being used")
+        segment: Segment = lease.block.segment
+        return segment
 
     @property
     def host(self) -> bool:
@@ -139,13 +138,8 @@ class Pool:
         if place is None:
             return None
         segment, address = place
-        allocation = Allocation(self, segment, address, nbytes, domain, home)
-        assert allocation.lease is not None
-        block = Block(allocation.lease, self._dropped.append)
-        block.address, block.nbytes, block.segment, block.domain = address, size, segment, domain
-        block.allocation = weakref.ref(allocation)
-        segment.blocks[address] = block
-        return allocation
+        block = segment.blocks[address] = Block(segment, address, size, domain)
+        return Allocation(self, block, nbytes, home, self._dropped.append)
 
     @exclusive
     def reclaim(self, cached_bytes: int = CACHED_BYTES) -> bool:
@@ -158,9 +152,7 @@ class Pool:
     def _collect(self) -> None:
         """Take back the dropped blocks that no GPU can touch any more."""
         while self._dropped:
-            block = self._dropped.popleft()
-            block.pending = block.domain.pending()
-            self._retire(block)
+            self._retire(self._dropped.popleft())
         for ring, heap in list(self._retiring.items()):
             completed = self._context.completed(ring)
             while heap and heap[0][0] <= completed:
@@ -171,6 +163,19 @@ class Pool:
     @property
     def is_retiring(self) -> bool:
         return bool(self._dropped or self._retiring)
+
+    @exclusive
+    def could_grow(self, nbytes: int, others: Sequence["Pool"]) -> bool:
+        """Whether a segment of `nbytes` would fit if all that is retiring came back. Only the driver can tell."""
+        blocks = [block for pool in others for heap in pool._retiring.values() for *_, block in heap]
+        blocks += [block for pool in others for block in list(pool._dropped)]
+        lacking = nbytes - sum(segment.nbytes for segment in {block.segment for block in blocks})
+        try:
+            if lacking > 0:
+                self._release(self._acquire(align_up(lacking, SEGMENT_BYTES)))
+        except OutOfMemoryError:
+            return False
+        return True
 
     @property
     def turnover(self) -> tuple[int, int]:
@@ -224,8 +229,7 @@ class Pool:
         return segment, segment.address
 
     def _retire(self, block: Block) -> None:
-        while block.pending:
-            ring, ticket = block.pending.pop()
+        for ring, ticket in block.pending:
             if ticket > self._context.completed(ring):
                 heapq.heappush(self._retiring[ring], (ticket, next(self._arrival), block))
                 return

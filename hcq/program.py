@@ -91,6 +91,8 @@ class Program:
                 bounded(threads, 1, most_threads, f"block.{axis} of {name}"),
                 bounded(blocks * threads, 0, limits.threads_in_dimension, f"grid.{axis} times block.{axis} of {name}"),
             )
+        for axis, threads, required in zip("xyz", block, code.required_block, strict=False):
+            conditions.append(bounded(threads, required, required, f"block.{axis} of {name}"))
         if fixed:
             conditions.append(bounded(block[0], fixed, fixed, f"block.x of {name}"))
         threads = block[0] * block[1] * block[2]

@@ -75,7 +75,9 @@ class Queue:
         """Hold later commands until the signal is at least `value`."""
 
         def record(linker: Linker, stream: Stream, name: str) -> None:
-            stream.encoder.wait(*_declare_signal(linker, stream, name))
+            address, value = _declare_signal(linker, stream, name)
+            linker.gates.extend(map(linker.slots.index, (address, value)))
+            stream.encoder.wait(address, value)
             stream.encoder.acquire()
 
         return self._append("wait", record, check_signal(signal, self._runtime), check_value(value))
@@ -119,8 +121,8 @@ class Queue:
     def bind(self) -> Self:
         """Keep the recording in GPU-visible memory, so that submitting no longer copies it where the engine allows."""
         if not self._bound:
-            self._bound = True
             self._outdate()
+            self._bound = True
         (self._linked or self._link()).prepare()
         return self
 
@@ -164,8 +166,8 @@ class Queue:
         program: Program | None = None,
     ) -> Self:
         self._runtime.monitor.check()
+        self._outdate()  # first, so that Ctrl-C cannot leave a command that counts but does not run
         self._commands.append(_Command(verb, record, arguments, program))
-        self._outdate()
         return self
 
     def _outdate(self) -> None:
@@ -183,11 +185,8 @@ class Queue:
         if self._outdated:
             executable.adopt(self._outdated)
         for index, command in enumerate(self._commands):
-            if command.arguments and (
-                outcome := executable.update(index, _VERBS.index(command.verb), *command.arguments)
-            ):
-                if outcome[0] == core.MISMATCH:
-                    raise UsageError(f"a buffer of command {index} has been freed; record the queue anew")
+            tag = _VERBS.index(command.verb)
+            if command.arguments and (outcome := executable.restore(index, tag, *command.arguments)):
                 raise executable.error(outcome)
         self._linked, self._outdated = executable, None
         for command in self._commands:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from hcq.memory import SEGMENT_BYTES, Allocation, Pool, Segment, exclusive
 from hcq.native import core
 from hcq.system import PAGE, System
 from hcq.waiting import Monitor
+
+log = logging.getLogger("hcq")
 
 MAX_GPUS = 32  # an executable has a bit for each of their two public rings
 STAGING_BYTES = 32 << 20
@@ -49,7 +52,7 @@ class Unit:
     staging: Pool
     links: int  # a bit for each GPU whose VRAM this one reaches
     home: int = field(default_factory=lambda: next(_homes))  # unique in the process
-    scratch: Allocation | None = None
+    scratch: list[Allocation] = field(default_factory=list)
     scratch_bytes: int = 0
 
     def __str__(self) -> str:
@@ -114,13 +117,22 @@ class Runtime:
             if not collected:
                 gc.collect()  # buffers may be caught in reference cycles
                 collected = True
-            elif not any(each.is_retiring for each in self._pools if each.owner == pool.owner):
+            elif not self._wait_for_retiring(pool, nbytes, before):
                 _out_of_memory(unit, nbytes, pool, cause)
-            else:
-                try:
-                    self._wait_for_memory(pool, before, "freed memory to become idle")
-                except WaitTimeoutError:
-                    _out_of_memory(unit, nbytes, pool, cause)
+
+    def _wait_for_retiring(self, pool: Pool, nbytes: int, before: object) -> bool:
+        """False if what queued work still holds would not help, or will not come."""
+        siblings = [each for each in self._pools if each.owner == pool.owner]
+        if not any(each.is_retiring for each in siblings):
+            return False
+        if not pool.could_grow(nbytes, [each for each in siblings if isinstance(each, Pool)]):
+            return False
+        try:
+            self._wait_for_memory(pool, before, "freed memory to become idle")
+        except WaitTimeoutError:
+            self.monitor.stalled_at = None  # the user hears of memory, not of this
+            return False
+        return True
 
     def stage(self, unit: Unit, nbytes: int, *, wait: bool) -> Allocation | None:
         """A chunk of the staging pool. The caller releases it once its last copy is submitted."""
@@ -176,9 +188,10 @@ class Runtime:
     @exclusive
     def _replace_scratch(self, unit: Unit, code: KernelCode, nbytes: int, scratch: Allocation) -> None:
         if nbytes > unit.scratch_bytes:  # another thread may have been first
+            unit.scratch.append(scratch)  # both are held until the prologue has changed
             unit.gpu.use_scratch(scratch.address, code)
             unit.compute.encode_prologue()
-            unit.scratch, unit.scratch_bytes = scratch, nbytes
+            unit.scratch, unit.scratch_bytes = [scratch], nbytes
 
     def find(self, address: int) -> Allocation | None:
         """The live allocation that holds this address."""
@@ -202,11 +215,7 @@ class Runtime:
         """Release everything. With `wait`, first finish queued work, unless its failure has been reported."""
         try:
             if wait and self.context.usable and not self.monitor.has_reported:
-                if self.monitor.stalled_at == self.context.pump()[0]:
-                    with contextlib.suppress(WaitTimeoutError):  # the user has heard of this one
-                        self.synchronize(_GRACE_SECONDS)
-                else:
-                    self.synchronize()
+                self._finish_work()
             for callback in list(self.before_release):
                 callback()
         finally:
@@ -215,11 +224,18 @@ class Runtime:
                 self.monitor.wait_for_other_threads()
                 self._release()
 
+    def _finish_work(self) -> None:
+        if self.monitor.stalled_at != self.monitor.state():
+            self.synchronize()
+            return
+        try:
+            self.synchronize(_GRACE_SECONDS)
+        except WaitTimeoutError:  # the user has heard of this one
+            log.info("closing drops the work that had timed out")
+
     @exclusive
     def _release(self) -> None:
-        if self not in _open:
-            return
-        _open.remove(self)
+        """Every step can be repeated, so that a close cut short by Ctrl-C can be."""
         self.context.mapped = False
         with contextlib.ExitStack() as stack:
             stack.callback(self._fixed.clear)
@@ -229,6 +245,7 @@ class Runtime:
                 stack.callback(driver.close)
         for resident, unit in itertools.product(list(self.residents), self.units):
             resident._forget(unit.home)
+        _open.discard(self)
 
     @exclusive
     def _take(self, pool: Pool, nbytes: int, domain: core.Domain, unit: Unit) -> Allocation | None:

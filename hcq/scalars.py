@@ -81,8 +81,8 @@ def fill_pattern(value: Any, dtype: np.dtype[Any]) -> tuple[Operand, int]:
         raise UsageError(f"{what} must be a constant number, not {value!r}")
     try:
         element = np.array(value, dtype).tobytes()
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"{what} cannot be {value!r}: {error}") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"{what} does not fit: {error}") from None
     for size in (1, 2, 4, 8):
         if element[:size] * (len(element) // size) == element:
             return int.from_bytes(element[:size], "little"), size
@@ -90,17 +90,34 @@ def fill_pattern(value: Any, dtype: np.dtype[Any]) -> tuple[Operand, int]:
 
 
 def to_array(data: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray:
-    """As numpy would read `data`, refusing a conversion that changes a value by more than rounding a float."""
+    """As numpy would read `data`. A float is rounded to `dtype`; any other change of a value is refused."""
+    is_listed = isinstance(data, list | tuple)
     try:
+        if dtype is not None and dtype.names:
+            return _to_records(np.array(data, dtype) if is_listed else np.asarray(data), dtype)
         array = np.asarray(data)
-        if dtype is None or array.dtype == dtype or not array.size:
+        if dtype is None or not array.size or array.dtype == dtype:
             return array
-        if array.dtype.kind in "OSU" or (array.dtype.kind == "c" and dtype.kind != "c"):
+        if array.dtype.kind in "OSU" or array.dtype.names or (array.dtype.kind == "c" and dtype.kind != "c"):
             raise TypeError(f"{array.dtype} does not convert to it")
+        if dtype.kind in "biu" and is_listed and array.dtype.kind == "f":
+            array = np.array(data, object)  # numpy made floats of them, rounding large integers
         with np.errstate(invalid="ignore", over="ignore"):
             converted = array.astype(dtype)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"this is no array{'' if dtype is None else f' of {dtype}'}: {error}") from None
     if dtype.kind in "biu" and not np.array_equal(converted, array):
-        raise UsageError(f"these {array.dtype} values do not all fit {dtype}; convert them with astype() first")
+        raise UsageError(f"these values do not all fit {dtype}; convert them with astype() first")
     return converted
+
+
+def _to_records(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """By the fields' names, where numpy would go by their positions."""
+    if array.dtype == dtype:
+        return array
+    if set(array.dtype.names or ()) != set(dtype.names or ()):
+        raise TypeError(f"{array.dtype} has other fields")
+    records = np.zeros(array.shape, dtype)
+    for name in dtype.names or ():
+        records[name] = to_array(array[name], dtype[name].base)
+    return records

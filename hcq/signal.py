@@ -47,12 +47,16 @@ class Signal(core.Span):
     def value(self) -> int:
         work.refuse_in_capture("reading a signal")
         self._device._runtime.monitor.poll()
-        return self._words[0]
+        value = self._words[0]
+        core.fence()  # what was written before the signal is read after it
+        return value
 
     @value.setter
     def value(self, value: int) -> None:
         work.refuse_in_capture("setting a signal")
         self._device._runtime.monitor.check()
+        self._device._runtime.monitor.stalled_at = None
+        core.fence()
         self._words[0] = check_value(value)
 
     @property

@@ -174,7 +174,7 @@ class Transfers:
 
     def _take_chunk(self, nbytes: int, *, wait: bool) -> Buffer | None:
         allocation = self._runtime.stage(self._unit, nbytes, wait=wait)
-        return allocation and Buffer(self._device, allocation, (nbytes,), BYTE)
+        return Buffer(self._device, allocation, (nbytes,), BYTE) if allocation else None
 
     def _link_copy(self, channel: Channel, most: int) -> Executable:
         linker = Linker(self._runtime, "a copy")

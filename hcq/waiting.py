@@ -2,10 +2,12 @@
 
 import contextlib
 import math
-import numbers
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from hcq.backend import Fault, Gpu
 from hcq.channel import Channel
@@ -17,12 +19,12 @@ _LONGEST_SLEEP = 2e-3
 _FAULT_POLL_SECONDS = 10e-3
 
 
-def check_timeout(timeout: object) -> float | None:
+def check_timeout(timeout: Any) -> float | None:
     if timeout is None:
         return None
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or math.isnan(timeout) or timeout < 0:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float | np.integer | np.floating) or not timeout >= 0:
         raise UsageError(f"a timeout is a number of seconds, or None for no bound, not {timeout!r}")
-    return float(timeout)
+    return float(timeout) if timeout < 1e18 else math.inf
 
 
 class Monitor:
@@ -39,7 +41,7 @@ class Monitor:
         self.timeout = timeout
         self.note = ""  # ends the message of a timeout or a fault
         self.has_reported = False  # a failure that closing need neither wait for nor repeat
-        self.stalled_at: int | None = None  # the rings' state at the last timeout
+        self.stalled_at: object = None  # the `state` at the last timeout
         self._system = system
         self._context = context
         self._channels = channels
@@ -81,6 +83,10 @@ class Monitor:
         completed = self._context.completed
         self.wait(lambda: all(completed(ring) >= ticket for ring, ticket in tickets), lambda: what, timeout)
 
+    def state(self) -> object:
+        """Changes when work is submitted or advances."""
+        return self._context.pump()[0], self.all_tickets()
+
     def all_tickets(self) -> list[tuple[int, int]]:
         return [(channel.ring.index, channel.ring.submitted) for channel in self._channels]
 
@@ -98,6 +104,7 @@ class Monitor:
             if not done():
                 self._idle_until(done, describe, self.timeout if timeout is None else timeout, watched)
             if for_results:
+                core.fence()
                 self._raise_faults(self._late_faulting)
 
     @contextlib.contextmanager
@@ -142,7 +149,7 @@ class Monitor:
                 last_change = now
             late = timeout is not None and now - last_change >= timeout
             if (hopeless or late) and not done():
-                self.stalled_at = context.pump()[0]
+                self.stalled_at = self.state() if hopeless or timeout else None  # no time at all is only a poll
                 cause = hopeless or f"nothing has advanced for {timeout:g} s"
                 raise WaitTimeoutError(
                     f"gave up waiting for {describe()}: {cause}{self._describe_channels()}{self.note}"

@@ -176,6 +176,7 @@ class CodeObject(Module):
             static_shared=shared,
             scratch=private + (DYNAMIC_STACK_BYTES if properties & USES_DYNAMIC_STACK else 0),
             entry=start,
+            required_block=tuple(map(int, filter(None, entry.get(".reqd_workgroup_size", ())))),
             descriptor=descriptor,
             rsrc1=rsrc1,
             rsrc2=rsrc2,

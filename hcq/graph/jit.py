@@ -9,6 +9,7 @@ from typing import Any, overload
 from hcq import work
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.graph.arguments import Flat, Signature, Token
+from hcq.graph.escapes import kept_by
 from hcq.graph.executor import Graph, name_of
 from hcq.graph.trace import Trace, Tracer
 from hcq.native import core
@@ -35,6 +36,7 @@ class Jit(core.Jit):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._graphs: dict[tuple[Token, ...], Graph] = {}  # the one used last comes last
+        self._on_probation: dict[tuple[Token, ...], Graph] = {}  # ran once, and left a temporary with the user
         self._recent = ()
 
     def __repr__(self) -> str:
@@ -53,7 +55,11 @@ class Jit(core.Jit):
         key = tuple(flat.tokens)
         graph = self._graphs.get(key)
         if graph is None or not graph._runtime.context.usable or not graph._takes_numpy_types(flat):
-            graph = self._capture(flat, key)
+            graph, keeps_state = self._capture(flat, key)
+            if keeps_state and self._on_probation.pop(key, None) is None:
+                # State made on first use would be made anew at every replay. Capturing once more refuses its use.
+                self._on_probation = dict(list(self._on_probation.items())[-MAX_GRAPHS:]) | {key: graph}
+                return graph._call(args, kwargs)
         self._graphs.pop(key, None)
         self._graphs[key] = graph
         for oldest in list(self._graphs)[:-MAX_GRAPHS]:
@@ -61,13 +67,15 @@ class Jit(core.Jit):
         self._refresh()
         return graph._call(args, kwargs)
 
-    def _capture(self, flat: Flat, key: tuple[Token, ...]) -> Graph:
-        trace = Tracer(name_of(self._function)).run(self._function, flat)
-        graph = self._build(trace)
+    def _capture(self, flat: Flat, key: tuple[Token, ...]) -> tuple[Graph, bool]:
+        """Also tells whether the function has kept a buffer that it allocated."""
+        tracer = Tracer(name_of(self._function))
+        graph = self._build(tracer.run(self._function, flat))
         graph._runtime.residents.add(self)
         if len(key) > 1 and key[1].kind == "receiver":
             self._follow(flat.values[1], graph, key)
-        return graph
+        objects = [value for token, value in zip(key, flat.values, strict=True) if token.kind in ("receiver", "static")]
+        return graph, bool(tracer.allocated) and not kept_by(self._function, objects).isdisjoint(tracer.allocated)
 
     def _build(self, trace: Trace) -> Graph:
         """The temporaries of the other graphs are a cache, which makes way when memory runs out."""
@@ -91,10 +99,11 @@ class Jit(core.Jit):
 
     def _drop(self, key: tuple[Token, ...]) -> None:
         self._graphs.pop(key, None)
+        self._on_probation.pop(key, None)
         self._refresh()
 
     def _forget(self, home: int) -> None:
-        for key, graph in list(self._graphs.items()):
+        for key, graph in [*self._graphs.items(), *self._on_probation.items()]:
             if any(unit.home == home for unit in graph._runtime.units):
                 self._drop(key)
 

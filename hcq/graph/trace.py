@@ -1,28 +1,25 @@
 """Running a function on symbolic arguments, to learn the work that it issues."""
 
-import gc
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hcq import work
 from hcq.buffer import Buffer, Placeholder
-from hcq.device import Device, Devices
+from hcq.device import Device
 from hcq.errors import UsageError
 from hcq.expression import Expr, Operand, Slot
 from hcq.graph.arguments import Flat, SymbolicCall, Token
 from hcq.graph.containers import leaves, map_leaves
+from hcq.graph.escapes import symbols_in
 from hcq.graph.pointers import Pointers
-from hcq.kernel import Kernel
 from hcq.native import core
 from hcq.runtime import Runtime
 from hcq.transfer import as_bytes, host_bytes
 
 RECEIVER = object()  # stands for a method's object in its result, which must not keep that object alive
-_SEARCH_DEPTH = 4
 
 
 class Formal(NamedTuple):
@@ -101,6 +98,10 @@ class Tracer:
                 placeholder.recorder = None
         return self.trace
 
+    @property
+    def allocated(self) -> list[Placeholder]:
+        return [placeholder for placeholder in self._placeholders if not placeholder.is_argument]
+
     def add(self, node: work.Work) -> None:
         runtime = self._join(node.device if isinstance(node, work.LaunchWork) else node.dest.device)
         if isinstance(node, work.LaunchWork):
@@ -153,7 +154,7 @@ class Tracer:
                 f"{self.trace.name} returns a {type(leaf).__name__}, which would do its work after the capture; "
                 "return a list"
             )
-        elif not isinstance(leaf, Expr) and _holds_symbols(leaf):
+        elif not isinstance(leaf, Expr) and any(True for _ in symbols_in([leaf])):
             raise UsageError(
                 f"{self.trace.name} returns buffers or numbers inside a {type(leaf).__name__}, which a graph cannot "
                 "make anew for each call; use lists, tuples, dicts or dataclasses"
@@ -165,15 +166,3 @@ class Tracer:
         if runtime is not device._runtime:
             raise UsageError("one graph cannot use the devices of two hcq.open() calls")
         return runtime
-
-
-def _holds_symbols(value: object) -> bool:
-    """Only for a better error: a symbol that is hidden deeper is refused when it is used."""
-    level = [value]
-    for _ in range(_SEARCH_DEPTH):
-        closed = type | ModuleType | FunctionType | Buffer | Device | Devices | Kernel | core.Replay | core.Jit
-        level = gc.get_referents(*{id(each): each for each in level if not isinstance(each, closed)}.values())
-        for each in level:
-            if isinstance(each, Expr) or (isinstance(each, Buffer) and isinstance(each._root, Placeholder)):
-                return True
-    return False

@@ -57,9 +57,10 @@ static bool read_dimensions(PyObject *object, Value *values) {
     return true;
 }
 
+/* Not numpy records: they may be in another byte order. */
 static bool read_bytes(PyObject *object, Py_ssize_t nbytes, Value *values) {
     Py_buffer view;
-    if (!PyBytes_CheckExact(object) && !is_a(object, numpy_generic)) return false;
+    if (!PyBytes_CheckExact(object) && !is_a(object, numpy_number)) return false;
     if (PyObject_GetBuffer(object, &view, PyBUF_SIMPLE) < 0) {
         PyErr_Clear();
         return false;
@@ -84,11 +85,11 @@ static bool is_equal(PyObject *object, PyObject *expected) {
            PyObject_RichCompareBool(object, expected, Py_EQ) == 1;
 }
 
-static bool read_span(Executable *self, const Parameter *parameter, PyObject *object) {
+static bool read_span(Executable *self, const Parameter *parameter, PyObject *object, Matching how) {
     if ((PyObject *)Py_TYPE(object) != parameter->type) return false;
     Span *span = (Span *)object;
     Allocation *allocation = span->allocation;
-    if (!allocation || allocation->freed || parameter->needs & ~allocation->reach) return false;
+    if (!allocation || (allocation->freed && how != RESTORE) || parameter->needs & ~allocation->reach) return false;
     if (allocation->domain->context != self->context) return false;
     if (parameter->expected != Py_None && !is_equal(span->signature, parameter->expected)) return false;
     self->staged[parameter->slot] = span->address;
@@ -104,7 +105,7 @@ static bool match(Matcher *matcher, PyObject *object) {
     bool type_fits = parameter->type == Py_None || parameter->type == (PyObject *)Py_TYPE(object);
     switch (parameter->kind) {
     case ADDRESS:
-    case RANGE: return read_span(self, parameter, object);
+    case RANGE: return read_span(self, parameter, object, matcher->how);
     case INTEGER: return type_fits && read_integer(object, value);
     case REAL: return type_fits && read_real(object, matcher->how, value);
     case DIMENSIONS: return read_dimensions(object, value);
@@ -113,7 +114,7 @@ static bool match(Matcher *matcher, PyObject *object) {
     case BYTES:
         if (parameter->cell < 0) return read_bytes(object, parameter->count, value);
         self->cells[parameter->cell].staged = Py_None;
-        return read_span(self, parameter, object) || read_bytes(object, parameter->count, value);
+        return read_span(self, parameter, object, matcher->how) || read_bytes(object, parameter->count, value);
     default:
         if (length_of(object) != parameter->count) return false;
         for (Py_ssize_t i = 0; i < parameter->count; i++)
@@ -127,11 +128,11 @@ static void skip(Matcher *matcher) {
     for (Py_ssize_t i = 0; parameter->kind == SEQUENCE && i < parameter->count; i++) skip(matcher);
 }
 
-/* Stage the first `count` parameters. After a match, either commit or abandon. In a patch, None changes nothing. */
+/* Stage the first `count` parameters. After a match, either commit or abandon. */
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how) {
     Matcher matcher = {self, binder->parameters, how};
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (matcher.next < binder->end && how == PATCH && arguments[i] == Py_None) {
+        if (matcher.next < binder->end && how >= PATCH && arguments[i] == Py_None) {
             skip(&matcher);
         } else if (matcher.next == binder->end || !match(&matcher, arguments[i])) {
             bind_abandon(self, binder);

@@ -84,7 +84,7 @@ static inline void site_apply(const Site *site, uint32_t *words, Value value) {
 
 /* ring.c: a hardware queue with its timeline. A submission's ticket is its value on that timeline. */
 
-enum { TEMPLATE_WORDS = 96, TEMPLATE_SITES = 12, MAX_FLIGHTS = 4096, MAX_STREAMS = 64 };
+enum { TEMPLATE_WORDS = 96, TEMPLATE_SITES = 12, MAX_FLIGHTS = 4096, FLIGHT_GATES = 2, MAX_STREAMS = 64 };
 
 typedef struct {
     uint32_t words[TEMPLATE_WORDS], nwords, nsites;
@@ -96,9 +96,16 @@ typedef struct {
     uint64_t words, entries, arena; /* positions, which never wrap */
 } Position;
 
+/* A wait of the user's. */
+typedef struct {
+    const volatile uint32_t *signal;
+    uint32_t value;
+} Gate;
+
 typedef struct {
     Position end;
     PyObject *label;
+    Gate gates[FLIGHT_GATES]; /* the first that were shut when it was submitted, for the message of a timeout */
 } Flight;
 
 typedef struct {
@@ -275,6 +282,7 @@ typedef struct {
     Context *context;
     Domain *usage; /* sees every submission, and so guards the images' memory */
     PyObject *content, *description;
+    PyObject *gates; /* bytes: for each wait of the user's, the slots of its address and its value */
     int order, resident;
     Py_ssize_t nbytes, data_bytes, signal_bytes;
 
@@ -295,7 +303,12 @@ typedef struct {
     Value refused[3]; /* the operands of the step that last failed */
 } Executable;
 
-typedef enum { LENIENT, STRICT, PATCH } Matching;
+typedef enum {
+    LENIENT,
+    STRICT,  /* an integer is no float */
+    PATCH,   /* None changes nothing */
+    RESTORE, /* a patch that takes freed buffers too: they were live when recorded, and submitting refuses them */
+} Matching;
 
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how);
 Outcome bind_commit(Executable *self, const Binder *binder, bool keep);
@@ -309,10 +322,10 @@ PyObject *outcome_to_python(Executable *self, Outcome outcome);
 
 /* module.c */
 
-extern PyType_Spec ring_spec, context_spec, domain_spec, allocation_spec, span_spec, executable_spec, kernel_spec,
+extern PyType_Spec ring_spec, context_spec, domain_spec, lease_spec, allocation_spec, span_spec, executable_spec, kernel_spec,
     launcher_spec, replay_spec, jit_spec;
-extern PyTypeObject *ring_type, *context_type, *domain_type, *allocation_type, *span_type, *executable_type,
-    *kernel_type, *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_generic;
+extern PyTypeObject *ring_type, *context_type, *domain_type, *lease_type, *allocation_type, *span_type, *executable_type,
+    *kernel_type, *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_number;
 extern int diversions; /* captures and profiles under way: while there is one, every call goes through Python */
 
 void *allocate_array(size_t count, size_t size);

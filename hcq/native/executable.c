@@ -105,17 +105,18 @@ static bool add_image(Executable *self, uint32_t *words) {
 
 static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"context", "usage", "content", "binders", "order", "resident", "data_bytes",
-                            "signal_bytes", "rows", "sites", "cells", "streams", NULL};
-    PyObject *context, *usage, *content, *binders, *rows, *sites, *cells, *streams;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!SO!ipnnO!O!O!O!", names, context_type, &context, domain_type,
+                            "signal_bytes", "rows", "sites", "cells", "streams", "gates", NULL};
+    PyObject *context, *usage, *content, *binders, *rows, *sites, *cells, *streams, *gates;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!SO!ipnnO!O!O!O!S", names, context_type, &context, domain_type,
                                      &usage, &content, &PyTuple_Type, &binders, &self->order, &self->resident,
                                      &self->data_bytes, &self->signal_bytes, &PyList_Type, &rows, &PyList_Type, &sites,
-                                     &PyList_Type, &cells, &PyList_Type, &streams))
+                                     &PyList_Type, &cells, &PyList_Type, &streams, &gates))
         return -1;
     self->context = (Context *)Py_NewRef(context);
     self->usage = (Domain *)Py_NewRef(usage);
     self->content = Py_NewRef(content);
     self->description = Py_NewRef(binders);
+    self->gates = Py_NewRef(gates);
     self->nbytes = PyBytes_Size(content);
     self->cells_changed = true;
     self->frees_checked = UINT64_MAX;
@@ -155,6 +156,7 @@ static void executable_dealloc(Executable *self) {
                       self->cells, self->images, self->binders, self->streams, self->touches};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
     Py_XDECREF(self->content);
+    Py_XDECREF(self->gates);
     Py_XDECREF(self->description);
     Py_XDECREF((PyObject *)self->usage);
     Py_XDECREF((PyObject *)self->context);
@@ -179,15 +181,23 @@ static PyObject *method_try_submit(Executable *self, PyObject *Py_UNUSED(unused)
     return outcome_to_python(self, diversions ? (Outcome){MISMATCH, 0} : executable_submit(self));
 }
 
-/* update(index, tag, *arguments) */
-static PyObject *method_update(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+/* The arguments are a binder's index, its tag, and its own. */
+static PyObject *patch(Executable *self, PyObject *const *arguments, Py_ssize_t count, Matching how) {
     int overflow;
     long long index = count >= 2 && PyLong_CheckExact(arguments[0]) ? PyLong_AsLongLongAndOverflow(arguments[0], &overflow) : -1;
     if (!self->context->usable) return outcome_to_python(self, (Outcome){UNUSABLE, 0});
     if (index < 0 || index >= self->nbinders || self->binders[index].tag != PyLong_AsLong(arguments[1]) ||
-        !bind_match(self, &self->binders[index], arguments + 2, count - 2, PATCH))
+        !bind_match(self, &self->binders[index], arguments + 2, count - 2, how))
         return outcome_to_python(self, (Outcome){MISMATCH, 0});
     return outcome_to_python(self, bind_commit(self, &self->binders[index], true));
+}
+
+static PyObject *method_update(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    return patch(self, arguments, count, PATCH);
+}
+
+static PyObject *method_restore(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    return patch(self, arguments, count, RESTORE);
 }
 
 /* Take over the patches of an executable that was linked from the first of the same commands. */
@@ -223,6 +233,7 @@ static PyObject *method_evaluate(Executable *self, PyObject *const *arguments, P
 static PyMethodDef executable_methods[] = {
     {"run", (PyCFunction)(void (*)(void))method_run, METH_FASTCALL, NULL},
     {"update", (PyCFunction)(void (*)(void))method_update, METH_FASTCALL, NULL},
+    {"restore", (PyCFunction)(void (*)(void))method_restore, METH_FASTCALL, NULL},
     {"evaluate", (PyCFunction)(void (*)(void))method_evaluate, METH_FASTCALL, NULL},
     {"submit", (PyCFunction)method_submit, METH_NOARGS, NULL},
     {"try_submit", (PyCFunction)method_try_submit, METH_NOARGS, NULL},

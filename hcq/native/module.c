@@ -1,8 +1,8 @@
 /* The module `hcq.native.core`. core.pyi describes it for Python. */
 #include "core.h"
 
-PyTypeObject *ring_type, *context_type, *domain_type, *allocation_type, *span_type, *executable_type, *kernel_type,
-    *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_generic;
+PyTypeObject *ring_type, *context_type, *domain_type, *lease_type, *allocation_type, *span_type, *executable_type, *kernel_type,
+    *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_number;
 int diversions;
 
 void *allocate_array(size_t count, size_t size) {
@@ -43,6 +43,15 @@ static PyObject *float_bits(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromUnsignedLongLong((uint64_t)value);
 }
 
+static PyObject *fence(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+#if defined(__aarch64__)
+    __asm__ volatile("dmb osh" ::: "memory"); /* C's fence does not reach devices */
+#else
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+    Py_RETURN_NONE;
+}
+
 static PyObject *divert(PyObject *Py_UNUSED(module), PyObject *on) {
     diversions += on == Py_True ? 1 : -1;
     Py_RETURN_NONE;
@@ -53,7 +62,8 @@ static PyModuleDef definition = {
     .m_name = "hcq.native.core",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"view", view, METH_VARARGS, NULL}, {"address_of", address_of, METH_O, NULL},
-                                 {"float_bits", float_bits, METH_VARARGS, NULL}, {"divert", divert, METH_O, NULL}, {0}},
+                                 {"float_bits", float_bits, METH_VARARGS, NULL}, {"fence", fence, METH_NOARGS, NULL},
+                                 {"divert", divert, METH_O, NULL}, {0}},
 };
 
 static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
@@ -71,8 +81,8 @@ PyMODINIT_FUNC PyInit_core(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
     PyObject *module = numpy ? PyModule_Create(&definition) : NULL;
     bool ready = module && find_type(numpy, "integer", &numpy_integer) && find_type(numpy, "floating", &numpy_floating) &&
-                 find_type(numpy, "generic", &numpy_generic) && ADD_TYPE(ring) && ADD_TYPE(context) && ADD_TYPE(domain) &&
-                 ADD_TYPE(allocation) && ADD_TYPE(span) && ADD_TYPE(executable) && ADD_TYPE(kernel) &&
+                 find_type(numpy, "number", &numpy_number) && ADD_TYPE(ring) && ADD_TYPE(context) && ADD_TYPE(domain) &&
+                 ADD_TYPE(lease) && ADD_TYPE(allocation) && ADD_TYPE(span) && ADD_TYPE(executable) && ADD_TYPE(kernel) &&
                  ADD_TYPE(launcher) && ADD_TYPE(replay) && ADD_TYPE(jit) &&
                  PyModule_AddIntConstant(module, "STORE_DOORBELL", (long)store_doorbell) == 0
                  STATUSES(AND_ADD_CONSTANT) PARAMETER_KINDS(AND_ADD_CONSTANT) ORDERS(AND_ADD_CONSTANT);

@@ -107,6 +107,51 @@ PyType_Spec domain_spec = {
     },
 };
 
+/* Holds a block of memory. When it goes, it notes on the block what is pending right then, and hands the block to
+ * `sink`. No Python runs, so this is safe in the middle of anything, and Ctrl-C cannot be lost in it. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *block, *sink;
+    Domain *domain;
+} Lease;
+
+static PyObject *lease_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *block, *domain, *sink;
+    if (!PyArg_ParseTuple(args, "OO!O", &block, domain_type, &domain, &sink)) return NULL;
+    Lease *self = (Lease *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->block = Py_NewRef(block);
+    self->domain = (Domain *)Py_NewRef(domain);
+    self->sink = Py_NewRef(sink);
+    return (PyObject *)self;
+}
+
+static void lease_dealloc(Lease *self) {
+    PyObject *type, *value, *traceback, *result = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *pending = domain_pending(self->domain, NULL);
+    if (pending && PyObject_SetAttrString(self->block, "pending", pending) == 0)
+        result = PyObject_CallFunctionObjArgs(self->sink, self->block, NULL);
+    if (!result) PyErr_WriteUnraisable(NULL);
+    PyErr_Restore(type, value, traceback);
+    Py_XDECREF(result);
+    Py_XDECREF(pending);
+    Py_DECREF(self->block);
+    Py_DECREF(self->domain);
+    Py_DECREF(self->sink);
+    free_object(self);
+}
+
+PyType_Spec lease_spec = {
+    "hcq.native.core.Lease", sizeof(Lease), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){
+        {Py_tp_new, lease_new},
+        {Py_tp_dealloc, lease_dealloc},
+        {Py_tp_members, (PyMemberDef[]){{"block", T_OBJECT_EX, offsetof(Lease, block), READONLY, NULL}, {0}}},
+        {0},
+    },
+};
+
 static int allocation_init(Allocation *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *domain, *home;
     if (!PyArg_ParseTuple(args, "O!OK", domain_type, &domain, &home, &self->reach)) return -1;

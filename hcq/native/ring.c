@@ -200,6 +200,7 @@ uint64_t ring_submit(const Stream *stream, const uint32_t *image, uint32_t *back
 
     Flight *flight = &ring->flights[ticket % MAX_FLIGHTS];
     flight->end = ring->head;
+    memset(flight->gates, 0, sizeof flight->gates);
     if (flight->label != stream->label) {
         Py_XDECREF(flight->label); /* only tuples and strings: no Python runs */
         flight->label = Py_NewRef(stream->label);
@@ -258,10 +259,15 @@ static PyObject *ring_set_template(Ring *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *ring_oldest_label(Ring *self, PyObject *Py_UNUSED(unused)) {
+static PyObject *ring_oldest(Ring *self, PyObject *Py_UNUSED(unused)) {
     uint64_t ticket = self->completed + 1;
     ticket += !(uint32_t)ticket;
-    return Py_NewRef(ticket <= self->submitted ? self->flights[ticket % MAX_FLIGHTS].label : Py_None);
+    if (ticket > self->submitted) Py_RETURN_NONE;
+    const Flight *flight = &self->flights[ticket % MAX_FLIGHTS];
+    for (const Gate *gate = flight->gates; gate < flight->gates + FLIGHT_GATES; gate++)
+        if (gate->signal && *gate->signal < gate->value)
+            return Py_BuildValue("O(KII)", flight->label, gate->signal, gate->value, *gate->signal);
+    return Py_BuildValue("OO", flight->label, Py_None);
 }
 
 static PyObject *ring_skip_to(Ring *self, PyObject *argument) {
@@ -277,7 +283,7 @@ static PyObject *ring_skip_to(Ring *self, PyObject *argument) {
 
 static PyMethodDef ring_methods[] = {
     {"set_template", (PyCFunction)ring_set_template, METH_VARARGS, NULL},
-    {"oldest_label", (PyCFunction)ring_oldest_label, METH_NOARGS, NULL},
+    {"oldest", (PyCFunction)ring_oldest, METH_NOARGS, NULL},
     {"skip_to", (PyCFunction)ring_skip_to, METH_O, NULL},
     {0},
 };

@@ -93,6 +93,16 @@ static void leave_marks(Executable *self, const uint64_t *tickets) {
         domain_mark(self->usage, self->streams[i].ring)->latest = tickets[i];
 }
 
+static void note_gates(Executable *self) {
+    Ring *ring = self->streams[0].ring;
+    Gate *noted = ring->flights[ring->submitted % MAX_FLIGHTS].gates, *end = noted + FLIGHT_GATES;
+    const uint32_t *slots = (const uint32_t *)PyBytes_AsString(self->gates);
+    for (Py_ssize_t i = 0; i < Py_SIZE(self->gates) / 4 && noted < end; i += 2) {
+        Gate gate = {(uint32_t *)(uintptr_t)self->values[slots[i]], self->values[slots[i + 1]]};
+        if (*gate.signal < gate.value) *noted++ = gate;
+    }
+}
+
 /* Every ring has room, or none is written. */
 static Status admit(Executable *self, uint32_t **backlogs) {
     Status verdict = DONE;
@@ -133,6 +143,7 @@ Outcome executable_submit(Executable *self) {
     }
     for (int i = 0; i < self->nstreams; i++) image->tickets[i] = ring_submit(&self->streams[i], image->words, backlogs[i]);
     leave_marks(self, image->tickets);
+    if (Py_SIZE(self->gates)) note_gates(self);
     return (Outcome){status, 0};
 }
 

@@ -224,6 +224,7 @@ class Cubin(Module):
             max_threads=min(1024, 32 * warps, *(prod(struct.unpack("<III", value)) for value in bounds)),
             static_shared=max(shared - RESERVED_SHARED_BYTES, 0) if self._sm >= 90 else shared,
             scratch=self._stack(index, symbol.name),
+            required_block=next((struct.unpack("<III", value) for value in attributes[Attribute.REQNTID]), ()),
             entry=self._image.offsets[text.index],
             code_size=text.size,
             registers=registers,

@@ -143,7 +143,7 @@ def test_host_sleeps_on_the_event_until_the_gpu_is_done():
 
 
 def test_trap_instruction_that_a_gpu_would_skip_in_silence_breaks_a_rule():
-    trap = hcq.Kernel('extern "C" __global__ void trap(int *x) { if (!*x) __builtin_trap(); }', "trap")
+    trap = hcq.Kernel('extern "C" __global__ void trap(int *x) { if (!*x) asm("s_trap 2"); }', "trap")
     with hcq.open("mock:gfx1201") as (gpu,):
         trap[1, 1](gpu.zeros(1, np.int32))
         with pytest.raises(RuleError, match="trap 2 at code offset"):

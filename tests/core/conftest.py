@@ -1,3 +1,4 @@
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -54,3 +55,13 @@ def tiny_rings(monkeypatch):
 @pytest.fixture(params=["gfx1100", "sm_90"])
 def arch(request):
     return request.param
+
+
+@pytest.fixture
+def patient_mock():
+    """While another thread lives the mock calls no wait hopeless, as no real GPU ever does."""
+    stop = threading.Event()
+    (thread := threading.Thread(target=stop.wait)).start()
+    yield
+    stop.set()
+    thread.join()

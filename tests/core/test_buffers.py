@@ -1,4 +1,5 @@
 import gc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -235,7 +236,11 @@ def test_a_kept_timeout_does_not_keep_the_staging_pool(arch):
     with hcq.open(f"mock:{arch}") as (gpu,):
         gate, y = gpu.signal(), gpu.zeros(4 * MIB)
         gpu.copy_queue().wait(gate, 1).submit()
-        kept = [pytest.raises(hcq.WaitTimeoutError, y.numpy) for _ in range(20)]
+        kept = []
+        for _ in range(20):
+            with pytest.raises(hcq.WaitTimeoutError) as caught:
+                y.numpy()
+            kept.append(caught)
         gate.value = 1
         assert not y.numpy().any()
         assert "download" in str(kept[0].value)
@@ -248,3 +253,63 @@ def test_buffers_in_a_reference_cycle_are_collected_before_memory_runs_out(arch)
         cycle.append(cycle)
         del cycle
         assert gpu.empty(100 * MIB).nbytes == 100 * MIB
+
+
+@pytest.mark.mock
+def test_freed_memory_does_not_wait_for_work_queued_later(arch, patient_mock):
+    with hcq.open(Machine(arch, vram=256 * MIB), timeout=5) as (gpu,):
+        gate = gpu.signal()
+        gpu.empty(160 * MIB)
+        gpu.compute_queue().wait(gate, 1).submit()
+        assert gpu.empty(160 * MIB).nbytes == 160 * MIB
+        gate.value = 1
+
+
+@pytest.mark.mock
+def test_a_hopeless_allocation_waits_for_nothing(arch, monkeypatch):
+    with hcq.open(Machine(arch, vram=256 * MIB)) as (gpu,):
+        gpu.zeros(100 * MIB)
+        with monkeypatch.context() as patch, pytest.raises(hcq.OutOfMemoryError):
+            patch.setattr(gpu._runtime.system, "idle", lambda _: pytest.fail("it waited"))
+            gpu.empty(1 << 36)
+
+
+def test_freeing_a_large_host_buffer_unmaps_it_while_it_still_has_a_name(gpu):
+    buffer = gpu.empty(300 * MIB, host=True)
+    mapping = f"{buffer.address:x}-"
+    assert mapping in Path("/proc/self/maps").read_text()
+    buffer.free()
+    gpu.synchronize()
+    assert mapping not in Path("/proc/self/maps").read_text()
+
+
+def test_large_integers_and_records_are_written_exactly(gpu):
+    whole = gpu.empty(2, np.uint64)
+    for values in ([2**63 + 1, 1], [2**53 + 1, 1.0]):
+        whole.write(values)
+        assert whole.numpy().tolist() == values
+    assert gpu.array(np.array([([1, 2],)], [("a", ">i4", (2,))])).view(np.int32).numpy().tolist() == [1, 2]
+    records = gpu.empty(1, [("a", "i1"), ("b", "i1")])
+    for data in ([(1, 2)], np.array([(2, 1.0)], [("b", "i4"), ("a", "f4")])):
+        records.write(data)
+        assert records.numpy().tolist() == [(1, 2)]
+    with pytest.raises(hcq.UsageError):
+        records.write(np.array([(300, 2)], [("a", "i4"), ("b", "i4")]))
+
+
+def test_slips_get_an_error_of_hcqs(gpu, kernels):
+    for slip in (
+        lambda: hcq.fill(gpu.empty(4, [("a", "i1")]), 300),
+        lambda: hcq.fill(gpu.empty(4, np.complex64), 10**400),
+        lambda: gpu.empty((0, 2**70)),
+        lambda: gpu.empty((1,) * 70),
+        lambda: gpu.empty(4, "i4,("),
+        lambda: gpu.empty(np.array(2.0)),
+        lambda: gpu.empty(4).__setitem__(0, 1),
+        lambda: gpu.can_reach(1),
+        lambda: gpu.synchronize(float("nan")),
+        lambda: gpu.signal(10**5000),
+        lambda: kernels.add(gpu.empty(4), 1, 1),
+    ):
+        with pytest.raises(hcq.UsageError):
+            slip()

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -127,9 +129,9 @@ def test_scratch_grows_under_held_work_and_older_recordings(gpu):
     first, second = (gpu.array(np.full(32, 3, np.int32)) for _ in range(2))
     gate = gpu.signal()
     queue = gpu.compute_queue().wait(gate, 1).exec(small, [first, 1], 1, 32).bind().submit()
-    old = gpu._unit.scratch.address
+    old = gpu._unit.scratch[0].address
     large[1, 32](second, 1)
-    assert gpu._unit.scratch.address != old
+    assert gpu._unit.scratch[0].address != old
     gate.value = 1
     gpu.synchronize()
     queue.submit()
@@ -152,3 +154,19 @@ def test_loading_does_not_queue_behind_a_pending_wait(gpu, kernels):
     gpu.copy_queue().wait(gate, 1).submit()
     gpu.compute_queue().exec(kernels.store, [y, 0, 4], 1, 1).signal(gate, 1).submit()
     assert y.numpy().tolist() == [4]
+
+
+def test_a_record_in_another_byte_order_gives_the_same_at_every_launch(gpu, kernels):
+    pair = np.array((3, 2.5, 7), np.dtype([("low", ">i2"), ("high", ">f8"), ("tag", "i1")], align=True))[()]
+    for _ in range(2):
+        kernels.unpack[1, 1](pair, out := gpu.zeros(3, np.float64))
+        assert out.numpy().tolist() == [3, 2.5, 7]
+
+
+def test_a_kernel_compiled_for_one_block_shape_refuses_another(gpu, kernels):
+    variant = kernels.geometry._variant_for(gpu.arch)  # CUDA C++ cannot ask for that; PTX and OpenCL can
+    kernel = hcq.Kernel._from_variant(replace(variant, code=replace(variant.code, required_block=(8, 4, 1))))
+    kernel[1, (8, 4)](out := gpu.zeros(7, np.uint32))
+    with pytest.raises(hcq.UsageError, match="must be 8"):
+        kernel[1, (4, 8)](out)
+    assert out.numpy()[-1] == 32

@@ -259,3 +259,13 @@ def test_timelines_pass_2_to_the_32(gpu, kernels):
             kernels.hash[1, 1](state, index)
             hcq.copy(copied[index], state)
         assert copied.numpy().tolist() == [hashed(range(index + 1)) for index in range(20)]
+
+
+def test_a_freed_buffer_can_be_patched_away_before_the_first_submission(gpu):
+    old, new = gpu.zeros(2), gpu.zeros(2)
+    queue = gpu.copy_queue().copy(old, gpu.array(np.uint8([1, 2])))
+    old.free()
+    with pytest.raises(hcq.UsageError, match="freed"):
+        queue.submit()
+    queue.update_copy(0, dest=new).submit()
+    assert new.numpy().tolist() == [1, 2]

@@ -183,3 +183,27 @@ def test_a_process_may_exit_with_work_queued(hcq_spec):
     """
     result = subprocess.run([sys.executable, "-X", "dev", "-c", program], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_timeout_names_the_signal_that_a_queue_waits_for(gpu, patient_mock):
+    gate = gpu.signal(31337)
+    gpu.copy_queue().wait(gate, 5).wait(gpu.signal(), 0).wait(gate, 1).update_wait(2, value=41414).submit()
+    with pytest.raises(hcq.WaitTimeoutError, match=rf"{gate.address:#x} to reach 41414 \(it is at 31337\)"):
+        gpu.synchronize(0.02)
+    gate.value = 41414
+
+
+@pytest.mark.mock
+@pytest.mark.parametrize(("timeout", "last"), [(0, 9), (0.01, 7)])
+def test_closing_finishes_work_whose_failure_has_not_been_reported(arch, timeout, last):
+    machine = Machine(arch)
+    with hcq.open(machine) as (gpu,):
+        shared = np.from_dlpack(out := gpu.zeros(4, host=True))
+        machine.pause()
+        hcq.fill(out, 9)
+        threading.Timer(0.3, machine.resume).start()
+        with pytest.raises(hcq.WaitTimeoutError):
+            gpu.synchronize(timeout)
+        if last == 7:
+            hcq.fill(out, 7)
+    assert shared.tolist() == [last] * 4

@@ -34,6 +34,7 @@ inline void __nanosleep(unsigned) { __builtin_amdgcn_s_sleep(1); }
   *(volatile __attribute__((address_space(1))) int *)8 = 0;
   __builtin_amdgcn_endpgm();
 }
+#define __builtin_trap() __trap()
 
 // These read the hidden argument that ROCm would serve them through. That lists it in the metadata of just the
 // kernels that call them, which the loader then refuses by name.
