@@ -229,7 +229,7 @@ class Buffer(core.Span):
             raise UsageError(f"{what} has been freed")
         if isinstance(root, Placeholder):
             if root.recorder is None or root.recorder is not work.current.recorder:
-                raise UsageError(f"{what} exists only in its capture; return it, or make it before the first call")
+                raise UsageError(f"{what} exists only in the capture; return it, or make it before the first call")
         elif work.current.recorder is None and (isinstance(self._offset, Expr) or isinstance(self._nbytes, Expr)):
             raise UsageError(f"{what} is a slice with symbolic bounds, which exists only in the capture that made it")
 
