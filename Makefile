@@ -23,7 +23,7 @@ bench: $(VENV)/built
 	@$(VENV)/bin/hcq bench
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info hcq/prebuilt
+	rm -rf $(VENV) build dist *.egg-info hcq/compiler/prebuilt
 	find hcq -name '*.so' -delete
 
 $(VENV)/built: pyproject.toml setup.py $(NATIVE)

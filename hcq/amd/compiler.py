@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from hcq import toolchain
+from hcq.compiler import toolchain
 from hcq.errors import CompileError
 
 # For clang's front end, which unlike its driver looks for no ROCm. Its defaults keep subnormals and round / and sqrt

@@ -8,9 +8,9 @@ from typing import Any
 import msgpack
 from elftools.elf.constants import SH_FLAGS
 
-from hcq import mangling
 from hcq.binary import KernelCode, Module, Parameter
-from hcq.elf import Elf, Field, Image, Relocation, Symbol, refusing_damage, round_up
+from hcq.compiler import mangling
+from hcq.compiler.elf import Elf, Field, Image, Relocation, Symbol, refusing_damage, round_up
 from hcq.errors import UsageError
 
 # By the low byte of e_flags. Those that hcq cannot drive are here to be named in errors.

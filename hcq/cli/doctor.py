@@ -12,10 +12,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import hcq
-from hcq import cache, compiler
+from hcq import compiler
 from hcq.backend import Candidate, vendor_module
 from hcq.cli import options
 from hcq.cli.inventory import Inventory, Target, label, size
+from hcq.compiler import cache
 from hcq.system import System
 
 PCI_DEVICES = "/sys/bus/pci/devices"

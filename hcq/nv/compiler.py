@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hcq import toolchain
+from hcq.compiler import toolchain
 from hcq.errors import CompileError
 
 OPTIONS = (

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from math import prod
 
-from hcq import mangling
 from hcq.binary import KernelCode, Module, Parameter
-from hcq.elf import Elf, Field, Image, Relocation, Section, Symbol, refusing_damage, round_up
+from hcq.compiler import mangling
+from hcq.compiler.elf import Elf, Field, Image, Relocation, Section, Symbol, refusing_damage, round_up
 from hcq.errors import UsageError
 
 

@@ -3,8 +3,9 @@ import re
 import pytest
 
 import hcq.mock
-from hcq import opening, toolchain
+from hcq import opening
 from hcq.cli import doctor, inventory, main
+from hcq.compiler import toolchain
 from hcq.nv import compiler as nvrtc
 
 

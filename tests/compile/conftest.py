@@ -1,7 +1,8 @@
 import pytest
 
-from hcq import cache, compiler
+from hcq import compiler
 from hcq.amd import compiler as clang
+from hcq.compiler import cache
 from hcq.nv import compiler as nvrtc
 
 

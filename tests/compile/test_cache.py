@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hcq import cache, compiler, prebuild
+from hcq import compiler
 from hcq.amd import compiler as clang
+from hcq.compiler import cache, prebuild
 from hcq.errors import CompileError
 from hcq.nv import compiler as nvrtc
 

@@ -1,13 +1,14 @@
-"""`python -m hcq.prebuild` compiles hcq's own kernels ahead of time, so that they run without a compiler."""
+"""`python -m hcq.compiler.prebuild` compiles hcq's own kernels ahead of time, so that they run without a compiler."""
 
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hcq import cache, compiler
+from hcq import compiler
+from hcq.compiler import cache
+from hcq.compiler.toolchain import CompilerMissingError
 from hcq.errors import CompileError
-from hcq.toolchain import CompilerMissingError
 
 
 def prebuild(package: Path) -> None:
@@ -43,4 +44,4 @@ def prebuild(package: Path) -> None:
 
 
 if __name__ == "__main__":
-    prebuild(Path(__file__).parent)
+    prebuild(Path(__file__).parent.parent)

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import cast, get_args
 
-from hcq import formats, mangling
 from hcq.binary import Module
-from hcq.cache import Cache, digest
+from hcq.compiler import formats, mangling
+from hcq.compiler.cache import Cache, digest
+from hcq.compiler.toolchain import RejectedError, Toolchain
 from hcq.errors import CompileError, UsageError
 from hcq.signature import Kind, ParameterType
-from hcq.toolchain import RejectedError, Toolchain
 
 ARCHITECTURES = {
     "amd": ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201"),
@@ -170,7 +170,7 @@ def _toolchain(vendor: str) -> Toolchain:
     return cast(Toolchain, import_module(f"hcq.{vendor}.compiler"))
 
 
-@cache
+@lru_cache
 def _recipe(vendor: str) -> str:
     """A digest of all that hcq itself gives the compiler."""
     toolchain = _toolchain(vendor)
