@@ -85,7 +85,7 @@ static bool is_equal(PyObject *object, PyObject *expected) {
            PyObject_RichCompareBool(object, expected, Py_EQ) == 1;
 }
 
-static bool read_span(Executable *self, const Parameter *parameter, PyObject *object, Matching how) {
+static inline bool read_span(Executable *self, const Parameter *parameter, PyObject *object, Matching how) {
     if ((PyObject *)Py_TYPE(object) != parameter->type) return false;
     Span *span = (Span *)object;
     Allocation *allocation = span->allocation;
@@ -117,8 +117,12 @@ static bool match(Matcher *matcher, PyObject *object) {
         return read_span(self, parameter, object, matcher->how) || read_bytes(object, parameter->count, value);
     default:
         if (length_of(object) != parameter->count) return false;
-        for (Py_ssize_t i = 0; i < parameter->count; i++)
-            if (!match(matcher, item_of(object, i))) return false;
+        for (Py_ssize_t i = 0; i < parameter->count; i++) {
+            PyObject *item = item_of(object, i);
+            bool is_buffer = matcher->next->kind == ADDRESS; /* a long list of those is worth sparing the recursion */
+            bool matches = is_buffer ? read_span(self, matcher->next++, item, matcher->how) : match(matcher, item);
+            if (!matches) return false;
+        }
         return true;
     }
 }
@@ -177,15 +181,25 @@ void cell_set(Executable *self, Cell *cell, Allocation *allocation, bool keep) {
     }
 }
 
+/* False for the usual launch, which has other buffers than the last one but the same geometry. */
+static bool must_derive(Executable *self, const Binder *binder) {
+    if (binder->first_derived == binder->end_slot) return false;
+    for (int i = binder->first_slot; i < binder->first_derived; i++)
+        if (self->slots[i].is_operand && self->staged[i] != self->values[i]) return true;
+    return !binder->derived;
+}
+
 /* With `keep` the buffers stay alive, for submissions yet to come. */
-Outcome bind_commit(Executable *self, const Binder *binder, bool keep) {
-    for (int i = binder->first_derived; i < binder->end_slot; i++) {
+Outcome bind_commit(Executable *self, Binder *binder, bool keep) {
+    int end = must_derive(self, binder) ? binder->end_slot : binder->first_derived;
+    for (int i = binder->first_derived; i < end; i++) {
         if (evaluate(&self->steps[i], self->staged, &self->staged[i])) continue;
         for (int j = 0; j < 3; j++) self->refused[j] = self->staged[self->steps[i].operands[j]];
         bind_abandon(self, binder);
         return (Outcome){REFUSED, i};
     }
-    for (int i = binder->first_slot; i < binder->end_slot; i++)
+    binder->derived = true;
+    for (int i = binder->first_slot; i < end; i++)
         if (self->staged[i] != self->values[i]) slot_set(self, i, self->staged[i]);
     for (Cell *cell = self->cells + binder->first_cell; cell < self->cells + binder->end_cell; cell++) {
         if (cell->staged) cell_set(self, cell, cell->staged == Py_None ? NULL : ((Span *)cell->staged)->allocation, keep);

@@ -69,6 +69,7 @@ static inline Site site_of_row(const SiteRow *row) {
 static inline void site_apply(const Site *site, uint32_t *words, Value value) {
     uint64_t bits = (uint64_t)((value + site->addend) >> site->shift);
     uint32_t *word = words + site->word;
+    __builtin_prefetch(word, 1); /* stores miss the cache one after the other, prefetches side by side */
     if (site->width == 64 && site->bit == 0) {
         memcpy(word, &bits, sizeof bits);
         return;
@@ -243,6 +244,7 @@ typedef struct {
 typedef struct {
     int tag, first_slot, first_derived, end_slot, first_cell, end_cell;
     Parameter *parameters, *end;
+    bool derived; /* its derived slots follow from its inputs, as they do from the first commit on */
 } Binder;
 
 /* Remembers the memory behind an address, for ordering and lifetime. */
@@ -259,6 +261,7 @@ typedef struct {
     uint64_t changed;
     int newer, older;
     uint32_t first_site, end_site;
+    bool is_operand; /* others are derived from it */
 } Slot;
 
 typedef struct {
@@ -299,9 +302,15 @@ typedef struct {
     Stream *streams;
     Touch *touches;
     bool cells_changed;
-    Image **images; /* in the order of their last use, circularly */
+    char *images; /* side by side, in the order of their last use, circularly */
     Value refused[3]; /* the operands of the step that last failed */
 } Executable;
+
+static inline size_t image_size(Executable *self) { return sizeof(Image) + self->nstreams * sizeof(uint64_t); }
+
+static inline Image *image_at(Executable *self, int index) {
+    return (Image *)(self->images + index * image_size(self));
+}
 
 typedef enum {
     LENIENT,
@@ -311,7 +320,7 @@ typedef enum {
 } Matching;
 
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how);
-Outcome bind_commit(Executable *self, const Binder *binder, bool keep);
+Outcome bind_commit(Executable *self, Binder *binder, bool keep);
 void bind_abandon(Executable *self, const Binder *binder);
 void slot_set(Executable *self, int index, Value value);
 void cell_set(Executable *self, Cell *cell, Allocation *allocation, bool keep);

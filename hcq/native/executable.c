@@ -17,6 +17,7 @@ static bool read_steps(Executable *self, PyObject *rows) {
         if (op < 0) return false;
         if (op_is_constant(op)) self->values[i] = self->staged[i] = (Value)((unsigned __int128)second << 64 | first);
         else self->steps[i] = (Step){op, {first, second, third}};
+        for (int j = 0; j < 3; j++) self->slots[self->steps[i].operands[j]].is_operand = true;
     }
     return true;
 }
@@ -90,16 +91,16 @@ static bool read_stream(Executable *self, Stream *stream, PyObject *description)
 
 /* The new image goes right after the last one used, where the oldest is looked for. */
 static bool add_image(Executable *self, uint32_t *words) {
-    Image **images = realloc(self->images, (self->nimages + 1) * sizeof *images);
-    if (images) self->images = images;
-    Image *image = images ? calloc(1, sizeof(Image) + self->nstreams * sizeof(uint64_t)) : NULL;
-    if (!image) return PyErr_NoMemory(), false;
+    char *images = realloc(self->images, (self->nimages + 1) * image_size(self));
+    if (!images) return PyErr_NoMemory(), false;
+    self->images = images;
+    int place = self->nimages ? self->last_image + 1 : 0;
+    Image *image = image_at(self, place);
+    memmove(image_at(self, place + 1), image, (self->nimages++ - place) * image_size(self));
+    memset(image, 0, image_size(self));
     image->words = words;
     image->refreshed = self->clock;
     image_fill(self, words, (uintptr_t)words);
-    int place = self->nimages ? self->last_image + 1 : 0;
-    memmove(images + place + 1, images + place, (self->nimages++ - place) * sizeof *images);
-    images[place] = image;
     return true;
 }
 
@@ -148,10 +149,7 @@ static void executable_dealloc(Executable *self) {
         free(self->streams[i].cuts);
         free(self->streams[i].waits);
     }
-    for (int i = 0; i < self->nimages; i++) {
-        if (!self->resident) free(self->images[i]->words);
-        free(self->images[i]);
-    }
+    if (!self->resident && self->nimages) free(image_at(self, 0)->words);
     void *arrays[] = {self->steps, self->values, self->staged,  self->slots,   self->sites,
                       self->cells, self->images, self->binders, self->streams, self->touches};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);

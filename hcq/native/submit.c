@@ -30,9 +30,9 @@ static bool image_retired(Executable *self, Image *image) {
 static int free_image(Executable *self) {
     if (!self->resident) return 0;
     if (!self->nimages) return -1;
-    if (image_retired(self, self->images[self->last_image])) return self->last_image;
+    if (image_retired(self, image_at(self, self->last_image))) return self->last_image;
     int oldest = self->last_image + 1 < self->nimages ? self->last_image + 1 : 0;
-    return image_retired(self, self->images[oldest]) ? oldest : -1;
+    return image_retired(self, image_at(self, oldest)) ? oldest : -1;
 }
 
 static Outcome check_cells(Executable *self) {
@@ -134,7 +134,7 @@ Outcome executable_submit(Executable *self) {
         return (Outcome){NO_IMAGE, 0};
     }
 
-    Image *image = self->images[self->last_image = chosen];
+    Image *image = image_at(self, self->last_image = chosen);
     image_refresh(self, image);
     if (!self->resident && self->data_bytes) {
         char *data = ring_take_arena(self->streams[0].ring, self->data_bytes);
