@@ -144,7 +144,7 @@ class Linker:
         for section in sections:
             section_end = offsets[-1] + len(section.content)
             offsets.append(align_up(section_end, IMAGE_ALIGNMENT))
-        padded = [section.content + bytes(-len(section.content) % IMAGE_ALIGNMENT) for section in sections]
+        padded = [part for each in sections for part in (each.content, bytes(-len(each.content) % IMAGE_ALIGNMENT))]
         streams = []
         for stream, offset in zip(self.streams, offsets[1:], strict=False):
             called = resident and stream.channel.layout.call_words > 0

@@ -40,6 +40,7 @@ def _binary(name: str, *, reflected: bool = False) -> Callable[["Expr", Any], "E
     return method
 
 
+_add = _binary("add")
 _ADVICE = 'to use its value, name the argument in @hcq.jit(static=("...",)), which captures again for each value'
 
 
@@ -70,7 +71,12 @@ class Expr:
                 pending += [operand for operand in node.operands if isinstance(operand, Expr)]
         return f"<a number computed from {', '.join(names)}>"
 
-    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    def __add__(self, other: Any) -> "Expr":
+        if type(other) is int and self.op == "input" and not self.is_float and 0 <= other < _INT128.stop:
+            return Expr("add", self, other) if other else self  # every offset into a buffer or an image
+        return _add(self, other)
+
+    __radd__ = _binary("add", reflected=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
     __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
     __truediv__, __rtruediv__ = _binary("truediv"), _binary("truediv", reflected=True)

@@ -112,11 +112,9 @@ class Kernel(core.Kernel):
             raise UsageError(f"launch a kernel as {self.name}[grid, block](...) or [grid, block, shared_bytes](...)")
         if keywords:
             raise UsageError(f"the arguments of {self.name} go by position, not by name ({', '.join(keywords)})")
-        device = device or next((each.device for each in args if isinstance(each, Buffer)), None)
-        if device is None:
-            raise UsageError(f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)")
+        device = device or self._device_of(args)
         program = self._program(device)
-        grid, block, shared, conditions = program.check_geometry(*(*configuration, 0)[:3])
+        grid, block, shared, conditions = program.check_geometry(*configuration)
         arguments = program.normalize(args)
         bits = program.to_bits(arguments)
         if recorder := work.current.recorder:
@@ -129,6 +127,12 @@ class Kernel(core.Kernel):
             profiler.launch(device, program, grid, block, shared, arguments)
         else:
             self._executable(program).call(grid, block, shared, arguments)
+
+    def _device_of(self, args: tuple[Any, ...]) -> "Device":
+        for each in args:
+            if isinstance(each, Buffer):
+                return each._device
+        raise UsageError(f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)")
 
     def _executable(self, program: Program) -> Executable:
         unit = program.unit

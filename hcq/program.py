@@ -1,13 +1,14 @@
 """A kernel as loaded on one GPU: checking a launch of it, and encoding one."""
 
 import operator
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hcq.backend import Dimensions, Launch
+from hcq.backend import Dimensions, Launch, are_constant
 from hcq.binary import KernelCode, Module
 from hcq.buffer import Buffer, check_buffer
 from hcq.errors import UsageError
@@ -22,6 +23,9 @@ from hcq.system import PAGE, align_up
 from hcq.work import Argument
 
 _POINTER_BYTES = 8
+_REMEMBERED_GEOMETRIES = 1024
+_ONLY_INT = frozenset([int])
+_UNSIGNED_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,9 @@ class Formal(NamedTuple):
         return self.type is None or not self.type.const
 
 
+Geometry = tuple[Dimensions, Dimensions, Operand, Sequence[Operand]]
+
+
 class Program:
     def __init__(self, runtime: Runtime, unit: Unit, variant: Variant, memory: Allocation) -> None:
         """`memory` holds the variant's module, and is shared by the programs of all its kernels."""
@@ -70,15 +77,30 @@ class Program:
             for index, each in enumerate(variant.code.parameters)
         ]
         self._given = self.formals[: len(self.formals) - variant.hidden]
+        self.writes = [formal.is_written for formal in self.formals]
+        self._numbers = [
+            (index, formal.type, formal.what)
+            for index, formal in enumerate(self.formals)
+            if formal.type and _is_number(formal.type)
+        ]
+        self._packing = _packing(self.formals)
+        self._geometries: dict[tuple[Dimensions, Dimensions, Operand], Geometry] = {}  # that have passed
 
-    def check_geometry(
-        self, grid: Any, block: Any, shared: Any
-    ) -> tuple[Dimensions, Dimensions, Operand, list[Operand]]:
+    def check_geometry(self, grid: Any, block: Any, shared: Any = 0) -> Geometry:
         """Returns the three, and the conditions on them that could not be settled yet."""
+        block = self.variant.block if block is None else block
+        sizes = _dimensions(grid, "grid"), _dimensions(block, "block"), _count(shared, "shared_bytes")
+        if not are_constant(*sizes):
+            return self._check_limits(*sizes)
+        if (known := self._geometries.get(sizes)) is None:
+            if len(self._geometries) >= _REMEMBERED_GEOMETRIES:
+                self._geometries.clear()
+            known = self._geometries[sizes] = self._check_limits(*sizes)
+        return known
+
+    def _check_limits(self, grid: Dimensions, block: Dimensions, shared: Operand) -> Geometry:
         limits, code, name = self.unit.gpu.limits, self.variant.code, self.name
         fixed = self.variant.block
-        block = fixed if block is None else block
-        grid, block, shared = _dimensions(grid, "grid"), _dimensions(block, "block"), _count(shared, "shared_bytes")
         shared = maximum(shared, self.variant.shared) if self.variant.shared else shared
         conditions = [
             bounded(shared, 0, limits.shared_bytes - code.static_shared, f"the dynamic shared memory of {name}")
@@ -101,7 +123,7 @@ class Program:
 
     def normalize(self, arguments: Sequence[object]) -> tuple[Any, ...]:
         """The arguments as the native core takes them: buffers within reach, Python numbers and bytes."""
-        if not isinstance(arguments, list | tuple):
+        if not isinstance(arguments, (tuple, list)):
             raise UsageError(f"the arguments of {self.name} come in a list or tuple, not {type(arguments).__name__}")
         if len(arguments) != len(self._given):
             listed = ", ".join(str(formal.type or f"{formal.size} bytes") for formal in self._given)
@@ -110,12 +132,10 @@ class Program:
 
     def to_bits(self, normalized: Sequence[Any]) -> tuple[Argument, ...]:
         """One for every parameter, the hidden ones too."""
-        return tuple(
-            value
-            if isinstance(value, Buffer | bytes) or formal.type is None
-            else to_bits(value, formal.type, formal.what)
-            for formal, value in zip(self.formals, (*normalized, *[0] * self.variant.hidden), strict=True)
-        )
+        bits = [*normalized, *[0] * self.variant.hidden]
+        for index, type_, what in self._numbers:
+            bits[index] = to_bits(bits[index], type_, what)
+        return tuple(bits)
 
     def encode(
         self,
@@ -130,13 +150,16 @@ class Program:
         data = stream.out.data
         start = stream.compute.launch(Launch(self.variant.code, self.address, grid, block, shared))
         stream.launches.append(label)
-        for condition in self._check_multiples(bits):
+        for condition in self._check_multiples(bits) if self.variant.multiples else ():
             data.slots.index(condition)
-        for formal, value in zip(self.formals, bits, strict=True):
+        if self._packing and _ONLY_INT.issuperset(map(type, bits)):
+            self._packing.pack_into(data.content, start, *bits)
+            return start
+        for (_, offset, size, _), value in zip(self.formals, bits, strict=True):
             if isinstance(value, bytes):
-                data.write(start + formal.offset, value)
+                data.write(start + offset, value)
             else:
-                data.store(start + formal.offset, formal.size, value)
+                data.store(start + offset, size, value)
         return start
 
     def record(self, linker: Linker, stream: Stream, label: str, suffix: str = "") -> None:
@@ -207,6 +230,18 @@ def _is_number(type_: ParameterType) -> bool:
     return type_.kind not in ("pointer", "bytes")
 
 
+def _packing(formals: Sequence[Formal]) -> struct.Struct | None:
+    """Stores all arguments in one step, if each is a pointer or a number of a known type."""
+    codes, end = "<", 0
+    for _, offset, size, type_ in formals:
+        if type_ is None or size not in _UNSIGNED_CODES or offset != align_up(end, size):
+            return None
+        code = _UNSIGNED_CODES[size]
+        codes += "x" * (offset - end) + (code.lower() if type_.kind == "signed" else code)
+        end = offset + size
+    return struct.Struct(codes)
+
+
 def _advice(formal: Formal) -> str:
     is_pointer = formal.type and formal.type.kind == "pointer"
     return " in its address; copy this view to a new buffer" if is_pointer else ", since it was compiled for those"
@@ -242,9 +277,11 @@ def _count(value: Any, what: str) -> Operand:
 
 
 def _dimensions(value: Any, what: str) -> Dimensions:
+    if type(value) is int:
+        return value, 1, 1
     if not isinstance(value, list | tuple):
         return _count(value, what), 1, 1
     if not 1 <= len(value) <= 3:
         raise UsageError(f"{what} has one to three dimensions, not {len(value)}")
-    x, y, z, *_ = *(_count(each, what) for each in value), 1, 1
+    x, y, z, *_ = *[_count(each, what) for each in value], 1, 1
     return x, y, z

@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NoReturn, Protocol
 
 from hcq import channel
@@ -58,7 +58,7 @@ class Unit:
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.gpu.arch})"
 
-    @property
+    @cached_property
     def bit(self) -> int:
         return 1 << self.index
 

@@ -66,9 +66,9 @@ class Trace:
     def uses(self, index: int, node: work.Work) -> list[tuple[Buffer, bool]]:
         """The buffers of the node at `index`, or of a part of it, each with whether it may be written."""
         if isinstance(node, work.LaunchWork):
-            pairs = zip(node.arguments, node.program.formals, strict=True)
-            given = [(value, formal.is_written) for value, formal in pairs if isinstance(value, Buffer)]
-            return given + [(buffer, True) for buffer in self.pointees.get(index, ())]
+            pairs = zip(node.arguments, node.program.writes, strict=True)
+            given = [(value, writes) for value, writes in pairs if isinstance(value, Buffer)]
+            return given + [(buffer, True) for buffer in self.pointees[index]] if index in self.pointees else given
         return [(node.dest, True), (node.src, False)] if isinstance(node, work.CopyWork) else [(node.dest, True)]
 
 
