@@ -1,5 +1,6 @@
 """Bit layouts of packets and descriptors, shared by their encoders and decoders."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -35,6 +36,13 @@ class Layout:
         self.preset = 0
         for field, value in preset.items():
             self.preset = self.insert(self.preset, field, value)
+
+    def with_preset(self, **preset: int) -> "Layout":
+        """For an encoder that always sets these fields alike, and need not encode them again for each packet."""
+        layout = copy.copy(self)
+        for field, value in preset.items():
+            layout.preset = self.insert(layout.preset, field, value)
+        return layout
 
     def insert(self, bits: int, field: str, value: int) -> int:
         """Set a field in `bits`, the whole packet as one little-endian integer."""

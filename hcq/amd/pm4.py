@@ -41,6 +41,18 @@ DRAIN = packets.prebuilt(EVENT_WRITE, event_type=pm4.CS_PARTIAL_FLUSH, event_ind
 BARRIER = DRAIN + _acquire_mem(_ABOVE_L2)
 FULL_BARRIER = DRAIN + _acquire_mem(_ALL_DATA | _caches("GLI_INV"))
 ACQUIRE = _acquire_mem(_ALL_DATA)
+_RELEASE = RELEASE_MEM.with_preset(
+    event_type=pm4.CACHE_FLUSH_AND_INV_TS_EVENT,
+    event_index=EVENT_INDEX_END_OF_PIPE,
+    data_sel=SEND_32_BITS,
+    int_sel=CONFIRM,
+)
+_POLL = WAIT_REG_MEM.with_preset(
+    mem_space=MEMORY_SPACE,
+    mask=0xFFFFFFFF,
+    poll_interval=POLL_INTERVAL,
+    optimize_ace_offload_mode=1,  # other queues of the pipe run meanwhile
+)
 
 DISPATCH_HEADER = pm4_header(pm4.PACKET3_DISPATCH_DIRECT, 3)
 SKIPPED_DISPATCH_HEADER = pm4_header(pm4.PACKET3_NOP, 3)
@@ -235,31 +247,11 @@ class Pm4Encoder(ComputeEncoder):
         self.out.packet(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)
         self._signal_in_flight = False
 
-    def _release(
-        self, address: Operand, value: Operand, *, data_sel: int = SEND_32_BITS, int_sel: int = CONFIRM, **fields: int
-    ) -> None:
-        self.out.packet(
-            RELEASE_MEM,
-            event_type=pm4.CACHE_FLUSH_AND_INV_TS_EVENT,
-            event_index=EVENT_INDEX_END_OF_PIPE,
-            data_sel=data_sel,
-            int_sel=int_sel,
-            addr=address,
-            data=value,
-            **fields,
-        )
+    def _release(self, address: Operand, value: Operand, **fields: int) -> None:
+        self.out.packet(_RELEASE, addr=address, data=value, **fields)
 
     def _poll(self, address: Operand, function: int, value: Operand) -> None:
-        self.out.packet(
-            WAIT_REG_MEM,
-            function=function,
-            mem_space=MEMORY_SPACE,
-            addr=address,
-            reference=value,
-            mask=0xFFFFFFFF,
-            poll_interval=POLL_INTERVAL,
-            optimize_ace_offload_mode=1,  # other queues of the pipe run meanwhile
-        )
+        self.out.packet(_POLL, function=function, addr=address, reference=value)
 
 
 def _set_registers(values: Mapping[int, Operand], held: Mapping[int, Operand]) -> list[Operand]:

@@ -24,6 +24,9 @@ RELEASE = packets.prebuilt(USER_GCR, gcr_control=_WRITE_BACK)
 ACQUIRE = packets.prebuilt(USER_GCR, gcr_control=_WRITE_BACK | _INVALIDATE)
 # A peer's writes arrive through the BAR, and can linger in the host data path. The packet is ROCm's.
 FLUSH_HDP = packets.prebuilt(POLL_REGMEM, addr=1 << 63)
+_WAIT = POLL_REGMEM.with_preset(
+    mem_poll=1, func=packets.GREATER_OR_EQUAL, mask=0xFFFFFFFF, interval=POLL_INTERVAL, retry_count=POLL_FOREVER
+)
 
 
 class SdmaEncoder(CopyEncoder):
@@ -45,16 +48,7 @@ class SdmaEncoder(CopyEncoder):
         self.out.packet(TRAP, int_context=self._target.event_id)
 
     def wait(self, address: Operand, value: Operand) -> None:
-        self.out.packet(
-            POLL_REGMEM,
-            mem_poll=1,
-            func=packets.GREATER_OR_EQUAL,
-            addr=address,
-            value=value,
-            mask=0xFFFFFFFF,
-            interval=POLL_INTERVAL,
-            retry_count=POLL_FOREVER,
-        )
+        self.out.packet(_WAIT, addr=address, value=value)
         self._end_poll()
 
     def acquire(self) -> None:
