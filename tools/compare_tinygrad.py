@@ -50,6 +50,7 @@ TARGETS = {
     "update-exec": 3,
     "update-copy": 3,
     "build": 5,
+    "build-4-gpus": 5,
     "import": None,
 }
 HCQ2_TARGET, HCQ2_RECORDED = 300, 6800  # microseconds, from a source checkout of August 2026 on another machine

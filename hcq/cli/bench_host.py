@@ -47,6 +47,14 @@ ROWS = {
     "update-exec": Row("update_exec, then submit", "update_exec", bench_work.one_launch, 1, batch=100, batches=31),
     "update-copy": Row("update_copy, then submit", "update_copy", bench_work.one_copy, 1, batch=100, batches=31),
     "build": Row("capture and build, for each of 1,000 nodes", "build", partial(chain, 1000), 20, batches=21),
+    "build-4-gpus": Row(
+        "capture and build, the 1,000 nodes on 4 GPUs",
+        "build",
+        partial(bench_work.relay, 4, 500),
+        20,
+        batches=21,
+        gpus=4,
+    ),
 }
 REAL_BATCHES = 101
 IMPORT_TARGET = 50_000

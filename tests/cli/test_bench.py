@@ -40,6 +40,7 @@ def test_every_row_is_verified_and_replays_ring_each_queue_once_without_an_ioctl
         **dict.fromkeys(rows, (0, 1)),
         "replay-4-gpus": (0, 8),
         "build": (None, None),
+        "build-4-gpus": (None, None),
     }
     assert rows["replay-10"]["per_node"]["barriers"] == 9 / 10
     assert rows["replay-4-gpus"]["per_node"]["waits"] == 19 / 20
