@@ -1,7 +1,5 @@
 """Compiler output on disk: first what shipped with the package, then the user's own cache."""
 
-import hashlib
-import json
 import logging
 import os
 from collections.abc import Callable
@@ -15,7 +13,9 @@ log = logging.getLogger("hcq")
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    import json  # this and hashlib would be a tenth of `import hcq`
+
+    return _sha256(json.dumps(parts).encode()).hex()
 
 
 class Cache:
@@ -79,4 +79,10 @@ def write(path: Path, payload: bytes, mode: int) -> None:
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + payload).digest()
+    return _sha256(path.name.encode() + payload)
+
+
+def _sha256(content: bytes) -> bytes:
+    import hashlib
+
+    return hashlib.sha256(content).digest()

@@ -1,6 +1,5 @@
 """Timed work as a file in Chrome's trace format: a process for each GPU, and a track for each of its queues."""
 
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,6 +21,8 @@ class Event(NamedTuple):
 
 
 def write_timeline(file: BinaryIO, events: Iterable[Event], origin_ns: int) -> None:
+    import json  # not at `import hcq`
+
     file.write(b'{"displayTimeUnit": "ns", "traceEvents": [')
     for index, record in enumerate(_records(sorted(events, key=lambda event: event[:3]), origin_ns)):
         file.write(b",\n"[not index :] + json.dumps(record).encode())

@@ -1,7 +1,5 @@
 """The outside of a graph file: a header, a JSON manifest, raw data, and a checksum of them all."""
 
-import hashlib
-import json
 import os
 import stat
 import struct
@@ -30,6 +28,9 @@ def check_limit(value: int, limit: int, what: str) -> int:
 
 
 def write_envelope(file: BinaryIO, manifest: dict[str, Any], data_bytes: int, data: Iterable[bytes]) -> None:
+    import hashlib  # these two would be a tenth of `import hcq`
+    import json
+
     text = json.dumps(manifest, separators=(",", ":"), allow_nan=False).encode()
     check_limit(len(text), MAX_MANIFEST_BYTES, "bytes of manifest")
     check_limit(data_bytes, MAX_DATA_BYTES, "bytes of data")
@@ -45,6 +46,9 @@ class Envelope:
     """An open file whose header, length and checksum are right."""
 
     def __init__(self, file: BinaryIO) -> None:
+        import hashlib
+        import json
+
         self._file = file
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
