@@ -1,5 +1,6 @@
 """Capture is linear in the nodes. Time is counted in lines of Python that run."""
 
+import gc
 import sys
 import tracemalloc
 
@@ -69,6 +70,7 @@ def cost(gpu, pattern, nodes):
         capture()
     finally:
         sys.settrace(earlier)
+    gc.collect()  # empties Python's free lists, whose tuples would not be counted
     tracemalloc.start()
     try:
         capture()
