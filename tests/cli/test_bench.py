@@ -1,7 +1,11 @@
 """`hcq bench` measures what it says and notices wrong results. No test here looks at how long anything took."""
 
+import importlib.util
 import json
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -134,3 +138,22 @@ def test_a_wrong_kernel_on_the_mock_is_a_mismatch(capsys, monkeypatch):
     monkeypatch.setattr(bench_work, "source", lambda: source.replace("a[i] + b[i]", "a[i] - b[i]"))
     assert main(["bench", "mock", "--devices", "mock:gfx1100"]) == 1
     assert "MISMATCH in add on gfx1100" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "lines"),
+    [
+        ("compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 20 --megabytes 1", 10),
+        ("compare_tinygrad.py gfx1100 --rows replay-10,eager,update-exec,update-copy", 6),
+        ("compare_tinygrad.py sm_89 --rows replay-10,eager,update-exec,update-copy", 6),
+        ("compare_warm.py sm_90 --rows replay-10,update-copy", 4),
+    ],
+)
+def test_the_comparisons_run(command, lines):
+    tool, *words = command.split()
+    if "tinygrad" in tool and not importlib.util.find_spec("tinygrad"):
+        pytest.skip("tinygrad is not installed")
+    path = Path(__file__).parents[2] / "tools" / tool
+    printed = subprocess.check_output([sys.executable, path, *words, "--batches", "1"], text=True, timeout=120)
+    assert len(printed.splitlines()) == lines
