@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV := .venv
+PYTEST := $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal --timeout 900
 NATIVE := $(shell find hcq -name '*.c' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: demo test test-slow lint bench clean
@@ -8,10 +9,10 @@ demo: $(VENV)/built
 	@$(VENV)/bin/hcq demo
 
 test: $(VENV)/built
-	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/built
-	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 -m slow
+	$(PYTEST) -m slow
 
 lint: $(VENV)/built
 	$(VENV)/bin/ruff check .

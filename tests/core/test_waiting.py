@@ -76,7 +76,9 @@ def test_a_long_wait_sleeps(gpu, monkeypatch):
     assert max(sleeps) >= 1e-3
 
 
-def test_ctrl_c_ends_a_wait_and_harms_nothing(gpu):
+def test_ctrl_c_ends_a_wait_and_harms_nothing(gpu, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     gate, y, stop = gpu.signal(), gpu.zeros(4), threading.Event()
     gpu.copy_queue().wait(gate, 1).fill(y, 3).submit()
     threading.Thread(target=lambda: (time.sleep(0.05), os.kill(os.getpid(), signal.SIGINT), stop.wait())).start()
