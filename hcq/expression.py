@@ -5,7 +5,7 @@ as well and then compute at once, so that one encoder or one check serves consta
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -163,6 +163,19 @@ def _combine(name: str, left: Number, right: Number) -> Expr:
             base, addend = split_addend(left)
             return Expr("add", base, addend + right) if addend + right else base
     return Expr(name, left, right, is_float=name == "truediv")
+
+
+def unvisited(root: Expr, visited: Container[int]) -> Iterator[Expr]:
+    """The nodes whose ids are not in `visited`, operands first. The caller adds each before it asks for the next."""
+    pending = [root]
+    while pending:  # no recursion: a captured loop makes deep trees
+        node = pending[-1]
+        if id(node) in visited:
+            pending.pop()
+        elif missing := [each for each in node.operands if isinstance(each, Expr) and id(each) not in visited]:
+            pending += missing
+        else:
+            yield pending.pop()
 
 
 def split_addend(value: Expr) -> tuple[Expr, int]:

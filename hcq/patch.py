@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 
 from hcq.errors import UsageError
-from hcq.expression import Expr, Number, Operand, Slot, split_addend
+from hcq.expression import Expr, Number, Operand, Slot, split_addend, unvisited
 from hcq.layout import Layout
 
 IMAGE_ALIGNMENT = 256
@@ -39,20 +39,14 @@ class SlotTable:
         known = self._by_identity
         if id(value) in known:
             return known[id(value)][0]
-        pending = [value]
-        while pending:  # no recursion: a captured loop makes deep trees
-            node = pending[-1]
-            missing = [operand for operand in node.operands if isinstance(operand, Expr) and id(operand) not in known]
-            if missing:
-                pending += missing
-                continue
+        for node in unvisited(value, known):
             operands = [self.index(operand) for operand in node.operands]
             if not operands:
                 raise UsageError(f"{node!r} exists only in the capture that made it")
             if any(slot < self.scope and self.rows[slot][0] != "constant" for slot in operands):
                 raise ValueError(f"{node!r} is derived from a slot that is not this command's")
             first, second, third, *_ = *operands, 0, 0
-            known[id(node)] = self._intern((node.op, first, second, third), node), pending.pop()
+            known[id(node)] = self._intern((node.op, first, second, third), node), node
         return known[id(value)][0]
 
     def _intern(self, row: tuple[str, int, int, int], node: Expr | None) -> int:

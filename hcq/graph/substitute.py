@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from hcq import work
 from hcq.buffer import Buffer, Placeholder
-from hcq.expression import Expr, Slot, to_float
+from hcq.expression import Expr, Slot, to_float, unvisited
 from hcq.graph.arguments import to_number
 from hcq.graph.containers import map_leaves
 from hcq.graph.trace import RECEIVER, Formal, Trace
@@ -84,14 +84,7 @@ def _as_expr(value: Any, formal: Formal) -> Expr:
 
 
 def _rewrite(expr: Expr, done: dict[int, Expr]) -> Expr:
-    pending = [expr]
-    while pending:  # no recursion: a captured loop makes deep trees
-        node = pending[-1]
-        if id(node) in done:
-            pending.pop()
-        elif missing := [each for each in node.operands if isinstance(each, Expr) and id(each) not in done]:
-            pending += missing
-        else:
-            operands = [done[id(each)] if isinstance(each, Expr) else each for each in node.operands]
-            done[id(node)] = Expr(node.op, *operands, is_float=node.is_float, what=node.what)
+    for node in unvisited(expr, done):
+        operands = [done[id(each)] if isinstance(each, Expr) else each for each in node.operands]
+        done[id(node)] = Expr(node.op, *operands, is_float=node.is_float, what=node.what)
     return done[id(expr)]

@@ -9,7 +9,7 @@ from hcq import work
 from hcq.buffer import BYTE, Buffer, Placeholder
 from hcq.device import Device
 from hcq.errors import UsageError
-from hcq.expression import Expr, Number
+from hcq.expression import Expr, Number, unvisited
 from hcq.graph.arguments import Keywords, Signature
 from hcq.graph.files import PathLike, replacing
 from hcq.graph.pointers import Pointers
@@ -185,15 +185,9 @@ class _Writer:
         if not isinstance(value, Expr):
             encoded = encode_value(value + 0)  # a bool counts as an integer
             return self._numbers.index(repr(encoded), lambda: ["constant", encoded])
-        known, pending = self._number_of, [value]
-        while pending:  # no recursion: a captured loop makes deep trees
-            node = pending[-1]
-            if id(node) in known:
-                pending.pop()
-            elif missing := [each for each in node.operands if isinstance(each, Expr) and id(each) not in known]:
-                pending += missing
-            else:
-                known[id(node)] = self._row(node.op, node.is_float, node.what, *map(self._number, node.operands))
+        known = self._number_of
+        for node in unvisited(value, known):
+            known[id(node)] = self._row(node.op, node.is_float, node.what, *map(self._number, node.operands))
         return known[id(value)]
 
     def _row(self, *row: Hashable) -> int:
