@@ -107,6 +107,7 @@ def test_the_queue_pointer_leads_to_the_apertures(chip, monkeypatch, version):
     assert len({0, shared, private}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chip", ["sm_80", "sm_86", "sm_90"], indirect=True)
 def test_cubins_of_cuda_12_run(chip, monkeypatch):
     try:
