@@ -7,6 +7,8 @@ typedef struct {
     Matching how;
 } Matcher;
 
+uint64_t matches;
+
 static bool is_a(PyObject *object, PyTypeObject *type) { return PyType_IsSubtype(Py_TYPE(object), type); }
 
 /* Subclasses could run Python code, so they take the slow path. bool is one of them. */
@@ -85,16 +87,44 @@ static bool is_equal(PyObject *object, PyObject *expected) {
            PyObject_RichCompareBool(object, expected, Py_EQ) == 1;
 }
 
+/* A signature names its device, and so its context too. */
+static inline bool span_fits(const Executable *self, const Parameter *parameter, const Span *span) {
+    if (parameter->expected == Py_None) return span->allocation->domain->context == self->context;
+    return span->signature == parameter->expected || is_equal(span->signature, parameter->expected);
+}
+
 static inline bool read_span(Executable *self, const Parameter *parameter, PyObject *object, Matching how) {
     if ((PyObject *)Py_TYPE(object) != parameter->type) return false;
     Span *span = (Span *)object;
     Allocation *allocation = span->allocation;
     if (!allocation || (allocation->freed && how != RESTORE) || parameter->needs & ~allocation->reach) return false;
-    if (allocation->domain->context != self->context) return false;
-    if (parameter->expected != Py_None && !is_equal(span->signature, parameter->expected)) return false;
-    self->staged[parameter->slot] = span->address;
-    if (parameter->kind == RANGE) self->staged[parameter->slot + 1] = span->nbytes;
+    if (!span_fits(self, parameter, span)) return false;
+    if (allocation->seen == matches) allocation->seen_twice = self->shared = matches;
+    if (allocation->captured) self->shared = matches;
+    allocation->seen = matches;
+    Value *staged = self->staged + parameter->slot;
+    if (parameter->kind == RANGE) staged[1] = span->nbytes;
+    staged[0] = span->address;
     self->cells[parameter->cell].staged = object;
+    return true;
+}
+
+static bool match(Matcher *matcher, PyObject *object);
+
+static bool match_items(Matcher *matcher, PyObject *sequence) {
+    Executable *self = matcher->executable;
+    PyObject *(*item_at)(PyObject *, Py_ssize_t) = PyTuple_CheckExact(sequence) ? PyTuple_GetItem : PyList_GetItem;
+    const Parameter *next = matcher->next;
+    for (Py_ssize_t i = 0, count = Py_SIZE(sequence); i < count; i++) {
+        if (next->kind == ADDRESS) { /* a long list of those is worth sparing the recursion */
+            if (!read_span(self, next++, item_at(sequence, i), matcher->how)) return false;
+            continue;
+        }
+        matcher->next = next;
+        if (!match(matcher, item_at(sequence, i))) return false;
+        next = matcher->next;
+    }
+    matcher->next = next;
     return true;
 }
 
@@ -115,15 +145,7 @@ static bool match(Matcher *matcher, PyObject *object) {
         if (parameter->cell < 0) return read_bytes(object, parameter->count, value);
         self->cells[parameter->cell].staged = Py_None;
         return read_span(self, parameter, object, matcher->how) || read_bytes(object, parameter->count, value);
-    default:
-        if (length_of(object) != parameter->count) return false;
-        for (Py_ssize_t i = 0; i < parameter->count; i++) {
-            PyObject *item = item_of(object, i);
-            bool is_buffer = matcher->next->kind == ADDRESS; /* a long list of those is worth sparing the recursion */
-            bool matches = is_buffer ? read_span(self, matcher->next++, item, matcher->how) : match(matcher, item);
-            if (!matches) return false;
-        }
-        return true;
+    default: return length_of(object) == parameter->count && match_items(matcher, object);
     }
 }
 
@@ -135,6 +157,7 @@ static void skip(Matcher *matcher) {
 /* Stage the first `count` parameters. After a match, either commit or abandon. */
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how) {
     Matcher matcher = {self, binder->parameters, how};
+    matches++;
     for (Py_ssize_t i = 0; i < count; i++) {
         if (matcher.next < binder->end && how >= PATCH && arguments[i] == Py_None) {
             skip(&matcher);
@@ -151,20 +174,30 @@ void bind_abandon(Executable *self, const Binder *binder) {
     for (int i = binder->first_cell; i < binder->end_cell; i++) self->cells[i].staged = NULL;
 }
 
-void slot_set(Executable *self, int index, Value value) {
-    Slot *slot = &self->slots[index];
-    self->values[index] = self->staged[index] = value;
-    if (slot->first_site == slot->end_site) return;
-    if (index != self->newest) {
-        if (slot->changed) { /* already in the list, which ends at slot 0 */
-            self->slots[slot->newer].older = slot->older;
-            self->slots[slot->older].newer = slot->newer;
-        }
-        slot->older = self->newest;
-        self->slots[self->newest].newer = index;
-        self->newest = index;
+static void move_to_front(Executable *self, Group *group) {
+    group->changed = self->clock;
+    if (group == self->newest) return;
+    if (group->newer) group->newer->older = group->older;
+    if (group->older) group->older->newer = group->newer;
+    if (self->newest) self->newest->newer = group;
+    group->older = self->newest;
+    group->newer = NULL;
+    self->newest = group;
+}
+
+/* Give the slots from `first` to `end` their staged values. */
+void slots_commit(Executable *self, unsigned first, unsigned end) {
+    const Value *staged = self->staged;
+    Value *values = self->values;
+    Slot *slots = self->slots;
+    Group *groups = self->groups;
+    uint64_t now = self->clock;
+    for (unsigned i = first; i < end; i++) {
+        if (values[i] == staged[i]) continue;
+        values[i] = staged[i];
+        slots[i].changed = now;
+        if (groups[i / GROUP_SLOTS].changed != now) move_to_front(self, &groups[i / GROUP_SLOTS]);
     }
-    slot->changed = ++self->clock;
 }
 
 /* A kept allocation is left in `dropped`, since its finalizer must not run before the commit is whole. */
@@ -185,7 +218,7 @@ void cell_set(Executable *self, Cell *cell, Allocation *allocation, bool keep) {
 static bool must_derive(Executable *self, const Binder *binder) {
     if (binder->first_derived == binder->end_slot) return false;
     for (int i = binder->first_slot; i < binder->first_derived; i++)
-        if (self->slots[i].is_operand && self->staged[i] != self->values[i]) return true;
+        if (self->is_operand[i] && self->staged[i] != self->values[i]) return true;
     return !binder->derived;
 }
 
@@ -199,9 +232,8 @@ Outcome bind_commit(Executable *self, Binder *binder, bool keep) {
         return (Outcome){REFUSED, i};
     }
     binder->derived = true;
-    for (int i = binder->first_slot; i < end; i++)
-        if (self->staged[i] != self->values[i]) slot_set(self, i, self->staged[i]);
-    for (Cell *cell = self->cells + binder->first_cell; cell < self->cells + binder->end_cell; cell++) {
+    slots_commit(self, binder->first_slot, end);
+    for (Cell *cell = self->cells + binder->first_cell, *last = self->cells + binder->end_cell; cell < last; cell++) {
         if (cell->staged) cell_set(self, cell, cell->staged == Py_None ? NULL : ((Span *)cell->staged)->allocation, keep);
         cell->staged = NULL;
     }

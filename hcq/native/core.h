@@ -67,13 +67,14 @@ static inline Site site_of_row(const SiteRow *row) {
 }
 
 static inline void site_apply(const Site *site, uint32_t *words, Value value) {
-    uint64_t bits = (uint64_t)((value + site->addend) >> site->shift);
     uint32_t *word = words + site->word;
     __builtin_prefetch(word, 1); /* stores miss the cache one after the other, prefetches side by side */
-    if (site->width == 64 && site->bit == 0) {
-        memcpy(word, &bits, sizeof bits);
+    if (site->width == 64 && !site->bit && !site->shift) {
+        uint64_t address = (uint64_t)value + site->addend;
+        memcpy(word, &address, sizeof address);
         return;
     }
+    uint64_t bits = (uint64_t)((value + site->addend) >> site->shift);
     for (int bit = site->bit, left = site->width; left > 0; bit = 0, word++) {
         int taken = left < 32 - bit ? left : 32 - bit;
         uint32_t mask = (uint32_t)((1ull << taken) - 1) << bit;
@@ -195,7 +196,7 @@ typedef struct {
     Domain *domain;
     PyObject *home; /* names its device among all that are open */
     uint64_t reach; /* a bit for each GPU that has it mapped */
-    uint64_t seen, seen_twice; /* scratch, for finding arguments that share it */
+    uint64_t seen, seen_twice; /* the last matches that met it so, for finding arguments that share it */
     char freed, captured;
 } Allocation;
 
@@ -256,13 +257,18 @@ typedef struct {
     bool required;
 } Cell;
 
-/* Slots form a list by the time of their last change, so an image finds what it has missed at the front. */
 typedef struct {
-    uint64_t changed;
-    int newer, older;
+    uint64_t changed; /* by the executable's clock, which ticks at each use of an image */
     uint32_t first_site, end_site;
-    bool is_operand; /* others are derived from it */
 } Slot;
+
+/* Groups of slots form a list by the time of their last change, so an image finds what it has missed at the front. */
+enum { GROUP_SLOTS = 16 };
+
+typedef struct Group {
+    uint64_t changed;
+    struct Group *newer, *older;
+} Group;
 
 typedef struct {
     uint32_t *words;
@@ -289,12 +295,15 @@ typedef struct {
     int order, resident;
     Py_ssize_t nbytes, data_bytes, signal_bytes;
 
-    int nslots, newest;
+    int nslots;
     Step *steps;
     Value *values, *staged; /* equal, except during a bind */
+    bool *is_operand;       /* others are derived from that slot */
     Slot *slots;
+    Group *groups, *newest;
     Site *sites;
     uint64_t clock, frees_checked;
+    uint64_t shared; /* the last match with an allocation that was met twice, or that some graph has captured */
 
     int nbinders, ncells, nstreams, ntouches, nimages, last_image;
     Binder *binders;
@@ -319,10 +328,12 @@ typedef enum {
     RESTORE, /* a patch that takes freed buffers too: they were live when recorded, and submitting refuses them */
 } Matching;
 
+extern uint64_t matches; /* numbers the calls of bind_match */
+
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how);
 Outcome bind_commit(Executable *self, Binder *binder, bool keep);
 void bind_abandon(Executable *self, const Binder *binder);
-void slot_set(Executable *self, int index, Value value);
+void slots_commit(Executable *self, unsigned first, unsigned end);
 void cell_set(Executable *self, Cell *cell, Allocation *allocation, bool keep);
 void image_fill(Executable *self, uint32_t *words, uint64_t address);
 Outcome executable_submit(Executable *self);

@@ -6,7 +6,8 @@
 static bool read_steps(Executable *self, PyObject *rows) {
     int count = self->nslots = PyList_Size(rows);
     if (!ALLOCATE(self->steps, count) || !ALLOCATE(self->values, count) || !ALLOCATE(self->staged, count) ||
-        !ALLOCATE(self->slots, count))
+        !ALLOCATE(self->is_operand, count) || !ALLOCATE(self->slots, count + GROUP_SLOTS) ||
+        !ALLOCATE(self->groups, count / GROUP_SLOTS + 1))
         return false;
     for (int i = 0; i < count; i++) {
         PyObject *name;
@@ -17,7 +18,7 @@ static bool read_steps(Executable *self, PyObject *rows) {
         if (op < 0) return false;
         if (op_is_constant(op)) self->values[i] = self->staged[i] = (Value)((unsigned __int128)second << 64 | first);
         else self->steps[i] = (Step){op, {first, second, third}};
-        for (int j = 0; j < 3; j++) self->slots[self->steps[i].operands[j]].is_operand = true;
+        for (int j = 0; j < 3; j++) self->is_operand[self->steps[i].operands[j]] = true;
     }
     return true;
 }
@@ -99,7 +100,7 @@ static bool add_image(Executable *self, uint32_t *words) {
     memmove(image_at(self, place + 1), image, (self->nimages++ - place) * image_size(self));
     memset(image, 0, image_size(self));
     image->words = words;
-    image->refreshed = self->clock;
+    image->refreshed = self->clock++;
     image_fill(self, words, (uintptr_t)words);
     return true;
 }
@@ -119,6 +120,7 @@ static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
     self->description = Py_NewRef(binders);
     self->gates = Py_NewRef(gates);
     self->nbytes = PyBytes_Size(content);
+    self->clock = 1;
     self->cells_changed = true;
     self->frees_checked = UINT64_MAX;
     if (!read_steps(self, rows) || !read_sites(self, sites) || !ALLOCATE(self->binders, PyTuple_Size(binders)) ||
@@ -150,8 +152,8 @@ static void executable_dealloc(Executable *self) {
         free(self->streams[i].waits);
     }
     if (!self->resident && self->nimages) free(image_at(self, 0)->words);
-    void *arrays[] = {self->steps, self->values, self->staged,  self->slots,   self->sites,
-                      self->cells, self->images, self->binders, self->streams, self->touches};
+    void *arrays[] = {self->steps, self->values, self->staged, self->is_operand, self->slots,   self->groups,
+                      self->sites, self->cells,  self->images, self->binders,    self->streams, self->touches};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
     Py_XDECREF(self->content);
     Py_XDECREF(self->gates);
@@ -202,7 +204,8 @@ static PyObject *method_restore(Executable *self, PyObject *const *arguments, Py
 static PyObject *method_adopt(Executable *self, PyObject *argument) {
     Executable *earlier = (Executable *)argument;
     for (Binder *binder = earlier->binders; binder < earlier->binders + earlier->nbinders; binder++) {
-        for (int i = binder->first_slot; i < binder->end_slot; i++) slot_set(self, i, earlier->values[i]);
+        for (int i = binder->first_slot; i < binder->end_slot; i++) self->staged[i] = earlier->values[i];
+        slots_commit(self, binder->first_slot, binder->end_slot);
         for (int i = binder->first_cell; i < binder->end_cell; i++)
             cell_set(self, &self->cells[i], earlier->cells[i].kept, true);
     }

@@ -44,21 +44,12 @@ static int by_start(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* Fill `overlaps` for the staged arguments; false if there is none. Most calls end after the first loop. */
+/* Fill `overlaps` for the arguments just matched; false if there is none. */
 static bool find_overlaps(Replay *self) {
-    static uint64_t call;
+    if (self->plain->shared != matches) return false;
     Cell *cells = self->plain->cells;
     int count = self->plain->binders->end_cell, nsuspects = 0;
-    bool shared = false, sorted = true, found = false;
-    call++;
-    for (int i = 0; i < count; i++) {
-        Allocation *allocation = ((Span *)cells[i].staged)->allocation;
-        if (allocation->seen == call) allocation->seen_twice = call;
-        shared |= allocation->seen == call || allocation->captured;
-        allocation->seen = call;
-    }
-    if (!shared) return false;
-
+    bool sorted = true, found = false;
     memset(self->overlaps, 0, count);
     for (int i = 0; i < count; i++) {
         Span *span = (Span *)cells[i].staged;
@@ -68,7 +59,7 @@ static bool find_overlaps(Replay *self) {
             self->overlaps[i] = OVERLAPS_CLOSURE;
             found = true;
         }
-        if (span->allocation->seen_twice != call) continue;
+        if (span->allocation->seen_twice != matches) continue;
         sorted &= !nsuspects || self->suspects[nsuspects - 1].range.start <= range.start;
         self->suspects[nsuspects++] = (Suspect){range, i};
     }

@@ -1,23 +1,27 @@
 /* Submitting an executable: find an image that no GPU reads, bring it up to date, order it, and ring. */
 #include "core.h"
 
-static void apply_slot(Executable *self, int index, uint32_t *words, Value value) {
-    const Site *end = self->sites + self->slots[index].end_site;
-    for (const Site *site = self->sites + self->slots[index].first_site; site < end; site++)
+static inline void apply_slot(const Site *sites, const Slot *slot, uint32_t *words, Value value) {
+    for (const Site *site = sites + slot->first_site, *end = sites + slot->end_site; site < end; site++)
         site_apply(site, words, value);
 }
 
 void image_fill(Executable *self, uint32_t *words, uint64_t address) {
     memcpy(words, PyBytes_AsString(self->content), self->nbytes);
-    apply_slot(self, 0, words, address);
-    for (int i = 1; i < self->nslots; i++) apply_slot(self, i, words, self->values[i]);
+    for (int i = 0; i < self->nslots; i++) apply_slot(self->sites, &self->slots[i], words, i ? self->values[i] : address);
 }
 
 static void image_refresh(Executable *self, Image *image) {
-    for (int i = self->newest; self->slots[i].changed > image->refreshed; i = self->slots[i].older)
-        apply_slot(self, i, image->words, self->values[i]);
-    image->refreshed = self->clock;
-    memset(image->words, 0, self->signal_bytes);
+    const Site *sites = self->sites; /* in locals, since a store to the image could change anything */
+    const Slot *slots = self->slots;
+    const Value *values = self->values;
+    uint32_t *words = image->words;
+    uint64_t refreshed = image->refreshed;
+    for (const Group *group = self->newest; group && group->changed > refreshed; group = group->older)
+        for (size_t i = (group - self->groups) * GROUP_SLOTS, end = i + GROUP_SLOTS; i < end; i++)
+            if (slots[i].changed > refreshed) apply_slot(sites, &slots[i], words, values[i]);
+    image->refreshed = self->clock++;
+    memset(words, 0, self->signal_bytes);
 }
 
 static bool image_retired(Executable *self, Image *image) {
@@ -138,7 +142,7 @@ Outcome executable_submit(Executable *self) {
     image_refresh(self, image);
     if (!self->resident && self->data_bytes) {
         char *data = ring_take_arena(self->streams[0].ring, self->data_bytes);
-        apply_slot(self, 0, image->words, (uintptr_t)data);
+        apply_slot(self->sites, &self->slots[0], image->words, (uintptr_t)data);
         memcpy(data, image->words, self->data_bytes);
     }
     for (int i = 0; i < self->nstreams; i++) image->tickets[i] = ring_submit(&self->streams[i], image->words, backlogs[i]);
