@@ -6,7 +6,8 @@
 tinygrad is called at its driver layer (`HCQGraph`, `HCQProgram`, `HWQueue`), below `Tensor` and `TinyJit`, which only
 add time; so its build leaves the tracing out, while hcq's includes the capture. Its graphs and bound queues cannot be
 patched while they run, so a batch goes round as many copies of one as it has calls, just as hcq's goes round its
-images. Both sides' results are checked against numpy.
+images. Both sides' results are checked against numpy. tinygrad's batches come right after the mock has computed on
+this core, so hcq's figures are those that `hcq bench` calls evicted.
 """
 
 import argparse
@@ -217,11 +218,12 @@ def judge_against_hcq2(own: Timing) -> str:
     state = (
         f"does not run ({attempt.stderr.splitlines()[-1]})" if attempt.returncode else "is not measured by this tool"
     )
-    ratio = HCQ2_RECORDED / own.time.median
+    ratio, evicted = (HCQ2_RECORDED / each.median for each in (own.time, own.evicted))
     return (
         f"# tinygrad's HCQ2 {state}.\n"
         f"# Against its {show_time(HCQ2_RECORDED)} for 1,000 inputs on another machine, hcq is "
-        f"{ratio:.0f} times faster; {show_verdict(f'target {HCQ2_TARGET}', ratio >= HCQ2_TARGET)}"
+        f"{ratio:.0f} times faster ({evicted:.0f} evicted); "
+        f"{show_verdict(f'target {HCQ2_TARGET}', ratio >= HCQ2_TARGET)}"
     )
 
 
@@ -243,8 +245,10 @@ def main() -> None:
                 own[name], theirs = measure_import("hcq", batches or 9), measure_import(backend, batches or 9)
             else:
                 row = ROWS[name]
-                title, own[name], theirs = row.title, bench.measure(row, batches).timing, peer.measure(row, batches)
-            sides, ratio = (own[name].time, theirs.time), theirs.time.median / own[name].time.median
+                own[name] = bench.measure(row._replace(control=None), batches).timing
+                title, theirs = row.title, peer.measure(row, batches)
+            sides = own[name].evicted or own[name].time, theirs.time
+            ratio = sides[1].median / sides[0].median
             cells = [cell for side in sides for cell in (show_time(side.median), show_spread(side.low, side.high))]
             verdict = show_verdict(f"target {target}", ratio >= target) if target else ""
             print_row(title, (*cells, f"{ratio:.1f}"), WIDTHS, verdict)

@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import hcq
@@ -18,12 +18,13 @@ _SUITES = {
     "allreduce": (bench_allreduce, "an allreduce by size and algorithm"),
     "mock": (bench_mock, "the speed of the mock GPUs themselves"),
 }
-_WIDTHS = (10, 21, 10, 10, 8, 11)
+_WIDTHS = (10, 21, 10, 10, 10, 8, 11)
 _STREAM_WIDTHS = (10, 12, 10, 10)
 _LEGEND = """\
 # Host time of one call, with the Python loop around it and the doorbell store; the GPUs are held meanwhile.
-# median, quartiles: of batches of calls over images already built. first: the very first call.
-# cold: one call after the CPU's caches have been overwritten. Each row's results are checked against numpy."""
+# median, quartiles: of batches of calls over images already built, with warm caches; their results are checked.
+# evicted: of batches right after the mock has computed on this core. first: the very first call.
+# cold: one call after the CPU's caches have been overwritten."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -70,9 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def judge(name: str, medians: Mapping[str, float]) -> tuple[str, bool] | None:
-    """A row's target, and whether it is met. Two rows are held against the replay of 10 kernels."""
-    median, base = medians[name], medians.get("replay-10")
+def judge(name: str, median: float, base: float | None = None) -> tuple[str, bool] | None:
+    """A row's target, and whether it is met. `base` is the median of its control."""
     if name == "replay-10000" and base:
         return f"{median / base:.2f} times that of 10, target 1.3", 1 / 1.3 <= median / base <= 1.3
     if name == "jit" and base:
@@ -83,7 +83,7 @@ def judge(name: str, medians: Mapping[str, float]) -> tuple[str, bool] | None:
 
 def _records(devices: hcq.Devices, names: Sequence[str], batches: int | None) -> Iterator[dict[str, Any]]:
     for arch in dict.fromkeys(gpu.arch for gpu in devices):
-        bench, medians = Bench(devices, arch), dict[str, float]()
+        bench = Bench(devices, arch)
         for name, row in ROWS.items():
             if name not in names:
                 continue
@@ -91,20 +91,20 @@ def _records(devices: hcq.Devices, names: Sequence[str], batches: int | None) ->
             if row.gpus > len(bench.gpus):
                 yield head | {"skipped": f"it takes {row.gpus} GPUs of one architecture"}
                 continue
-            result = bench.measure(row, batches)
-            medians[name] = result.timing.time.median
-            yield head | _figures(result, judge(name, medians)) | {"verified": True}
+            yield head | _figures(name, bench.measure(row, batches)) | {"verified": True}
     if "import" in names:
-        timing = measure_import("hcq", batches or 9)
-        figures = _figures(Result(timing), judge("import", {"import": timing.time.median}))
+        figures = _figures("import", Result(measure_import("hcq", batches or 9)))
         yield {"row": "import", "title": "import hcq, beyond numpy", "arch": None} | figures
 
 
-def _figures(result: Result, verdict: tuple[str, bool] | None) -> dict[str, Any]:
-    target, met = verdict or (None, None)
+def _figures(name: str, result: Result) -> dict[str, Any]:
+    control = result.control and result.control.time.median
+    target, met = judge(name, result.timing.time.median, control) or (None, None)
     return result.timing.time._asdict() | {
         "first": result.timing.first,
         "cold": result.timing.cold,
+        "evicted": result.timing.evicted and result.timing.evicted.median,
+        "control": control,
         "ioctls": result.ioctls,
         "doorbells": result.doorbells,
         "per_node": result.stream and result.stream._asdict(),
@@ -120,15 +120,15 @@ def _print_table(records: Iterator[dict[str, Any]], kind: str) -> None:
             last = record["arch"]
             print()
             heading = f"{kind} {last}" if last else "without a GPU"
-            print_row(heading, ("median", "quartiles", "first", "cold", "ioctls", "doorbells"), _WIDTHS)
+            print_row(heading, ("median", "quartiles", "evicted", "first", "cold", "ioctls", "doorbells"), _WIDTHS)
         if "skipped" in record:
             print_row(record["title"], (), (), f"skipped: {record['skipped']}")
             continue
-        median, first, cold = (show_time(record[key]) for key in ("median", "first", "cold"))
+        median, *others = (show_time(record[key]) for key in ("median", "evicted", "first", "cold"))
         counts = ("-" if record[key] is None else record[key] for key in ("ioctls", "doorbells"))
         verdict = show_verdict(record["target"], record["met"]) if record["target"] else ""
         quartiles = show_spread(record["low"], record["high"])
-        print_row(record["title"], (median, quartiles, first, cold, *counts), _WIDTHS, verdict)
+        print_row(record["title"], (median, quartiles, *others, *counts), _WIDTHS, verdict)
         graphs += [record] if record["per_node"] else []
     if graphs:
         print()

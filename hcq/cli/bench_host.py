@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import hcq
 from hcq.cli import bench_work
-from hcq.cli.bench_timing import Issue, Sampler, Spread, Timing, repeat
+from hcq.cli.bench_timing import Issue, Sampler, Spread, Timing, measure_in_turns, repeat
 from hcq.cli.bench_work import THREADS, Call, Memory, Platform, Work, Workload, chain
 from hcq.graph.build import Builder
 from hcq.graph.plan import Plan
@@ -27,12 +27,20 @@ class Row(NamedTuple):
     batch: int = 8  # calls
     batches: int = 7  # on mock GPUs, whose time goes into running them
     gpus: int = 1
+    control: str | None = None  # the row that its target refers to, which is measured in turns with it
 
 
 ROWS = {
     "replay-10": Row("replay, 10 kernels, 2 inputs changed", "replay", partial(chain, 10), None, batches=101),
     "replay-1000": Row("replay, 1,000 kernels, 2 inputs changed", "replay", partial(chain, 1000), 1),
-    "replay-10000": Row("replay, 10,000 kernels, 2 inputs changed", "replay", partial(chain, 10_000), None, batches=3),
+    "replay-10000": Row(
+        "replay, 10,000 kernels, 2 inputs changed",
+        "replay",
+        partial(chain, 10_000),
+        None,
+        batches=5,
+        control="replay-10",
+    ),
     "replay-shared": Row(
         "replay, 1,000 kernels that all use those 2", "replay", partial(bench_work.chain_on_arguments, 1000), None
     ),
@@ -42,7 +50,9 @@ ROWS = {
     "replay-4-gpus": Row(
         "replay, 4 GPUs, 500 kernels and 500 copies", "replay", partial(bench_work.relay, 4, 500), 10, gpus=4
     ),
-    "jit": Row("@hcq.jit, 10 kernels, 2 inputs changed", "jit", partial(chain, 10), None, batches=101),
+    "jit": Row(
+        "@hcq.jit, 10 kernels, 2 inputs changed", "jit", partial(chain, 10), None, batches=101, control="replay-10"
+    ),
     "eager": Row("eager launch, 3 buffers", "eager", bench_work.one_launch, 2, batch=100, batches=31),
     "update-exec": Row("update_exec, then submit", "update_exec", bench_work.one_launch, 1, batch=100, batches=31),
     "update-copy": Row("update_copy, then submit", "update_copy", bench_work.one_copy, 1, batch=100, batches=31),
@@ -74,6 +84,7 @@ class Result(NamedTuple):
     ioctls: float | None = None  # for each call; only a mock counts these two
     doorbells: float | None = None
     stream: Stream | None = None
+    control: Timing | None = None
 
 
 class Bench:
@@ -98,13 +109,15 @@ class Bench:
         batches = batches or (row.batches if self.devices.machine else REAL_BATCHES)
         for gpu in self.gpus[: row.gpus]:
             self.kernel.load(gpu)
-        memory = Memory(self.platform)
-        work = row.workload(self.platform, memory)
-        self.devices.synchronize()
-        result, issued = self._build(work, batches) if row.mode == "build" else self._call(row, work, batches)
-        found = [buffer.numpy() for buffer in memory.buffers]
-        bench_work.verify(f"{row.title} on {self.gpus[0].arch}", row.workload, issued, found)
-        return result
+        if row.mode == "build":
+            return self._build(row, batches)
+        with contextlib.ExitStack() as stack:
+            rows = [row, ROWS[row.control]] if row.control else [row]
+            works, issued = zip(*(stack.enter_context(self._verified(each)) for each in rows), strict=True)
+            samplers = list(map(self._sampler, rows, works, issued))
+            timing, *control = measure_in_turns(samplers, row.batch, batches)
+            stream = _stream(hcq.capture(works[0].step, *works[0].calls[0])) if row.mode == "replay" else None
+            return Result(timing, *self._count(samplers[0]), stream, *control)
 
     def replay(self, work: Work) -> Issue:
         return _loop(hcq.capture(work.step, *work.calls[-1]))
@@ -139,22 +152,43 @@ class Bench:
 
         return issue
 
-    def _call(self, row: Row, work: Work, batches: int) -> tuple[Result, list[int]]:
-        sampler = Sampler(getattr(self, row.mode)(work), work.calls, self.devices.synchronize)
-        result = Result(sampler.measure(row.batch, batches, partial(self._held, row.gpus)))
-        if machine := self.devices.machine:
-            ioctls, doorbells = machine.stats.ioctls, machine.stats.doorbells
-            sampler.time(1)
-            result = Result(result.timing, machine.stats.ioctls - ioctls, machine.stats.doorbells - doorbells)
-        if row.mode == "replay":
-            result = result._replace(stream=_stream(hcq.capture(work.step, *work.calls[0])))
-        return result, sampler.issued
+    @contextlib.contextmanager
+    def _verified(self, row: Row) -> Iterator[tuple[Work, list[int]]]:
+        """The row's work, and a list for the indices of the calls that the GPUs are to run."""
+        memory, issued = Memory(self.platform), list[int]()
+        work = row.workload(self.platform, memory)
+        self.devices.synchronize()
+        yield work, issued
+        found = [buffer.numpy() for buffer in memory.buffers]
+        bench_work.verify(f"{row.title} on {self.gpus[0].arch}", row.workload, issued, found)
 
-    def _build(self, work: Work, times: int) -> tuple[Result, list[int]]:
-        graphs = [hcq.capture(work.step, *work.calls[0])]
-        timing = repeat(lambda: graphs.append(hcq.capture(work.step, *work.calls[0])), times, len(graphs[0]))
-        graphs[-1](*work.calls[1])
-        return Result(timing), [1]
+    def _sampler(self, row: Row, work: Work, issued: list[int]) -> Sampler:
+        issue, held = getattr(self, row.mode)(work), partial(self._held, row.gpus)
+        drop = partial(_drop_work, self.devices) if self.devices.machine else None
+        sampler = Sampler(issue, work.calls, self._drain, held, drop)
+        sampler.issued = issued
+        return sampler
+
+    def _drain(self) -> None:
+        self.devices.synchronize()
+        if machine := self.devices.machine:
+            machine.run()  # the packets behind the last signal
+
+    def _count(self, sampler: Sampler) -> tuple[int | None, int | None]:
+        """The ioctls and doorbells of one call."""
+        if not (machine := self.devices.machine):
+            return None, None
+        ioctls, doorbells = machine.stats.ioctls, machine.stats.doorbells
+        sampler.time(1)
+        return machine.stats.ioctls - ioctls, machine.stats.doorbells - doorbells
+
+    def _build(self, row: Row, times: int) -> Result:
+        with self._verified(row) as (work, issued):
+            graphs = [hcq.capture(work.step, *work.calls[0])]
+            timing = repeat(lambda: graphs.append(hcq.capture(work.step, *work.calls[0])), times, len(graphs[0]))
+            graphs[-1](*work.calls[1])
+            issued.append(1)
+        return Result(timing)
 
     @contextlib.contextmanager
     def _held(self, gpus: int) -> Iterator[None]:
@@ -185,6 +219,15 @@ def _touch_rings(devices: hcq.Devices) -> None:
     for address, nbytes in spans + [(segment.address, segment.nbytes) for segment in runtime._fixed]:
         first_bytes = core.view(address, nbytes)[::PAGE]
         first_bytes[:] = bytes(first_bytes)
+
+
+def _drop_work(devices: hcq.Devices) -> None:
+    """Have the mock pass over what was submitted since it last ran, and move the timelines on in its stead."""
+    assert devices.machine
+    devices.machine.system.scheduler.pass_over()
+    runtime = devices._runtime
+    for channel, timeline in zip(runtime.channels, runtime._fixed, strict=True):
+        core.view(timeline.address, 4).cast("I")[0] = channel.ring.submitted
 
 
 def _loop(function: Callable[..., object]) -> Issue:

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+import numpy.typing as npt
 
 import hcq
 from hcq.cli.bench_work import Call
 
 COLD_CALLS = 3
+REHEARSALS = 4  # enough batches of replays to go through all their arguments
 _EVICTED_BYTES = 256 << 20  # more than a core can cache
 
 Issue = Callable[[Sequence[Call]], object]  # makes the calls in a plain loop
@@ -41,16 +43,27 @@ class Timing(NamedTuple):
     time: Spread
     first: float
     cold: float | None = None
+    evicted: Spread | None = None  # of batches right after a mock has run on this core
 
 
 class Sampler:
     """Makes a workload's calls in turn, and remembers which it has made."""
 
-    def __init__(self, issue: Issue, calls: Sequence[Call], drain: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        issue: Issue,
+        calls: Sequence[Call],
+        drain: Callable[[], object],
+        held: Callable[[], AbstractContextManager[object]] = nullcontext,
+        drop: Callable[[], object] | None = None,
+    ) -> None:
+        """Inside `held` the GPUs stand still. `drop` has mock GPUs count their queued work as done, unrun."""
         self.issued: list[int] = []
         self._issue = issue
         self._calls = calls
         self._drain = drain
+        self._held = held
+        self._drop = drop
         self._order = itertools.cycle(range(len(calls)))
 
     def time(self, count: int, before: Callable[[], object] = bool) -> float:
@@ -64,25 +77,55 @@ class Sampler:
         self.issued += indices
         return elapsed / count / 1000
 
-    def measure(
-        self, batch: int, batches: int, held: Callable[[], AbstractContextManager[object]] = nullcontext
-    ) -> Timing:
-        """Inside `held` the GPUs stand still, so that a batch builds all the images that one can need."""
-        with held():
+    def measure(self, batch: int, batches: int) -> Timing:
+        return measure_in_turns([self], batch, batches)[0]
+
+    def start(self, batch: int) -> float:
+        """Time the very first call, and build all the images that a batch can need."""
+        with self._held():
             first = self.time(1)
             self.time(batch)
         self._drain()
-        samples = []
-        for _ in range(batches):
-            with held():
-                self.time(1)  # left out: the wait before it has cooled the caches, which `cold` measures
-                samples.append(self.time(batch))
-            self._drain()
-        ballast, cold = np.zeros(_EVICTED_BYTES, np.uint8), []
-        for _ in range(min(batches, COLD_CALLS)):
-            cold.append(self.time(1, lambda: np.add(ballast, 1, ballast)))
-            self._drain()
-        return Timing(Spread.of(samples), first, Spread.of(cold).median)
+        return first
+
+    def rehearse(self, batch: int) -> list[float]:
+        """A mock computes on this core, for up to seconds, and a GPU does not. These batches refill the caches."""
+        if self._drop is None:
+            return []
+        issued, times = len(self.issued), []
+        for _ in range(REHEARSALS):
+            times.append(self._time_batch(batch))
+            self._drop()
+        del self.issued[issued:]
+        return times
+
+    def sample(self, batch: int) -> float:
+        with self._held():
+            microseconds = self._time_batch(batch)
+        self._drain()
+        return microseconds
+
+    def sample_cold(self, ballast: npt.NDArray[np.uint8]) -> float:
+        microseconds = self.time(1, lambda: np.add(ballast, 1, ballast))
+        self._drain()
+        return microseconds
+
+    def _time_batch(self, batch: int) -> float:
+        self.time(1)  # left out: the wait before it has cooled the caches, which `sample_cold` measures
+        return self.time(batch)
+
+
+def measure_in_turns(samplers: Sequence[Sampler], batch: int, batches: int) -> list[Timing]:
+    """A batch of each in turn, so that a machine whose speed wanders treats them alike."""
+    firsts = [sampler.start(batch) for sampler in samplers]
+    rounds = [[(sampler.rehearse(batch), sampler.sample(batch)) for sampler in samplers] for _ in range(batches)]
+    ballast, timings = np.zeros(_EVICTED_BYTES, np.uint8), []
+    for sampler, first, own in zip(samplers, firsts, zip(*rounds, strict=True), strict=True):
+        evicted = [rehearsals[0] for rehearsals, _ in own if rehearsals]
+        cold = Spread.of([sampler.sample_cold(ballast) for _ in range(min(batches, COLD_CALLS))])
+        warm = Spread.of([sample for _, sample in own])
+        timings.append(Timing(warm, first, cold.median, Spread.of(evicted) if evicted else None))
+    return timings
 
 
 def repeat(action: Callable[[], object], times: int, units: int = 1) -> Timing:

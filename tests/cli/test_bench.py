@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import hcq
 from hcq.cli import bench, bench_host, bench_mock, bench_timing, bench_work, main
 
 BOTH = "mock:gfx1100,sm_90"
@@ -50,6 +51,24 @@ def test_every_row_is_verified_and_replays_ring_each_queue_once_without_an_ioctl
     assert rows["replay-4-gpus"]["per_node"]["waits"] == 19 / 20
 
 
+@pytest.mark.parametrize("arch", ["gfx1100", "sm_90"])
+def test_timed_batches_run_and_rehearsals_do_not(arch):
+    row = bench_host.ROWS["replay-10"]
+    kernels = []
+    with hcq.open(f"mock:{arch}") as devices:
+        for batches in (4, 5):
+            before = devices.machine.stats.kernels
+            timing = bench_host.Bench(devices, arch).measure(row, batches).timing
+            kernels.append(devices.machine.stats.kernels - before)
+            assert timing.time.samples == timing.evicted.samples == batches
+    assert kernels[1] - kernels[0] == 10 * (1 + row.batch)
+
+
+def test_a_relative_target_brings_its_own_control(capsys):
+    (row,) = report(capsys, "--devices", "mock:sm_90", "--rows", "replay-10000")["rows"]
+    assert row["target"].startswith(f"{row['median'] / row['control']:.2f} times that of 10")
+
+
 def test_a_repeated_kernel_takes_24_pm4_words(capsys, monkeypatch):
     words = []
     for kernels in (10, 20):
@@ -88,19 +107,19 @@ def test_one_lost_call_is_a_mismatch(capsys, monkeypatch, row):
 
 
 @pytest.mark.parametrize(
-    ("name", "medians", "met"),
+    ("name", "median", "control", "met"),
     [
-        ("replay-1000", {"replay-1000": 0.9}, True),
-        ("replay-1000", {"replay-1000": 1.1}, False),
-        ("replay-10000", {"replay-10": 1.0, "replay-10000": 1.2}, True),
-        ("replay-10000", {"replay-10": 1.0, "replay-10000": 1.4}, False),
-        ("replay-10000", {"replay-10": 1.4, "replay-10000": 1.0}, False),
-        ("jit", {"replay-10": 1.0, "jit": 1.4}, True),
-        ("jit", {"replay-10": 1.0, "jit": 1.6}, False),
+        ("replay-1000", 0.9, None, True),
+        ("replay-1000", 1.1, None, False),
+        ("replay-10000", 1.2, 1.0, True),
+        ("replay-10000", 1.4, 1.0, False),
+        ("replay-10000", 1.0, 1.4, False),
+        ("jit", 1.4, 1.0, True),
+        ("jit", 1.6, 1.0, False),
     ],
 )
-def test_targets_are_judged(name, medians, met):
-    assert bench.judge(name, medians)[1] is met
+def test_targets_are_judged(name, median, control, met):
+    assert bench.judge(name, median, control)[1] is met
 
 
 @pytest.mark.parametrize(
@@ -147,7 +166,6 @@ def test_a_wrong_kernel_on_the_mock_is_a_mismatch(capsys, monkeypatch):
         ("compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 20 --megabytes 1", 10),
         ("compare_tinygrad.py gfx1100 --rows replay-10,eager,update-exec,update-copy", 6),
         ("compare_tinygrad.py sm_89 --rows replay-10,eager,update-exec,update-copy", 6),
-        ("compare_warm.py sm_90 --rows replay-10,update-copy", 4),
     ],
 )
 def test_the_comparisons_run(command, lines):

@@ -80,8 +80,7 @@ class RingQueue(Queue):
                     f"the ring was overwritten at dword {start % self.nwords}, before the engine had read it"
                 )
             # The read pointer only frees room in the ring. It moves early, to expose a client that takes it for more.
-            self._consumed = end
-            self.space.write(self._read_pointer, self.read_pointer(end).to_bytes(8, "little"))
+            self._consume(end)
             self.begin_submission(before_doorbell)
             yield from self.execute(words_of(data), self.nwords - start % self.nwords if self.cautious else 0)
 
@@ -116,6 +115,10 @@ class RingQueue(Queue):
         else:  # with no trap handler installed, KFD's own skips a trap and halts any other wave, and tells nobody
             self.refuse(fault)
 
+    def pass_over(self) -> None:
+        self._announced = self._written() // self.pointer_units
+        self._consume(self._announced)
+
     def unannounced(self) -> bool:
         return self._written() > self._announced * self.pointer_units
 
@@ -143,6 +146,10 @@ class RingQueue(Queue):
             self._announced = end
             called = self.prefetch_calls(data) if cautious else {}
             self._submissions.append(Submission(start, end, data, self.wake(cautious=cautious), called))
+
+    def _consume(self, end: int) -> None:
+        self._consumed = end
+        self.space.write(self._read_pointer, self.read_pointer(end).to_bytes(8, "little"))
 
     def _written(self) -> int:
         return int.from_bytes(self.space.read(self._write_pointer, 8), "little")
