@@ -82,7 +82,7 @@ class Channel:
         encoder.close()
         if len(slots.rows) > 3 or out.data.content:
             raise ValueError(f"the {name} template of {self.name} derives a slot or has data")
-        self.ring.set_template(name, bytes(out.content), out.sites.tobytes())
+        self.ring.set_template(name, bytes(out.content), bytes(out.sites))
 
 
 def _call(encoder: ComputeEncoder | CopyEncoder, address: Slot, nwords: Slot) -> None:

@@ -4,15 +4,16 @@ import contextlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hcq.backend import ComputeEncoder, CopyEncoder
 from hcq.channel import Channel
 from hcq.errors import OutOfMemoryError, UsageError
-from hcq.expression import Expr, Slot, describe_failure
+from hcq.expression import Slot, describe_failure
 from hcq.memory import Allocation
 from hcq.native import core
-from hcq.patch import IMAGE_ALIGNMENT, Recording, Section, SlotTable
+from hcq.patch import IMAGE_ALIGNMENT, ImageAddress, Recording, Section, SlotTable
 from hcq.runtime import Runtime
 from hcq.system import align_up
 
@@ -54,12 +55,12 @@ class Stream:
     bit: int
     launches: list[str] = field(default_factory=list)  # their names, for errors
 
-    @property
+    @cached_property
     def compute(self) -> ComputeEncoder:
         assert isinstance(self.encoder, ComputeEncoder)
         return self.encoder
 
-    @property
+    @cached_property
     def copy(self) -> CopyEncoder:
         assert isinstance(self.encoder, CopyEncoder)
         return self.encoder
@@ -88,7 +89,7 @@ class Linker:
         self.streams.append(Stream(channel, out, channel.encoder(out), 1 << len(self.streams)))
         return self.streams[-1]
 
-    def add_signal(self) -> Expr:
+    def add_signal(self) -> ImageAddress:
         """A word of the image that is zero at the start of each submission. Add these before any other data."""
         assert len(self.data.content) == self._signal_bytes
         self._signal_bytes += SIGNAL_BYTES
@@ -164,7 +165,7 @@ class Linker:
             data_bytes=len(self.data.content),
             signal_bytes=self._signal_bytes,
             rows=self.slots.rows,
-            sites=[(offset, each.sites.tobytes()) for offset, each in zip(offsets, sections, strict=False)],
+            sites=[(offset, bytes(each.sites)) for offset, each in zip(offsets, sections, strict=False)],
             cells=[(cell.streams, cell.required, cell.content) for cell in self.cells],
             streams=streams,
         )

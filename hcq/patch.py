@@ -1,16 +1,29 @@
 """Relocatable images: words, the sites in them that slots fill, and the program that derives slots from others."""
 
+import functools
 import struct
 from array import array
 from collections.abc import Sequence
 
 from hcq.errors import UsageError
 from hcq.expression import Expr, Number, Operand, Slot, split_addend, unvisited
-from hcq.layout import Layout
+from hcq.layout import Layout, SemaphorePacket
 
 IMAGE_ALIGNMENT = 256
-SITE_FIELDS = 5  # bit position, width, slot, addend, shift
+IMAGE_SLOT = 0  # holds the image's own address
+SITE = struct.Struct("5q")  # bit position, width, slot, addend, shift
 _WORD = 0xFFFFFFFF
+_ONLY_INT = frozenset([int])
+
+
+class ImageAddress(Expr):
+    """Where a GPU finds a byte of the image itself."""
+
+    __slots__ = ("offset",)
+
+    def __init__(self, base: Slot, offset: int) -> None:
+        super().__init__("add", base, offset)
+        self.offset = offset
 
 
 class SlotTable:
@@ -63,18 +76,21 @@ class Section:
     def __init__(self, slots: SlotTable) -> None:
         self.slots = slots
         self.content = bytearray()
-        self.sites = array("q")
+        self.sites = bytearray()
 
     def allocate(self, nbytes: int, alignment: int = 4) -> int:
-        """Append zeros and return their offset. Alignments up to `IMAGE_ALIGNMENT` hold on the GPU as well."""
-        end = len(self.content)
-        padding = -end % alignment
-        self.content += bytes(padding + nbytes)
-        return end + padding
+        return self.append(bytes(nbytes), alignment)
 
-    def address(self, offset: int) -> Expr:
+    def append(self, content: bytes, alignment: int) -> int:
+        """Returns its offset. Alignments up to `IMAGE_ALIGNMENT` hold on the GPU as well."""
+        if padding := -len(self.content) % alignment:
+            self.content += bytes(padding)
+        self.content += content
+        return len(self.content) - len(content)
+
+    def address(self, offset: int) -> ImageAddress:
         """Where a GPU finds this offset of the data section, which starts the image."""
-        return self.slots.base + offset
+        return ImageAddress(self.slots.base, offset)
 
     def write(self, offset: int, content: bytes) -> None:
         self.content[offset : offset + len(content)] = content
@@ -107,7 +123,7 @@ class Section:
         base, addend = split_addend(value)
         if abs(addend) >> 63:
             base, addend = value, 0
-        self.sites.extend((position, width, self.slots.index(base), addend, shift))
+        self.sites += SITE.pack(position, width, self.slots.index(base), addend, shift)
 
 
 class Recording(Section):
@@ -117,38 +133,58 @@ class Recording(Section):
         super().__init__(data.slots)
         self.data = data
         self.cuts = [0]  # in words: where the stream may be split, at the ring's end or between indirect buffers
-        self._piece_words = piece_words
+        self._piece_bytes = self._piece_end = 4 * piece_words
 
     def __len__(self) -> int:
         return len(self.content) // 4
 
     def emit(self, *words: Operand) -> None:
         """Append one packet given as words. A slot fills its word with its low 32 bits."""
-        position = 8 * self._begin_packet(len(words))
-        constants = array("I")
-        for word in words:
+        start = self._begin_packet(4 * len(words))
+        if _ONLY_INT.issuperset(map(type, words)):
+            self.content += _words(len(words)).pack(*words)
+            return
+        for index, word in enumerate(words):
             if isinstance(word, Expr):
-                self.add_site(position + 32 * len(constants), 32, word)
-                constants.append(0)
-            else:
-                constants.append(word)
-        self.content += constants
+                self.add_site(8 * start + 32 * index, 32, word)
+        self.content += constant_part(words)
 
     def packet(self, layout: Layout, **fields: Operand) -> None:
         """Append one packet given as fields."""
-        self.put(self._begin_packet(layout.nwords), layout, **fields)
+        self.put(self._begin_packet(4 * layout.nwords), layout, **fields)
+
+    def semaphore(self, packet: SemaphorePacket, address: Operand, value: Operand) -> None:
+        """Append a wait or a signal. Each edge between a graph's queues has both, so theirs take a short cut."""
+        start = self._begin_packet(packet.nbytes)
+        if type(address) is ImageAddress and type(value) is int:
+            self.content += packet.before_value + value.to_bytes(4, "little") + packet.after_value
+            for position, width, shift in packet.address_bits:
+                self.sites += SITE.pack(8 * start + position, width, IMAGE_SLOT, address.offset, shift)
+        else:
+            self.put(start, packet.layout, **dict(zip(packet.fields, (address, value), strict=True)))
 
     def raw(self, words: Sequence[int] | bytes) -> None:
         """Append constant words, which are never split."""
-        content = array("I", words)
+        content = words if isinstance(words, bytes) else array("I", words).tobytes()
         self._begin_packet(len(content))
         self.content += content
 
-    def _begin_packet(self, nwords: int) -> int:
-        start = len(self.content) // 4
-        if start + nwords - self.cuts[-1] > self._piece_words and start > self.cuts[-1]:
-            self.cuts.append(start)
-        return 4 * start
+    def _begin_packet(self, nbytes: int) -> int:
+        start = len(self.content)
+        if start + nbytes > self._piece_end and start > 4 * self.cuts[-1]:
+            self.cuts.append(start // 4)
+            self._piece_end = start + self._piece_bytes
+        return start
+
+
+@functools.lru_cache(maxsize=64)
+def _words(count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}I")
+
+
+def constant_part(words: Sequence[Operand]) -> bytes:
+    """With zeros for the words that follow slots."""
+    return _words(len(words)).pack(*[0 if isinstance(word, Expr) else word for word in words])
 
 
 def low(value: Operand) -> Operand:

@@ -1,7 +1,6 @@
 """Encodes the packets of the compute engine."""
 
 import functools
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,8 +10,9 @@ from hcq.amd.loader import AmdKernel
 from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
 from hcq.amd.target import Target
 from hcq.backend import ComputeEncoder, Dimensions, Launch, RingWords, are_constant
-from hcq.expression import Expr, Operand, minimum, split_addend, where
-from hcq.patch import Recording
+from hcq.expression import Expr, Operand, minimum, where
+from hcq.layout import SemaphorePacket
+from hcq.patch import IMAGE_SLOT, SITE, ImageAddress, Recording, constant_part
 
 EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
 SEND_32_BITS, SEND_GPU_CLOCK = 1, 3  # data_sel
@@ -53,6 +53,8 @@ _POLL = WAIT_REG_MEM.with_preset(
     poll_interval=POLL_INTERVAL,
     optimize_ace_offload_mode=1,  # other queues of the pipe run meanwhile
 )
+_SIGNAL = SemaphorePacket(_RELEASE.with_preset(gcr_cntl=RELEASE_L2), "addr", "data")
+_WAIT = SemaphorePacket(_POLL.with_preset(function=packets.GREATER_OR_EQUAL), "addr", "reference")
 
 DISPATCH_HEADER = pm4_header(pm4.PACKET3_DISPATCH_DIRECT, 3)
 SKIPPED_DISPATCH_HEADER = pm4_header(pm4.PACKET3_NOP, 3)
@@ -107,22 +109,21 @@ class Pm4Encoder(ComputeEncoder):
         self.out.emit(*_set_registers(scratch, {}))
 
     def finish(self, address: Operand, value: Operand) -> None:
-        self._release(address, value, gcr_cntl=RELEASE_L2)
+        self.out.semaphore(_SIGNAL, address, value)
         event_id = self._target.event_id
         self._release(self._target.event_slot, event_id, int_sel=INTERRUPT_AFTER_CONFIRM, int_ctxid=event_id)
 
     def wait(self, address: Operand, value: Operand) -> None:
         if self._signal_in_flight:
             self._land_signals()
-        self._poll(address, packets.GREATER_OR_EQUAL, value)
+        self.out.semaphore(_WAIT, address, value)
 
     def acquire(self) -> None:
         self.out.raw(ACQUIRE)
 
     def signal(self, address: Operand, value: Operand) -> None:
-        self._release(address, value, gcr_cntl=RELEASE_L2)
-        in_image = isinstance(address, Expr) and split_addend(address)[0] is self.out.slots.base
-        self._signal_in_flight |= not in_image  # an image's own words only rise
+        self.out.semaphore(_SIGNAL, address, value)
+        self._signal_in_flight |= not isinstance(address, ImageAddress)  # an image's own words only rise
 
     def timestamp(self, address: Operand) -> None:
         self._release(address, 0, data_sel=SEND_GPU_CLOCK)
@@ -159,8 +160,7 @@ class Pm4Encoder(ComputeEncoder):
             plan = self._plans[launch] = self._plan(launch)
         out, data = self.out, self.out.data
 
-        start = data.allocate(0, plan.alignment)
-        data.content += plan.segment.content
+        start = data.append(plan.segment.content, plan.alignment)
         for offset, size, value in plan.segment.variable:
             data.store(start + offset, size, value)
         if plan.segment.packet is not None:
@@ -175,7 +175,7 @@ class Pm4Encoder(ComputeEncoder):
         out.raw(commands + plan.commands)
         end = len(out.content)
         for back, offset in plan.pointers:
-            out.sites.extend((8 * (end - back), 64, 0, start + offset, 0))  # slot 0 is the image's address
+            out.sites += SITE.pack(8 * (end - back), 64, IMAGE_SLOT, start + offset, 0)
         for back, value in plan.variable:
             out.store(end - back, 4, value)
 
@@ -203,7 +203,7 @@ class Pm4Encoder(ComputeEncoder):
             self._find_program(launch, code),
             segment,
             code.kernarg_alignment if segment.packet is None else max(code.kernarg_alignment, 64),
-            _constant_part(words),
+            constant_part(words),
             [(4 * (len(words) - index), offset) for index, offset in pointers],
             [(4 * (len(words) - index), word) for index, word in enumerate(words) if isinstance(word, Expr)],
         )
@@ -225,7 +225,7 @@ class Pm4Encoder(ComputeEncoder):
                 self.out.raw(commands)
                 self.out.emit(*words)
                 return b""
-            program.changes[previous] = _constant_part(words)
+            program.changes[previous] = constant_part(words)
         return commands + program.changes[previous]
 
     def _hand_over(self) -> None:
@@ -243,15 +243,12 @@ class Pm4Encoder(ComputeEncoder):
         """
         word = self._spare
         self._release(word, 1)
-        self._poll(word, packets.EQUAL, 1)
+        self.out.packet(_POLL, function=packets.EQUAL, addr=word, reference=1)
         self.out.packet(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)
         self._signal_in_flight = False
 
     def _release(self, address: Operand, value: Operand, **fields: int) -> None:
         self.out.packet(_RELEASE, addr=address, data=value, **fields)
-
-    def _poll(self, address: Operand, function: int, value: Operand) -> None:
-        self.out.packet(_POLL, function=function, addr=address, reference=value)
 
 
 def _set_registers(values: Mapping[int, Operand], held: Mapping[int, Operand]) -> list[Operand]:
@@ -273,7 +270,3 @@ def _dispatch_header(grid: Dimensions) -> Operand:
     """A grid that turns out empty makes its dispatch a NOP."""
     unknown: list[Operand] = [count for count in grid if isinstance(count, Expr)]
     return where(functools.reduce(minimum, unknown) if unknown else 1, DISPATCH_HEADER, SKIPPED_DISPATCH_HEADER)
-
-
-def _constant_part(words: Sequence[Operand]) -> bytes:
-    return struct.pack(f"<{len(words)}I", *[word if isinstance(word, int) else 0 for word in words])

@@ -8,7 +8,7 @@ from hcq.amd.packets import CONSTANT_FILL, COPY_LINEAR, FENCE, POLL_REGMEM, TIME
 from hcq.amd.target import Target
 from hcq.backend import CopyEncoder
 from hcq.expression import Operand, maximum, minimum, where
-from hcq.layout import Layout
+from hcq.layout import Layout, SemaphorePacket
 from hcq.patch import Recording, high, low
 
 MAX_PIECE_BYTES = (1 << 30) - 256  # within the 30-bit count, and aligned so that later pieces run as fast as the first
@@ -24,9 +24,12 @@ RELEASE = packets.prebuilt(USER_GCR, gcr_control=_WRITE_BACK)
 ACQUIRE = packets.prebuilt(USER_GCR, gcr_control=_WRITE_BACK | _INVALIDATE)
 # A peer's writes arrive through the BAR, and can linger in the host data path. The packet is ROCm's.
 FLUSH_HDP = packets.prebuilt(POLL_REGMEM, addr=1 << 63)
-_WAIT = POLL_REGMEM.with_preset(
-    mem_poll=1, func=packets.GREATER_OR_EQUAL, mask=0xFFFFFFFF, interval=POLL_INTERVAL, retry_count=POLL_FOREVER
-)
+_POLL = POLL_REGMEM.with_preset(mem_poll=1, mask=0xFFFFFFFF, interval=POLL_INTERVAL, retry_count=POLL_FOREVER)
+_WAIT = SemaphorePacket(_POLL.with_preset(func=packets.GREATER_OR_EQUAL), "addr")
+_FENCE_11 = SemaphorePacket(FENCE.with_preset(mtype=MTYPE_UNCACHED), "addr", "data")
+# gfx12 must be told that the word is in host memory.
+_FENCE_12 = SemaphorePacket(FENCE.with_preset(mtype=MTYPE_UNCACHED, sys=1), "addr", "data")
+_NOP_COUNT = sdma.SDMA_PKT_NOP["count"]
 
 
 class SdmaEncoder(CopyEncoder):
@@ -37,6 +40,9 @@ class SdmaEncoder(CopyEncoder):
         self._dirty = False  # L2 may hold what one wrote
         self._barrier_due = False
         self._spare = spare
+        self._fence_packet = _FENCE_12 if target.generation >= 12 else _FENCE_11
+        # AMD's sources disagree on whether a gfx12 poll has a seventh word. A zero is that word, or else a NOP.
+        self._end_of_poll = bytes(4 if target.generation >= 12 else 0)
 
     def begin(self) -> None:
         self.acquire()  # the fence that ended the last submission has waited for its work
@@ -48,13 +54,11 @@ class SdmaEncoder(CopyEncoder):
         self.out.packet(TRAP, int_context=self._target.event_id)
 
     def wait(self, address: Operand, value: Operand) -> None:
-        self.out.packet(_WAIT, addr=address, value=value)
-        self._end_poll()
+        self.out.semaphore(_WAIT, address, value)
+        self.out.content += self._end_of_poll
 
     def acquire(self) -> None:
-        self.out.raw(FLUSH_HDP)
-        self._end_poll()
-        self.out.raw(ACQUIRE)
+        self.out.raw(FLUSH_HDP + self._end_of_poll + ACQUIRE)
 
     def signal(self, address: Operand, value: Operand) -> None:
         if self._dirty:
@@ -143,14 +147,8 @@ class SdmaEncoder(CopyEncoder):
         self._fence(self._spare, 0)
 
     def _fence(self, address: Operand, value: Operand) -> None:
-        # gfx12 must be told that the word is in host memory.
-        self.out.packet(FENCE, mtype=MTYPE_UNCACHED, sys=int(self._target.generation >= 12), addr=address, data=value)
+        self.out.semaphore(self._fence_packet, address, value)
         self._busy = self._barrier_due = False
-
-    def _end_poll(self) -> None:
-        """AMD's sources disagree on whether a gfx12 poll has a seventh word. A zero is that word, or else a NOP."""
-        if self._target.generation >= 12:
-            self.out.content += bytes(4)
 
 
 def _pieces(nbytes: Operand, most: int) -> Iterator[tuple[int, Operand]]:
@@ -166,4 +164,4 @@ def _part(nbytes: Operand, offset: int, most: int) -> Operand:
 
 def _unless_empty(length: Operand, layout: Layout, header: int) -> Operand:
     """A count holds one less than the length, so it cannot say zero: the packet becomes a NOP of its own size."""
-    return where(length, header, sdma.SDMA_PKT_NOP["count"].encode(layout.nwords - 1))
+    return where(length, header, layout.nwords - 1 << _NOP_COUNT.low)

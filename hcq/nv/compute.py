@@ -1,17 +1,17 @@
 """Commands for the compute engine. The methods used here are the same from NVC6C0 to NVCEC0."""
 
 import functools
-from array import array
 from collections.abc import Sequence
 
 from hcq.backend import ComputeEncoder, Launch
 from hcq.expression import Expr, Operand, minimum, where
+from hcq.layout import SemaphorePacket
 from hcq.nv import methods
 from hcq.nv.abi import clc6c0
-from hcq.nv.launch import IMAGE_SLOT, ComputeContext, is_constant
+from hcq.nv.launch import ComputeContext, is_constant
 from hcq.nv.loader import NvKernel
 from hcq.nv.methods import COMPUTE, header, immediate
-from hcq.patch import Recording, high, low
+from hcq.patch import IMAGE_SLOT, SITE, Recording, constant_part, high, low
 
 SET_OBJECT = header(COMPUTE, clc6c0.SET_OBJECT)
 SHARED_WINDOW = header(COMPUTE, clc6c0.SET_SHADER_SHARED_MEMORY_WINDOW_A, 2)
@@ -50,7 +50,7 @@ class NvComputeEncoder(ComputeEncoder):
         super().__init__(out)
         self._context = context
         self._progress = progress
-        self._send_words = array("I", (SEND_QMD, 0, SEND_ACTION, context.options.launch_action)).tobytes()
+        self._send_words = constant_part((SEND_QMD, 0, SEND_ACTION, context.options.launch_action))
         self._launches = 0
         self._reported = False  # whether the progress word will need clearing
         self._busy = False  # whether work may be running
@@ -76,7 +76,7 @@ class NvComputeEncoder(ComputeEncoder):
 
     def wait(self, address: Operand, value: Operand) -> None:
         self._end_chain()
-        methods.semaphore(self.out, address, value, methods.ACQUIRE)
+        self.out.semaphore(methods.ACQUIRE, address, value)
 
     def acquire(self) -> None:
         self._end_chain()
@@ -138,7 +138,7 @@ class NvComputeEncoder(ComputeEncoder):
             sizes: list[Operand] = [size for size in unless_empty.grid if isinstance(size, Expr)]
             smallest = functools.reduce(minimum, sizes)
             out.emit(SEND_QMD, 0, SEND_ACTION, where(smallest, self._context.options.launch_action, NO_ACTION))
-        out.sites.extend((32 * (len(out) - 3), 32, IMAGE_SLOT, qmd, QMD_ADDRESS_SHIFT))
+        out.sites += SITE.pack(8 * len(out.content) - 3 * 32, 32, IMAGE_SLOT, qmd, QMD_ADDRESS_SHIFT)
 
     def _link_held(self) -> None:
         """Whatever comes next waits for the held launch, so that launch can be the tail's only successor."""
@@ -156,12 +156,12 @@ class NvComputeEncoder(ComputeEncoder):
 
     def _report(self, finished: int) -> None:
         """Wait for idle, and note how many launches have finished."""
-        methods.semaphore(self.out, self._progress, finished, methods.RELEASE)
+        self.out.semaphore(methods.RELEASE, self._progress, finished)
         self._reported = True
 
-    def _release(self, address: Operand, value: Operand, operation: int) -> None:
+    def _release(self, address: Operand, value: Operand, packet: SemaphorePacket) -> None:
         self._link_held()
-        methods.semaphore(self.out, address, value, operation)
+        self.out.semaphore(packet, address, value)
         self._now_idle()
 
     def _now_idle(self) -> None:

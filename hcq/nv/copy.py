@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from hcq.backend import CopyEncoder
-from hcq.expression import Expr, Operand, maximum, minimum, split_addend, where
+from hcq.expression import Operand, maximum, minimum, where
+from hcq.layout import Bits, Layout, SemaphorePacket
 from hcq.nv import methods
 from hcq.nv.abi import clc6b5, clc56f
 from hcq.nv.chips import Chip
 from hcq.nv.methods import COPY, header
-from hcq.patch import Recording, high, low
+from hcq.patch import ImageAddress, Recording, high, low
 
 PIECE_BYTES = 1 << 31  # LINE_LENGTH_IN has 32 bits, and this keeps every piece aligned like the first
 
@@ -17,7 +18,6 @@ OFFSETS = header(COPY, clc6b5.OFFSET_IN_UPPER, 4)
 OFFSET_OUT = header(COPY, clc6b5.OFFSET_OUT_UPPER, 2)
 LINE_LENGTH = header(COPY, clc6b5.LINE_LENGTH_IN)
 REMAP = header(COPY, clc6b5.SET_REMAP_CONST_A, 3)
-SEMAPHORE = header(COPY, clc6b5.SET_SEMAPHORE_A, 3)
 LAUNCH = header(COPY, clc6b5.LAUNCH_DMA)
 
 _launch = clc6b5.LAUNCH_DMA.encode
@@ -26,8 +26,18 @@ ORDERED = _launch(DATA_TRANSFER_TYPE="NON_PIPELINED")
 OVERLAPPING = _launch(DATA_TRANSFER_TYPE="PIPELINED")
 LINEAR = _launch(SRC_MEMORY_LAYOUT="PITCH", DST_MEMORY_LAYOUT="PITCH")
 REMAPPED = LINEAR | _launch(REMAP_ENABLE="TRUE")
-RELEASE = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="SYS", SEMAPHORE_TYPE="RELEASE_ONE_WORD_SEMAPHORE")
-RELEASE_WITH_TIME = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="SYS", SEMAPHORE_TYPE="RELEASE_FOUR_WORD_SEMAPHORE")
+
+
+def _release(semaphore_type: str) -> SemaphorePacket:
+    fields = {"header": Bits(0, 32), "value": Bits(96, 32), "launch": Bits(128, 64)}
+    address = {"address": (Bits(32, 32, shift=32), Bits(64, 32))}
+    launch = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="SYS", SEMAPHORE_TYPE=semaphore_type) << 32 | LAUNCH
+    preset = {"header": header(COPY, clc6b5.SET_SEMAPHORE_A, 3), "launch": launch}
+    return SemaphorePacket(Layout("SET_SEMAPHORE", 6, {**fields, **address}, **preset))
+
+
+RELEASE = _release("RELEASE_ONE_WORD_SEMAPHORE")
+RELEASE_WITH_TIME = _release("RELEASE_FOUR_WORD_SEMAPHORE")
 
 # A fill is a copy whose elements are all remapped to constants, by the size of an element.
 _components = clc6b5.SET_REMAP_COMPONENTS.encode
@@ -56,22 +66,21 @@ class NvCopyEncoder(CopyEncoder):
         self.barrier()
 
     def finish(self, address: Operand, value: Operand) -> None:
-        self.out.emit(SEMAPHORE, high(address), low(address), value, LAUNCH, RELEASE)
+        self.out.semaphore(RELEASE, address, value)
 
     def wait(self, address: Operand, value: Operand) -> None:
         self._land_signals()
-        methods.semaphore(self.out, address, value, methods.ACQUIRE)
+        self.out.semaphore(methods.ACQUIRE, address, value)
 
     def acquire(self) -> None:
         """The engine has no cache, and L2 holds only this GPU's own VRAM."""
 
     def signal(self, address: Operand, value: Operand) -> None:
-        self.finish(address, value)
-        in_image = isinstance(address, Expr) and split_addend(address)[0] is self.out.slots.base
-        self._signal_in_flight |= not in_image  # an image's own words only rise
+        self.out.semaphore(RELEASE, address, value)
+        self._signal_in_flight |= not isinstance(address, ImageAddress)  # an image's own words only rise
 
     def timestamp(self, address: Operand) -> None:
-        self.out.emit(SEMAPHORE, high(address), low(address), 0, LAUNCH, RELEASE_WITH_TIME)
+        self.out.semaphore(RELEASE_WITH_TIME, address, 0)
 
     def barrier(self) -> None:
         self._order = ORDERED

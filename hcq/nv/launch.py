@@ -10,11 +10,10 @@ from hcq.nv import qmd
 from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
 from hcq.nv.loader import NvKernel
 from hcq.nv.options import Options
-from hcq.patch import Section, SlotTable
+from hcq.patch import IMAGE_SLOT, SITE, Section, SlotTable
 from hcq.system import align_up
 
 ALIGNMENT = 256  # of a QMD, and of a constant bank
-IMAGE_SLOT = 0  # the image's own address
 WARP_THREADS = 32
 MAX_BLOCKS_PER_SM = 32
 CONSTANTS_BANK = 3  # holds `__constant__` data
@@ -79,8 +78,8 @@ class ComputeContext:
         fixed_grid = is_fixed or is_constant(grid)
         fixed_block = is_fixed or (is_constant(block) and isinstance(shared, int))
         known_grid = grid if fixed_grid else tuple(size if isinstance(size, int) else 0 for size in grid)
-        offset = data.allocate(0, ALIGNMENT)
-        data.content += self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
+        content = self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
+        offset = data.append(content, ALIGNMENT)
         if not fixed_block:
             self._put_block(data, offset, code, block, shared)
         if not fixed_grid:
@@ -88,13 +87,13 @@ class ComputeContext:
                 if isinstance(size, Expr):
                     slot = data.slots.index(size)
                     for place, nbytes in places:
-                        data.sites.extend((8 * (offset + place), 8 * nbytes, slot, 0, 0))
+                        data.sites += SITE.pack(8 * (offset + place), 8 * nbytes, slot, 0, 0)
 
         area, bank = self._area, offset + self.bank_offset
         position, width, shift = self._bank_address
-        data.sites.extend((8 * offset + position, width, IMAGE_SLOT, bank, shift))
+        data.sites += SITE.pack(8 * offset + position, width, IMAGE_SLOT, bank, shift)
         own_address = bank if area.own_address_is_bank else bank + code.parameter_base
-        data.sites.extend((8 * (bank + area.own_address), 64, IMAGE_SLOT, own_address, 0))
+        data.sites += SITE.pack(8 * (bank + area.own_address), 64, IMAGE_SLOT, own_address, 0)
         return offset
 
     def link(self, data: Section, first: int, second: int, progress: int, count: int) -> None:
@@ -103,7 +102,7 @@ class ComputeContext:
         data.content[first:end] = self._linked_bytes(bytes(data.content[first:end]), progress)
         data.store(first + self._payload.position // 8, 4, count)
         position, width, shift = self._successor
-        data.sites.extend((8 * first + position, width, IMAGE_SLOT, second, shift))
+        data.sites += SITE.pack(8 * first + position, width, IMAGE_SLOT, second, shift)
 
     def _build_linked(self, unlinked: bytes, progress: int) -> bytes:
         fields = {

@@ -1,23 +1,22 @@
 """Method headers, and the host engine's methods, which every channel has."""
 
-from hcq.expression import Operand
+from hcq import structs
+from hcq.layout import Bits, Layout, SemaphorePacket
 from hcq.nv.abi import clc56f
-from hcq.patch import Recording, high, low
-from hcq.structs import Layout
 
 # Subchannels. The host engine takes its own methods from any.
 HOST, COMPUTE, COPY = 0, 1, 4
 TIME_OFFSET = 8  # in the 16 bytes that a release with a timestamp writes
 
 
-def header(subchannel: int, method: Layout, count: int = 1) -> int:
+def header(subchannel: int, method: structs.Layout, count: int = 1) -> int:
     """Send the next `count` words to `method` and the methods after it."""
     return clc56f.DMA.encode(
         SEC_OP="INC_METHOD", METHOD_SUBCHANNEL=subchannel, METHOD_ADDRESS=method.number >> 2, METHOD_COUNT=count
     )
 
 
-def immediate(subchannel: int, method: Layout, **fields: int | str) -> int:
+def immediate(subchannel: int, method: structs.Layout, **fields: int | str) -> int:
     """A whole method in one word, for data of up to 13 bits."""
     return clc56f.DMA.encode(
         SEC_OP="IMMD_DATA_METHOD",
@@ -27,12 +26,18 @@ def immediate(subchannel: int, method: Layout, **fields: int | str) -> int:
     )
 
 
-SEMAPHORE = header(HOST, clc56f.SEM_ADDR_LO, 5)
+def _semaphore(**operation: str) -> SemaphorePacket:
+    """Unlike the engines, the host takes an address's low word first."""
+    fields = {"header": Bits(0, 32), "address": Bits(32, 64), "value": Bits(96, 32), "execute": Bits(160, 32)}
+    execute = clc56f.SEM_EXECUTE.encode(PAYLOAD_SIZE="32BIT", **operation)
+    return SemaphorePacket(Layout("SEM_EXECUTE", 6, fields, header=header(HOST, clc56f.SEM_ADDR_LO, 5), execute=execute))
+
+
 # A waiting channel gives way, so that whichever one is to release it can run.
-ACQUIRE = clc56f.SEM_EXECUTE.encode(OPERATION="ACQ_STRICT_GEQ", ACQUIRE_SWITCH_TSG="EN", PAYLOAD_SIZE="32BIT")
+ACQUIRE = _semaphore(OPERATION="ACQ_STRICT_GEQ", ACQUIRE_SWITCH_TSG="EN")
 # RELEASE_WFI waits for the engine to be idle, then issues a system memory barrier.
-RELEASE = clc56f.SEM_EXECUTE.encode(OPERATION="RELEASE", RELEASE_WFI="EN", PAYLOAD_SIZE="32BIT")
-RELEASE_WITH_TIME = RELEASE | clc56f.SEM_EXECUTE.encode(RELEASE_TIMESTAMP="EN")
+RELEASE = _semaphore(OPERATION="RELEASE", RELEASE_WFI="EN")
+RELEASE_WITH_TIME = _semaphore(OPERATION="RELEASE", RELEASE_WFI="EN", RELEASE_TIMESTAMP="EN")
 
 WAIT_FOR_ENGINE = immediate(HOST, clc56f.WFI)
 SYSTEM_MEMORY_BARRIER = (
@@ -42,8 +47,3 @@ SYSTEM_MEMORY_BARRIER = (
     clc56f.MEM_OP_C.encode(MEMBAR_TYPE="SYS_MEMBAR"),
     clc56f.MEM_OP_D.encode(OPERATION="MEMBAR"),
 )
-
-
-def semaphore(out: Recording, address: Operand, value: Operand, operation: int) -> None:
-    """Unlike the engines, the host takes an address's low word first."""
-    out.emit(SEMAPHORE, low(address), high(address), value, 0, operation)

@@ -13,7 +13,7 @@ from hcq.nv.decode import decode
 from hcq.nv.launch import ComputeContext
 from hcq.nv.loader import NvKernel
 from hcq.nv.options import Options
-from hcq.patch import SITE_FIELDS, Recording, Section, SlotTable
+from hcq.patch import SITE, Recording, Section, SlotTable
 
 IMAGE = 0x12_3456_0000
 OPERATIONS = {
@@ -51,8 +51,7 @@ class Image:
 
 def patched(section, values):
     bits = int.from_bytes(section.content, "little")
-    for start in range(0, len(section.sites), SITE_FIELDS):
-        position, width, slot, addend, shift = section.sites[start : start + SITE_FIELDS]
+    for position, width, slot, addend, shift in SITE.iter_unpack(section.sites):
         bits |= (values[slot] + addend >> shift & (1 << width) - 1) << position
     return bits.to_bytes(len(section.content), "little")
 
