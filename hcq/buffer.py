@@ -24,7 +24,7 @@ ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 _MAX_DIMENSIONS = 32
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Placeholder:
     """Stands in for an allocation during a capture: an argument, or memory that the function allocates."""
 
@@ -39,7 +39,7 @@ class Placeholder:
 class Buffer(core.Span):
     """Contiguous memory on a GPU, or pinned on the host. Get one from `Device.empty`, `zeros` or `array`."""
 
-    __slots__ = ("__weakref__", "_device", "_dtype", "_extent", "_nbytes", "_offset", "_root", "_shape")
+    __slots__ = ("__weakref__", "_device", "_dtype", "_extent", "_most", "_nbytes", "_offset", "_root", "_shape")
 
     def __init__(
         self,
@@ -67,6 +67,7 @@ class Buffer(core.Span):
             extent = range(offset, max(offset, extent.stop))
         assert extent is not None
         self._extent: range = extent
+        self._most = nbytes if isinstance(nbytes, int) else len(extent)  # a bound on `nbytes`
 
     @property
     def device(self) -> "Device":
@@ -213,11 +214,6 @@ class Buffer(core.Span):
         assert isinstance(self._root, Allocation)
         return self._root
 
-    @property
-    def _most(self) -> int:
-        """A bound on `nbytes`."""
-        return self._nbytes if isinstance(self._nbytes, int) else len(self._extent)
-
     def _check(self, what: str, runtime: object = None) -> None:
         """Refuse a buffer that is dead, or that is not of this runtime."""
         root, own = self._root, self._device._runtime
@@ -259,10 +255,14 @@ def signature_of(home: int, host: bool, dtype: np.dtype[Any], shape: tuple[int, 
 
 def check_buffer(value: object, what: str, runtime: object = None) -> Buffer:
     if not isinstance(value, Buffer):
-        hint = "; upload it with device.array()" if isinstance(value, np.ndarray) else ""
-        raise UsageError(f"{what} must be a buffer, not {type(value).__name__}{hint}")
+        refuse_other_than_buffer(value, what)
     value._check(what, runtime)
     return value
+
+
+def refuse_other_than_buffer(value: object, what: str) -> NoReturn:
+    hint = "; upload it with device.array()" if isinstance(value, np.ndarray) else ""
+    raise UsageError(f"{what} must be a buffer, not {type(value).__name__}{hint}")
 
 
 def check_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
@@ -277,6 +277,8 @@ def check_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
 
 
 def check_shape(shape: ShapeLike) -> tuple[int, ...]:
+    if type(shape) is int and shape > 0:
+        return (shape,)
     dimensions = tuple(map(operator.index, _dimensions(shape)))
     if any(length < 0 for length in dimensions):
         raise UsageError(f"the shape {dimensions} has a negative dimension")
@@ -291,7 +293,7 @@ def _dimensions(shape: object) -> list[Operand]:
 
 
 def _integer(value: Any, what: str) -> Operand:
-    if isinstance(value, Expr) and not value.is_float:
+    if type(value) is int or (isinstance(value, Expr) and not value.is_float):
         return value
     if not isinstance(value, Expr):
         with contextlib.suppress(TypeError):

@@ -37,7 +37,7 @@ class Parameter(NamedTuple):
     expected: object = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Cell:
     """Memory that an executable touches: fixed, or whatever a parameter is given."""
 

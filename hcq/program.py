@@ -4,13 +4,13 @@ import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from hcq.backend import Dimensions, Launch, are_constant
 from hcq.binary import KernelCode, Module
-from hcq.buffer import Buffer, check_buffer
+from hcq.buffer import Buffer, refuse_other_than_buffer
 from hcq.errors import UsageError
 from hcq.executable import Cell, Linker, Stream
 from hcq.expression import Expr, Operand, Slot, bounded, less, maximum, require
@@ -44,15 +44,15 @@ class Variant:
     multiples: tuple[int, ...] = ()  # by parameter: what the code takes an address or an integer to be a multiple of
 
 
-class Formal(NamedTuple):
-    what: str
-    offset: int
-    size: int
-    type: ParameterType | None
-
-    @property
-    def is_written(self) -> bool:
-        return self.type is None or not self.type.const
+class Formal:
+    def __init__(self, what: str, offset: int, size: int, type_: ParameterType | None) -> None:
+        self.what = what
+        self.offset = offset
+        self.size = size
+        self.type = type_
+        self.is_pointer = type_ is not None and type_.kind == "pointer"
+        self.may_be_buffer = self.is_pointer or (type_ is None and size == _POINTER_BYTES)
+        self.is_written = type_ is None or not type_.const
 
 
 Geometry = tuple[Dimensions, Dimensions, Operand, Sequence[Operand]]
@@ -77,7 +77,13 @@ class Program:
             for index, each in enumerate(variant.code.parameters)
         ]
         self._given = self.formals[: len(self.formals) - variant.hidden]
-        self.writes = [formal.is_written for formal in self.formals]
+        self.has_state = variant.module.has_state
+        self.buffer_positions = [  # each with whether it may be written
+            (index, formal.is_written) for index, formal in enumerate(self.formals) if formal.may_be_buffer
+        ]
+        self.may_hide_addresses = any(
+            formal.size >= _POINTER_BYTES and not formal.is_pointer for formal in self.formals
+        )
         self._numbers = [
             (index, formal.type, formal.what)
             for index, formal in enumerate(self.formals)
@@ -88,6 +94,9 @@ class Program:
 
     def check_geometry(self, grid: Any, block: Any, shared: Any = 0) -> Geometry:
         """Returns the three, and the conditions on them that could not be settled yet."""
+        is_flat = int is type(grid) is type(block) is type(shared)
+        if is_flat and (known := self._geometries.get(((grid, 1, 1), (block, 1, 1), shared))):
+            return known
         block = self.variant.block if block is None else block
         sizes = _dimensions(grid, "grid"), _dimensions(block, "block"), _count(shared, "shared_bytes")
         if not are_constant(*sizes):
@@ -130,8 +139,10 @@ class Program:
             raise UsageError(f"{self.name}({listed}) takes {len(self._given)} arguments, not {len(arguments)}")
         return tuple(map(self._normalize, self._given, arguments))
 
-    def to_bits(self, normalized: Sequence[Any]) -> tuple[Argument, ...]:
+    def to_bits(self, normalized: tuple[Any, ...]) -> tuple[Argument, ...]:
         """One for every parameter, the hidden ones too."""
+        if not self._numbers and not self.variant.hidden:
+            return normalized
         bits = [*normalized, *[0] * self.variant.hidden]
         for index, type_, what in self._numbers:
             bits[index] = to_bits(bits[index], type_, what)
@@ -155,11 +166,11 @@ class Program:
         if self._packing and _ONLY_INT.issuperset(map(type, bits)):
             self._packing.pack_into(data.content, start, *bits)
             return start
-        for (_, offset, size, _), value in zip(self.formals, bits, strict=True):
+        for formal, value in zip(self.formals, bits, strict=True):
             if isinstance(value, bytes):
-                data.write(start + offset, value)
+                data.write(start + formal.offset, value)
             else:
-                data.store(start + offset, size, value)
+                data.store(start + formal.offset, formal.size, value)
         return start
 
     def record(self, linker: Linker, stream: Stream, label: str, suffix: str = "") -> None:
@@ -197,33 +208,32 @@ class Program:
             linker.declare(core.REAL if is_floating(type_) else core.INTEGER, *slots)
             return slots
         slots = [Slot(what) for _ in range(0, formal.size, 8)]
-        is_pointer = type_ is not None and type_.kind == "pointer"
-        may_be_buffer = is_pointer or (type_ is None and formal.size == _POINTER_BYTES)
         linker.declare(
-            core.ADDRESS if is_pointer else core.BYTES,
+            core.ADDRESS if formal.is_pointer else core.BYTES,
             *slots,
             size=formal.size,
-            cell=Cell(what, stream.bit, is_pointer) if may_be_buffer else None,
+            cell=Cell(what, stream.bit, formal.is_pointer) if formal.may_be_buffer else None,
             needs=self.unit.bit,
             exact_type=Buffer,
         )
         return slots
 
     def _normalize(self, formal: Formal, value: Any) -> Any:
-        what, _, size, type_ = formal
-        if type_ is None:
-            is_pointer = isinstance(value, Buffer) and size == _POINTER_BYTES
-        elif not (is_pointer := type_.kind == "pointer") and type_.kind != "bytes":
-            return to_number(value, type_, what)
-        if not is_pointer:
-            return _untyped(formal, value)
-        buffer = check_buffer(value, what, self.runtime)
-        root = buffer._root
-        if isinstance(root, Allocation):
-            self.runtime.expose(root, self.unit, what)
-        elif not root.host and not self.unit.reaches(root.device._unit):
-            refuse_unreachable(what, root.device._unit, self.unit)
-        return buffer
+        what = formal.what
+        if formal.may_be_buffer and isinstance(value, Buffer):
+            value._check(what, self.runtime)
+            root, unit = value._root, self.unit
+            if isinstance(root, Allocation):
+                if not root.reach & unit.bit:
+                    self.runtime.expose(root, unit, what)
+            elif not root.host and not unit.reaches(root.device._unit):
+                refuse_unreachable(what, root.device._unit, unit)
+            return value
+        if formal.is_pointer:
+            refuse_other_than_buffer(value, what)
+        return (
+            to_number(value, formal.type, what) if formal.type and _is_number(formal.type) else _untyped(formal, value)
+        )
 
 
 def _is_number(type_: ParameterType) -> bool:
@@ -233,7 +243,8 @@ def _is_number(type_: ParameterType) -> bool:
 def _packing(formals: Sequence[Formal]) -> struct.Struct | None:
     """Stores all arguments in one step, if each is a pointer or a number of a known type."""
     codes, end = "<", 0
-    for _, offset, size, type_ in formals:
+    for formal in formals:
+        offset, size, type_ = formal.offset, formal.size, formal.type
         if type_ is None or size not in _UNSIGNED_CODES or offset != align_up(end, size):
             return None
         code = _UNSIGNED_CODES[size]
@@ -243,8 +254,9 @@ def _packing(formals: Sequence[Formal]) -> struct.Struct | None:
 
 
 def _advice(formal: Formal) -> str:
-    is_pointer = formal.type and formal.type.kind == "pointer"
-    return " in its address; copy this view to a new buffer" if is_pointer else ", since it was compiled for those"
+    if formal.is_pointer:
+        return " in its address; copy this view to a new buffer"
+    return ", since it was compiled for those"
 
 
 def _untyped(formal: Formal, value: Any) -> bytes | Operand:

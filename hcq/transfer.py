@@ -28,11 +28,13 @@ _CHUNKS_AHEAD = 4  # of a download: enough to keep the engine busy while the hos
 
 def copy(dest: Buffer, src: Buffer) -> None:
     """Copy between any two buffers of equal `nbytes`, as ordered work. They may overlap."""
-    check_buffer(src, "the source", check_buffer(dest, "the destination").device._runtime)
-    if isinstance(dest.nbytes, int) and isinstance(src.nbytes, int) and dest.nbytes != src.nbytes:
+    check_buffer(src, "the source", check_buffer(dest, "the destination")._device._runtime)
+    sizes_known = isinstance(dest._nbytes, int) and isinstance(src._nbytes, int)
+    if sizes_known and dest._nbytes != src._nbytes:
         raise UsageError(f"a copy needs equal sizes, but has {src.nbytes:,} bytes for a buffer of {dest.nbytes:,}")
     if recorder := work.current.recorder:
-        recorder.check(bounded(src.nbytes, dest.nbytes, dest.nbytes, "the size in bytes of a copy's source"))
+        if not sizes_known:
+            recorder.check(bounded(src.nbytes, dest.nbytes, dest.nbytes, "the size in bytes of a copy's source"))
         recorder.add(work.CopyWork(dest, src))
     elif dest.nbytes and (distance := dest.address - src.address):
         mover = choose_mover(dest, src)
@@ -69,11 +71,12 @@ def check_fill_alignment(address: Operand, itemsize: int) -> Operand:
 
 def choose_mover(dest: Buffer, src: Buffer) -> "Device | None":
     """The device whose copy engine reaches both. The source's is preferred: writes cross a link faster than reads."""
-    if dest.host or src.host:
-        return dest.device if src.host else src.device
-    if src.device._unit.reaches(dest.device._unit):
-        return src.device
-    return dest.device if dest.device._unit.reaches(src.device._unit) else None
+    receiver, sender = dest._device, src._device
+    if src._root.host:
+        return receiver
+    if dest._root.host or sender._unit.reaches(receiver._unit):
+        return sender
+    return receiver if receiver._unit.reaches(sender._unit) else None
 
 
 class Transfers:

@@ -32,7 +32,7 @@ class Aliasing:
     def may_overlap(self, first: Buffer, second: Buffer) -> bool:
         if first._root is second._root:
             return max(first._extent.start, second._extent.start) < min(first._extent.stop, second._extent.stop)
-        if isinstance(first._root, Allocation) and isinstance(second._root, Allocation):
+        if not self.has_classes or (isinstance(first._root, Allocation) and isinstance(second._root, Allocation)):
             return False
         shared = self.class_of(first._root)
         return shared is not None and shared == self.class_of(second._root)

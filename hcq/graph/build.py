@@ -1,9 +1,10 @@
 """Encoding a plan as one executable, whose single binder takes the graph's arguments and then its outputs."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hcq.buffer import BYTE, Buffer, Placeholder, signature_of
+from hcq.channel import Channel
 from hcq.executable import Cell, Executable, Linker, Stream
 from hcq.expression import Operand, Slot, less, require
 from hcq.graph.plan import Arena, Plan
@@ -27,13 +28,9 @@ class Builder:
         self._plan = plan
         self._linker = Linker(runtime, f"the graph of {plan.trace.name}")
         self._addresses: dict[object, Operand] = {}  # by root
-        self._lanes_of: defaultdict[object, int] = defaultdict(int)  # by root: a bit for each lane that uses it
-        self.needs: defaultdict[object, int] = defaultdict(int)  # by root: a bit for each GPU that must reach it
-        for node, lane, uses in zip(plan.nodes, plan.lanes, plan.uses, strict=True):
-            lane_bit, gpu_bit = 1 << lane, node.device._unit.bit
-            for buffer, _ in uses:
-                self._lanes_of[buffer._root] |= lane_bit
-                self.needs[buffer._root] |= gpu_bit
+        self._lanes_of = {root: usage.lanes for root, usage in plan.usages.items()}
+        gpus_of = {lanes: _gpus(plan.channels, lanes) for lanes in set(self._lanes_of.values())}
+        self.needs = {root: gpus_of[lanes] for root, lanes in self._lanes_of.items()}  # the GPUs that must reach it
 
     def build(self, *, stamped: bool = False) -> Executable:
         """If `stamped`, it takes one more parameter: host memory for two timestamps of each node."""
@@ -61,10 +58,12 @@ class Builder:
         for arena, nbytes in plan.arenas.items():
             if arena not in arenas or arenas[arena].nbytes < nbytes:
                 arenas[arena] = self._runtime.allocate(arena.device._unit, nbytes, host=arena.host)
+            self._lanes_of[arenas[arena]] = 0
         for root, (arena, offset) in plan.places.items():
             self._addresses[root] = arenas[arena].address + offset
             self._lanes_of[arenas[arena]] |= self._lanes_of[root]
-            self.needs[arenas[arena]] |= self.needs[root]
+        for arena in plan.arenas:
+            self.needs[arenas[arena]] = _gpus(plan.channels, self._lanes_of[arenas[arena]])
         for root, lanes in self._lanes_of.items():
             if isinstance(root, Allocation):
                 self._addresses[root] = root.address
@@ -118,10 +117,13 @@ class Builder:
     def _encode_node(self, node: Routed, stream: Stream) -> None:
         work = node.work
         if isinstance(work, LaunchWork):
-            bits = [self._address(value) if isinstance(value, Buffer) else value for value in work.arguments]
-            label = f"node {node.origin} (kernel {work.program.name})"
-            work.program.encode(stream, label, work.grid, work.block, work.shared, bits)
-            self._linker.kept.add(work.program)
+            _device, program, grid, block, shared, arguments = work
+            bits: list[Any] = list(arguments)
+            for position, _ in program.buffer_positions:
+                if isinstance(value := bits[position], Buffer):
+                    bits[position] = self._addresses[value._root] + value._offset
+            program.encode(stream, f"node {node.origin} (kernel {program.name})", grid, block, shared, bits)
+            self._linker.kept.add(program)
         elif isinstance(work, CopyWork):
             dest, src = work
             nbytes = dest.nbytes if isinstance(dest.nbytes, int) else src.nbytes
@@ -133,6 +135,10 @@ class Builder:
             dest, pattern, itemsize = work
             self._linker.slots.index(check_fill_alignment(self._address(dest), itemsize))
             stream.copy.fill(self._address(dest), pattern, itemsize, dest.nbytes, dest._most // itemsize * itemsize)
+
+
+def _gpus(channels: Sequence[Channel], lanes: int) -> int:
+    return sum({1 << channel.gpu_index for lane, channel in enumerate(channels) if lanes >> lane & 1})
 
 
 def expose(runtime: Runtime, allocation: Allocation, needs: int) -> None:

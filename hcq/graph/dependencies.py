@@ -1,11 +1,13 @@
 """Which earlier nodes each node must follow, from the bytes that they read and write."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
+from typing import TypeVar
 
 # Bytes `start` to `stop` of a `space`, and whether they are written. Different spaces never overlap.
 Access = tuple[Hashable, int, int, bool]
+_Use = TypeVar("_Use", bound=Hashable)
 
 # Segment trees by lane and role. For each vertex: the last node that touched all of it, and the last that touched any.
 _Trees = dict[tuple[int, bool], tuple[list[int], list[int]]]
@@ -14,19 +16,19 @@ _Trees = dict[tuple[int, bool], tuple[list[int], list[int]]]
 class _Separate:
     """The history of a range that overlaps no other, as that of a whole buffer."""
 
-    __slots__ = ("_readers", "_writers")
+    __slots__ = ("_users", "_writers")
 
     def __init__(self) -> None:
-        self._readers: dict[int, int] = {}  # the last, by lane
+        self._users: dict[int, int] = {}  # the last, by lane
         self._writers: dict[int, int] = {}
 
-    def add_conflicts(self, found: list[int], writes: bool) -> None:
-        found += self._writers.values()
-        if writes:
-            found += self._readers.values()
+    def add_conflicts(self, found: set[int], writes: bool) -> None:
+        found.update((self._users if writes else self._writers).values())
 
     def note(self, writes: bool, node: int, lane: int) -> None:
-        (self._writers if writes else self._readers)[lane] = node
+        self._users[lane] = node
+        if writes:
+            self._writers[lane] = node
 
 
 class _Overlapping:
@@ -54,12 +56,12 @@ class _Overlapping:
                 self._inside.append(high - 1)
             low, high = (low + 1) >> 1, high >> 1
 
-    def add_conflicts(self, found: list[int], writes: bool) -> None:
+    def add_conflicts(self, found: set[int], writes: bool) -> None:
         for (_, wrote), (wholly, partly) in self._trees.items():
             if wrote or writes:
                 last = max([*map(partly.__getitem__, self._inside), *map(wholly.__getitem__, self._above)])
                 if last >= 0:
-                    found.append(last)
+                    found.add(last)
 
     def note(self, writes: bool, node: int, lane: int) -> None:
         if (lane, writes) not in self._trees:
@@ -71,39 +73,40 @@ class _Overlapping:
             partly[vertex] = node
 
 
-def find_dependencies(accesses: Sequence[Sequence[Access]], lanes: Sequence[int]) -> list[tuple[int, ...]]:
-    """For each node, earlier ones that it conflicts with, the latest first.
+def find_dependencies(
+    uses: Sequence[Sequence[_Use]], lanes: Sequence[int], locate: Callable[[_Use], Access]
+) -> list[tuple[int, ...]]:
+    """For each node, earlier ones that it conflicts with, the latest first. Each distinct use is located once.
 
-    A lane is a ring. Waiting for one of its nodes waits for all before it, so for each access only a lane's last
-    conflicting reader and writer are listed.
+    A lane is a ring. Waiting for one of its nodes waits for all before it, so only its last conflict must be listed.
     """
-    history_of = dict(_histories(set(chain.from_iterable(accesses)))).get
+    history_of = dict(_histories({use: locate(use) for use in set(chain.from_iterable(uses))}))
     dependencies = []
-    for node, (own, lane) in enumerate(zip(accesses, lanes, strict=True)):
-        found: list[int] = []
-        uses = []
-        for access in own:
-            if use := history_of(access):
-                history, writes = use
+    for node, (own, lane) in enumerate(zip(uses, lanes, strict=True)):
+        found: set[int] = set()
+        touched = []
+        for use in own:
+            if entry := history_of.get(use):
+                history, writes = entry
                 history.add_conflicts(found, writes)
-                uses.append(use)
-        for history, writes in uses:
+                touched.append(entry)
+        for history, writes in touched:
             history.note(writes, node, lane)
-        dependencies.append(tuple(sorted(set(found), reverse=True)))
+        dependencies.append(tuple(sorted(found, reverse=True) if len(found) > 1 else found))
     return dependencies
 
 
-def _histories(accesses: set[Access]) -> Iterator[tuple[Access, tuple[_Separate | _Overlapping, bool]]]:
+def _histories(accesses: Mapping[_Use, Access]) -> Iterator[tuple[_Use, tuple[_Separate | _Overlapping, bool]]]:
     """For all accesses that can conflict: those of some bytes, in a space that is written."""
-    written = {space for space, _, _, writes in accesses if writes}
+    written = {space for space, _, _, writes in accesses.values() if writes}
     ranges: defaultdict[Hashable, set[tuple[int, int]]] = defaultdict(set)
-    for space, start, stop, _ in accesses:
+    for space, start, stop, _ in accesses.values():
         if start < stop and space in written:
             ranges[space].add((start, stop))
-    for space, own in ranges.items():
-        for (start, stop), history in zip(own, _histories_in_space(own), strict=True):
-            yield (space, start, stop, False), (history, False)
-            yield (space, start, stop, True), (history, True)
+    histories = {space: dict(zip(own, _histories_in_space(own), strict=True)) for space, own in ranges.items()}
+    for use, (space, start, stop, writes) in accesses.items():
+        if start < stop and space in written:
+            yield use, (histories[space][start, stop], writes)
 
 
 def _histories_in_space(ranges: set[tuple[int, int]]) -> Sequence[_Separate | _Overlapping]:

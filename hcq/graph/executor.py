@@ -53,7 +53,7 @@ class Graph(core.Replay):
         builder = Builder(self._runtime, plan, self._arenas)
         plain = builder.build()
         roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
-        self._needs = {root: builder.needs[root] for root in (*roots, *self._outputs)}
+        self._needs = {root: builder.needs.get(root, 0) for root in (*roots, *self._outputs)}
         self._result = Result(self._runtime, trace)
         super().__init__(plain, self._schedules, _closure_ranges(plan), *self._result.native)
 

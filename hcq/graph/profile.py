@@ -204,8 +204,9 @@ class Profiler:
 
 def _labels_of(plan: Plan) -> list[_Label]:
     labels = []
-    for (node, device, origin), lane in zip(plan.nodes, plan.lanes, strict=True):
-        details: dict[str, Any] = {"graph": plan.trace.name, "node": origin}
+    for routed in plan.nodes:
+        node = routed.work
+        details: dict[str, Any] = {"graph": plan.trace.name, "node": routed.origin}
         if isinstance(node, work.LaunchWork):
             name, category = node.program.name, "kernel"
             if all(isinstance(length, int) for length in (*node.grid, *node.block)):
@@ -216,7 +217,7 @@ def _labels_of(plan: Plan) -> list[_Label]:
         else:
             name = category = "fill"
             details |= _describe_size(node.dest)
-        labels.append(_Label(device._unit, plan.channels[lane], name, category, details))
+        labels.append(_Label(routed.device._unit, routed.channel, name, category, details))
     return labels
 
 

@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from hcq.backend import Dimensions
 from hcq.buffer import BYTE, Buffer, Placeholder
+from hcq.channel import Channel
 from hcq.device import Device
 from hcq.expression import same
 from hcq.graph.aliasing import Aliasing
@@ -14,9 +16,11 @@ from hcq.work import CopyWork, FillWork, LaunchWork, Work
 _BOUNCE_BYTES = 4 << 20
 
 
-class Routed(NamedTuple):
+@dataclass(slots=True)
+class Routed:
     work: Work
-    device: Device  # whose compute or copy engine runs it
+    device: Device  # whose engine runs it
+    channel: Channel
     origin: int  # the captured node that it is, or is part of
 
 
@@ -24,48 +28,59 @@ def route(nodes: Sequence[Work], aliasing: Aliasing) -> list[Routed]:
     """Nodes that are known to do nothing are left out."""
     routed: list[Routed] = []
     staged: dict[int, CopyWork] = {}  # by origin: the copies through the host that are to go side by side
+
+    def flush() -> None:
+        routed.extend(_side_by_side(staged))
+        staged.clear()
+
     for origin, node in enumerate(nodes):
-        if _does_nothing(node):
+        if isinstance(node, LaunchWork):
+            if _is_empty(node.grid):
+                continue
+            parts = [Routed(node, node.device, node.device._unit.compute, origin)]
+        elif isinstance(node, FillWork):
+            if not node.dest._most:
+                continue
+            parts = [_transfer(node, node.dest._device, origin)]
+        elif _moves_nothing(dest := node.dest, src := node.src):
             continue
-        mover = _choose_device(node)
-        if staged and (mover or not all(_are_independent(node, each, aliasing) for each in staged.values())):
-            routed += _side_by_side(staged)
-            staged = {}
-        if mover is None:
-            assert isinstance(node, CopyWork)
+        elif (mover := choose_mover(dest, src)) is None:
+            if not all(_are_independent(node, each, aliasing) for each in staged.values()):
+                flush()
             staged[origin] = node
-        elif isinstance(node, CopyWork) and aliasing.may_overlap(*node):
-            whole = _sized_like(node.src, Placeholder(mover, _most(node), node.src.host, None))
-            routed += (
-                Routed(CopyWork(whole, node.src), mover, origin),
-                Routed(CopyWork(node.dest, whole), mover, origin),
-            )
+            continue
+        elif aliasing.may_overlap(dest, src):
+            whole = _sized_like(src, Placeholder(mover, _most(node), src.host, None))
+            parts = [_transfer(half, mover, origin) for half in (CopyWork(whole, src), CopyWork(dest, whole))]
         else:
-            routed.append(Routed(node, mover, origin))
-    return routed + _side_by_side(staged)
+            parts = [_transfer(node, mover, origin)]
+        if staged:
+            flush()
+        routed += parts
+    flush()
+    return routed
 
 
-def _does_nothing(node: Work) -> bool:
-    if isinstance(node, LaunchWork):
-        return 0 in [blocks for blocks in node.grid if isinstance(blocks, int)]
-    if isinstance(node, FillWork):
-        return not node.dest._most
-    return not _most(node) or (node.dest._root is node.src._root and same(node.dest._offset, node.src._offset))
+def _transfer(work: CopyWork | FillWork, device: Device, origin: int) -> Routed:
+    return Routed(work, device, device._unit.copy, origin)
 
 
-def _choose_device(node: Work) -> Device | None:
-    if isinstance(node, CopyWork):
-        return choose_mover(node.dest, node.src)
-    return node.device if isinstance(node, LaunchWork) else node.dest.device
+def _is_empty(grid: Dimensions) -> bool:
+    x, y, z = grid
+    return (type(x) is int and not x) or (type(y) is int and not y) or (type(z) is int and not z)
+
+
+def _moves_nothing(dest: Buffer, src: Buffer) -> bool:
+    return not (dest._most and src._most) or (dest._root is src._root and same(dest._offset, src._offset))
 
 
 def _most(copy: CopyWork) -> int:
     return min(copy.dest._most, copy.src._most)
 
 
-def _are_independent(first: Work, second: CopyWork, aliasing: Aliasing) -> bool:
+def _are_independent(first: CopyWork, second: CopyWork, aliasing: Aliasing) -> bool:
     """Two from one GPU would gain nothing, since it has one copy queue."""
-    if not isinstance(first, CopyWork) or first.src.device is second.src.device:
+    if first.src.device is second.src.device:
         return False
     pairs = (first.dest, second.dest), (first.dest, second.src), (first.src, second.dest)
     return not any(aliasing.may_overlap(*pair) for pair in pairs)
@@ -84,8 +99,8 @@ def _through_host(copy: CopyWork, origin: int) -> Iterator[Routed]:
     for turn, start in enumerate(range(0, most, _BOUNCE_BYTES)):
         piece = src._bytes(start, _BOUNCE_BYTES)
         bounce = _sized_like(piece, bounces[turn % 2])
-        yield Routed(CopyWork(bounce, piece), src.device, origin)
-        yield Routed(CopyWork(dest._bytes(start, _BOUNCE_BYTES), bounce), dest.device, origin)
+        yield _transfer(CopyWork(bounce, piece), src.device, origin)
+        yield _transfer(CopyWork(dest._bytes(start, _BOUNCE_BYTES), bounce), dest.device, origin)
 
 
 def _sized_like(buffer: Buffer, root: Placeholder) -> Buffer:

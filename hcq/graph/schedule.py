@@ -19,7 +19,7 @@ def schedule(dependencies: Sequence[Sequence[int]], lanes: Sequence[int]) -> lis
     Each node's dependencies come latest first, since a later one may imply an earlier one.
     """
     count = max(lanes, default=-1) + 1
-    known = [(-1,) * count] * count  # by lane: up to which node of each lane it knows the work to have ended
+    known = [[-1] * count for _ in range(count)]  # by lane: up to which node of each lane it knows all to have ended
     known_at: list[tuple[int, ...]] = []  # by node
     previous = [-1] * count
     steps: list[Step] = []
@@ -28,18 +28,18 @@ def schedule(dependencies: Sequence[Sequence[int]], lanes: Sequence[int]) -> lis
         for earlier in after:
             other = lanes[earlier]
             if other == lane:
-                latest_own = max(latest_own, earlier)
+                if earlier > latest_own:
+                    latest_own = earlier
             elif clock[other] < earlier:
                 waits.append(earlier)
                 steps[earlier].signals = True
-                clock = _advanced(tuple(map(max, clock, known_at[earlier])), other, earlier)
+                for each, ended in enumerate(known_at[earlier]):
+                    if ended > clock[each]:
+                        clock[each] = ended
+                clock[other] = earlier
         if barrier := clock[lane] < latest_own:
-            clock = _advanced(clock, lane, previous[lane])
-        known[lane], previous[lane] = clock, node
-        known_at.append(clock)
+            clock[lane] = previous[lane]
+        previous[lane] = node
+        known_at.append(tuple(clock))
         steps.append(Step(waits, barrier))
     return steps
-
-
-def _advanced(clock: tuple[int, ...], lane: int, node: int) -> tuple[int, ...]:
-    return (*clock[:lane], node, *clock[lane + 1 :])

@@ -66,8 +66,10 @@ class Trace:
     def uses(self, index: int, node: work.Work) -> list[tuple[Buffer, bool]]:
         """The buffers of the node at `index`, or of a part of it, each with whether it may be written."""
         if isinstance(node, work.LaunchWork):
-            pairs = zip(node.arguments, node.program.writes, strict=True)
-            given = [(value, writes) for value, writes in pairs if isinstance(value, Buffer)]
+            arguments, given = node.arguments, []
+            for position, writes in node.program.buffer_positions:
+                if isinstance(value := arguments[position], Buffer):
+                    given.append((value, writes))
             return given + [(buffer, True) for buffer in self.pointees[index]] if index in self.pointees else given
         return [(node.dest, True), (node.src, False)] if isinstance(node, work.CopyWork) else [(node.dest, True)]
 
@@ -103,11 +105,14 @@ class Tracer:
         return [placeholder for placeholder in self._placeholders if not placeholder.is_argument]
 
     def add(self, node: work.Work) -> None:
-        runtime = self._join(node.device if isinstance(node, work.LaunchWork) else node.dest.device)
         if isinstance(node, work.LaunchWork):
-            self._pointers = self._pointers or Pointers(runtime)
-            if pointees := self._pointers.of_launch(node):
-                self.trace.pointees[len(self.trace.nodes)] = pointees
+            runtime = self._join(node.device)
+            if node.program.may_hide_addresses:
+                self._pointers = self._pointers or Pointers(runtime)
+                if pointees := self._pointers.of_launch(node):
+                    self.trace.pointees[len(self.trace.nodes)] = pointees
+        else:
+            self._join(node.dest._device)
         self.trace.nodes.append(node)
 
     def allocate(self, device: Device, nbytes: int, host: bool) -> Placeholder:

@@ -30,7 +30,9 @@ def _semaphore(**operation: str) -> SemaphorePacket:
     """Unlike the engines, the host takes an address's low word first."""
     fields = {"header": Bits(0, 32), "address": Bits(32, 64), "value": Bits(96, 32), "execute": Bits(160, 32)}
     execute = clc56f.SEM_EXECUTE.encode(PAYLOAD_SIZE="32BIT", **operation)
-    return SemaphorePacket(Layout("SEM_EXECUTE", 6, fields, header=header(HOST, clc56f.SEM_ADDR_LO, 5), execute=execute))
+    return SemaphorePacket(
+        Layout("SEM_EXECUTE", 6, fields, header=header(HOST, clc56f.SEM_ADDR_LO, 5), execute=execute)
+    )
 
 
 # A waiting channel gives way, so that whichever one is to release it can run.

@@ -52,13 +52,13 @@ def random_program(seed):
 def test_only_overlapping_bytes_with_a_writer_conflict():
     accesses = [[writes(0, 4)], [writes(4, 8)], [reads(3, 5)], [reads(0, 8)], [writes(0, 8, "y")], [writes(7, 7)]]
     accesses += [[reads(0, 1), writes(0, 1)]]
-    assert find_dependencies(accesses, range(7)) == [(), (), (1, 0), (1, 0), (), (), (3, 0)]
+    assert find_dependencies(accesses, range(7), tuple) == [(), (), (1, 0), (1, 0), (), (), (3, 0)]
 
 
 def test_dependencies_are_conflicts_and_include_each_lanes_last():
     for seed in range(300):
         accesses, lanes = random_program(seed)
-        for node, after in enumerate(find_dependencies(accesses, lanes)):
+        for node, after in enumerate(find_dependencies(accesses, lanes, tuple)):
             conflicts = [earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])]
             assert set({lanes[earlier]: earlier for earlier in conflicts}.values()) <= set(after) <= set(conflicts)
             assert list(after) == sorted(after, reverse=True)
@@ -80,7 +80,7 @@ def ended_before(steps, lanes):
 def test_a_schedule_orders_every_conflict_and_has_nothing_to_spare():
     for seed in range(120):
         accesses, lanes = random_program(seed)
-        steps = schedule(find_dependencies(accesses, lanes), lanes)
+        steps = schedule(find_dependencies(accesses, lanes, tuple), lanes)
         assert {node for node, step in enumerate(steps) if step.signals} == {w for step in steps for w in step.waits}
         for node, (step, ended) in enumerate(zip(steps, ended_before(steps, lanes), strict=True)):
             conflicts = {earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])}
