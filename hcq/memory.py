@@ -70,13 +70,12 @@ class Block:
 class Allocation(core.Allocation):
     """What a buffer and all its views share. When its lease goes, the block is handed to `sink`."""
 
-    __slots__ = ("__weakref__", "address", "host", "lease", "nbytes", "pool")
+    __slots__ = ("__weakref__", "host", "lease", "nbytes", "pool")
 
     def __init__(self, pool: "Pool", block: Block, nbytes: int, home: int, sink: Callable[[Block], None]) -> None:
-        super().__init__(block.domain, home, block.segment.reach)
+        super().__init__(block.domain, home, block.segment.reach, block.address)
         self.pool = pool
         self.host = pool.owner is None
-        self.address = block.address
         self.nbytes = nbytes
         self.lease: core.Lease | None = core.Lease(block, block.domain, sink)
         block.allocation = weakref.ref(self)

@@ -38,6 +38,12 @@ class Resident(Protocol):
     def _forget(self, home: int) -> None: ...
 
 
+class Cache(Protocol):
+    """Something that holds memory only to be faster."""
+
+    def release(self) -> None: ...
+
+
 @dataclass(eq=False)
 class Unit:
     """One GPU of a runtime."""
@@ -72,6 +78,7 @@ class Runtime:
         self.system = system
         self.abandoned = False  # nothing of the user's refers to it any more
         self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         self.before_release: list[Callable[[], None]] = []
         self._drivers = drivers
         self._everyone = (1 << len(gpus)) - 1
@@ -115,6 +122,8 @@ class Runtime:
             except OutOfMemoryError as error:
                 cause = str(error)
             if not collected:
+                for cache in list(self.caches):
+                    cache.release()
                 gc.collect()  # buffers may be caught in reference cycles
                 collected = True
             elif not self._wait_for_retiring(pool, nbytes, before):

@@ -50,6 +50,9 @@ ROWS = {
     "replay-4-gpus": Row(
         "replay, 4 GPUs, 500 kernels and 500 copies", "replay", partial(bench_work.relay, 4, 500), 10, gpus=4
     ),
+    "replay-output": Row(
+        "replay, 11 kernels, returning a new buffer", "returning", partial(chain, 10), None, batches=101
+    ),
     "jit": Row(
         "@hcq.jit, 10 kernels, 2 inputs changed", "jit", partial(chain, 10), None, batches=101, control="replay-10"
     ),
@@ -121,6 +124,17 @@ class Bench:
 
     def replay(self, work: Work) -> Issue:
         return _loop(hcq.capture(work.step, *work.calls[-1]))
+
+    def returning(self, work: Work) -> Issue:
+        """The step writes a buffer that the graph returns, and one more kernel takes that to where it is checked."""
+        gpu, zeros = self.gpus[0], self.gpus[0].zeros(THREADS, "uint32")
+
+        def step(out: hcq.Buffer, x: hcq.Buffer) -> hcq.Buffer:
+            work.step(returned := gpu.empty(THREADS, "uint32"), x)
+            self.platform.mix(out, zeros, returned)
+            return returned
+
+        return _loop(hcq.capture(step, *work.calls[-1]))
 
     def jit(self, work: Work) -> Issue:
         return _loop(hcq.jit(work.step))

@@ -55,7 +55,7 @@ class Graph(core.Replay):
         roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
         self._needs = {root: builder.needs.get(root, 0) for root in (*roots, *self._outputs)}
         self._result = Result(self._runtime, trace)
-        super().__init__(plain, self._schedules, _closure_ranges(plan), *self._result.native)
+        super().__init__(plain, self._schedules, _closure_ranges(plan), self._result.native)
 
     def __len__(self) -> int:
         """The number of kernels, copies and fills."""
@@ -76,7 +76,7 @@ class Graph(core.Replay):
         save(self._trace, self._signature, path)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        """All that the native call leaves: captures, keywords, fresh outputs, new overlaps, full rings, and errors."""
+        """All that the native call leaves: captures, keywords, allocation, new overlaps, full rings, and errors."""
         runtime = self._runtime
         runtime.monitor.check()
         if recorder := work.current.recorder:
@@ -99,6 +99,7 @@ class Graph(core.Replay):
             if overlaps is not None:
                 self._add_schedule(overlaps)
             elif executable.settle(before, outcome):
+                self._result.keep(outputs)
                 return result
 
     def _add_schedule(self, overlaps: bytes) -> None:

@@ -2,25 +2,32 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from hcq.buffer import Buffer
+from hcq.buffer import Buffer, Placeholder, signature_of
 from hcq.executable import Executable, Linker, slot_values
 from hcq.expression import Expr
-from hcq.graph.build import declare_arguments
-from hcq.graph.containers import leaves, map_leaves
+from hcq.graph.build import declare_arguments, whole
+from hcq.graph.containers import leaves, map_leaves, members, rebuild
 from hcq.graph.substitute import Substitution
 from hcq.graph.trace import RECEIVER, Formal, Trace
+from hcq.memory import Allocation
 from hcq.native import core
 from hcq.runtime import Runtime
 
+MAX_SPARES = 4  # calls whose outputs a graph holds on to, for reuse
+SPARE_BYTES = 64 << 20  # of them all. A GPU takes longer to write more than Python takes to allocate it
 _SLOT_BYTES = 16
+
+Part = tuple[Any, ...]  # of a result, as core.h has it
 
 
 class Result:
     def __init__(self, runtime: Runtime, trace: Trace) -> None:
         self._tree = trace.result
         self._outputs = trace.outputs
+        self._places: dict[object, int] = {root: index for index, root in enumerate(self._outputs)}
         returned = [leaf for _, leaf in leaves(trace.result)]
         buffers = [leaf for leaf in returned if isinstance(leaf, Buffer)]
         roots = {buffer._root for buffer in buffers}
@@ -39,15 +46,24 @@ class Result:
                 self._slots = {id(expr): linker.slots.index(expr) for expr in (*trace.checks, *symbolic)}
             self._evaluator = linker.link(core.ORDERED)
 
-        # What the native core can return by itself: a constant, or one of the arguments.
-        self.native: tuple[Any, ...] = ()
-        if self._tree is RECEIVER:
-            self.native = (None, 0)
-        elif not symbolic and not self._outputs and returned and returned[0] is self._tree:
-            if not self._arguments:
-                self.native = (self._tree,)
-            elif self._arguments[0][0] is self._tree and len(self._arguments[0][1]) == 1:
-                self.native = (None, *self._arguments[0][1])
+        self._spares: list[tuple[Allocation, ...]] = []
+        self._most_spares = 0
+        self.native: tuple[tuple[Part, ...], tuple[Part, ...], list[tuple[Allocation, ...]]] | None = None
+        if not symbolic and self._is_plain(buffers):
+            wholes = tuple(self._view(whole(root, root)) for root in self._outputs)
+            self.native = tuple(self._describe(self._tree, dict(self._arguments))), wholes, self._spares
+            if self._outputs:
+                self._most_spares = min(MAX_SPARES, SPARE_BYTES // (sum(root.nbytes for root in self._outputs) or 1))
+                runtime.caches.add(self)
+
+    def keep(self, outputs: Sequence[Buffer]) -> None:
+        """Once the user has dropped these, the native core makes a later call's outputs of their memory."""
+        if self._most_spares:
+            self._spares.append(tuple(output._allocation for output in outputs))
+            del self._spares[: -self._most_spares]
+
+    def release(self) -> None:
+        self._spares.clear()
 
     def build(self, args: tuple[Any, ...], outputs: Sequence[Buffer]) -> Any:
         values = b""
@@ -69,6 +85,32 @@ class Result:
                 actual = actual[index]
             substitute.bind(formal, actual)
         return map_leaves(lambda leaf: args[0] if leaf is RECEIVER else substitute(leaf), self._tree)
+
+    def _is_plain(self, buffers: Sequence[Buffer]) -> bool:
+        """Whether the native core can build it: of whole arguments, the closure's buffers, and views of new VRAM.
+
+        New host memory has no earlier work to wait for, which a spare's would have.
+        """
+        arguments = dict(self._arguments)
+        made = [each for each in buffers if isinstance(each._root, Placeholder) and each not in arguments]
+        return len(set(made)) == len(made) and all(each._root in self._places and not each.host for each in made)
+
+    def _describe(self, tree: Any, paths: dict[Buffer, tuple[int, ...]]) -> Iterator[Part]:
+        if (items := members(tree)) is not None:
+            convert = list if type(tree) is list else partial(rebuild, tree, list(items))
+            yield core.CONTAINER, None if type(tree) is tuple else convert, len(items)
+            for item in items.values():
+                yield from self._describe(item, paths)
+        elif tree is RECEIVER:
+            yield core.ARGUMENT, (0,), 0
+        elif not isinstance(tree, Buffer) or isinstance(tree._root, Allocation):
+            yield core.FIXED, tree, 0
+        else:
+            yield (core.ARGUMENT, paths[tree], 0) if tree in paths else self._view(tree)
+
+    def _view(self, buffer: Buffer) -> Part:
+        root, signature = buffer._root, signature_of(buffer.device._unit.home, False, buffer.dtype, buffer.shape)
+        return core.VIEW, buffer, self._places[root], root, buffer._offset, buffer.nbytes, signature
 
 
 def _paths(formals: Sequence[Formal]) -> Iterator[tuple[int, ...]]:

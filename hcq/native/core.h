@@ -198,6 +198,7 @@ typedef struct {
     uint64_t reach; /* a bit for each GPU that has it mapped */
     uint64_t seen, seen_twice; /* the last matches that met it so, for finding arguments that share it */
     char freed, captured;
+    uint64_t address;
 } Allocation;
 
 /* The core of a buffer or signal. One that is symbolic has no allocation. */
@@ -339,6 +340,35 @@ void image_fill(Executable *self, uint32_t *words, uint64_t address);
 Outcome executable_submit(Executable *self);
 Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *outcome_to_python(Executable *self, Outcome outcome);
+
+/* result.c: what a graph returns. */
+
+#define PART_KINDS(X)                                                                                 \
+    X(FIXED)     /* `object` */                                                                       \
+    X(ARGUMENT)  /* the one at the path of indices `object` */                                        \
+    X(VIEW)      /* like the traced buffer `object`, in the output `index` */                         \
+    X(CONTAINER) /* a tuple of the next `index` parts, passed through `object` if that is not None */
+typedef enum { PART_KINDS(AS_ENUMERATOR) } PartKind;
+
+typedef struct {
+    int kind;
+    Py_ssize_t index;
+    PyObject *object, *placeholder, *signature;
+    uint64_t offset, nbytes;
+} Part;
+
+typedef struct {
+    PyObject *description; /* all other objects are borrowed from it; NULL if Python has to build the result */
+    Part *parts, *outputs; /* the result, in preorder; and a whole view of each output */
+    Py_ssize_t noutputs;
+    PyObject *spares; /* a list: for some recent calls, a tuple of their outputs' allocations */
+} Result;
+
+bool result_init(Result *self, PyObject *description);
+void result_clear(Result *self);
+PyObject *result_take_spare(const Result *self);
+PyObject *result_outputs(const Result *self, PyObject *spare);
+PyObject *result_build(const Result *self, PyObject *args, PyObject *spare);
 
 /* module.c */
 

@@ -33,6 +33,11 @@ ORDERED: int
 SUBMISSION: int
 HIDDEN: int
 
+FIXED: int
+ARGUMENT: int
+VIEW: int
+CONTAINER: int
+
 def view(address: int, nbytes: int, /) -> memoryview: ...
 def address_of(buffer: Buffer, /) -> int: ...
 def float_bits(op: str, number: float, /) -> int: ...
@@ -66,10 +71,11 @@ class Lease:
 
 class Allocation:
     domain: Domain
+    address: int
     reach: int
     freed: bool
     captured: bool
-    def __init__(self, domain: Domain, home: int, reach: int, /) -> None: ...
+    def __init__(self, domain: Domain, home: int, reach: int, address: int, /) -> None: ...
     def mark_freed(self) -> None: ...
 
 class Span:
@@ -113,8 +119,7 @@ class Replay:
         plain: Executable,
         schedules: dict[bytes, Any],
         closure: bytes,
-        result: object = ...,
-        argument: int = -1,
+        result: tuple[tuple[Any, ...], tuple[Any, ...], list[Any]] | None,
         /,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -154,7 +154,7 @@ PyType_Spec lease_spec = {
 
 static int allocation_init(Allocation *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *domain, *home;
-    if (!PyArg_ParseTuple(args, "O!OK", domain_type, &domain, &home, &self->reach)) return -1;
+    if (!PyArg_ParseTuple(args, "O!OKK", domain_type, &domain, &home, &self->reach, &self->address)) return -1;
     self->domain = (Domain *)Py_NewRef(domain);
     self->home = Py_NewRef(home);
     return 0;
@@ -179,6 +179,7 @@ PyType_Spec allocation_spec = {
         {Py_tp_dealloc, allocation_dealloc},
         {Py_tp_methods, (PyMethodDef[]){{"mark_freed", (PyCFunction)allocation_mark_freed, METH_NOARGS, NULL}, {0}}},
         {Py_tp_members, (PyMemberDef[]){{"domain", T_OBJECT_EX, offsetof(Allocation, domain), READONLY, NULL},
+                                        {"address", T_ULONGLONG, offsetof(Allocation, address), READONLY, NULL},
                                         {"reach", T_ULONGLONG, offsetof(Allocation, reach), 0, NULL},
                                         {"freed", T_BOOL, offsetof(Allocation, freed), READONLY, NULL},
                                         {"captured", T_BOOL, offsetof(Allocation, captured), 0, NULL}, {0}}},

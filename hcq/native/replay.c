@@ -17,8 +17,7 @@ typedef struct {
     Executable *plain;   /* the schedule for arguments that overlap nothing */
     PyObject *schedules; /* a dict of the others, by their overlaps: a byte of flags for each buffer argument */
     PyObject *closure;   /* bytes: the sorted, disjoint Ranges that the function reaches by itself */
-    PyObject *result;    /* what a call returns; NULL if Python has to build that */
-    Py_ssize_t returned_argument; /* or else, if not negative, the argument that it returns */
+    Result result;
     Suspect *suspects;
     char *overlaps;
 } Replay;
@@ -99,24 +98,36 @@ static PyObject *call_python(void *self, PyObject *args, PyObject *kwargs) {
     return PyObject_CallMethod(self, "_call", "OO", args, kwargs ? kwargs : Py_None);
 }
 
-/* Returns the call's result, or NULL with no exception if the arguments are not this graph's. */
-static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
-    Executable *used = self->plain;
-    if (!self->result) {
-        if (!bind_match(used, used->binders, &args, 1, how)) return NULL;
-        bind_abandon(used, used->binders);
-        return call_python(self, args, NULL);
-    }
-    Status status = replay_run(self, &args, 1, how, &used).status;
+/* `arguments` are the call's own, and then its outputs if there is a `spare` for them. */
+static PyObject *replay_and_return(Replay *self, PyObject *const *arguments, PyObject *spare, Matching how) {
+    Executable *used;
+    Status status = replay_run(self, arguments, spare ? 2 : 1, how, &used).status;
     if (status == MISMATCH) return NULL;
     if (status == BACKLOG) {
         PyObject *drained = PyObject_CallMethod((PyObject *)used, "drain", NULL);
         if (!drained) return NULL;
         Py_DECREF(drained);
     } else if (status != DONE) {
+        return call_python(self, arguments[0], NULL);
+    }
+    return result_build(&self->result, arguments[0], spare);
+}
+
+/* Returns the call's result, or NULL with no exception if the arguments are not this graph's. */
+static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
+    Result *result = &self->result;
+    if (result->description && !result->noutputs) return replay_and_return(self, &args, NULL, how);
+    PyObject *spare = result->description ? result_take_spare(result) : NULL;
+    if (!spare) {
+        if (!bind_match(self->plain, self->plain->binders, &args, 1, how)) return NULL;
+        bind_abandon(self->plain, self->plain->binders);
         return call_python(self, args, NULL);
     }
-    return Py_NewRef(self->returned_argument < 0 ? self->result : PyTuple_GetItem(args, self->returned_argument));
+    PyObject *arguments[] = {args, result_outputs(result, spare)};
+    PyObject *returned = arguments[1] ? replay_and_return(self, arguments, spare, how) : NULL;
+    Py_XDECREF(arguments[1]);
+    Py_DECREF(spare);
+    return returned;
 }
 
 static PyObject *replay_call(Replay *self, PyObject *args, PyObject *kwargs) {
@@ -143,17 +154,15 @@ static PyObject *method_overlaps(Replay *self, PyObject *const *arguments, Py_ss
 
 static int replay_init(Replay *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     Executable *plain;
-    PyObject *schedules, *closure, *result = NULL;
-    self->returned_argument = -1;
-    if (!PyArg_ParseTuple(args, "O!O!S|On", executable_type, &plain, &PyDict_Type, &schedules, &closure, &result,
-                          &self->returned_argument) ||
+    PyObject *schedules, *closure, *result;
+    if (!PyArg_ParseTuple(args, "O!O!SO", executable_type, &plain, &PyDict_Type, &schedules, &closure, &result) ||
+        (result != Py_None && !result_init(&self->result, result)) ||
         !(self->suspects = allocate_array(plain->binders->end_cell, sizeof(Suspect))) ||
         !(self->overlaps = allocate_array(plain->binders->end_cell, 1)))
         return -1;
     self->plain = (Executable *)Py_NewRef((PyObject *)plain);
     self->schedules = Py_NewRef(schedules);
     self->closure = Py_NewRef(closure);
-    self->result = Py_XNewRef(result);
     return 0;
 }
 
@@ -162,7 +171,7 @@ static int replay_traverse(Replay *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->plain);
     Py_VISIT(self->schedules);
-    Py_VISIT(self->result);
+    Py_VISIT(self->result.description);
     return 0;
 }
 
@@ -171,7 +180,7 @@ static void replay_dealloc(Replay *self) {
     Py_XDECREF((PyObject *)self->plain);
     Py_XDECREF(self->schedules);
     Py_XDECREF(self->closure);
-    Py_XDECREF(self->result);
+    result_clear(&self->result);
     free(self->suspects);
     free(self->overlaps);
     free_object(self);

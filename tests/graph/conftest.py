@@ -14,3 +14,11 @@ def any_gpu(_shared):
     """For what does not depend on the vendor. Tests share it, since opening costs more than most of them."""
     yield _shared
     _shared.synchronize()
+
+
+@pytest.fixture
+def through_python(monkeypatch):
+    """One entry for each replay that the native core has left to Python."""
+    calls, call = [], hcq.Graph._call
+    monkeypatch.setattr(hcq.Graph, "_call", lambda graph, *rest: calls.append(repr(graph)) or call(graph, *rest))
+    return calls
