@@ -31,6 +31,14 @@ class Token(NamedTuple):
         return self.kind in ("sequence", "record")
 
     @property
+    def is_plain_record(self) -> bool:
+        """A dict or a named tuple, which the native core reads as it is. It gets others as `(token, *items)`."""
+        if self.kind != "record":
+            return False
+        kind = self.detail[0]
+        return kind is dict or (issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__)
+
+    @property
     def children(self) -> int:
         return int(self.detail if self.kind == "sequence" else len(self.detail[1]) if self.kind == "record" else 0)
 
@@ -73,6 +81,9 @@ class Signature:
         self.owners: tuple[type, ...] = ()  # the classes of which the function is a method
         self._signature = inspect.Signature(self.parameters)
         self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self.names = tuple(  # by position: the keyword that can stand for it
+            None if each.kind is each.POSITIONAL_ONLY else each.name for each in parameters[: len(self._positional)]
+        )
         self._rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
         self._extra = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
         if unknown := [name for name in static if name not in self._signature.parameters and not self._extra]:

@@ -186,6 +186,8 @@ def _declare_other(linker: Linker, formal: Formal) -> None:
     token, _, value = formal
     if token.kind == "sequence":
         linker.declare(core.SEQUENCE, size=token.children)
+    elif token.is_plain_record:
+        linker.declare(core.RECORD, size=token.children, exact_type=token.detail[0], expected=token.detail[1])
     elif token.kind == "record":  # behind its token, so that no plain tuple can pass for it
         linker.declare(core.SEQUENCE, size=token.children + 1)
         linker.declare(core.IDENTITY, size=id(token))

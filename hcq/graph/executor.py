@@ -55,7 +55,7 @@ class Graph(core.Replay):
         roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
         self._needs = {root: builder.needs.get(root, 0) for root in (*roots, *self._outputs)}
         self._result = Result(self._runtime, trace)
-        super().__init__(plain, self._schedules, _closure_ranges(plan), self._result.native)
+        super().__init__(plain, self._schedules, _closure_ranges(plan), self._result.native, signature.names)
 
     def __len__(self) -> int:
         """The number of kernels, copies and fills."""
@@ -76,7 +76,7 @@ class Graph(core.Replay):
         save(self._trace, self._signature, path)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        """All that the native call leaves: captures, keywords, allocation, new overlaps, full rings, and errors."""
+        """All that the native call leaves: captures, conversions, allocation, new overlaps, full rings, and errors."""
         runtime = self._runtime
         runtime.monitor.check()
         if recorder := work.current.recorder:
@@ -137,6 +137,9 @@ class Graph(core.Replay):
         (token, name, formal), value = next(pairs)
         if token.is_container:
             items = tuple([self._to_native(pairs) for _ in range(token.children)])
+            if token.is_plain_record:
+                kind, keys = token.detail
+                return dict(zip(keys, items, strict=True)) if kind is dict else tuple.__new__(kind, items)
             return items if token.kind == "sequence" else (token, *items)
         if token.kind == "static":
             return formal

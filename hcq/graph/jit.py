@@ -38,6 +38,7 @@ class Jit(core.Jit):
         self._graphs: dict[tuple[Token, ...], Graph] = {}  # the one used last comes last
         self._on_probation: dict[tuple[Token, ...], Graph] = {}  # ran once, and left a temporary with the user
         self._recent = ()
+        self._names = self._signature.names
 
     def __repr__(self) -> str:
         return f"<jit of {name_of(self._function)}: {len(self._graphs)} graphs>"

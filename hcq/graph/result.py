@@ -1,7 +1,7 @@
 """Building what a captured function returned, for one call's arguments and fresh outputs."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ MAX_SPARES = 4  # calls whose outputs a graph holds on to, for reuse
 SPARE_BYTES = 64 << 20  # of them all. A GPU takes longer to write more than Python takes to allocate it
 _SLOT_BYTES = 16
 
+Path = tuple[Hashable, ...]
 Part = tuple[Any, ...]  # of a result, as core.h has it
 
 
@@ -81,8 +82,8 @@ class Result:
         substitute = Substitution(number, dict(zip(self._outputs, outputs, strict=True)).__getitem__)
         for formal, path in self._arguments:
             actual: Any = args
-            for index in path:
-                actual = actual[index]
+            for key in path:
+                actual = actual[key]
             substitute.bind(formal, actual)
         return map_leaves(lambda leaf: args[0] if leaf is RECEIVER else substitute(leaf), self._tree)
 
@@ -95,7 +96,7 @@ class Result:
         made = [each for each in buffers if isinstance(each._root, Placeholder) and each not in arguments]
         return len(set(made)) == len(made) and all(each._root in self._places and not each.host for each in made)
 
-    def _describe(self, tree: Any, paths: dict[Buffer, tuple[int, ...]]) -> Iterator[Part]:
+    def _describe(self, tree: Any, paths: dict[Buffer, Path]) -> Iterator[Part]:
         if (items := members(tree)) is not None:
             convert = list if type(tree) is list else partial(rebuild, tree, list(items))
             yield core.CONTAINER, None if type(tree) is tuple else convert, len(items)
@@ -113,10 +114,11 @@ class Result:
         return core.VIEW, buffer, self._places[root], root, buffer._offset, buffer.nbytes, signature
 
 
-def _paths(formals: Sequence[Formal]) -> Iterator[tuple[int, ...]]:
+def _paths(formals: Sequence[Formal]) -> Iterator[Path]:
     """Where each formal is among the native arguments."""
-    pending: list[tuple[int, ...]] = [()]
-    for formal in formals:
+    pending: list[Path] = [()]
+    for token, _, _ in formals:
         yield (path := pending.pop())
-        skipped = formal.token.kind == "record"
-        pending += [(*path, index + skipped) for index in reversed(range(formal.token.children))]
+        skipped = token.kind == "record"
+        keys = token.detail[1] if token.is_plain_record else range(skipped, token.children + skipped)
+        pending += [(*path, key) for key in reversed(keys)]

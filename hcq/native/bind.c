@@ -113,7 +113,7 @@ static bool match(Matcher *matcher, PyObject *object);
 
 static bool match_items(Matcher *matcher, PyObject *sequence) {
     Executable *self = matcher->executable;
-    PyObject *(*item_at)(PyObject *, Py_ssize_t) = PyTuple_CheckExact(sequence) ? PyTuple_GetItem : PyList_GetItem;
+    PyObject *(*item_at)(PyObject *, Py_ssize_t) = PyList_CheckExact(sequence) ? PyList_GetItem : PyTuple_GetItem;
     const Parameter *next = matcher->next;
     for (Py_ssize_t i = 0, count = Py_SIZE(sequence); i < count; i++) {
         if (next->kind == ADDRESS) { /* a long list of those is worth sparing the recursion */
@@ -125,6 +125,14 @@ static bool match_items(Matcher *matcher, PyObject *sequence) {
         next = matcher->next;
     }
     matcher->next = next;
+    return true;
+}
+
+static bool match_dict(Matcher *matcher, PyObject *dict, PyObject *keys) {
+    if (PyDict_Size(dict) != Py_SIZE(keys)) return false;
+    PyObject *key, *item;
+    for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, &item); i++)
+        if (!is_equal(key, PyTuple_GetItem(keys, i)) || !match(matcher, item)) return false;
     return true;
 }
 
@@ -141,6 +149,10 @@ static bool match(Matcher *matcher, PyObject *object) {
     case DIMENSIONS: return read_dimensions(object, value);
     case CONSTANT: return is_equal(object, parameter->expected);
     case IDENTITY: return (Py_ssize_t)object == parameter->count;
+    case RECORD:
+        if (!type_fits) return false;
+        if (PyDict_CheckExact(object)) return match_dict(matcher, object, parameter->expected);
+        return Py_SIZE(object) == parameter->count && match_items(matcher, object);
     case BYTES:
         if (parameter->cell < 0) return read_bytes(object, parameter->count, value);
         self->cells[parameter->cell].staged = Py_None;

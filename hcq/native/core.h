@@ -225,6 +225,7 @@ bool evaluate(const Step *step, const Value *values, Value *result);
 
 #define PARAMETER_KINDS(X)                                                                  \
     X(SEQUENCE)   /* a list or tuple of the next `count` parameters */                      \
+    X(RECORD)     /* likewise a named tuple of `type`, or a dict with the keys `expected` */ \
     X(CONSTANT)   /* equal to `expected` */                                                 \
     X(IDENTITY)   /* the object whose id is `count` */                                      \
     X(INTEGER)                                                                              \
@@ -345,7 +346,7 @@ PyObject *outcome_to_python(Executable *self, Outcome outcome);
 
 #define PART_KINDS(X)                                                                                 \
     X(FIXED)     /* `object` */                                                                       \
-    X(ARGUMENT)  /* the one at the path of indices `object` */                                        \
+    X(ARGUMENT)  /* the one at the path of keys `object` */                                           \
     X(VIEW)      /* like the traced buffer `object`, in the output `index` */                         \
     X(CONTAINER) /* a tuple of the next `index` parts, passed through `object` if that is not None */
 typedef enum { PART_KINDS(AS_ENUMERATOR) } PartKind;

@@ -20,6 +20,7 @@ NO_MEMORY: int
 BACKLOG: int
 
 SEQUENCE: int
+RECORD: int
 CONSTANT: int
 IDENTITY: int
 INTEGER: int
@@ -120,6 +121,7 @@ class Replay:
         schedules: dict[bytes, Any],
         closure: bytes,
         result: tuple[tuple[Any, ...], tuple[Any, ...], list[Any]] | None,
+        names: tuple[str | None, ...],
         /,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -128,4 +130,5 @@ class Replay:
 
 class Jit:
     _recent: tuple[Replay, ...]
+    _names: tuple[str | None, ...]
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -17,6 +17,7 @@ typedef struct {
     Executable *plain;   /* the schedule for arguments that overlap nothing */
     PyObject *schedules; /* a dict of the others, by their overlaps: a byte of flags for each buffer argument */
     PyObject *closure;   /* bytes: the sorted, disjoint Ranges that the function reaches by itself */
+    PyObject *names;     /* a tuple: for each position, the keyword that can stand for it, or None */
     Result result;
     Suspect *suspects;
     char *overlaps;
@@ -25,6 +26,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *recent; /* a tuple of graphs */
+    PyObject *names;
 } Jit;
 
 static bool overlaps_closure(Replay *self, Range range) {
@@ -130,8 +132,23 @@ static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
     return returned;
 }
 
+/* The call's arguments, all by position; or NULL, if its keywords are not those of the very next positions. */
+static PyObject *by_position(PyObject *args, PyObject *kwargs, PyObject *names) {
+    if (!kwargs) return Py_NewRef(args);
+    Py_ssize_t given = Py_SIZE(args), count = given + PyDict_Size(kwargs);
+    PyObject *all = count <= Py_SIZE(names) ? PyTuple_New(count) : NULL;
+    for (Py_ssize_t i = 0; all && i < count; i++) {
+        PyObject *item = i < given ? PyTuple_GetItem(args, i) : PyDict_GetItem(kwargs, PyTuple_GetItem(names, i));
+        if (item) PyTuple_SetItem(all, i, Py_NewRef(item));
+        else Py_CLEAR(all);
+    }
+    return all;
+}
+
 static PyObject *replay_call(Replay *self, PyObject *args, PyObject *kwargs) {
-    PyObject *result = !diversions && !kwargs && self->plain ? replay_try(self, args, LENIENT) : NULL;
+    PyObject *all = !diversions && self->plain ? by_position(args, kwargs, self->names) : NULL;
+    PyObject *result = all ? replay_try(self, all, LENIENT) : NULL;
+    Py_XDECREF(all);
     return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
 }
 
@@ -154,8 +171,9 @@ static PyObject *method_overlaps(Replay *self, PyObject *const *arguments, Py_ss
 
 static int replay_init(Replay *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     Executable *plain;
-    PyObject *schedules, *closure, *result;
-    if (!PyArg_ParseTuple(args, "O!O!SO", executable_type, &plain, &PyDict_Type, &schedules, &closure, &result) ||
+    PyObject *schedules, *closure, *result, *names;
+    if (!PyArg_ParseTuple(args, "O!O!SOO!", executable_type, &plain, &PyDict_Type, &schedules, &closure, &result,
+                          &PyTuple_Type, &names) ||
         (result != Py_None && !result_init(&self->result, result)) ||
         !(self->suspects = allocate_array(plain->binders->end_cell, sizeof(Suspect))) ||
         !(self->overlaps = allocate_array(plain->binders->end_cell, 1)))
@@ -163,6 +181,7 @@ static int replay_init(Replay *self, PyObject *args, PyObject *Py_UNUSED(kwargs)
     self->plain = (Executable *)Py_NewRef((PyObject *)plain);
     self->schedules = Py_NewRef(schedules);
     self->closure = Py_NewRef(closure);
+    self->names = Py_NewRef(names);
     return 0;
 }
 
@@ -180,6 +199,7 @@ static void replay_dealloc(Replay *self) {
     Py_XDECREF((PyObject *)self->plain);
     Py_XDECREF(self->schedules);
     Py_XDECREF(self->closure);
+    Py_XDECREF(self->names);
     result_clear(&self->result);
     free(self->suspects);
     free(self->overlaps);
@@ -201,10 +221,12 @@ PyType_Spec replay_spec = {
 };
 
 static PyObject *jit_call(Jit *self, PyObject *args, PyObject *kwargs) {
-    PyObject *recent = diversions || kwargs ? NULL : Py_XNewRef(self->recent), *result = NULL;
+    PyObject *all = !diversions && self->names ? by_position(args, kwargs, self->names) : NULL;
+    PyObject *recent = all ? Py_XNewRef(self->recent) : NULL, *result = NULL;
     for (Py_ssize_t i = 0; recent && i < Py_SIZE(recent); i++)
-        if ((result = replay_try((Replay *)PyTuple_GetItem(recent, i), args, STRICT)) || PyErr_Occurred()) break;
+        if ((result = replay_try((Replay *)PyTuple_GetItem(recent, i), all, STRICT)) || PyErr_Occurred()) break;
     Py_XDECREF(recent);
+    Py_XDECREF(all);
     return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
 }
 
@@ -217,6 +239,7 @@ static int jit_traverse(Jit *self, visitproc visit, void *arg) {
 static void jit_dealloc(Jit *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->recent);
+    Py_XDECREF(self->names);
     free_object(self);
 }
 
@@ -226,7 +249,8 @@ PyType_Spec jit_spec = {
         {Py_tp_traverse, jit_traverse},
         {Py_tp_dealloc, jit_dealloc},
         {Py_tp_call, jit_call},
-        {Py_tp_members, (PyMemberDef[]){{"_recent", T_OBJECT_EX, offsetof(Jit, recent), 0, NULL}, {0}}},
+        {Py_tp_members, (PyMemberDef[]){{"_recent", T_OBJECT_EX, offsetof(Jit, recent), 0, NULL},
+                                        {"_names", T_OBJECT_EX, offsetof(Jit, names), 0, NULL}, {0}}},
         {0},
     },
 };

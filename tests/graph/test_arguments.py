@@ -375,3 +375,50 @@ def test_a_jitted_function_outlives_its_devices():
         with hcq.open("mock:gfx1100") as (gpu,):
             current.append(words(gpu, value))
             assert read(step()) == [value + 1]
+
+
+@pytest.mark.parametrize("make", [lambda step, *args: hcq.jit(step), hcq.capture], ids=["jit", "capture"])
+def test_keywords_dicts_and_named_tuples_replay_without_python(any_gpu, through_python, make):
+    def step(out, /, table, pair, a=0):
+        add[1, 1](out, table["x"], table[7] + pair.a + a)
+        return table["x"], pair.x
+
+    out, x, y = (words(any_gpu, value) for value in (0, 1000, 2000))
+    replay = make(step, out, {"x": x, 7: 0}, Pair(x, 0), 0)
+    replay(out, {"x": x, 7: 0}, Pair(x, 0), 0)
+    any_gpu.synchronize()
+    through_python.clear()
+    assert replay(out, {"x": y, 7: 1}, Pair(x, 20), a=300) == (y, x) and read(out) == [2321]
+    assert replay(out, a=100, pair=Pair(y, 30), table={"x": x, 7: 2}) == (x, y) and read(out) == [1132]
+    assert not through_python
+
+
+Other = collections.namedtuple("Other", "x a")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda graph, x: graph({"b": 2, "a": 1}, Pair(x, 0)),
+        lambda graph, x: graph({"a": 1, "c": 2}, Pair(x, 0)),
+        lambda graph, x: graph({"a": 1}, Pair(x, 0)),
+        lambda graph, x: graph({"a": 1, "b": 2, "c": 3}, Pair(x, 0)),
+        lambda graph, x: graph(collections.OrderedDict(a=1, b=2), Pair(x, 0)),
+        lambda graph, x: graph({"a": 1, "b": 2}, Other(x, 0)),
+        lambda graph, x: graph({"a": 1, "b": 2}, (x, 0)),
+        lambda graph, x: graph({"a": 1, "b": 2}, tuple.__new__(Pair, [x])),
+        lambda graph, x: graph({"a": 1, "b": 2}, other=Pair(x, 0)),
+        lambda graph, x: graph({"a": 1, "b": 2}, table=Pair(x, 0)),
+        lambda graph, x: graph({"a": 1, "b": 2}, Pair(x, 0), pair=Pair(x, 0)),
+        lambda graph, x: graph(table={"a": 1, "b": 2}, pair=Pair(x, 0)),
+    ],
+)
+def test_a_record_or_a_keyword_that_is_nearly_right_is_refused(any_gpu, call):
+    def step(table, /, pair):
+        add[1, 1](pair.x, pair.x, table["a"] - table["b"] + 2)
+
+    x = words(any_gpu, 0)
+    graph = hcq.capture(step, {"a": 1, "b": 2}, Pair(x, 0))
+    with pytest.raises(hcq.UsageError):
+        call(graph, x)
+    assert read(x) == [0]

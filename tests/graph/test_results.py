@@ -88,7 +88,7 @@ def test_a_result_is_not_reused_while_anything_holds_it(any_gpu, holder):
         held = any_gpu.copy_queue().copy(out, result).submit
     else:
         held = hcq.capture(lambda: hcq.copy(out, result))
-    del result
+    result = None
     for _ in range(3):
         step(words(any_gpu, 50), 1)
     hcq.copy(out, held) if holder == "view" else held()
