@@ -18,7 +18,8 @@ gather() {
   "$python" -m pip download --quiet --disable-pip-version-check --dest "$wheels" --only-binary=:all: \
     --python-version 3.12 --implementation cp \
     --platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 --platform manylinux2014_x86_64 \
-    cffi msgpack numpy pyelftools "setuptools>=77" hypothesis ml_dtypes pytest safetensors tokenizers tqdm
+    cffi msgpack numpy pyelftools "setuptools>=77" hypothesis ml_dtypes pytest safetensors tokenizers tqdm \
+    "cuda-bindings>=13,<14"
   echo "*" >"$wheels/.gitignore"
   du -sh "$wheels"
 }
@@ -102,7 +103,7 @@ print(summary["options"]) if summary["passed"] else sys.exit("stopping: the self
   step suite 300 100 "$python" -m pytest -q -p no:cacheprovider -m "not slow" --hcq-devices="$spec" --tb=short \
     --maxfail=10 --continue-on-collection-errors --ignore=tests/test_autogen.py || true
   step bench 100 0 "${hcq[@]}" bench --devices "$spec" || true
-  if [[ $is_nvidia ]] && "$python" -c 'import cuda.bindings' 2>/dev/null; then
+  if [[ $is_nvidia ]]; then
     step compare 100 0 "$python" tools/compare_cuda.py --devices "$spec" || true
   fi
   echo "$failures steps failed in $SECONDS s; the logs are in $out"

@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import os
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -175,3 +177,15 @@ def test_the_comparisons_run(command, lines):
     path = Path(__file__).parents[2] / "tools" / tool
     printed = subprocess.check_output([sys.executable, path, *words, "--batches", "1"], text=True, timeout=120)
     assert len(printed.splitlines()) == lines
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="it needs a C compiler")
+def test_the_cuda_half_of_the_comparison_computes_what_numpy_does(tmp_path):
+    pytest.importorskip("cuda.bindings")
+    here = Path(__file__).parent
+    library = ["-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", "-ldl"]
+    subprocess.run(["cc", "-Wall", "-Werror", here / "libcuda_stand_in.c", *library], check=True)
+    program = "from compare_cuda import *; cuda = Cuda('sm_90'); print(cuda.name, len([*measure(cuda, 20, 4096, 2)]))"
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(here.parents[1] / "tools")}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "a stand-in 9\n"
