@@ -39,6 +39,7 @@ class Placeholder:
 class Buffer(core.Span):
     """Contiguous memory on a GPU, or pinned on the host. Get one from `Device.empty`, `zeros` or `array`."""
 
+    # result.c copies these to a buffer in another allocation, so none but `_root` may depend on that.
     __slots__ = ("__weakref__", "_device", "_dtype", "_extent", "_most", "_nbytes", "_offset", "_root", "_shape")
 
     def __init__(

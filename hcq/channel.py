@@ -39,6 +39,7 @@ class Channel:
         self.gpu_index = gpu_index
         self.name = f"the {role} queue of GPU {gpu_index} ({gpu.arch})"
         self.layout = gpu.create_ring(engine, nbytes)
+        self.timeline = page  # the address of its first slot
         self.arena_bytes = len(arena)
         self._own = RingWords(progress=page + _OWN_WORDS, spare=page + _OWN_WORDS + 64)
         store, store_context = system.doorbell

@@ -19,6 +19,7 @@ from hcq.channel import Channel
 from hcq.errors import OutOfMemoryError, UsageError, WaitTimeoutError
 from hcq.memory import SEGMENT_BYTES, Allocation, Pool, Segment, exclusive
 from hcq.native import core
+from hcq.spares import SpareBudget
 from hcq.system import PAGE, System
 from hcq.waiting import Monitor
 
@@ -36,12 +37,6 @@ class Resident(Protocol):
     """Something that outlives the devices it has been loaded on."""
 
     def _forget(self, home: int) -> None: ...
-
-
-class Cache(Protocol):
-    """Something that holds memory only to be faster."""
-
-    def release(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -78,7 +73,7 @@ class Runtime:
         self.system = system
         self.abandoned = False  # nothing of the user's refers to it any more
         self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
-        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        self.spares = SpareBudget()
         self.before_release: list[Callable[[], None]] = []
         self._drivers = drivers
         self._everyone = (1 << len(gpus)) - 1
@@ -122,8 +117,7 @@ class Runtime:
             except OutOfMemoryError as error:
                 cause = str(error)
             if not collected:
-                for cache in list(self.caches):
-                    cache.release()
+                self.spares.trim(0)
                 gc.collect()  # buffers may be caught in reference cycles
                 collected = True
             elif not self._wait_for_retiring(pool, nbytes, before):

@@ -7,7 +7,8 @@ tinygrad is called at its driver layer (`HCQGraph`, `HCQProgram`, `HWQueue`), be
 add time; so its build leaves the tracing out, while hcq's includes the capture. Its graphs and bound queues cannot be
 patched while they run, so a batch goes round as many copies of one as it has calls, just as hcq's goes round its
 images. Both sides' results are checked against numpy. tinygrad's batches come right after the mock has computed on
-this core, so hcq's figures are those that `hcq bench` calls evicted.
+this core, so hcq's figures beside them are those that `hcq bench` calls evicted. HCQ2's recorded figure is a best
+median with no mock running, and is held against hcq's warm one.
 """
 
 import argparse

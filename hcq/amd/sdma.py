@@ -164,4 +164,4 @@ def _part(nbytes: Operand, offset: int, most: int) -> Operand:
 
 def _unless_empty(length: Operand, layout: Layout, header: int) -> Operand:
     """A count holds one less than the length, so it cannot say zero: the packet becomes a NOP of its own size."""
-    return where(length, header, layout.nwords - 1 << _NOP_COUNT.low)
+    return where(length, header, (layout.nwords - 1) << _NOP_COUNT.low)

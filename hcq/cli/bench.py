@@ -74,9 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
 def judge(name: str, median: float, base: float | None = None) -> tuple[str, bool] | None:
     """A row's target, and whether it is met. `base` is the median of its control."""
     if name == "replay-10000" and base:
-        return f"{median / base:.2f} times that of 10, target 1.3", 1 / 1.3 <= median / base <= 1.3
+        return f"{median / base:.2f} times the {show_time(base)} of 10, target 1.3", 1 / 1.3 <= median / base <= 1.3
     if name == "jit" and base:
-        return f"{show_time(median - base)} over the graph, target 0.5 us", median - base <= 0.5
+        return f"{show_time(median - base)} over the graph's {show_time(base)}, target 0.5 us", median - base <= 0.5
     target = IMPORT_TARGET if name == "import" else ROWS[name].target
     return None if target is None else (f"target {show_time(target)}", median <= target)
 

@@ -179,9 +179,7 @@ class Bench:
     def _sampler(self, row: Row, work: Work, issued: list[int]) -> Sampler:
         issue, held = getattr(self, row.mode)(work), partial(self._held, row.gpus)
         drop = partial(_drop_work, self.devices) if self.devices.machine else None
-        sampler = Sampler(issue, work.calls, self._drain, held, drop)
-        sampler.issued = issued
-        return sampler
+        return Sampler(issue, work.calls, self._drain, held, drop, issued)
 
     def _drain(self) -> None:
         self.devices.synchronize()
@@ -239,9 +237,8 @@ def _drop_work(devices: hcq.Devices) -> None:
     """Have the mock pass over what was submitted since it last ran, and move the timelines on in its stead."""
     assert devices.machine
     devices.machine.system.scheduler.pass_over()
-    runtime = devices._runtime
-    for channel, timeline in zip(runtime.channels, runtime._fixed, strict=True):
-        core.view(timeline.address, 4).cast("I")[0] = channel.ring.submitted
+    for channel in devices._runtime.channels:
+        core.view(channel.timeline, 4).cast("I")[0] = channel.ring.submitted
 
 
 def _loop(function: Callable[..., object]) -> Issue:

@@ -56,9 +56,10 @@ class Sampler:
         drain: Callable[[], object],
         held: Callable[[], AbstractContextManager[object]] = nullcontext,
         drop: Callable[[], object] | None = None,
+        issued: list[int] | None = None,
     ) -> None:
         """Inside `held` the GPUs stand still. `drop` has mock GPUs count their queued work as done, unrun."""
-        self.issued: list[int] = []
+        self.issued = [] if issued is None else issued
         self._issue = issue
         self._calls = calls
         self._drain = drain

@@ -15,6 +15,8 @@ from hcq.errors import UsageError
 from hcq.expression import Expr
 from hcq.graph.containers import MAX_DEPTH, member_name, members, rebuild
 
+_ACCESS = ("__getitem__", "__iter__")  # a class with its own has other items than its tuple holds
+
 
 class Token(NamedTuple):
     """One node of the arguments, in preorder.
@@ -36,7 +38,8 @@ class Token(NamedTuple):
         if self.kind != "record":
             return False
         kind = self.detail[0]
-        return kind is dict or (issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__)
+        is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
+        return kind is dict or (is_named_tuple and all(getattr(kind, name) is getattr(tuple, name) for name in _ACCESS))
 
     @property
     def children(self) -> int:

@@ -1,9 +1,9 @@
 """Building what a captured function returned, for one call's arguments and fresh outputs."""
 
 import struct
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from hcq.buffer import Buffer, Placeholder, signature_of
 from hcq.executable import Executable, Linker, slot_values
@@ -15,17 +15,28 @@ from hcq.graph.trace import RECEIVER, Formal, Trace
 from hcq.memory import Allocation
 from hcq.native import core
 from hcq.runtime import Runtime
+from hcq.spares import Spares
 
-MAX_SPARES = 4  # calls whose outputs a graph holds on to, for reuse
-SPARE_BYTES = 64 << 20  # of them all. A GPU takes longer to write more than Python takes to allocate it
 _SLOT_BYTES = 16
 
 Path = tuple[Hashable, ...]
-Part = tuple[Any, ...]  # of a result, as core.h has it
+
+
+class Part(NamedTuple):
+    """One node of a result that the native core builds; core.h has the kinds."""
+
+    kind: int
+    detail: object
+    number: int = 0
+    placeholder: object = None
+    offset: int = 0
+    nbytes: int = 0
+    signature: bytes = b""
 
 
 class Result:
-    def __init__(self, runtime: Runtime, trace: Trace) -> None:
+    def __init__(self, runtime: Runtime, trace: Trace, used: Container[object]) -> None:
+        """`used` has the roots of the buffers that some node reads or writes."""
         self._tree = trace.result
         self._outputs = trace.outputs
         self._places: dict[object, int] = {root: index for index, root in enumerate(self._outputs)}
@@ -47,24 +58,16 @@ class Result:
                 self._slots = {id(expr): linker.slots.index(expr) for expr in (*trace.checks, *symbolic)}
             self._evaluator = linker.link(core.ORDERED)
 
-        self._spares: list[tuple[Allocation, ...]] = []
-        self._most_spares = 0
-        self.native: tuple[tuple[Part, ...], tuple[Part, ...], list[tuple[Allocation, ...]]] | None = None
-        if not symbolic and self._is_plain(buffers):
+        self._budget, self._spares = runtime.spares, Spares()
+        self.native: tuple[tuple[Part, ...], tuple[Part, ...], Spares] | None = None
+        if not symbolic and self._is_plain(buffers, used):
             wholes = tuple(self._view(whole(root, root)) for root in self._outputs)
             self.native = tuple(self._describe(self._tree, dict(self._arguments))), wholes, self._spares
-            if self._outputs:
-                self._most_spares = min(MAX_SPARES, SPARE_BYTES // (sum(root.nbytes for root in self._outputs) or 1))
-                runtime.caches.add(self)
 
     def keep(self, outputs: Sequence[Buffer]) -> None:
         """Once the user has dropped these, the native core makes a later call's outputs of their memory."""
-        if self._most_spares:
-            self._spares.append(tuple(output._allocation for output in outputs))
-            del self._spares[: -self._most_spares]
-
-    def release(self) -> None:
-        self._spares.clear()
+        if outputs and self.native:
+            self._budget.keep(self._spares, tuple(output._allocation for output in outputs))
 
     def build(self, args: tuple[Any, ...], outputs: Sequence[Buffer]) -> Any:
         values = b""
@@ -87,31 +90,32 @@ class Result:
             substitute.bind(formal, actual)
         return map_leaves(lambda leaf: args[0] if leaf is RECEIVER else substitute(leaf), self._tree)
 
-    def _is_plain(self, buffers: Sequence[Buffer]) -> bool:
-        """Whether the native core can build it: of whole arguments, the closure's buffers, and views of new VRAM.
-
-        New host memory has no earlier work to wait for, which a spare's would have.
-        """
+    def _is_plain(self, buffers: Sequence[Buffer], used: Container[object]) -> bool:
+        """Whether the native core can build it: of whole arguments, the closure's buffers, and views of spares."""
         arguments = dict(self._arguments)
         made = [each for each in buffers if isinstance(each._root, Placeholder) and each not in arguments]
-        return len(set(made)) == len(made) and all(each._root in self._places and not each.host for each in made)
+        if len(set(made)) < len(made):  # it would make two objects of one
+            return False
+        # Work on a spare may still be queued. A replay comes after that only if a node uses the output; and for host
+        # memory that would be a wait which a new allocation does not have.
+        return all(each._root in self._places and each._root in used and not each.host for each in made)
 
     def _describe(self, tree: Any, paths: dict[Buffer, Path]) -> Iterator[Part]:
         if (items := members(tree)) is not None:
             convert = list if type(tree) is list else partial(rebuild, tree, list(items))
-            yield core.CONTAINER, None if type(tree) is tuple else convert, len(items)
+            yield Part(core.CONTAINER, None if type(tree) is tuple else convert, len(items))
             for item in items.values():
                 yield from self._describe(item, paths)
         elif tree is RECEIVER:
-            yield core.ARGUMENT, (0,), 0
+            yield Part(core.ARGUMENT, (0,))
         elif not isinstance(tree, Buffer) or isinstance(tree._root, Allocation):
-            yield core.FIXED, tree, 0
+            yield Part(core.FIXED, tree)
         else:
-            yield (core.ARGUMENT, paths[tree], 0) if tree in paths else self._view(tree)
+            yield Part(core.ARGUMENT, paths[tree]) if tree in paths else self._view(tree)
 
     def _view(self, buffer: Buffer) -> Part:
         root, signature = buffer._root, signature_of(buffer.device._unit.home, False, buffer.dtype, buffer.shape)
-        return core.VIEW, buffer, self._places[root], root, buffer._offset, buffer.nbytes, signature
+        return Part(core.VIEW, buffer, self._places[root], root, buffer._extent.start, buffer.nbytes, signature)
 
 
 def _paths(formals: Sequence[Formal]) -> Iterator[Path]:

@@ -225,7 +225,7 @@ bool evaluate(const Step *step, const Value *values, Value *result);
 
 #define PARAMETER_KINDS(X)                                                                  \
     X(SEQUENCE)   /* a list or tuple of the next `count` parameters */                      \
-    X(RECORD)     /* likewise a named tuple of `type`, or a dict with the keys `expected` */ \
+    X(RECORD)     /* likewise a named tuple of `type`, or a dict with keys `expected` */    \
     X(CONSTANT)   /* equal to `expected` */                                                 \
     X(IDENTITY)   /* the object whose id is `count` */                                      \
     X(INTEGER)                                                                              \
@@ -345,16 +345,16 @@ PyObject *outcome_to_python(Executable *self, Outcome outcome);
 /* result.c: what a graph returns. */
 
 #define PART_KINDS(X)                                                                                 \
-    X(FIXED)     /* `object` */                                                                       \
-    X(ARGUMENT)  /* the one at the path of keys `object` */                                           \
-    X(VIEW)      /* like the traced buffer `object`, in the output `index` */                         \
-    X(CONTAINER) /* a tuple of the next `index` parts, passed through `object` if that is not None */
+    X(FIXED)     /* `detail` */                                                                       \
+    X(ARGUMENT)  /* the one at the path of keys `detail` */                                           \
+    X(VIEW)      /* like the traced buffer `detail`, in the output `number` */                        \
+    X(CONTAINER) /* a tuple of the next `number` parts, passed through `detail` unless that is None */
 typedef enum { PART_KINDS(AS_ENUMERATOR) } PartKind;
 
 typedef struct {
     int kind;
-    Py_ssize_t index;
-    PyObject *object, *placeholder, *signature;
+    Py_ssize_t number;
+    PyObject *detail, *placeholder, *signature;
     uint64_t offset, nbytes;
 } Part;
 

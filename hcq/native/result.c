@@ -5,7 +5,7 @@ static bool read_parts(PyObject *rows, Part **parts) {
     if (!(*parts = allocate_array(PyTuple_Size(rows), sizeof(Part)))) return false;
     for (Py_ssize_t i = 0; i < PyTuple_Size(rows); i++) {
         Part *part = *parts + i;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, i), "iOn|OKKO", &part->kind, &part->object, &part->index,
+        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, i), "iOnOKKO", &part->kind, &part->detail, &part->number,
                               &part->placeholder, &part->offset, &part->nbytes, &part->signature))
             return false;
     }
@@ -39,7 +39,7 @@ static bool is_idle(PyObject *spare) {
 }
 
 /* The memory of an earlier call's outputs, if the user has let go of it; or NULL. Work on it may still be queued,
- * but it is VRAM, and a replay comes after all earlier work on the devices whose memory it touches. */
+ * but the replay uses every output, and comes after all earlier work on the memory that it uses. */
 PyObject *result_take_spare(const Result *self) {
     for (Py_ssize_t i = 0; i < Py_SIZE(self->spares); i++)
         if (is_idle(PyList_GetItem(self->spares, i))) return Py_NewRef(PyList_GetItem(self->spares, i));
@@ -48,12 +48,12 @@ PyObject *result_take_spare(const Result *self) {
 
 /* A copy of the traced buffer, with an allocation in the place of its placeholder. */
 static PyObject *make_view(const Part *part, PyObject *spare) {
-    PyObject *allocation = PyTuple_GetItem(spare, part->index);
-    PyTypeObject *type = Py_TYPE(part->object);
+    PyObject *allocation = PyTuple_GetItem(spare, part->number);
+    PyTypeObject *type = Py_TYPE(part->detail);
     Span *span = (Span *)PyType_GenericAlloc(type, 0);
     if (!span) return NULL;
     for (const PyMemberDef *member = PyType_GetSlot(type, Py_tp_members); member->name; member++) {
-        PyObject *value = *(PyObject **)((char *)part->object + member->offset);
+        PyObject *value = *(PyObject **)((char *)part->detail + member->offset);
         *(PyObject **)((char *)span + member->offset) = Py_XNewRef(value == part->placeholder ? allocation : value);
     }
     span->allocation = (Allocation *)Py_NewRef(allocation);
@@ -87,14 +87,14 @@ static PyObject *build_tuple(const Part **next, Py_ssize_t count, PyObject *args
 static PyObject *build(const Part **next, PyObject *args, PyObject *spare) {
     const Part *part = (*next)++;
     switch (part->kind) {
-    case FIXED: return Py_NewRef(part->object);
-    case ARGUMENT: return follow(part->object, args);
+    case FIXED: return Py_NewRef(part->detail);
+    case ARGUMENT: return follow(part->detail, args);
     case VIEW: return make_view(part, spare);
     default: break;
     }
-    PyObject *items = build_tuple(next, part->index, args, spare);
-    if (!items || part->object == Py_None) return items;
-    PyObject *container = PyObject_CallFunctionObjArgs(part->object, items, NULL);
+    PyObject *items = build_tuple(next, part->number, args, spare);
+    if (!items || part->detail == Py_None) return items;
+    PyObject *container = PyObject_CallFunctionObjArgs(part->detail, items, NULL);
     Py_DECREF(items);
     return container;
 }

@@ -68,7 +68,7 @@ def test_timed_batches_run_and_rehearsals_do_not(arch):
 
 def test_a_relative_target_brings_its_own_control(capsys):
     (row,) = report(capsys, "--devices", "mock:sm_90", "--rows", "replay-10000")["rows"]
-    assert row["target"].startswith(f"{row['median'] / row['control']:.2f} times that of 10")
+    assert row["target"].startswith(f"{row['median'] / row['control']:.2f} times the ")
 
 
 def test_a_repeated_kernel_takes_24_pm4_words(capsys, monkeypatch):
@@ -85,7 +85,7 @@ def test_the_table_labels_mocks_and_says_what_it_skips(capsys):
     assert main(["bench", "--devices", BOTH, "--rows", "Replay_10, replay-4-gpus;", "--rows", "jit"]) == 0
     table = capsys.readouterr().out
     assert "mock gfx1100" in table and "mock sm_90" in table
-    assert table.count("skipped: it takes 4 GPUs") == table.count("over the graph, target 0.5 us") == 2
+    assert table.count("skipped: it takes 4 GPUs") == table.count("over the graph's") == 2
     assert "eager" not in table
 
 

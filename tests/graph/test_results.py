@@ -4,13 +4,15 @@ import collections
 import dataclasses
 import random
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import hcq
-from hcq.graph.result import MAX_SPARES
+from hcq.memory import CACHED_BYTES
 from hcq.mock import Machine
+from hcq.spares import GRAPH_BYTES, MAX_CALLS
 from tests.graph.kernels import add, plus, read, words
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -108,6 +110,34 @@ def test_reuse_waits_for_work_that_still_reads_a_dropped_result(gpus):
     assert (result.address, read(result), read(seen)) == (address, [8], [2])
 
 
+def test_an_output_that_no_node_uses_is_not_reused_under_a_queued_reader(gpus):
+    near, far = gpus[0], gpus[1]
+    step, x = hcq.jit(lambda x: (plus(x, 1), far.empty(1, np.uint32))), words(near, 1)
+    gate, seen, nine = far.signal(), far.zeros(1, np.uint32), words(far, 9)
+    add.load(far)
+    unused = step(x)[1]
+    hcq.fill(unused, 7)
+    gpus.synchronize()
+    far.copy_queue().wait(gate, 1).copy(seen, unused).submit()
+    del unused
+    far.compute_queue().exec(add, (step(x)[1], nine, 0), 1, 1).signal(gate, 1).submit()
+    assert read(seen) == [7]
+
+
+def test_a_named_tuple_with_an_indexing_of_its_own_gives_its_fields(any_gpu):
+    class Batch(NamedTuple):
+        x: hcq.Buffer
+        y: hcq.Buffer
+
+        def __getitem__(self, rows):
+            return Batch(self.x[rows], self.y[rows])
+
+    batch = Batch(words(any_gpu, 1, 2), words(any_gpu, 3, 4))
+    field, view = hcq.jit(lambda batch: batch.y), hcq.jit(lambda batch: batch[1:].y)
+    for _ in range(3):
+        assert field(batch) is batch.y and read(view(batch)) == [4]
+
+
 def test_a_dropped_host_result_does_not_hold_up_the_next(gpus):
     @hcq.jit
     def step(x, a):
@@ -149,7 +179,23 @@ def test_results_kept_and_dropped_at_random_keep_their_values(gpu, seed):
 def test_spare_outputs_make_way_when_memory_runs_out():
     with hcq.open(Machine("gfx1100", vram=128 << 20)) as (gpu,):
         step = hcq.jit(lambda: gpu.zeros(16 << 20))
-        results = [step() for _ in range(MAX_SPARES)]
+        results = [step() for _ in range(MAX_CALLS)]
         del results
         assert gpu.empty(100 << 20).nbytes == 100 << 20
         assert not step().numpy().any()
+
+
+@pytest.mark.mock
+def test_the_spares_of_many_graphs_share_one_budget():
+    with hcq.open("mock:gfx1100") as (gpu,):
+
+        @hcq.jit(static="signature")
+        def step(signature):
+            hcq.fill((out := gpu.empty(GRAPH_BYTES // MAX_CALLS))[:1], 0)
+            return out
+
+        for signature in range(12):
+            results = [step(signature) for _ in range(MAX_CALLS)]
+        del results
+        gpu.synchronize()
+        assert sum(allocation.nbytes for allocation in gpu._unit.vram.allocations()) == CACHED_BYTES

@@ -1,0 +1,44 @@
+"""The memory of graphs' recent outputs, which the native core reuses once the user has dropped them."""
+
+import weakref
+from collections import deque
+
+from hcq.memory import CACHED_BYTES, Allocation, exclusive
+
+MAX_CALLS = 4  # whose outputs one graph holds on to
+GRAPH_BYTES = 64 << 20  # of those together. A GPU takes longer to write more than Python takes to allocate it
+_LEAST_CHARGE = 64 << 10  # bounds the number of charges
+
+
+class Spares(list[tuple[Allocation, ...]]):
+    """Of one graph: for each call, the allocations of its outputs."""
+
+
+class SpareBudget:
+    """Keeps the spares of all graphs within `CACHED_BYTES`. The graph that was first to get some loses them first."""
+
+    def __init__(self) -> None:
+        self._charges: deque[tuple[weakref.ref[Spares], int]] = deque()
+        self._charged = 0
+
+    @exclusive
+    def keep(self, spares: Spares, outputs: tuple[Allocation, ...]) -> None:
+        nbytes = sum(output.lease.block.nbytes for output in outputs if output.lease)
+        if not 0 < nbytes <= GRAPH_BYTES:
+            return
+        calls = min(MAX_CALLS, GRAPH_BYTES // nbytes)
+        if not spares:
+            charge = max(calls * nbytes, _LEAST_CHARGE)
+            self.trim(CACHED_BYTES - charge)
+            self._charges.append((weakref.ref(spares), charge))
+            self._charged += charge
+        spares.append(outputs)
+        del spares[:-calls]
+
+    @exclusive
+    def trim(self, nbytes: int) -> None:
+        while self._charges and self._charged > nbytes:
+            holder, charge = self._charges.popleft()
+            self._charged -= charge
+            if spares := holder():
+                spares.clear()
