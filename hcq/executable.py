@@ -15,7 +15,6 @@ from hcq.memory import Allocation
 from hcq.native import core
 from hcq.patch import IMAGE_ALIGNMENT, ImageAddress, Recording, Section, SlotTable
 from hcq.runtime import Runtime
-from hcq.system import align_up
 
 if TYPE_CHECKING:
     from hcq.native.core import Outcome
@@ -96,7 +95,7 @@ class Linker:
         return self.data.address(self.data.allocate(SIGNAL_BYTES))
 
     def touch(self, content: core.Allocation | core.Domain, streams: int, what: str = "a buffer") -> None:
-        self.cells.append(Cell(what, streams, content=content))
+        self.cells.append(Cell(what, streams, False, content))
 
     @contextlib.contextmanager
     def binder(self, tag: int = 0) -> Iterator[None]:
@@ -135,37 +134,37 @@ class Linker:
         return slots
 
     def link(self, order: int, *, bound: bool = False) -> "Executable":
-        """Unless `bound`, commands and data are copied out at each submission, if they are small enough for that."""
+        """Only once. Unless `bound`, commands and data are copied out at each submission, if they are small enough."""
         for stream in self.streams:
             stream.encoder.close()
         self.data.allocate(0, IMAGE_ALIGNMENT)
         resident = len(self.streams) > 1 or any(self._runs_in_place(stream, bound) for stream in self.streams)
         sections: list[Section] = [self.data, *(stream.out for stream in self.streams)]
-        offsets = [0]
-        for section in sections:
-            section_end = offsets[-1] + len(section.content)
-            offsets.append(align_up(section_end, IMAGE_ALIGNMENT))
-        padded = [part for each in sections for part in (each.content, bytes(-len(each.content) % IMAGE_ALIGNMENT))]
+        data_bytes, content = len(self.data.content), self.data.content  # grown in place, since it can be huge
+        places = [range(data_bytes)]
+        for stream in self.streams:
+            places.append(range(len(content), len(content) + len(stream.out.content)))
+            content += stream.out.content + bytes(-len(stream.out.content) % IMAGE_ALIGNMENT)
         streams = []
-        for stream, offset in zip(self.streams, offsets[1:], strict=False):
+        for stream, place in zip(self.streams, places[1:], strict=True):
             called = resident and stream.channel.layout.call_words > 0
             cuts = _cuts(stream.out, stream.channel.layout.call_words if called else 0)
             label = (self.what, *stream.launches)
             streams.append(
-                (stream.channel.ring, label, array("I", [offset // 4 + at for at in cuts]).tobytes(), called)
+                (stream.channel.ring, label, array("I", [place.start // 4 + at for at in cuts]).tobytes(), called)
             )
         return Executable(
             self,
-            [range(offset, offset + len(each.content)) for offset, each in zip(offsets, sections, strict=False)],
-            content=b"".join(padded),
+            places,
+            content=content,
             binders=tuple(self._binders),
             gates=self.gates.tobytes(),
             order=order,
             resident=resident,
-            data_bytes=len(self.data.content),
+            data_bytes=data_bytes,
             signal_bytes=self._signal_bytes,
             rows=self.slots.rows,
-            sites=[(offset, bytes(each.sites)) for offset, each in zip(offsets, sections, strict=False)],
+            sites=[(place.start, bytes(each.sites)) for place, each in zip(places, sections, strict=True)],
             cells=[(cell.streams, cell.required, cell.content) for cell in self.cells],
             streams=streams,
         )

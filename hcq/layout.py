@@ -71,4 +71,11 @@ class SemaphorePacket:
         self.address_bits = layout.fields[address]
         (value_bits,) = layout.fields[value]
         preset, start = layout.preset.to_bytes(self.nbytes, "little"), value_bits.position // 8
-        self.before_value, self.after_value = preset[:start], preset[start + 4 :]
+        self._before_value, self._after_value = preset[:start], preset[start + 4 :]
+
+    def at(self, address: int) -> "SemaphorePacket":
+        """With its address preset, for `with_value`."""
+        return SemaphorePacket(self.layout.with_preset(**{self.fields[0]: address}), *self.fields)
+
+    def with_value(self, value: int) -> bytes:
+        return self._before_value + value.to_bytes(4, "little") + self._after_value

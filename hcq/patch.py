@@ -157,7 +157,7 @@ class Recording(Section):
         """Append a wait or a signal. Each edge between a graph's queues has both, so theirs take a short cut."""
         start = self._begin_packet(packet.nbytes)
         if type(address) is ImageAddress and type(value) is int:
-            self.content += packet.before_value + value.to_bytes(4, "little") + packet.after_value
+            self.content += packet.with_value(value)
             for position, width, shift in packet.address_bits:
                 self.sites += SITE.pack(8 * start + position, width, IMAGE_SLOT, address.offset, shift)
         else:

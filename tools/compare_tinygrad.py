@@ -17,7 +17,7 @@ import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -32,7 +32,7 @@ from hcq.cli.bench_timing import (
     Sampler,
     Timing,
     print_row,
-    repeat,
+    repeat_in_turns,
     show_host,
     show_spread,
     show_time,
@@ -52,6 +52,7 @@ TARGETS = {
     "update-exec": 3,
     "update-copy": 3,
     "build": 5,
+    "build-layers": 5,
     "build-4-gpus": 5,
     "import": None,
 }
@@ -82,21 +83,27 @@ class Tinygrad:
         self.machine.pause()
 
     def measure(self, row: Row, batches: int | None) -> Timing:
+        with self._verified(row, row.mode) as (_, sampler):
+            return sampler.measure(row.batch, batches or row.batches)
+
+    @contextlib.contextmanager
+    def building(self, row: Row) -> Iterator[Callable[[], object]]:
+        with self._verified(row, "replay") as (work, sampler):
+            graphs, linear = [], self._trace(work)
+            yield lambda: graphs.append(self._build(linear, work))
+            sampler.time(1)
+
+    @contextlib.contextmanager
+    def _verified(self, row: Row, mode: str) -> Iterator[tuple[Work, Sampler]]:
         with self._running():
             memory = Memory(self.platform)
             work = row.workload(self.platform, memory)
-            issue = getattr(self, row.mode.replace("build", "replay"))(work, 1 + row.batch)
+            issue = getattr(self, mode)(work, 1 + row.batch)
         sampler = Sampler(issue, [_flatten(call) for call in work.calls], self.machine.run)
-        if row.mode == "build":
-            graphs, linear = [], self._trace(work)
-            timing = repeat(lambda: graphs.append(self._build(linear, work)), batches or 7, len(self.nodes))
-            sampler.time(1)
-        else:
-            timing = sampler.measure(row.batch, batches or row.batches)
+        yield work, sampler
         with self._running():
             found = [self.platform.download(buffer) for buffer in memory.buffers]
         verify(f"tinygrad's {row.title}", row.workload, sampler.issued, found)
-        return timing
 
     def replay(self, work: Work, copies: int) -> Issue:
         linear = self._trace(work)
@@ -244,8 +251,13 @@ def main() -> None:
             if name == "import":
                 title, backend = "import, beyond numpy", f"tinygrad.runtime.ops_{peer.name.lower()}"
                 own[name], theirs = measure_import("hcq", batches or 9), measure_import(backend, batches or 9)
+            elif (row := ROWS[name]).mode == "build":
+                with bench.building(row) as (ours, nodes), peer.building(row) as peers:
+                    title, (own[name], theirs) = (
+                        row.title,
+                        repeat_in_turns([ours, peers], batches or row.batches, nodes),
+                    )
             else:
-                row = ROWS[name]
                 own[name] = bench.measure(row._replace(control=None), batches).timing
                 title, theirs = row.title, peer.measure(row, batches)
             sides = own[name].evicted or own[name].time, theirs.time

@@ -60,6 +60,9 @@ ROWS = {
     "update-exec": Row("update_exec, then submit", "update_exec", bench_work.one_launch, 1, batch=100, batches=31),
     "update-copy": Row("update_copy, then submit", "update_copy", bench_work.one_copy, 1, batch=100, batches=31),
     "build": Row("capture and build, for each of 1,000 nodes", "build", partial(chain, 1000), 20, batches=21),
+    "build-layers": Row(
+        "capture and build, other buffers in each node", "build", partial(bench_work.layers, 1000), 20, batches=21
+    ),
     "build-4-gpus": Row(
         "capture and build, the 1,000 nodes on 4 GPUs",
         "build",
@@ -113,7 +116,8 @@ class Bench:
         for gpu in self.gpus[: row.gpus]:
             self.kernel.load(gpu)
         if row.mode == "build":
-            return self._build(row, batches)
+            with self.building(row) as (build, nodes):
+                return Result(repeat(build, batches, nodes))
         with contextlib.ExitStack() as stack:
             rows = [row, ROWS[row.control]] if row.control else [row]
             works, issued = zip(*(stack.enter_context(self._verified(each)) for each in rows), strict=True)
@@ -121,6 +125,15 @@ class Bench:
             timing, *control = measure_in_turns(samplers, row.batch, batches)
             stream = _stream(hcq.capture(works[0].step, *works[0].calls[0])) if row.mode == "replay" else None
             return Result(timing, *self._count(samplers[0]), stream, *control)
+
+    @contextlib.contextmanager
+    def building(self, row: Row) -> Iterator[tuple[Callable[[], object], int]]:
+        """What captures the row's graph once more, and its number of nodes. The last graph is run and checked."""
+        with self._verified(row) as (work, issued):
+            graphs = [hcq.capture(work.step, *work.calls[0])]
+            yield lambda: graphs.append(hcq.capture(work.step, *work.calls[0])), len(graphs[0])
+            graphs[-1](*work.calls[1])
+            issued.append(1)
 
     def replay(self, work: Work) -> Issue:
         return _loop(hcq.capture(work.step, *work.calls[-1]))
@@ -193,14 +206,6 @@ class Bench:
         ioctls, doorbells = machine.stats.ioctls, machine.stats.doorbells
         sampler.time(1)
         return machine.stats.ioctls - ioctls, machine.stats.doorbells - doorbells
-
-    def _build(self, row: Row, times: int) -> Result:
-        with self._verified(row) as (work, issued):
-            graphs = [hcq.capture(work.step, *work.calls[0])]
-            timing = repeat(lambda: graphs.append(hcq.capture(work.step, *work.calls[0])), times, len(graphs[0]))
-            graphs[-1](*work.calls[1])
-            issued.append(1)
-        return Result(timing)
 
     @contextlib.contextmanager
     def _held(self, gpus: int) -> Iterator[None]:

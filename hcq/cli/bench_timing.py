@@ -131,12 +131,17 @@ def measure_in_turns(samplers: Sequence[Sampler], batch: int, batches: int) -> l
 
 def repeat(action: Callable[[], object], times: int, units: int = 1) -> Timing:
     """For an action long enough to be timed by itself, which does `units` things."""
-    samples = []
+    return repeat_in_turns([action], times, units)[0]
+
+
+def repeat_in_turns(actions: Sequence[Callable[[], object]], times: int, units: int) -> list[Timing]:
+    samples: list[list[float]] = [[] for _ in actions]
     for _ in range(1 + times):
-        started = time.perf_counter()
-        action()
-        samples.append((time.perf_counter() - started) * 1e6 / units)
-    return Timing(Spread.of(samples[1:]), samples[0])
+        for action, own in zip(actions, samples, strict=True):
+            started = time.perf_counter()
+            action()
+            own.append((time.perf_counter() - started) * 1e6 / units)
+    return [Timing(Spread.of(later), first) for first, *later in samples]
 
 
 def describe_host() -> dict[str, str]:

@@ -86,6 +86,18 @@ def chain_of_inputs(kernels: int, platform: Platform, memory: Memory) -> Work:
     return Work(step, [(pool[first : first + kernels],) for first in range(VARIANTS)])
 
 
+def layers(kernels: int, platform: Platform, memory: Memory) -> Work:
+    """Each kernel has weights and an output of its own, and reads the output of the one before."""
+    mix, weights, outputs = platform.mix, memory.take(kernels), memory.take(kernels - 1)
+
+    def step(out: Any, x: Any) -> None:
+        for y, own in zip([*outputs, out], weights, strict=True):
+            mix(y, x, own)
+            x = y
+
+    return Work(step, list(zip(memory.take(VARIANTS), memory.take(VARIANTS), strict=True)))
+
+
 def relay(gpus: int, kernels: int, platform: Platform, memory: Memory) -> Work:
     """After each kernel, its result is copied to the next GPU, whose kernel waits for it."""
     states, inboxes = zip(*(memory.take(2, rank) for rank in range(gpus)), strict=True)

@@ -1,6 +1,7 @@
 """Encoding a plan as one executable, whose single binder takes the graph's arguments and then its outputs."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from hcq.buffer import BYTE, Buffer, Placeholder, signature_of
@@ -67,7 +68,7 @@ class Builder:
         for root, lanes in self._lanes_of.items():
             if isinstance(root, Allocation):
                 self._addresses[root] = root.address
-                self._linker.touch(root, lanes, f"a buffer of {root.nbytes:,} bytes in the function's closure")
+                self._linker.touch(root, lanes, _name_in_closure(root.nbytes))
                 expose(self._runtime, root, self.needs[root])
 
     def _address(self, buffer: Buffer) -> Operand:
@@ -135,6 +136,11 @@ class Builder:
             dest, pattern, itemsize = work
             self._linker.slots.index(check_fill_alignment(self._address(dest), itemsize))
             stream.copy.fill(self._address(dest), pattern, itemsize, dest.nbytes, dest._most // itemsize * itemsize)
+
+
+@lru_cache(maxsize=256)
+def _name_in_closure(nbytes: int) -> str:
+    return f"a buffer of {nbytes:,} bytes in the function's closure"
 
 
 def _gpus(channels: Sequence[Channel], lanes: int) -> int:

@@ -1,13 +1,12 @@
 """Which earlier nodes each node must follow, from the bytes that they read and write."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import TypeVar
 
-# Bytes `start` to `stop` of a `space`, and whether they are written. Different spaces never overlap.
-Access = tuple[Hashable, int, int, bool]
-_Use = TypeVar("_Use", bound=Hashable)
+Extent = tuple[Hashable, int, int]  # a space, and the start and stop of some of its bytes. Spaces never overlap
+_Key = TypeVar("_Key", bound=Hashable)
 
 # Segment trees by lane and role. For each vertex: the last node that touched all of it, and the last that touched any.
 _Trees = dict[tuple[int, bool], tuple[list[int], list[int]]]
@@ -74,44 +73,46 @@ class _Overlapping:
 
 
 def find_dependencies(
-    uses: Sequence[Sequence[_Use]], lanes: Sequence[int], locate: Callable[[_Use], Access]
+    uses: Sequence[Sequence[tuple[_Key, bool]]], lanes: Sequence[int], locate: Callable[[_Key], Extent]
 ) -> list[tuple[int, ...]]:
-    """For each node, earlier ones that it conflicts with, the latest first. Each distinct use is located once.
+    """For each node, earlier ones that it conflicts with, the latest first. A use tells whether it writes.
 
     A lane is a ring. Waiting for one of its nodes waits for all before it, so only its last conflict must be listed.
     """
-    history_of = dict(_histories({use: locate(use) for use in set(chain.from_iterable(uses))}))
+    extents = {key: locate(key) for key in {key: None for own in uses for key, _ in own}}
+    written = {extents[key][0] for own in uses for key, writes in own if writes}
+    histories = _histories({each for each in extents.values() if each[0] in written and each[1] < each[2]})
+    history_of = dict(zip(extents, map(histories.get, extents.values()), strict=True))
     dependencies = []
     for node, (own, lane) in enumerate(zip(uses, lanes, strict=True)):
         found: set[int] = set()
-        touched = []
-        for use in own:
-            if entry := history_of.get(use):
-                history, writes = entry
+        for key, writes in own:
+            if history := history_of[key]:
                 history.add_conflicts(found, writes)
-                touched.append(entry)
-        for history, writes in touched:
-            history.note(writes, node, lane)
+        for key, writes in own:
+            if history := history_of[key]:
+                history.note(writes, node, lane)
         dependencies.append(tuple(sorted(found, reverse=True) if len(found) > 1 else found))
     return dependencies
 
 
-def _histories(accesses: Mapping[_Use, Access]) -> Iterator[tuple[_Use, tuple[_Separate | _Overlapping, bool]]]:
-    """For all accesses that can conflict: those of some bytes, in a space that is written."""
-    written = {space for space, _, _, writes in accesses.values() if writes}
-    ranges: defaultdict[Hashable, set[tuple[int, int]]] = defaultdict(set)
-    for space, start, stop, _ in accesses.values():
-        if start < stop and space in written:
-            ranges[space].add((start, stop))
-    histories = {space: dict(zip(own, _histories_in_space(own), strict=True)) for space, own in ranges.items()}
-    for use, (space, start, stop, writes) in accesses.items():
-        if start < stop and space in written:
-            yield use, (histories[space][start, stop], writes)
+def _histories(extents: set[Extent]) -> dict[Extent, _Separate | _Overlapping]:
+    histories: dict[Extent, _Separate | _Overlapping] = {each: _Separate() for each in extents}
+    first: dict[Hashable, Extent] = {}
+    crowded: defaultdict[Hashable, set[Extent]] = defaultdict(set)  # by space, if it has several
+    for each in extents:
+        if (other := first.setdefault(each[0], each)) is not each:
+            crowded[each[0]].update((other, each))
+    for own in crowded.values():
+        histories.update(_overlapping(own))
+    return histories
 
 
-def _histories_in_space(ranges: set[tuple[int, int]]) -> Sequence[_Separate | _Overlapping]:
-    if len(ranges) == 1 or all(stop <= start for (_, stop), (start, _) in pairwise(sorted(ranges))):
-        return [_Separate() for _ in ranges]
-    leaf_of = {bound: leaf for leaf, bound in enumerate(sorted(set(chain.from_iterable(ranges))))}
-    leaves, trees = 1 << (len(leaf_of) - 2).bit_length(), _Trees()
-    return [_Overlapping(trees, leaves, leaf_of[start], leaf_of[stop]) for start, stop in ranges]
+def _overlapping(extents: set[Extent]) -> Iterator[tuple[Extent, _Overlapping]]:
+    """Histories for the extents of one space, unless they are all separate."""
+    bounds = sorted(each[1:] for each in extents)
+    if any(start < stop for (_, stop), (start, _) in pairwise(bounds)):
+        leaf_of = {bound: leaf for leaf, bound in enumerate(sorted(set(chain.from_iterable(bounds))))}
+        leaves, trees = 1 << (len(leaf_of) - 2).bit_length(), _Trees()
+        for each in extents:
+            yield each, _Overlapping(trees, leaves, leaf_of[each[1]], leaf_of[each[2]])

@@ -1,8 +1,9 @@
 """Graphs: a trace with its executables, one for each pattern of overlap among the arguments."""
 
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from hcq import work
 from hcq.errors import UsageError
@@ -167,18 +168,16 @@ def _needs_other_type(formal: Formal, value: Any) -> bool:
 
 
 def _closure_ranges(plan: Plan) -> bytes:
-    """The bytes that the function reaches by itself, merged, for the native core to hold arguments against."""
+    """The bytes that the function reaches by itself, for the native core to hold arguments against.
+
+    Starts and ends are sorted apart. That pairs them anew, but covers the same bytes, and suits a binary search.
+    """
     buffers = {buffer for uses in plan.uses for buffer, _ in uses}
     buffers.update(buffer for pair in plan.trace.disjoint for buffer in pair[:2])
-    ranges = set()
+    starts, stops = [], []
     for buffer in buffers:
-        if isinstance(root := buffer._root, Allocation) and buffer._extent:
+        if isinstance(root := buffer._root, Allocation) and (extent := buffer._extent):
             root.captured = True
-            ranges.add((root.address + buffer._extent.start, root.address + buffer._extent.stop))
-    merged = array("Q")
-    for start, stop in sorted(ranges):
-        if merged and start <= merged[-1]:
-            merged[-1] = max(merged[-1], stop)
-        else:
-            merged.extend((start, stop))
-    return merged.tobytes()
+            starts.append(root.address + extent.start)
+            stops.append(root.address + extent.stop)
+    return np.sort(np.array([starts, stops], np.uint64)).T.tobytes()

@@ -9,7 +9,7 @@ from hcq.buffer import Buffer, Placeholder
 from hcq.channel import Channel
 from hcq.device import Device
 from hcq.graph.aliasing import Aliasing
-from hcq.graph.dependencies import Access, find_dependencies
+from hcq.graph.dependencies import Extent, find_dependencies
 from hcq.graph.memory_plan import Lifetime, plan_memory
 from hcq.graph.routing import route
 from hcq.graph.schedule import schedule
@@ -89,10 +89,9 @@ class Plan:
                 all_uses[index] = [*all_uses[index], (work.program.memory, True)]
         return all_uses
 
-    def _locate(self, use: tuple[Hashable, bool]) -> Access:
+    def _locate(self, used: Hashable) -> Extent:
         """Temporaries by their place in the arena, so that one which reuses memory follows its last user."""
-        used, writes = use
         if not isinstance(used, Buffer):
-            return used, 0, 1, writes
+            return used, 0, 1
         space, offset = self.places.get(used._root) or (used._root, 0)
-        return space, offset + used._extent.start, offset + used._extent.stop, writes
+        return space, offset + used._extent.start, offset + used._extent.stop

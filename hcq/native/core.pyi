@@ -88,7 +88,7 @@ class Executable:
         *,
         context: Context,
         usage: Domain,
-        content: bytes,
+        content: bytearray,
         gates: bytes,
         binders: tuple[tuple[Any, ...], ...],
         order: int,

@@ -109,7 +109,7 @@ static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"context", "usage", "content", "binders", "order", "resident", "data_bytes",
                             "signal_bytes", "rows", "sites", "cells", "streams", "gates", NULL};
     PyObject *context, *usage, *content, *binders, *rows, *sites, *cells, *streams, *gates;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!SO!ipnnO!O!O!O!S", names, context_type, &context, domain_type,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!YO!ipnnO!O!O!O!S", names, context_type, &context, domain_type,
                                      &usage, &content, &PyTuple_Type, &binders, &self->order, &self->resident,
                                      &self->data_bytes, &self->signal_bytes, &PyList_Type, &rows, &PyList_Type, &sites,
                                      &PyList_Type, &cells, &PyList_Type, &streams, &gates))
@@ -119,7 +119,7 @@ static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
     self->content = Py_NewRef(content);
     self->description = Py_NewRef(binders);
     self->gates = Py_NewRef(gates);
-    self->nbytes = PyBytes_Size(content);
+    self->nbytes = PyByteArray_Size(content);
     self->clock = 1;
     self->cells_changed = true;
     self->frees_checked = UINT64_MAX;

@@ -65,7 +65,9 @@ static PyObject *launcher_call(Launcher *self, PyObject *args, PyObject *kwargs)
         if (status == DONE) Py_RETURN_NONE;
         if (status == BACKLOG) return PyObject_CallMethod((PyObject *)executable, "drain", NULL);
     }
-    return PyObject_CallMethod((PyObject *)self->kernel, "_launch", "OOO", configuration, args, kwargs ? kwargs : Py_None);
+    static PyObject *name; /* made once, since a capture comes here for every node */
+    if (!name && !(name = PyUnicode_InternFromString("_launch"))) return NULL;
+    return PyObject_CallMethodObjArgs((PyObject *)self->kernel, name, configuration, args, kwargs ? kwargs : Py_None, NULL);
 }
 
 PyType_Spec kernel_spec = {

@@ -16,7 +16,7 @@ typedef struct {
     PyObject_HEAD
     Executable *plain;   /* the schedule for arguments that overlap nothing */
     PyObject *schedules; /* a dict of the others, by their overlaps: a byte of flags for each buffer argument */
-    PyObject *closure;   /* bytes: the sorted, disjoint Ranges that the function reaches by itself */
+    PyObject *closure;   /* bytes: the Ranges that the function reaches by itself; starts and ends both ascend */
     PyObject *names;     /* a tuple: for each position, the keyword that can stand for it, or None */
     Result result;
     Suspect *suspects;

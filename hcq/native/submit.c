@@ -7,7 +7,7 @@ static inline void apply_slot(const Site *sites, const Slot *slot, uint32_t *wor
 }
 
 void image_fill(Executable *self, uint32_t *words, uint64_t address) {
-    memcpy(words, PyBytes_AsString(self->content), self->nbytes);
+    memcpy(words, PyByteArray_AsString(self->content), self->nbytes);
     for (int i = 0; i < self->nslots; i++) apply_slot(self->sites, &self->slots[i], words, i ? self->values[i] : address);
 }
 

@@ -58,6 +58,10 @@ class NvComputeEncoder(ComputeEncoder):
         self._tail: int | None = None  # the QMD whose end is the end of all work, if a launch can follow it directly
         self._held: int | None = None  # the last launch's QMD, which waits to be linked to the tail or sent
 
+    @functools.cached_property
+    def _progress_packet(self) -> SemaphorePacket:
+        return methods.RELEASE.at(self._progress)
+
     def begin(self) -> None:
         context = self._context
         self._link_held()
@@ -156,7 +160,7 @@ class NvComputeEncoder(ComputeEncoder):
 
     def _report(self, finished: int) -> None:
         """Wait for idle, and note how many launches have finished."""
-        self.out.semaphore(methods.RELEASE, self._progress, finished)
+        self.out.raw(self._progress_packet.with_value(finished))
         self._reported = True
 
     def _release(self, address: Operand, value: Operand, packet: SemaphorePacket) -> None:

@@ -22,6 +22,7 @@ LOCAL_WINDOW_BYTES = 1 << 24
 RESERVED_LOCAL_BYTES = 0x240  # of each thread, above its stack
 STACK_TOP = LOCAL_WINDOW_BYTES - RESERVED_LOCAL_BYTES
 
+_WORD = struct.Struct("<I")
 _VALUES = qmd.TABLES[4].fields
 GRID_OF_BLOCKS = _VALUES["QMD_TYPE"].values["GRID_CTA"]
 NO_CALL_LIMIT = _VALUES["API_VISIBLE_CALL_LIMIT"].values["NO_CHECK"]
@@ -100,7 +101,7 @@ class ComputeContext:
         """When the QMD at `first` completes, it stores `count` at `progress` and schedules the one at `second`."""
         end = first + 4 * self._qmd.nwords
         data.content[first:end] = self._linked_bytes(bytes(data.content[first:end]), progress)
-        data.store(first + self._payload.position // 8, 4, count)
+        _WORD.pack_into(data.content, first + self._payload.position // 8, count)
         position, width, shift = self._successor
         data.sites += SITE.pack(8 * first + position, width, IMAGE_SLOT, second, shift)
 

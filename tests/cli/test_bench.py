@@ -47,6 +47,7 @@ def test_every_row_is_verified_and_replays_ring_each_queue_once_without_an_ioctl
         **dict.fromkeys(rows, (0, 1)),
         "replay-4-gpus": (0, 8),
         "build": (None, None),
+        "build-layers": (None, None),
         "build-4-gpus": (None, None),
     }
     assert rows["replay-10"]["per_node"]["barriers"] == 9 / 10
@@ -166,7 +167,7 @@ def test_a_wrong_kernel_on_the_mock_is_a_mismatch(capsys, monkeypatch):
     ("command", "lines"),
     [
         ("compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 20 --megabytes 1", 10),
-        ("compare_tinygrad.py gfx1100 --rows replay-10,eager,update-exec,update-copy", 6),
+        ("compare_tinygrad.py gfx1100 --rows replay-10,eager,update-exec,update-copy,build", 7),
         ("compare_tinygrad.py sm_89 --rows replay-10,eager,update-exec,update-copy", 6),
     ],
 )

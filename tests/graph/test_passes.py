@@ -29,6 +29,10 @@ def writes(start, stop, space="x"):
     return Access(space, start, stop, True)
 
 
+def dependencies(accesses, lanes):
+    return find_dependencies([[(each[:3], each.writes) for each in own] for own in accesses], lanes, tuple)
+
+
 def conflict(first, second):
     return any(
         a.space == b.space and (a.writes or b.writes) and max(a.start, b.start) < min(a.stop, b.stop)
@@ -52,13 +56,13 @@ def random_program(seed):
 def test_only_overlapping_bytes_with_a_writer_conflict():
     accesses = [[writes(0, 4)], [writes(4, 8)], [reads(3, 5)], [reads(0, 8)], [writes(0, 8, "y")], [writes(7, 7)]]
     accesses += [[reads(0, 1), writes(0, 1)]]
-    assert find_dependencies(accesses, range(7), tuple) == [(), (), (1, 0), (1, 0), (), (), (3, 0)]
+    assert dependencies(accesses, range(7)) == [(), (), (1, 0), (1, 0), (), (), (3, 0)]
 
 
 def test_dependencies_are_conflicts_and_include_each_lanes_last():
     for seed in range(300):
         accesses, lanes = random_program(seed)
-        for node, after in enumerate(find_dependencies(accesses, lanes, tuple)):
+        for node, after in enumerate(dependencies(accesses, lanes)):
             conflicts = [earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])]
             assert set({lanes[earlier]: earlier for earlier in conflicts}.values()) <= set(after) <= set(conflicts)
             assert list(after) == sorted(after, reverse=True)
@@ -80,7 +84,7 @@ def ended_before(steps, lanes):
 def test_a_schedule_orders_every_conflict_and_has_nothing_to_spare():
     for seed in range(120):
         accesses, lanes = random_program(seed)
-        steps = schedule(find_dependencies(accesses, lanes, tuple), lanes)
+        steps = schedule(dependencies(accesses, lanes), lanes)
         assert {node for node, step in enumerate(steps) if step.signals} == {w for step in steps for w in step.waits}
         for node, (step, ended) in enumerate(zip(steps, ended_before(steps, lanes), strict=True)):
             conflicts = {earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])}
