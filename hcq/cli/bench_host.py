@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import hcq
@@ -52,6 +53,9 @@ ROWS = {
     ),
     "replay-output": Row(
         "replay, 11 kernels, returning a new buffer", "returning", partial(chain, 10), None, batches=101
+    ),
+    "replay-python": Row(
+        "replay, 10 kernels, inputs in a namespace", "namespace", partial(chain, 10), None, batches=31
     ),
     "jit": Row(
         "@hcq.jit, 10 kernels, 2 inputs changed", "jit", partial(chain, 10), None, batches=101, control="replay-10"
@@ -148,6 +152,11 @@ class Bench:
             return returned
 
         return _loop(hcq.capture(step, *work.calls[-1]))
+
+    def namespace(self, work: Work) -> Issue:
+        """One of the calls that the native core leaves to Python."""
+        work.calls[:] = [(SimpleNamespace(out=out, x=x),) for out, x in work.calls]
+        return _loop(hcq.capture(lambda inputs: work.step(inputs.out, inputs.x), *work.calls[-1]))
 
     def jit(self, work: Work) -> Issue:
         return _loop(hcq.jit(work.step))

@@ -1,7 +1,7 @@
 """Which earlier nodes each node must follow, from the bytes that they read and write."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import TypeVar
 
@@ -73,13 +73,12 @@ class _Overlapping:
 
 
 def find_dependencies(
-    uses: Sequence[Sequence[tuple[_Key, bool]]], lanes: Sequence[int], locate: Callable[[_Key], Extent]
+    uses: Sequence[Sequence[tuple[_Key, bool]]], lanes: Sequence[int], extents: Mapping[_Key, Extent]
 ) -> list[tuple[int, ...]]:
     """For each node, earlier ones that it conflicts with, the latest first. A use tells whether it writes.
 
     A lane is a ring. Waiting for one of its nodes waits for all before it, so only its last conflict must be listed.
     """
-    extents = {key: locate(key) for key in {key: None for own in uses for key, _ in own}}
     written = {extents[key][0] for own in uses for key, writes in own if writes}
     histories = _histories({each for each in extents.values() if each[0] in written and each[1] < each[2]})
     history_of = dict(zip(extents, map(histories.get, extents.values()), strict=True))

@@ -172,12 +172,12 @@ def _closure_ranges(plan: Plan) -> bytes:
 
     Starts and ends are sorted apart. That pairs them anew, but covers the same bytes, and suits a binary search.
     """
-    buffers = {buffer for uses in plan.uses for buffer, _ in uses}
-    buffers.update(buffer for pair in plan.trace.disjoint for buffer in pair[:2])
+    compared = [buffer for pair in plan.trace.disjoint for buffer in (pair.first, pair.second)]
+    extents = [*plan.extents.values(), *((each._root, each._extent.start, each._extent.stop) for each in compared)]
     starts, stops = [], []
-    for buffer in buffers:
-        if isinstance(root := buffer._root, Allocation) and (extent := buffer._extent):
+    for root, start, stop in extents:
+        if isinstance(root, Allocation) and start < stop:
             root.captured = True
-            starts.append(root.address + extent.start)
-            stops.append(root.address + extent.stop)
+            starts.append(root.address + start)
+            stops.append(root.address + stop)
     return np.sort(np.array([starts, stops], np.uint64)).T.tobytes()

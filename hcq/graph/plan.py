@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hcq.buffer import Buffer, Placeholder
+from hcq.buffer import Placeholder
 from hcq.channel import Channel
 from hcq.device import Device
 from hcq.graph.aliasing import Aliasing
@@ -52,7 +52,8 @@ class Plan:
         self.places: dict[object, tuple[Arena, int]] = {}  # of the temporaries
         self._place_temporaries()
 
-        self.dependencies = find_dependencies(self._with_hidden_uses(), self.lanes, self._locate)
+        self.extents = self._locate_buffers()
+        self.dependencies = self._find_dependencies()
         self.steps = schedule(self.dependencies, self.lanes)
 
     def _find_usages(self) -> dict[object, Usage]:
@@ -78,20 +79,29 @@ class Plan:
             offsets, self.arenas[arena] = plan_memory(list(own.values()))
             self.places |= {root: (arena, offset) for root, offset in zip(own, offsets, strict=True)}
 
-    def _with_hidden_uses(self) -> list[Sequence[tuple[Hashable, bool]]]:
-        """Nodes also meet in the classes of their buffers, and in the globals of their kernels' modules."""
-        all_uses: list[Sequence[tuple[Hashable, bool]]] = list(self.uses)
-        for index, node in enumerate(self.nodes):
-            if self.aliasing.has_classes:
-                classes = [(self.aliasing.class_of(buffer._root), writes) for buffer, writes in self.uses[index]]
-                all_uses[index] = [*all_uses[index], *(use for use in classes if use[0])]
-            if type(work := node.work) is LaunchWork and work.program.has_state:
-                all_uses[index] = [*all_uses[index], (work.program.memory, True)]
-        return all_uses
-
-    def _locate(self, used: Hashable) -> Extent:
+    def _locate_buffers(self) -> dict[Hashable, Extent]:
         """Temporaries by their place in the arena, so that one which reuses memory follows its last user."""
-        if not isinstance(used, Buffer):
-            return used, 0, 1
-        space, offset = self.places.get(used._root) or (used._root, 0)
-        return space, offset + used._extent.start, offset + used._extent.stop
+        extents: dict[Hashable, Extent] = {}
+        for uses in self.uses:
+            for buffer, _ in uses:
+                if buffer not in extents:
+                    space, offset = self.places.get(buffer._root) or (buffer._root, 0)
+                    extents[buffer] = space, offset + buffer._extent.start, offset + buffer._extent.stop
+        return extents
+
+    def _find_dependencies(self) -> list[tuple[int, ...]]:
+        """Nodes also meet in the classes of their buffers, and in the globals of their kernels' modules."""
+        uses: list[Sequence[tuple[Hashable, bool]]] = list(self.uses)
+        extents = dict(self.extents)
+
+        def add_use(index: int, space: Hashable, writes: bool) -> None:
+            uses[index] = [*uses[index], (space, writes)]
+            extents[space] = space, 0, 1
+
+        for index, node in enumerate(self.nodes):
+            for buffer, writes in self.uses[index] if self.aliasing.has_classes else ():
+                if shared := self.aliasing.class_of(buffer._root):
+                    add_use(index, shared, writes)
+            if type(work := node.work) is LaunchWork and work.program.has_state:
+                add_use(index, work.program.memory, True)
+        return find_dependencies(uses, self.lanes, extents)

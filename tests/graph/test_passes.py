@@ -30,7 +30,8 @@ def writes(start, stop, space="x"):
 
 
 def dependencies(accesses, lanes):
-    return find_dependencies([[(each[:3], each.writes) for each in own] for own in accesses], lanes, tuple)
+    uses = [[(each, each.writes) for each in own] for own in accesses]
+    return find_dependencies(uses, lanes, {each: each[:3] for own in accesses for each in own})
 
 
 def conflict(first, second):
