@@ -123,12 +123,12 @@ class Bench:
             with self.building(row) as (build, nodes):
                 return Result(repeat(build, batches, nodes))
         with contextlib.ExitStack() as stack:
-            rows = [row, ROWS[row.control]] if row.control else [row]
+            rows = [ROWS[row.control], row] if row.control else [row]
             works, issued = zip(*(stack.enter_context(self._verified(each)) for each in rows), strict=True)
             samplers = list(map(self._sampler, rows, works, issued))
-            timing, *control = measure_in_turns(samplers, row.batch, batches)
-            stream = _stream(hcq.capture(works[0].step, *works[0].calls[0])) if row.mode == "replay" else None
-            return Result(timing, *self._count(samplers[0]), stream, *control)
+            *control, timing = measure_in_turns(samplers, row.batch, batches)
+            stream = _stream(hcq.capture(works[-1].step, *works[-1].calls[0])) if row.mode == "replay" else None
+            return Result(timing, *self._count(samplers[-1]), stream, *control)
 
     @contextlib.contextmanager
     def building(self, row: Row) -> Iterator[tuple[Callable[[], object], int]]:

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -89,19 +90,20 @@ class Sampler:
         self._drain()
         return first
 
-    def rehearse(self, batch: int) -> list[float]:
-        """A mock computes on this core, for up to seconds, and a GPU does not. These batches refill the caches."""
+    def rehearse(self, batch: int) -> float | None:
+        """Time a batch that no GPU runs, if they are mocks."""
         if self._drop is None:
-            return []
-        issued, times = len(self.issued), []
-        for _ in range(REHEARSALS):
-            times.append(self._time_batch(batch))
-            self._drop()
+            return None
+        issued, microseconds = len(self.issued), self._time_batch(batch)
+        self._drop()
         del self.issued[issued:]
-        return times
+        return microseconds
 
     def sample(self, batch: int) -> float:
-        with self._held():
+        """A mock computes on this core, for up to seconds, and a GPU does not. Rehearsals refill the caches."""
+        for _ in range(REHEARSALS):
+            self.rehearse(batch)
+        with nullcontext() if self._drop else self._held():  # a mock stands still until the host waits
             microseconds = self._time_batch(batch)
         self._drain()
         return microseconds
@@ -117,15 +119,20 @@ class Sampler:
 
 
 def measure_in_turns(samplers: Sequence[Sampler], batch: int, batches: int) -> list[Timing]:
-    """A batch of each in turn, so that a machine whose speed wanders treats them alike."""
+    """A batch of each in turn, so that a machine whose speed wanders treats them alike. Put the longest last."""
     firsts = [sampler.start(batch) for sampler in samplers]
-    rounds = [[(sampler.rehearse(batch), sampler.sample(batch)) for sampler in samplers] for _ in range(batches)]
+    warm, evicted = defaultdict[Sampler, list[float]](list), defaultdict[Sampler, list[float]](list)
+    for _ in range(batches):
+        for sampler in reversed(samplers):
+            if microseconds := sampler.rehearse(batch):
+                evicted[sampler].append(microseconds)
+        for sampler in samplers:
+            warm[sampler].append(sampler.sample(batch))
     ballast, timings = np.zeros(_EVICTED_BYTES, np.uint8), []
-    for sampler, first, own in zip(samplers, firsts, zip(*rounds, strict=True), strict=True):
-        evicted = [rehearsals[0] for rehearsals, _ in own if rehearsals]
+    for sampler, first in zip(samplers, firsts, strict=True):
         cold = Spread.of([sampler.sample_cold(ballast) for _ in range(min(batches, COLD_CALLS))])
-        warm = Spread.of([sample for _, sample in own])
-        timings.append(Timing(warm, first, cold.median, Spread.of(evicted) if evicted else None))
+        after_mock = Spread.of(evicted[sampler]) if evicted else None
+        timings.append(Timing(Spread.of(warm[sampler]), first, cold.median, after_mock))
     return timings
 
 
