@@ -9,7 +9,7 @@ from typing import Any
 import hcq
 from hcq.cli import bench_allreduce, bench_mock, options
 from hcq.cli.bench_host import IMPORT_TARGET, ROWS, Bench, Result, measure_import
-from hcq.cli.bench_timing import describe_host, print_row, show_host, show_spread, show_time, show_verdict
+from hcq.cli.bench_timing import Pair, describe_host, print_row, show_host, show_spread, show_time, show_verdict
 
 MOCK = "mock:gfx1100*4,sm_90*4"
 NAMES = [*ROWS, "import"]
@@ -71,12 +71,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def judge(name: str, median: float, base: float | None = None) -> tuple[str, bool] | None:
-    """A row's target, and whether it is met. `base` is the median of its control."""
-    if name == "replay-10000" and base:
-        return f"{median / base:.2f} times the {show_time(base)} of 10, target 1.3", 1 / 1.3 <= median / base <= 1.3
-    if name == "jit" and base:
-        return f"{show_time(median - base)} over the graph's {show_time(base)}, target 0.5 us", median - base <= 0.5
+def judge(name: str, median: float, in_turns: Pair | None = None) -> tuple[str, bool] | None:
+    """A row's target, and whether it is met. Two rows are held against the replay of 10 kernels."""
+    if in_turns:
+        own, control = in_turns
+        figures = f"in turns with the graph of 10: {show_time(own)} and {show_time(control)}"
+        if name == "jit":
+            return f"{figures}, target 0.5 us more", own - control <= 0.5
+        return f"{figures}, {own / control:.2f} times, target 1.3", 1 / 1.3 <= own / control <= 1.3
     target = IMPORT_TARGET if name == "import" else ROWS[name].target
     return None if target is None else (f"target {show_time(target)}", median <= target)
 
@@ -98,13 +100,12 @@ def _records(devices: hcq.Devices, names: Sequence[str], batches: int | None) ->
 
 
 def _figures(name: str, result: Result) -> dict[str, Any]:
-    control = result.control and result.control.time.median
-    target, met = judge(name, result.timing.time.median, control) or (None, None)
+    target, met = judge(name, result.timing.time.median, result.in_turns) or (None, None)
     return result.timing.time._asdict() | {
         "first": result.timing.first,
         "cold": result.timing.cold,
         "evicted": result.timing.evicted and result.timing.evicted.median,
-        "control": control,
+        "in_turns": result.in_turns and result.in_turns._asdict(),
         "ioctls": result.ioctls,
         "doorbells": result.doorbells,
         "per_node": result.stream and result.stream._asdict(),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import hcq
 from hcq.cli import bench_work
-from hcq.cli.bench_timing import Issue, Sampler, Spread, Timing, measure_in_turns, repeat
+from hcq.cli.bench_timing import Issue, Pair, Sampler, Spread, Timing, repeat
 from hcq.cli.bench_work import THREADS, Call, Memory, Platform, Work, Workload, chain
 from hcq.graph.build import Builder
 from hcq.graph.plan import Plan
@@ -94,7 +94,7 @@ class Result(NamedTuple):
     ioctls: float | None = None  # for each call; only a mock counts these two
     doorbells: float | None = None
     stream: Stream | None = None
-    control: Timing | None = None
+    in_turns: Pair | None = None
 
 
 class Bench:
@@ -122,13 +122,15 @@ class Bench:
         if row.mode == "build":
             with self.building(row) as (build, nodes):
                 return Result(repeat(build, batches, nodes))
-        with contextlib.ExitStack() as stack:
-            rows = [ROWS[row.control], row] if row.control else [row]
-            works, issued = zip(*(stack.enter_context(self._verified(each)) for each in rows), strict=True)
-            samplers = list(map(self._sampler, rows, works, issued))
-            *control, timing = measure_in_turns(samplers, row.batch, batches)
-            stream = _stream(hcq.capture(works[-1].step, *works[-1].calls[0])) if row.mode == "replay" else None
-            return Result(timing, *self._count(samplers[-1]), stream, *control)
+        with self._verified(row) as (work, issued):
+            sampler = self._sampler(row, work, issued)
+            timing = sampler.measure(row.batch, batches)
+            in_turns = None
+            if row.control:
+                with self._verified(control := ROWS[row.control]) as (other, its_issued):
+                    in_turns = sampler.compare(self._sampler(control, other, its_issued), row.batch, batches)
+            stream = _stream(hcq.capture(work.step, *work.calls[0])) if row.mode == "replay" else None
+            return Result(timing, *self._count(sampler), stream, in_turns)
 
     @contextlib.contextmanager
     def building(self, row: Row) -> Iterator[tuple[Callable[[], object], int]]:

@@ -5,20 +5,19 @@ import os
 import platform
 import re
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-import numpy.typing as npt
 
 import hcq
 from hcq.cli.bench_work import Call
 
 COLD_CALLS = 3
 REHEARSALS = 4  # enough batches of replays to go through all their arguments
+COMPARED_REHEARSALS = 1001
 _EVICTED_BYTES = 256 << 20  # more than a core can cache
 
 Issue = Callable[[Sequence[Call]], object]  # makes the calls in a plain loop
@@ -45,6 +44,13 @@ class Timing(NamedTuple):
     first: float
     cold: float | None = None
     evicted: Spread | None = None  # of batches right after a mock has run on this core
+
+
+class Pair(NamedTuple):
+    """The medians of a row and of its control, in microseconds."""
+
+    own: float
+    control: float
 
 
 class Sampler:
@@ -80,9 +86,27 @@ class Sampler:
         return elapsed / count / 1000
 
     def measure(self, batch: int, batches: int) -> Timing:
-        return measure_in_turns([self], batch, batches)[0]
+        first, evicted, warm = self._start(batch), [], []
+        for _ in range(batches):
+            # A mock computes on this core, for up to seconds, and a GPU does not. These batches refill the caches.
+            evicted += [self._rehearse(batch) for _ in range(REHEARSALS if self._drop else 0)][:1]
+            warm.append(self._sample(batch))
+        ballast, cold = np.zeros(_EVICTED_BYTES, np.uint8), []
+        for _ in range(min(batches, COLD_CALLS)):
+            cold.append(self.time(1, lambda: np.add(ballast, 1, ballast)))
+            self._drain()
+        return Timing(Spread.of(warm), first, Spread.of(cold).median, Spread.of(evicted) if evicted else None)
 
-    def start(self, batch: int) -> float:
+    def compare(self, control: "Sampler", batch: int, batches: int) -> Pair:
+        """After `measure`. The two take turns, since a machine's speed wanders by more than they differ.
+
+        That takes more batches than a mock could run, so there they are all rehearsals.
+        """
+        control._start(batch)
+        take, turns = (Sampler._rehearse, COMPARED_REHEARSALS) if self._drop else (Sampler._sample, batches)
+        return Pair(*np.median([(take(self, batch), take(control, batch)) for _ in range(turns)], axis=0).tolist())
+
+    def _start(self, batch: int) -> float:
         """Time the very first call, and build all the images that a batch can need."""
         with self._held():
             first = self.time(1)
@@ -90,50 +114,23 @@ class Sampler:
         self._drain()
         return first
 
-    def rehearse(self, batch: int) -> float | None:
-        """Time a batch that no GPU runs, if they are mocks."""
-        if self._drop is None:
-            return None
-        issued, microseconds = len(self.issued), self._time_batch(batch)
-        self._drop()
-        del self.issued[issued:]
-        return microseconds
-
-    def sample(self, batch: int) -> float:
-        """A mock computes on this core, for up to seconds, and a GPU does not. Rehearsals refill the caches."""
-        for _ in range(REHEARSALS):
-            self.rehearse(batch)
+    def _sample(self, batch: int) -> float:
         with nullcontext() if self._drop else self._held():  # a mock stands still until the host waits
             microseconds = self._time_batch(batch)
         self._drain()
         return microseconds
 
-    def sample_cold(self, ballast: npt.NDArray[np.uint8]) -> float:
-        microseconds = self.time(1, lambda: np.add(ballast, 1, ballast))
-        self._drain()
+    def _rehearse(self, batch: int) -> float:
+        """Time a batch that the mock does not run."""
+        assert self._drop
+        issued, microseconds = len(self.issued), self._time_batch(batch)
+        self._drop()
+        del self.issued[issued:]
         return microseconds
 
     def _time_batch(self, batch: int) -> float:
-        self.time(1)  # left out: the wait before it has cooled the caches, which `sample_cold` measures
+        self.time(1)  # left out: the wait before it has cooled the caches, which `cold` measures
         return self.time(batch)
-
-
-def measure_in_turns(samplers: Sequence[Sampler], batch: int, batches: int) -> list[Timing]:
-    """A batch of each in turn, so that a machine whose speed wanders treats them alike. Put the longest last."""
-    firsts = [sampler.start(batch) for sampler in samplers]
-    warm, evicted = defaultdict[Sampler, list[float]](list), defaultdict[Sampler, list[float]](list)
-    for _ in range(batches):
-        for sampler in reversed(samplers):
-            if microseconds := sampler.rehearse(batch):
-                evicted[sampler].append(microseconds)
-        for sampler in samplers:
-            warm[sampler].append(sampler.sample(batch))
-    ballast, timings = np.zeros(_EVICTED_BYTES, np.uint8), []
-    for sampler, first in zip(samplers, firsts, strict=True):
-        cold = Spread.of([sampler.sample_cold(ballast) for _ in range(min(batches, COLD_CALLS))])
-        after_mock = Spread.of(evicted[sampler]) if evicted else None
-        timings.append(Timing(Spread.of(warm[sampler]), first, cold.median, after_mock))
-    return timings
 
 
 def repeat(action: Callable[[], object], times: int, units: int = 1) -> Timing:

@@ -26,6 +26,7 @@ def small(monkeypatch):
             workload = partial(workload.func, *(min(size, 10) for size in workload.args))
         monkeypatch.setitem(bench_host.ROWS, name, row._replace(workload=workload, batch=3, batches=1))
     monkeypatch.setattr(bench_timing, "_EVICTED_BYTES", 1 << 10)
+    monkeypatch.setattr(bench_timing, "COMPARED_REHEARSALS", 3)
     monkeypatch.setattr(bench_mock, "ADD_ELEMENTS", 1000)
     monkeypatch.setattr(bench_mock, "MATMUL_SIDE", 20)
     monkeypatch.setattr(bench_mock, "COPY_BYTES", 1 << 20)
@@ -67,9 +68,18 @@ def test_timed_batches_run_and_rehearsals_do_not(arch):
     assert kernels[1] - kernels[0] == 10 * (1 + row.batch)
 
 
+@pytest.mark.parametrize("row", ["replay-10000", "eager"])
+def test_the_method_for_real_gpus_runs_every_batch(monkeypatch, row):
+    with hcq.open("mock:sm_90") as devices:
+        monkeypatch.setattr(devices, "machine", None)
+        result = bench_host.Bench(devices, "sm_90").measure(bench_host.ROWS[row], 2)
+    assert (result.timing.time.samples, result.timing.evicted, result.ioctls) == (2, None, None)
+    assert bool(result.in_turns) == (row == "replay-10000")
+
+
 def test_a_relative_target_brings_its_own_control(capsys):
     (row,) = report(capsys, "--devices", "mock:sm_90", "--rows", "replay-10000")["rows"]
-    assert row["target"].startswith(f"{row['median'] / row['control']:.2f} times the ")
+    assert row["target"].endswith(f"{row['in_turns']['own'] / row['in_turns']['control']:.2f} times, target 1.3")
 
 
 def test_a_repeated_kernel_takes_24_pm4_words(capsys, monkeypatch):
@@ -86,7 +96,7 @@ def test_the_table_labels_mocks_and_says_what_it_skips(capsys):
     assert main(["bench", "--devices", BOTH, "--rows", "Replay_10, replay-4-gpus;", "--rows", "jit"]) == 0
     table = capsys.readouterr().out
     assert "mock gfx1100" in table and "mock sm_90" in table
-    assert table.count("skipped: it takes 4 GPUs") == table.count("over the graph's") == 2
+    assert table.count("skipped: it takes 4 GPUs") == table.count("target 0.5 us more") == 2
     assert "eager" not in table
 
 
@@ -122,7 +132,7 @@ def test_one_lost_call_is_a_mismatch(capsys, monkeypatch, row):
     ],
 )
 def test_targets_are_judged(name, median, control, met):
-    assert bench.judge(name, median, control)[1] is met
+    assert bench.judge(name, median, control and bench_timing.Pair(median, control))[1] is met
 
 
 @pytest.mark.parametrize(
