@@ -5,7 +5,7 @@ as well and then compute at once, so that one encoder or one check serves consta
 """
 
 import operator
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from hcq.errors import UsageError
 
 _INT128 = range(-(1 << 127), 1 << 127)
+_ONLY_INT = frozenset([int])
 _OPERATOR_OF_UFUNC = {
     "add": "add",
     "subtract": "sub",
@@ -135,6 +136,11 @@ class Slot(Expr):
 
     def __repr__(self) -> str:
         return f"<{self.what}>"
+
+
+def are_integers(values: Iterable[object]) -> bool:
+    """Whether all are plain integers, and so known now."""
+    return _ONLY_INT.issuperset(map(type, values))
 
 
 def is_float(value: Number) -> bool:

@@ -6,14 +6,13 @@ from array import array
 from collections.abc import Sequence
 
 from hcq.errors import UsageError
-from hcq.expression import Expr, Number, Operand, Slot, split_addend, unvisited
+from hcq.expression import Expr, Number, Operand, Slot, are_integers, split_addend, unvisited
 from hcq.layout import Layout, SemaphorePacket
 
 IMAGE_ALIGNMENT = 256
 IMAGE_SLOT = 0  # holds the image's own address
 SITE = struct.Struct("5q")  # bit position, width, slot, addend, shift
 _WORD = 0xFFFFFFFF
-_ONLY_INT = frozenset([int])
 
 
 class ImageAddress(Expr):
@@ -141,7 +140,7 @@ class Recording(Section):
     def emit(self, *words: Operand) -> None:
         """Append one packet given as words. A slot fills its word with its low 32 bits."""
         start = self._begin_packet(4 * len(words))
-        if _ONLY_INT.issuperset(map(type, words)):
+        if are_integers(words):
             self.content += _words(len(words)).pack(*words)
             return
         for index, word in enumerate(words):

@@ -13,7 +13,7 @@ from hcq.binary import KernelCode, Module
 from hcq.buffer import Buffer, refuse_other_than_buffer
 from hcq.errors import UsageError
 from hcq.executable import Cell, Linker, Stream
-from hcq.expression import Expr, Operand, Slot, bounded, less, maximum, require
+from hcq.expression import Expr, Operand, Slot, are_integers, bounded, less, maximum, require
 from hcq.memory import Allocation
 from hcq.native import core
 from hcq.runtime import Runtime, Unit, refuse_unreachable
@@ -24,7 +24,6 @@ from hcq.work import Argument
 
 _POINTER_BYTES = 8
 _REMEMBERED_GEOMETRIES = 1024
-_ONLY_INT = frozenset([int])
 _UNSIGNED_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
@@ -163,7 +162,7 @@ class Program:
         stream.launches.append(label)
         for condition in self._check_multiples(bits) if self.variant.multiples else ():
             data.slots.index(condition)
-        if self._packing and _ONLY_INT.issuperset(map(type, bits)):
+        if self._packing and are_integers(bits):
             self._packing.pack_into(data.content, start, *bits)
             return start
         for formal, value in zip(self.formals, bits, strict=True):

@@ -10,7 +10,7 @@ from hcq.amd.loader import AmdKernel
 from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
 from hcq.amd.target import Target
 from hcq.backend import ComputeEncoder, Dimensions, Launch, RingWords, are_constant
-from hcq.expression import Expr, Operand, minimum, where
+from hcq.expression import Expr, Operand, are_integers, minimum, where
 from hcq.layout import SemaphorePacket
 from hcq.patch import IMAGE_SLOT, SITE, ImageAddress, Recording, constant_part
 
@@ -58,7 +58,6 @@ _WAIT = SemaphorePacket(_POLL.with_preset(function=packets.GREATER_OR_EQUAL), "a
 
 DISPATCH_HEADER = pm4_header(pm4.PACKET3_DISPATCH_DIRECT, 3)
 SKIPPED_DISPATCH_HEADER = pm4_header(pm4.PACKET3_NOP, 3)
-_ONLY_INT = frozenset([int])
 
 
 @dataclass(eq=False)
@@ -221,7 +220,7 @@ class Pm4Encoder(ComputeEncoder):
         previous, self._program = self._program, program
         if previous not in program.changes:
             words = _set_registers(program.registers, previous.registers if previous else {})
-            if not _ONLY_INT.issuperset(map(type, words)):
+            if not are_integers(words):
                 self.out.raw(commands)
                 self.out.emit(*words)
                 return b""

@@ -98,10 +98,12 @@ class Plan:
             uses[index] = [*uses[index], (space, writes)]
             extents[space] = space, 0, 1
 
+        if self.aliasing.has_classes:
+            for index, own in enumerate(self.uses):
+                for buffer, writes in own:
+                    if shared := self.aliasing.class_of(buffer._root):
+                        add_use(index, shared, writes)
         for index, node in enumerate(self.nodes):
-            for buffer, writes in self.uses[index] if self.aliasing.has_classes else ():
-                if shared := self.aliasing.class_of(buffer._root):
-                    add_use(index, shared, writes)
             if type(work := node.work) is LaunchWork and work.program.has_state:
                 add_use(index, work.program.memory, True)
         return find_dependencies(uses, self.lanes, extents)
