@@ -76,6 +76,7 @@ class Linker:
         self.data = Section(self.slots)
         self.streams: list[Stream] = []
         self.cells: list[Cell] = []
+        self.closure: dict[Allocation, int] = {}  # a graph's own memory, by the streams that use it: the last cells
         self.kept: set[object] = set()  # what must live as long as the executable
         self.gates = array("I")  # the slots of each user's wait, its address and its value, for a timeout to name
         self._binders: list[tuple[Any, ...]] = []
@@ -165,7 +166,8 @@ class Linker:
             signal_bytes=self._signal_bytes,
             rows=self.slots.rows,
             sites=[(place.start, bytes(each.sites)) for place, each in zip(places, sections, strict=True)],
-            cells=[(cell.streams, cell.required, cell.content) for cell in self.cells],
+            cells=[(cell.streams, cell.required, cell.content) for cell in self.cells]
+            + [(streams, False, allocation) for allocation, streams in self.closure.items()],
             streams=streams,
         )
 
@@ -188,7 +190,7 @@ def _cuts(out: Recording, longest: int) -> list[int]:
 
 
 class Executable(core.Executable):
-    __slots__ = ("_cell_names", "_images", "_kept", "_nodes", "_resident", "_usage", "runtime", "sections", "what")
+    __slots__ = ("_cells", "_images", "_kept", "_nodes", "_resident", "_usage", "runtime", "sections", "what")
 
     def __init__(self, linker: Linker, sections: Sequence[range], **linked: Any) -> None:
         self.runtime = linker.runtime
@@ -199,7 +201,7 @@ class Executable(core.Executable):
         self._images: list[Allocation] = []
         self._kept = linker.kept
         self._nodes = linker.slots.nodes
-        self._cell_names = [cell.what for cell in linker.cells]
+        self._cells: list[str | Allocation] = [*(cell.what for cell in linker.cells), *linker.closure]
         super().__init__(context=self.runtime.context, usage=self._usage, **linked)
 
     def call(self, *arguments: object) -> None:
@@ -259,12 +261,16 @@ class Executable(core.Executable):
             assert node is not None
             return UsageError(describe_failure(node.op, node.what, *slot_values(operands)))
         if status == core.FREED:
-            return UsageError(f"{self._cell_names[index]} has been freed, and {self.what} still uses it")
+            return UsageError(f"{self._name_cell(index)} has been freed, and {self.what} still uses it")
         if status == core.UNSET:
-            return UsageError(f"{self._cell_names[index]} is still a placeholder; give it with update_copy first")
+            return UsageError(f"{self._name_cell(index)} is still a placeholder; give it with update_copy first")
         if status == core.NO_MEMORY:
             return OutOfMemoryError(f"the host has no memory to queue {self.what}")
         return UsageError(f"an argument of {self.what} was freed or changed during the call")
+
+    def _name_cell(self, index: int) -> str:
+        cell = self._cells[index]
+        return cell if isinstance(cell, str) else f"a buffer of {cell.nbytes:,} bytes in the function's closure"
 
 
 def slot_values(packed: bytes) -> list[int]:

@@ -1,7 +1,6 @@
 """Encoding a plan as one executable, whose single binder takes the graph's arguments and then its outputs."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from hcq.buffer import BYTE, Buffer, Placeholder, signature_of
@@ -29,7 +28,7 @@ class Builder:
         self._plan = plan
         self._linker = Linker(runtime, f"the graph of {plan.trace.name}")
         self._addresses: dict[object, Operand] = {}  # by root
-        self._lanes_of = {root: usage.lanes for root, usage in plan.usages.items()}
+        self._lanes_of = dict(plan.lanes_of)
         gpus_of = {lanes: _gpus(plan.channels, lanes) for lanes in set(self._lanes_of.values())}
         self.needs = {root: gpus_of[lanes] for root, lanes in self._lanes_of.items()}  # the GPUs that must reach it
 
@@ -65,10 +64,10 @@ class Builder:
             self._lanes_of[arenas[arena]] |= self._lanes_of[root]
         for arena in plan.arenas:
             self.needs[arenas[arena]] = _gpus(plan.channels, self._lanes_of[arenas[arena]])
-        for root, lanes in self._lanes_of.items():
-            if isinstance(root, Allocation):
-                self._addresses[root] = root.address
-                self._linker.touch(root, lanes, _name_in_closure(root.nbytes))
+        self._linker.closure = {root: lanes for root, lanes in self._lanes_of.items() if isinstance(root, Allocation)}
+        for root in self._linker.closure:
+            self._addresses[root] = root.address
+            if self.needs[root] & ~root.reach:
                 expose(self._runtime, root, self.needs[root])
 
     def _address(self, buffer: Buffer) -> Operand:
@@ -136,11 +135,6 @@ class Builder:
             dest, pattern, itemsize = work
             self._linker.slots.index(check_fill_alignment(self._address(dest), itemsize))
             stream.copy.fill(self._address(dest), pattern, itemsize, dest.nbytes, dest._most // itemsize * itemsize)
-
-
-@lru_cache(maxsize=256)
-def _name_in_closure(nbytes: int) -> str:
-    return f"a buffer of {nbytes:,} bytes in the function's closure"
 
 
 def _gpus(channels: Sequence[Channel], lanes: int) -> int:

@@ -1,7 +1,7 @@
 """Which earlier nodes each node must follow, from the bytes that they read and write."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import TypeVar
 
@@ -72,6 +72,9 @@ class _Overlapping:
             partly[vertex] = node
 
 
+_History = _Separate | _Overlapping
+
+
 def find_dependencies(
     uses: Sequence[Sequence[tuple[_Key, bool]]], lanes: Sequence[int], extents: Mapping[_Key, Extent]
 ) -> list[tuple[int, ...]]:
@@ -80,38 +83,42 @@ def find_dependencies(
     A lane is a ring. Waiting for one of its nodes waits for all before it, so only its last conflict must be listed.
     """
     written = {extents[key][0] for own in uses for key, writes in own if writes}
-    histories = _histories({each for each in extents.values() if each[0] in written and each[1] < each[2]})
-    history_of = dict(zip(extents, map(histories.get, extents.values()), strict=True))
+    history_of = _histories(
+        {key: each for key, each in extents.items() if each[0] in written and each[1] < each[2]}
+    ).get
     dependencies = []
     for node, (own, lane) in enumerate(zip(uses, lanes, strict=True)):
         found: set[int] = set()
         for key, writes in own:
-            if history := history_of[key]:
+            if history := history_of(key):
                 history.add_conflicts(found, writes)
         for key, writes in own:
-            if history := history_of[key]:
+            if history := history_of(key):
                 history.note(writes, node, lane)
         dependencies.append(tuple(sorted(found, reverse=True) if len(found) > 1 else found))
     return dependencies
 
 
-def _histories(extents: set[Extent]) -> dict[Extent, _Separate | _Overlapping]:
-    histories: dict[Extent, _Separate | _Overlapping] = {each: _Separate() for each in extents}
-    first: dict[Hashable, Extent] = {}
-    crowded: defaultdict[Hashable, set[Extent]] = defaultdict(set)  # by space, if it has several
-    for each in extents:
-        if (other := first.setdefault(each[0], each)) is not each:
-            crowded[each[0]].update((other, each))
-    for own in crowded.values():
-        histories.update(_overlapping(own))
+def _histories(extents: Mapping[_Key, Extent]) -> dict[_Key, _History]:
+    histories: dict[_Key, _History] = {}
+    first: dict[Hashable, _Key] = {}
+    crowded: defaultdict[Hashable, list[_Key]] = defaultdict(list)  # by space: the keys after its first
+    for key, (space, _, _) in extents.items():
+        if space in first:
+            crowded[space].append(key)
+        else:
+            first[space], histories[key] = key, _Separate()
+    for space, others in crowded.items():
+        keys = [first[space], *others]
+        shared = _histories_in_one_space({extents[key] for key in keys})
+        histories |= {key: shared[extents[key]] for key in keys}
     return histories
 
 
-def _overlapping(extents: set[Extent]) -> Iterator[tuple[Extent, _Overlapping]]:
-    """Histories for the extents of one space, unless they are all separate."""
+def _histories_in_one_space(extents: set[Extent]) -> Mapping[Extent, _History]:
     bounds = sorted(each[1:] for each in extents)
-    if any(start < stop for (_, stop), (start, _) in pairwise(bounds)):
-        leaf_of = {bound: leaf for leaf, bound in enumerate(sorted(set(chain.from_iterable(bounds))))}
-        leaves, trees = 1 << (len(leaf_of) - 2).bit_length(), _Trees()
-        for each in extents:
-            yield each, _Overlapping(trees, leaves, leaf_of[each[1]], leaf_of[each[2]])
+    if all(stop <= start for (_, stop), (start, _) in pairwise(bounds)):
+        return {each: _Separate() for each in extents}
+    leaf_of = {bound: leaf for leaf, bound in enumerate(sorted(set(chain.from_iterable(bounds))))}
+    leaves, trees = 1 << (len(leaf_of) - 2).bit_length(), _Trees()
+    return {each: _Overlapping(trees, leaves, leaf_of[each[1]], leaf_of[each[2]]) for each in extents}

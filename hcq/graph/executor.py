@@ -55,7 +55,7 @@ class Graph(core.Replay):
         plain = builder.build()
         roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
         self._needs = {root: builder.needs.get(root, 0) for root in (*roots, *self._outputs)}
-        self._result = Result(self._runtime, trace, plan.usages)
+        self._result = Result(self._runtime, trace, plan.lanes_of)
         super().__init__(plain, self._schedules, _closure_ranges(plan), self._result.native, signature.names)
 
     def __len__(self) -> int:

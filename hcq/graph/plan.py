@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from hcq.buffer import Placeholder
@@ -24,15 +23,6 @@ class Arena(NamedTuple):
     host: bool
 
 
-@dataclass(slots=True)
-class Usage:
-    """Of one allocation or placeholder."""
-
-    lanes: int  # a bit for each
-    first: int  # node
-    last: int
-
-
 class Plan:
     """Touches no GPU and allocates nothing."""
 
@@ -46,7 +36,7 @@ class Plan:
         lane_of: dict[Channel, int] = {}
         self.lanes = [lane_of.setdefault(node.channel, len(lane_of)) for node in self.nodes]
         self.channels = list(lane_of)
-        self.usages = self._find_usages()
+        self.lanes_of = self._find_lanes()  # by allocation or placeholder: a bit for each lane that uses it
 
         self.arenas: dict[Arena, int] = {}  # their sizes
         self.places: dict[object, tuple[Arena, int]] = {}  # of the temporaries
@@ -56,24 +46,26 @@ class Plan:
         self.dependencies = self._find_dependencies()
         self.steps = schedule(self.dependencies, self.lanes)
 
-    def _find_usages(self) -> dict[object, Usage]:
-        usages: dict[object, Usage] = {}
-        for index, (uses, lane) in enumerate(zip(self.uses, self.lanes, strict=True)):
+    def _find_lanes(self) -> dict[object, int]:
+        lanes_of: dict[object, int] = {}
+        for uses, lane in zip(self.uses, self.lanes, strict=True):
             bit = 1 << lane
             for buffer, _ in uses:
-                if usage := usages.get(buffer._root):
-                    usage.lanes |= bit
-                    usage.last = index
-                else:
-                    usages[buffer._root] = Usage(bit, index, index)
-        return usages
+                lanes_of[buffer._root] = lanes_of.get(buffer._root, 0) | bit
+        return lanes_of
 
     def _place_temporaries(self) -> None:
         outputs = set(self.outputs)
+        temporaries = [
+            root for root in self.lanes_of if type(root) is Placeholder and not root.is_argument and root not in outputs
+        ]
+        if not temporaries:
+            return
+        users = [(buffer._root, index) for index, uses in enumerate(self.uses) for buffer, _ in uses]
+        first, last = dict(reversed(users)), dict(users)
         lifetimes: defaultdict[tuple[Device, bool], dict[Placeholder, Lifetime]] = defaultdict(dict)
-        for root, usage in self.usages.items():
-            if type(root) is Placeholder and not root.is_argument and root not in outputs:
-                lifetimes[root.device, root.host][root] = Lifetime(usage.first, usage.last, root.nbytes)
+        for root in temporaries:
+            lifetimes[root.device, root.host][root] = Lifetime(first[root], last[root], root.nbytes)
         for key, own in lifetimes.items():
             arena = Arena(*key)
             offsets, self.arenas[arena] = plan_memory(list(own.values()))
@@ -82,11 +74,13 @@ class Plan:
     def _locate_buffers(self) -> dict[Hashable, Extent]:
         """Temporaries by their place in the arena, so that one which reuses memory follows its last user."""
         extents: dict[Hashable, Extent] = {}
-        for uses in self.uses:
-            for buffer, _ in uses:
-                if buffer not in extents:
-                    space, offset = self.places.get(buffer._root) or (buffer._root, 0)
-                    extents[buffer] = space, offset + buffer._extent.start, offset + buffer._extent.stop
+        for buffer in {buffer: None for uses in self.uses for buffer, _ in uses}:
+            root, extent = buffer._root, buffer._extent
+            if root in self.places:
+                arena, offset = self.places[root]
+                extents[buffer] = arena, offset + extent.start, offset + extent.stop
+            else:
+                extents[buffer] = root, extent.start, extent.stop
         return extents
 
     def _find_dependencies(self) -> list[tuple[int, ...]]:
