@@ -96,7 +96,8 @@ class Device:
         """Wait for all work that runs on this GPU or touches its memory."""
         work.refuse_in_capture("synchronize()")
         unit = self._unit
-        tickets = unit.domain.pending() + [(each.ring.index, each.ring.submitted) for each in (unit.compute, unit.copy)]
+        compute, copy = unit.compute.ring, unit.copy.ring
+        tickets = [*unit.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
         self._runtime.monitor.wait_for_tickets(tickets, f"the work on {unit}", check_timeout(timeout))
         self._runtime.reclaim()
 

@@ -230,8 +230,8 @@ class Executable(core.Executable):
     def drain(self) -> None:
         """Feed a submission that is longer than its ring. If this is cut short, any later wait goes on with it."""
         pump = self.runtime.context.pump
-        self.runtime.monitor.wait(
-            lambda: not pump()[1], lambda: f"room in a ring for the rest of {self.what}, which stays queued", None, pump
+        self.runtime.monitor.wait_for_room(
+            lambda: not pump()[1], f"room in a ring for the rest of {self.what}, which stays queued", pump
         )
 
     def prepare(self) -> None:

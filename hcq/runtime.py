@@ -155,13 +155,13 @@ class Runtime:
 
     def wait_for_progress(self, before: int, what: str) -> None:
         """Wait until some ring has moved on from the state `before`."""
-        self.monitor.wait(lambda: self.context.pump()[0] != before, lambda: what, for_results=False)
+        self.monitor.wait_for_room(lambda: self.context.pump()[0] != before, what)
 
     def _memory_state(self, pool: Pool) -> object:
         return self.context.pump()[0], pool.turnover
 
     def _wait_for_memory(self, pool: Pool, before: object, what: str) -> None:
-        self.monitor.wait(lambda: self._memory_state(pool) != before, lambda: what, for_results=False)
+        self.monitor.wait_for_room(lambda: self._memory_state(pool) != before, what)
 
     def expose(self, allocation: Allocation, unit: Unit, what: str) -> None:
         """Make sure that `unit` can address the allocation, mapping a peer's memory on first use."""

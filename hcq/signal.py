@@ -71,13 +71,7 @@ class Signal(core.Span):
     def wait(self, value: int, timeout: float | None = None) -> None:
         """Until the signal is at least `value`."""
         work.refuse_in_capture("waiting")
-        words, wanted = self._words, check_value(value)
-        self._device._runtime.monitor.wait(
-            lambda: words[0] >= wanted,
-            lambda: f"the signal at {self.address:#x} to reach {wanted} (it is at {words[0]})",
-            check_timeout(timeout),
-            lambda: words[0],
-        )
+        self._device._runtime.monitor.wait_for_signal(self.address, check_value(value), check_timeout(timeout))
 
 
 def check_signal(value: object, runtime: object) -> Signal:

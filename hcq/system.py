@@ -24,7 +24,7 @@ PRIVATE_MEMORY = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
 # NVIDIA's semaphores, pushbuffers and QMDs have 40 address bits. Linux itself places nothing in this range.
 LOW_ADDRESSES = range(1 << 36, 1 << 40)
-SPIN_SECONDS = 100e-6
+IDLE_SECONDS = 100e-6
 
 
 def align_up(value: int, alignment: int) -> int:
@@ -37,6 +37,8 @@ class System(ABC):
     # Addresses of `void store(void *context, void *doorbell, uint64_t value, int nbytes)` and of its context.
     # It runs with the GIL held in the middle of a submission, so it must not call into Python.
     doorbell: tuple[int, int]
+    # For how long a wait only watches memory, before it calls `idle`. That suits GPUs which run by themselves.
+    spin_seconds = 0.0
 
     @abstractmethod
     def open(self, path: str) -> int:
@@ -148,6 +150,8 @@ def _checked(result: int) -> int:
 class Linux(System):
     """The real kernel, through libc: Python's own mmap can neither fix an address nor reach a doorbell's offset."""
 
+    spin_seconds = 10e-3
+
     def __init__(self) -> None:
         from hcq.native import core
 
@@ -184,7 +188,7 @@ class Linux(System):
         """Real GPUs advance unasked."""
 
     def idle(self, done: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + SPIN_SECONDS
+        deadline = time.monotonic() + IDLE_SECONDS
         while not done() and time.monotonic() < deadline:
             pass
 

@@ -79,9 +79,24 @@ class Monitor:
     def wait_for_domain(self, domain: core.Domain, what: str, timeout: float | None = None) -> None:
         self.wait_for_tickets(domain.pending(), what, timeout)
 
-    def wait_for_tickets(self, tickets: Sequence[tuple[int, int]], what: str, timeout: float | None = None) -> None:
-        completed = self._context.completed
-        self.wait(lambda: all(completed(ring) >= ticket for ring, ticket in tickets), lambda: what, timeout)
+    def wait_for_tickets(self, tickets: list[tuple[int, int]], what: str, timeout: float | None = None) -> None:
+        with self._inside_drivers():
+            if not self._context.spin_for_tickets(tickets, self._spin_seconds(timeout)):
+                completed = self._context.completed
+                self._idle_until(lambda: all(completed(ring) >= each for ring, each in tickets), lambda: what, timeout)
+            self._accept_results()
+
+    def wait_for_signal(self, address: int, value: int, timeout: float | None) -> None:
+        with self._inside_drivers():
+            if not self._context.spin_for_signal(address, value, self._spin_seconds(timeout)):
+                word = core.view(address, 4).cast("I")
+                self._idle_until(
+                    lambda: word[0] >= value,
+                    lambda: f"the signal at {address:#x} to reach {value} (it is at {word[0]})",
+                    timeout,
+                    lambda: word[0],
+                )
+            self._accept_results()
 
     def state(self) -> object:
         """Changes when work is submitted or advances."""
@@ -90,22 +105,20 @@ class Monitor:
     def all_tickets(self) -> list[tuple[int, int]]:
         return [(channel.ring.index, channel.ring.submitted) for channel in self._channels]
 
-    def wait(
-        self,
-        done: Callable[[], bool],
-        describe: Callable[[], str],
-        timeout: float | None = None,
-        watched: Callable[[], object] = lambda: None,
-        *,
-        for_results: bool = True,
-    ) -> None:
-        """The timeout starts anew whenever `watched()` changes, or work that was queued before the wait finishes."""
+    def wait_for_room(self, done: Callable[[], bool], what: str, watched: Callable[[], object] = lambda: None) -> None:
+        """In a ring or in memory. Nobody reads results after this wait."""
         with self._inside_drivers():
             if not done():
-                self._idle_until(done, describe, self.timeout if timeout is None else timeout, watched)
-            if for_results:
-                core.fence()
-                self._raise_faults(self._late_faulting)
+                self._idle_until(done, lambda: what, None, watched)
+
+    def _spin_seconds(self, timeout: float | None) -> float:
+        """A wait that may last no longer than the spin does without it."""
+        timeout, seconds = self.timeout if timeout is None else timeout, self._system.spin_seconds
+        return seconds if timeout is None or timeout > seconds else 0
+
+    def _accept_results(self) -> None:
+        core.fence()
+        self._raise_faults(self._late_faulting)
 
     @contextlib.contextmanager
     def _inside_drivers(self) -> Iterator[None]:
@@ -124,8 +137,10 @@ class Monitor:
         done: Callable[[], bool],
         describe: Callable[[], str],
         timeout: float | None,
-        watched: Callable[[], object],
+        watched: Callable[[], object] = lambda: None,
     ) -> None:
+        """The timeout starts anew whenever `watched()` changes, or work that was queued before the wait finishes."""
+        timeout = self.timeout if timeout is None else timeout
         context, tickets = self._context, self.all_tickets()
 
         def pump_and_look() -> bool:
@@ -155,7 +170,7 @@ class Monitor:
                     f"gave up waiting for {describe()}: {cause}{self._describe_channels()}{self.note}"
                 )
             # A sleep in proportion to the wait so far keeps both the latency and the CPU's load low.
-            (busy or self._gpus)[0].sleep(min((now - started) / 4, _LONGEST_SLEEP))
+            (busy or self._gpus)[0].sleep(min((now - started) / 16, _LONGEST_SLEEP))
 
     def _idle(self, done: Callable[[], bool]) -> str:
         """Returns the reason if the system knows that the wait cannot end."""

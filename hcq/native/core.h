@@ -155,6 +155,7 @@ typedef struct {
     int nwaits;
 } Stream;
 
+volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket);
 uint64_t ring_completed(Ring *ring);
 Status ring_admit(const Stream *stream, uint64_t data_bytes, size_t *backlog_words);
 char *ring_take_arena(Ring *ring, uint64_t nbytes);
@@ -210,6 +211,11 @@ typedef struct {
 } Span;
 
 Mark *domain_mark(Domain *domain, Ring *ring);
+
+/* spin.c: the start of a wait. */
+
+PyObject *context_spin_for_signal(Context *self, PyObject *args);
+PyObject *context_spin_for_tickets(Context *self, PyObject *args);
 
 /* evaluate.c: the program that derives slots from others. */
 

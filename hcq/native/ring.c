@@ -4,7 +4,7 @@
 /* Engines compare 32 bits. Each run of 2^32 tickets has its own timeline slot, so waits on the last stay true. */
 enum { TIMELINE_SLOTS = 128, TIMELINE_STRIDE = 16 };
 
-static volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket) {
+volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket) {
     return (volatile uint32_t *)(ring->timeline + (ticket >> 32) % TIMELINE_SLOTS * TIMELINE_STRIDE);
 }
 

@@ -30,6 +30,7 @@ class Channel:
     handle: int
     engine_object: int
     notifier: Record  # where RM reports the error that stopped the channel
+    status: memoryview  # the notifier's, since every wait reads it and a record's field takes microseconds
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ class Channels:
             handle, rm.NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN, reply, "name a channel's doorbell"
         )
         self._start(handle, group)
-        self.all.append(Channel(engine, handle, engine_object, rm.NvNotification.view(core.view(errors.address, PAGE))))
+        notifier = rm.NvNotification.view(core.view(errors.address, PAGE))
+        status = core.view(errors.address + rm.NvNotification.offset("status"), 2).cast("H")
+        self.all.append(Channel(engine, handle, engine_object, notifier, status))
 
         write_pointer = userd + USERD.offset("GPPut")
         core.view(write_pointer, 4).cast("I")[0] = 1

@@ -84,8 +84,10 @@ class NvGpu(Gpu):
     def fault(self) -> Fault | None:
         if self._fault is None and self._notifiers.acquire(blocking=False):
             try:
-                if stopped := next((channel for channel in self._channels.all if channel.notifier.status), None):
-                    self._fault = faults.diagnose(self.device, stopped, self._enabled_sms)
+                for channel in self._channels.all:
+                    if channel.status[0]:
+                        self._fault = faults.diagnose(self.device, channel, self._enabled_sms)
+                        break
             finally:
                 self._notifiers.release()
         return self._fault

@@ -68,6 +68,27 @@ def test_slow_but_steady_progress_is_no_timeout(gpu):
     assert clock[0] > 5
 
 
+@pytest.mark.mock
+@pytest.mark.parametrize("awaited", ["a signal", "a device"])
+def test_a_spin_lets_other_threads_run_and_sees_their_work(gpu, hcq_devices, monkeypatch, awaited):
+    done, y = gpu.signal(), gpu.zeros(4)
+    gpu.copy_queue().fill(y, 3).signal(done, 1).submit()
+    engine = threading.Timer(0.02, hcq_devices.machine.run)
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu._runtime.system, "spin_seconds", 60)
+        patch.setattr(gpu._runtime.system, "idle", lambda _: pytest.fail("the spin gave up"))
+        engine.start()
+        done.wait(1) if awaited == "a signal" else gpu.synchronize()
+        assert done._words[0] == 1
+    engine.join()
+
+
+def test_a_timeout_shorter_than_the_spin_does_without_it(gpu, monkeypatch):
+    monkeypatch.setattr(gpu._runtime.system, "spin_seconds", 3600)
+    with pytest.raises(hcq.WaitTimeoutError):
+        gpu.signal().wait(1, timeout=0.01)
+
+
 def test_a_long_wait_sleeps(gpu, monkeypatch):
     done, sleeps, sleep = gpu.signal(), [], gpu._unit.gpu.sleep
     monkeypatch.setattr(gpu._unit.gpu, "sleep", lambda seconds: sleeps.append(seconds) or sleep(seconds))

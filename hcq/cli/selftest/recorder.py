@@ -25,6 +25,7 @@ class Recorder(System):
 
     def __init__(self, inner: System, log: TextIO) -> None:
         self.doorbell = inner.doorbell
+        self.spin_seconds = inner.spin_seconds
         self._inner = inner
         self._log = log
         self._paths: dict[int, str] = {}
