@@ -76,6 +76,7 @@ class Program:
             for index, each in enumerate(variant.code.parameters)
         ]
         self._given = self.formals[: len(self.formals) - variant.hidden]
+        self._buffer_types = tuple(Buffer if formal.may_be_buffer else None for formal in self._given)
         self.has_state = variant.module.has_state
         self.buffer_positions = [  # each with whether it may be written
             (index, formal.is_written) for index, formal in enumerate(self.formals) if formal.may_be_buffer
@@ -136,7 +137,10 @@ class Program:
         if len(arguments) != len(self._given):
             listed = ", ".join(str(formal.type or f"{formal.size} bytes") for formal in self._given)
             raise UsageError(f"{self.name}({listed}) takes {len(self._given)} arguments, not {len(arguments)}")
-        return tuple(map(self._normalize, self._given, arguments))
+        normalized = list(given := tuple(arguments))
+        for index in self.runtime.context.doubtful(given, self._buffer_types, self.unit.bit):
+            normalized[index] = self._normalize(self._given[index], given[index])
+        return tuple(normalized)
 
     def to_bits(self, normalized: tuple[Any, ...]) -> tuple[Argument, ...]:
         """One for every parameter, the hidden ones too."""

@@ -46,6 +46,24 @@ static PyObject *context_pump(Context *self, PyObject *Py_UNUSED(unused)) {
     return Py_BuildValue("KO", progress, behind ? Py_True : Py_False);
 }
 
+/* The positions of the arguments that need checking: all but live spans of the type given for their place, in reach. */
+static PyObject *context_doubtful(Context *self, PyObject *args) {
+    PyObject *arguments, *types;
+    uint64_t needs;
+    if (!PyArg_ParseTuple(args, "O!O!K", &PyTuple_Type, &arguments, &PyTuple_Type, &types, &needs)) return NULL;
+    PyObject *positions = PyList_New(0);
+    for (Py_ssize_t i = 0; positions && i < Py_SIZE(arguments); i++) {
+        Span *span = (Span *)PyTuple_GetItem(arguments, i);
+        bool is_span = i < Py_SIZE(types) && (PyObject *)Py_TYPE((PyObject *)span) == PyTuple_GetItem(types, i);
+        Allocation *memory = is_span && self->usable ? span->allocation : NULL;
+        if (memory && !memory->freed && memory->domain->context == self && !(needs & ~memory->reach)) continue;
+        PyObject *position = PyLong_FromSsize_t(i);
+        if (!position || PyList_Append(positions, position) < 0) Py_CLEAR(positions);
+        Py_XDECREF(position);
+    }
+    return positions;
+}
+
 PyType_Spec context_spec = {
     "hcq.native.core.Context", sizeof(Context), 0, Py_TPFLAGS_DEFAULT,
     (PyType_Slot[]){
@@ -53,6 +71,7 @@ PyType_Spec context_spec = {
         {Py_tp_dealloc, context_dealloc},
         {Py_tp_methods, (PyMethodDef[]){{"completed", (PyCFunction)context_completed, METH_O, NULL},
                                         {"pump", (PyCFunction)context_pump, METH_NOARGS, NULL},
+                                        {"doubtful", (PyCFunction)context_doubtful, METH_VARARGS, NULL},
                                         {"spin_for_signal", (PyCFunction)context_spin_for_signal, METH_VARARGS, NULL},
                                         {"spin_for_tickets", (PyCFunction)context_spin_for_tickets, METH_VARARGS, NULL},
                                         {0}}},

@@ -54,7 +54,7 @@ class ComputeContext:
         self.bank_offset = align_up(4 * self._qmd.nwords, ALIGNMENT)
         (self._bank_address,) = self._qmd.fields["CONSTANT_BUFFER_ADDR(0)"]
         (self._successor,) = self._qmd.fields["DEPENDENT_QMD0_POINTER"]
-        (self._payload,) = self._qmd.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"]
+        self._payload_offset = self._qmd.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"][0].position // 8
         self._grid_places = [self._places_of_grid(axis) for axis in range(3)]
         self._kernel_bytes = functools.lru_cache(maxsize=256)(self._build_kernel)
         self._launch_bytes = functools.lru_cache(maxsize=1024)(self._build_launch)
@@ -75,21 +75,10 @@ class ComputeContext:
         """
         code, module_address, grid, block, shared = launch
         assert isinstance(code, NvKernel)
-        is_fixed = are_constant(grid, block, shared)
-        fixed_grid = is_fixed or is_constant(grid)
-        fixed_block = is_fixed or (is_constant(block) and isinstance(shared, int))
-        known_grid = grid if fixed_grid else tuple(size if isinstance(size, int) else 0 for size in grid)
-        content = self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
-        offset = data.append(content, ALIGNMENT)
-        if not fixed_block:
-            self._put_block(data, offset, code, block, shared)
-        if not fixed_grid:
-            for size, places in zip(grid, self._grid_places, strict=True):
-                if isinstance(size, Expr):
-                    slot = data.slots.index(size)
-                    for place, nbytes in places:
-                        data.sites += SITE.pack(8 * (offset + place), 8 * nbytes, slot, 0, 0)
-
+        if are_constant(grid, block, shared):
+            offset = data.append(self._launch_bytes(code, module_address, grid, (block, shared)), ALIGNMENT)
+        else:
+            offset = self._append_symbolic(data, code, launch)
         area, bank = self._area, offset + self.bank_offset
         position, width, shift = self._bank_address
         data.sites += SITE.pack(8 * offset + position, width, IMAGE_SLOT, bank, shift)
@@ -99,11 +88,26 @@ class ComputeContext:
 
     def link(self, data: Section, first: int, second: int, progress: int, count: int) -> None:
         """When the QMD at `first` completes, it stores `count` at `progress` and schedules the one at `second`."""
-        end = first + 4 * self._qmd.nwords
-        data.content[first:end] = self._linked_bytes(bytes(data.content[first:end]), progress)
-        _WORD.pack_into(data.content, first + self._payload.position // 8, count)
+        payload = first + self._payload_offset  # in every version, the other fields of a link come before it
+        data.content[first:payload] = self._linked_bytes(bytes(data.content[first:payload]), progress)
+        _WORD.pack_into(data.content, payload, count)
         position, width, shift = self._successor
         data.sites += SITE.pack(8 * first + position, width, IMAGE_SLOT, second, shift)
+
+    def _append_symbolic(self, data: Section, code: NvKernel, launch: Launch) -> int:
+        _, module_address, grid, block, shared = launch
+        fixed_block = is_constant(block) and isinstance(shared, int)
+        known_grid = tuple(size if isinstance(size, int) else 0 for size in grid)
+        content = self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
+        offset = data.append(content, ALIGNMENT)
+        if not fixed_block:
+            self._put_block(data, offset, code, block, shared)
+        for size, places in zip(grid, self._grid_places, strict=True):
+            if isinstance(size, Expr):
+                slot = data.slots.index(size)
+                for place, nbytes in places:
+                    data.sites += SITE.pack(8 * (offset + place), 8 * nbytes, slot, 0, 0)
+        return offset
 
     def _build_linked(self, unlinked: bytes, progress: int) -> bytes:
         fields = {

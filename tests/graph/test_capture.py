@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hcq
+import hcq.mock
 from tests.graph.kernels import add, count, mix, plus, read, through_integer, through_struct, twice, words
 
 
@@ -177,6 +178,24 @@ def test_a_freed_closure_is_refused_and_queued_replays_finish(gpu, returns):
         with pytest.raises(hcq.UsageError, match=r"closure.*freed"):
             call()
     assert (read(y), read(other)) == ([6, 7], [0, 0])
+
+
+def test_a_launch_with_a_freed_buffer_is_refused_where_it_is_captured(gpu):
+    weights, y = words(gpu, 5, 6), words(gpu, 0, 0)
+    weights.free()
+    with pytest.raises(hcq.UsageError, match="argument 1 of add has been freed"):
+        hcq.capture(lambda: add[1, 2](y, weights, 1))
+
+
+def test_a_launch_is_not_captured_after_a_fault():
+    machine = hcq.mock.Machine("sm_90")
+    machine.inject_fault(kernel=1)
+    with hcq.open(machine) as (gpu,):
+        add[1, 1](y := words(gpu, 0), y, 1)
+        with pytest.raises(hcq.DeviceFaultError):
+            gpu.synchronize()
+        with pytest.raises(hcq.DeviceFaultError):
+            hcq.capture(lambda: (add[1, 1](y, y, 1), pytest.fail("the launch was taken")))
 
 
 def test_neither_examples_nor_arguments_are_kept(any_gpu):
