@@ -15,7 +15,7 @@ class Spares(list[tuple[Allocation, ...]]):
 
 
 class SpareBudget:
-    """Keeps the spares of all graphs within `CACHED_BYTES`. The graph that was first to get some loses them first."""
+    """Keeps the spares of all graphs within `CACHED_BYTES`. Each held call has a charge, and the oldest goes first."""
 
     def __init__(self) -> None:
         self._charges: deque[tuple[weakref.ref[Spares], int]] = deque()
@@ -27,18 +27,17 @@ class SpareBudget:
         if not 0 < nbytes <= GRAPH_BYTES:
             return
         calls = min(MAX_CALLS, GRAPH_BYTES // nbytes)
-        if not spares:
-            charge = max(calls * nbytes, _LEAST_CHARGE)
+        if len(spares) < calls:
+            charge = max(nbytes, _LEAST_CHARGE)
             self.trim(CACHED_BYTES - charge)
+            self._charged += charge  # first, so that Ctrl-C can at worst leave the budget smaller
             self._charges.append((weakref.ref(spares), charge))
-            self._charged += charge
         spares.append(outputs)
         del spares[:-calls]
 
     @exclusive
     def trim(self, nbytes: int) -> None:
         while self._charges and self._charged > nbytes:
-            holder, charge = self._charges.popleft()
-            self._charged -= charge
-            if spares := holder():
-                spares.clear()
+            if spares := self._charges[0][0]():
+                del spares[0]
+            self._charged -= self._charges.popleft()[1]

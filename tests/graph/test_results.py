@@ -199,3 +199,15 @@ def test_the_spares_of_many_graphs_share_one_budget():
         del results
         gpu.synchronize()
         assert sum(allocation.nbytes for allocation in gpu._unit.vram.allocations()) == CACHED_BYTES
+
+
+def test_graphs_that_take_turns_are_charged_only_for_the_results_they_hold():
+    def step():
+        hcq.fill((out := gpu.empty(GRAPH_BYTES // MAX_CALLS))[:1], 0)
+        return out
+
+    with hcq.open("mock:gfx1100") as (gpu,):
+        graphs = [hcq.capture(step) for _ in range(8)]
+        first, second = ([graph().address for graph in graphs] for _ in range(2))
+        assert first == second
+        assert len(set(first)) == len(graphs)
