@@ -76,7 +76,7 @@ class Linker:
         self.data = Section(self.slots)
         self.streams: list[Stream] = []
         self.cells: list[Cell] = []
-        self.closure: dict[Allocation, int] = {}  # a graph's own memory, by the streams that use it: the last cells
+        self.held: dict[Allocation, int] = {}  # a graph's own memory, by the streams that use it: the last cells
         self.kept: set[object] = set()  # what must live as long as the executable
         self.gates = array("I")  # the slots of each user's wait, its address and its value, for a timeout to name
         self._binders: list[tuple[Any, ...]] = []
@@ -167,7 +167,7 @@ class Linker:
             rows=self.slots.rows,
             sites=[(place.start, bytes(each.sites)) for place, each in zip(places, sections, strict=True)],
             cells=[(cell.streams, cell.required, cell.content) for cell in self.cells]
-            + [(streams, False, allocation) for allocation, streams in self.closure.items()],
+            + [(streams, False, allocation) for allocation, streams in self.held.items()],
             streams=streams,
         )
 
@@ -201,7 +201,7 @@ class Executable(core.Executable):
         self._images: list[Allocation] = []
         self._kept = linker.kept
         self._nodes = linker.slots.nodes
-        self._cells: list[str | Allocation] = [*(cell.what for cell in linker.cells), *linker.closure]
+        self._cells: list[str | Allocation] = [*(cell.what for cell in linker.cells), *linker.held]
         super().__init__(context=self.runtime.context, usage=self._usage, **linked)
 
     def call(self, *arguments: object) -> None:

@@ -1,11 +1,11 @@
 """Waiting for GPUs: spin, then sleep, and meanwhile watch for faults and for a lack of progress."""
 
-import contextlib
+import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from hcq.system import System
 _LONGEST_SLEEP = 2e-3
 _FAULT_POLL_SECONDS = 10e-3
 
+_P = ParamSpec("_P")
+
 
 def check_timeout(timeout: Any) -> float | None:
     if timeout is None:
@@ -25,6 +27,25 @@ def check_timeout(timeout: Any) -> float | None:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float | np.integer | np.floating) or not timeout >= 0:
         raise UsageError(f"a timeout is a number of seconds, or None for no bound, not {timeout!r}")
     return float(timeout) if timeout < 1e18 else math.inf
+
+
+def _inside_drivers(method: Callable[Concatenate["Monitor", _P], None]) -> Callable[Concatenate["Monitor", _P], None]:
+    """Closing waits for such a call. Not a context manager, whose own code Ctrl-C could cut short."""
+
+    @functools.wraps(method)
+    def guarded(self: "Monitor", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        thread = threading.get_ident()
+        try:
+            self._waiting.append(thread)
+            self.check()
+            method(self, *args, **kwargs)
+        except Error as error:
+            self.has_reported |= not isinstance(error, WaitTimeoutError | UsageError)
+            raise
+        finally:
+            self._waiting.remove(thread)
+
+    return guarded
 
 
 class Monitor:
@@ -67,36 +88,36 @@ class Monitor:
         while any(thread != threading.get_ident() for thread in self._waiting):
             time.sleep(_LONGEST_SLEEP)
 
+    @_inside_drivers
     def poll(self) -> None:
         """The host reads a signal, perhaps in a loop that only a fault can end."""
-        with self._inside_drivers():
-            self._context.pump()
-            self._system.poll()
-            if time.monotonic() >= self._next_fault_poll:
-                self._next_fault_poll = time.monotonic() + _FAULT_POLL_SECONDS
-                self._raise_faults(self._busy_gpus())
+        self._context.pump()
+        self._system.poll()
+        if time.monotonic() >= self._next_fault_poll:
+            self._next_fault_poll = time.monotonic() + _FAULT_POLL_SECONDS
+            self._raise_faults(self._busy_gpus())
 
     def wait_for_domain(self, domain: core.Domain, what: str, timeout: float | None = None) -> None:
         self.wait_for_tickets(domain.pending(), what, timeout)
 
+    @_inside_drivers
     def wait_for_tickets(self, tickets: list[tuple[int, int]], what: str, timeout: float | None = None) -> None:
-        with self._inside_drivers():
-            if not self._context.spin_for_tickets(tickets, self._spin_seconds(timeout)):
-                completed = self._context.completed
-                self._idle_until(lambda: all(completed(ring) >= each for ring, each in tickets), lambda: what, timeout)
-            self._accept_results()
+        if not self._context.spin_for_tickets(tickets, self._spin_seconds(timeout)):
+            completed = self._context.completed
+            self._idle_until(lambda: all(completed(ring) >= each for ring, each in tickets), lambda: what, timeout)
+        self._accept_results()
 
+    @_inside_drivers
     def wait_for_signal(self, address: int, value: int, timeout: float | None) -> None:
-        with self._inside_drivers():
-            if not self._context.spin_for_signal(address, value, self._spin_seconds(timeout)):
-                word = core.view(address, 4).cast("I")
-                self._idle_until(
-                    lambda: word[0] >= value,
-                    lambda: f"the signal at {address:#x} to reach {value} (it is at {word[0]})",
-                    timeout,
-                    lambda: word[0],
-                )
-            self._accept_results()
+        if not self._context.spin_for_signal(address, value, self._spin_seconds(timeout)):
+            word = core.view(address, 4).cast("I")
+            self._idle_until(
+                lambda: word[0] >= value,
+                lambda: f"the signal at {address:#x} to reach {value} (it is at {word[0]})",
+                timeout,
+                lambda: word[0],
+            )
+        self._accept_results()
 
     def state(self) -> object:
         """Changes when work is submitted or advances."""
@@ -105,32 +126,20 @@ class Monitor:
     def all_tickets(self) -> list[tuple[int, int]]:
         return [(channel.ring.index, channel.ring.submitted) for channel in self._channels]
 
+    @_inside_drivers
     def wait_for_room(self, done: Callable[[], bool], what: str, watched: Callable[[], object] = lambda: None) -> None:
         """In a ring or in memory. Nobody reads results after this wait."""
-        with self._inside_drivers():
-            if not done():
-                self._idle_until(done, lambda: what, None, watched)
+        if not done():
+            self._idle_until(done, lambda: what, None, watched)
 
     def _spin_seconds(self, timeout: float | None) -> float:
-        """A wait that may last no longer than the spin does without it."""
+        """There is no spin if it would outlast the timeout."""
         timeout, seconds = self.timeout if timeout is None else timeout, self._system.spin_seconds
         return seconds if timeout is None or timeout > seconds else 0
 
     def _accept_results(self) -> None:
         core.fence()
         self._raise_faults(self._late_faulting)
-
-    @contextlib.contextmanager
-    def _inside_drivers(self) -> Iterator[None]:
-        self._waiting.append(thread := threading.get_ident())
-        try:
-            self.check()
-            yield
-        except Error as error:
-            self.has_reported |= not isinstance(error, WaitTimeoutError | UsageError)
-            raise
-        finally:
-            self._waiting.remove(thread)
 
     def _idle_until(
         self,

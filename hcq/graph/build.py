@@ -64,8 +64,8 @@ class Builder:
             self._lanes_of[arenas[arena]] |= self._lanes_of[root]
         for arena in plan.arenas:
             self.needs[arenas[arena]] = _gpus(plan.channels, self._lanes_of[arenas[arena]])
-        self._linker.closure = {root: lanes for root, lanes in self._lanes_of.items() if isinstance(root, Allocation)}
-        for root in self._linker.closure:
+        self._linker.held = {root: lanes for root, lanes in self._lanes_of.items() if isinstance(root, Allocation)}
+        for root in self._linker.held:
             self._addresses[root] = root.address
             if self.needs[root] & ~root.reach:
                 expose(self._runtime, root, self.needs[root])

@@ -83,17 +83,15 @@ def find_dependencies(
     A lane is a ring. Waiting for one of its nodes waits for all before it, so only its last conflict must be listed.
     """
     written = {extents[key][0] for own in uses for key, writes in own if writes}
-    history_of = _histories(
-        {key: each for key, each in extents.items() if each[0] in written and each[1] < each[2]}
-    ).get
+    histories = _histories({key: each for key, each in extents.items() if each[0] in written and each[1] < each[2]})
     dependencies = []
     for node, (own, lane) in enumerate(zip(uses, lanes, strict=True)):
         found: set[int] = set()
         for key, writes in own:
-            if history := history_of(key):
+            if history := histories.get(key):
                 history.add_conflicts(found, writes)
         for key, writes in own:
-            if history := history_of(key):
+            if history := histories.get(key):
                 history.note(writes, node, lane)
         dependencies.append(tuple(sorted(found, reverse=True) if len(found) > 1 else found))
     return dependencies

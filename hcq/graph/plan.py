@@ -62,7 +62,7 @@ class Plan:
         if not temporaries:
             return
         users = [(buffer._root, index) for index, uses in enumerate(self.uses) for buffer, _ in uses]
-        first, last = dict(reversed(users)), dict(users)
+        first, last = dict(reversed(users)), dict(users)  # a dict keeps the last value for a key
         lifetimes: defaultdict[tuple[Device, bool], dict[Placeholder, Lifetime]] = defaultdict(dict)
         for root in temporaries:
             lifetimes[root.device, root.host][root] = Lifetime(first[root], last[root], root.nbytes)

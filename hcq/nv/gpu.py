@@ -43,7 +43,7 @@ class NvGpu(Gpu):
         )
         self._clocks: tuple[int, int] | None = None
         self._fault: Fault | None = None
-        self._notifiers = threading.Lock()  # any thread may be reading them when the GPU closes
+        self._notifiers = threading.RLock()  # any thread may be reading them when the GPU closes
 
     def allocate(self, nbytes: int) -> int:
         return self._memory.allocate_vram(self.device, nbytes).address
@@ -82,15 +82,11 @@ class NvGpu(Gpu):
         time.sleep(seconds)
 
     def fault(self) -> Fault | None:
-        if self._fault is None and self._notifiers.acquire(blocking=False):
-            try:
-                for channel in self._channels.all:
-                    if channel.status[0]:
-                        self._fault = faults.diagnose(self.device, channel, self._enabled_sms)
-                        break
-            finally:
-                self._notifiers.release()
-        return self._fault
+        with self._notifiers:
+            for channel in self._channels.all:
+                if channel.status[0] and self._fault is None:
+                    self._fault = faults.diagnose(self.device, channel, self._enabled_sms)
+            return self._fault
 
     def notifiers(self) -> list[tuple[Engine, Record]]:
         """A copy of each channel's error notifier."""

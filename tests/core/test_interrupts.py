@@ -1,8 +1,12 @@
 """Ctrl-C at each line of a call in turn."""
 
+import functools
 import gc
 import itertools
+import random
+import signal
 import sys
+import threading
 
 import pytest
 
@@ -45,11 +49,33 @@ def test_an_interrupted_allocation_never_hands_out_memory_twice():
 def test_a_command_that_counts_is_run():
     with hcq.open("mock:gfx1100") as (gpu,):
         for nth in range(1, 15):
-            signal, queue = gpu.signal(), gpu.copy_queue().memory_barrier().submit()
-            is_interrupted(lambda: queue.signal(signal, 1), "hcq/queue.py", nth)  # noqa: B023
+            done, queue = gpu.signal(), gpu.copy_queue().memory_barrier().submit()
+            is_interrupted(lambda: queue.signal(done, 1), "hcq/queue.py", nth)  # noqa: B023
             queue.submit()
             gpu.synchronize()
-            assert signal.value == len(queue) - 1
+            assert done.value == len(queue) - 1
+
+
+def test_interrupted_waits_leave_nothing_for_another_threads_close_to_wait_for(arch, request):
+    """With real signals, since they also strike within a line."""
+    handlers = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGPROF: lambda *_: signal.raise_signal(signal.SIGINT),
+    }
+    for number, handler in handlers.items():
+        request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
+    gpus, tracebacks, pick = hcq.open(f"mock:{arch}"), [], random.Random(0)
+    for _ in range(200):
+        try:
+            signal.setitimer(signal.ITIMER_PROF, pick.uniform(5e-5, 3e-4))
+            while True:
+                gpus.synchronize()
+        except KeyboardInterrupt as interrupt:
+            tracebacks.append(interrupt)  # as an interactive shell does
+    closer = threading.Thread(target=gpus.close, daemon=True)
+    closer.start()
+    closer.join(30)
+    assert not closer.is_alive()
 
 
 def test_an_interrupted_close_can_be_repeated(arch):

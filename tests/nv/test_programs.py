@@ -1,5 +1,6 @@
 """Whole programs on every chip and with every option."""
 
+import threading
 import time
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import hcq
 from hcq.mock import Machine
+from hcq.nv import faults
 from hcq.nv.chips import CHIPS
 from hcq.nv.options import CHOICES
 
@@ -162,3 +164,26 @@ def test_a_fault_in_a_run_of_launches_names_the_one(monkeypatch, option):
     with pytest.raises(hcq.DeviceFaultError, match="shape"):
         gpus.synchronize()
     gpus.close()
+
+
+def test_no_thread_gets_results_while_another_looks_into_a_late_fault(monkeypatch):
+    diagnose, outcomes = faults.diagnose, []
+
+    def wait():
+        try:
+            outcomes.append(gpu.synchronize())
+        except hcq.DeviceFaultError:
+            outcomes.append("fault")
+
+    def diagnose_beside_another_wait(*arguments):
+        other.start()
+        other.join(0.05)
+        return diagnose(*arguments)
+
+    other = threading.Thread(target=wait)
+    monkeypatch.setattr(faults, "diagnose", diagnose_beside_another_wait)
+    with hcq.open("mock:sm_90") as (gpu,):
+        gpu._unit.gpu._channels.all[0].notifier.status = 0xFFFF
+        wait()
+        other.join()
+    assert outcomes == ["fault", "fault"]
