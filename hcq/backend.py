@@ -162,6 +162,9 @@ class Encoder(ABC):
 
 
 class ComputeEncoder(Encoder):
+    def expect(self, launches: int) -> None:
+        """A hint, before any command: the recording will have so many launches. It may add constant slots."""
+
     @abstractmethod
     def launch(self, launch: Launch) -> int:
         """Return the offset in `out.data` of the explicit arguments, which the caller stores.

@@ -98,8 +98,7 @@ class Device:
         unit = self._unit
         compute, copy = unit.compute.ring, unit.copy.ring
         tickets = [*unit.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
-        self._runtime.monitor.wait_for_tickets(tickets, f"the work on {unit}", check_timeout(timeout))
-        self._runtime.reclaim()
+        self._runtime.finish(tickets, f"the work on {unit}", check_timeout(timeout))
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, host: bool = False) -> Buffer:
         return Buffer(

@@ -206,12 +206,14 @@ class Runtime:
         return None
 
     def synchronize(self, timeout: float | None = None) -> None:
-        self.monitor.wait_for_tickets(self.monitor.all_tickets(), "all queued work", timeout)
-        self.reclaim()
+        self.finish(self.monitor.all_tickets(), "all queued work", timeout)
 
-    def reclaim(self) -> None:
-        for pool in self._pools:
-            if pool.is_retiring and self.context.usable:
+    def finish(self, tickets: list[tuple[int, int]], what: str, timeout: float | None) -> None:
+        """Wait for this work, and take back the dropped memory that it held."""
+        retiring = [pool for pool in self._pools if pool.is_retiring]  # now, while the GPUs are busy anyway
+        self.monitor.wait_for_tickets(tickets, what, timeout)
+        for pool in retiring:
+            if self.context.usable:
                 pool.reclaim()
 
     def close(self, *, wait: bool) -> None:

@@ -94,6 +94,9 @@ class Builder:
         """A lane's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
         plan = self._plan
         signals = [self._linker.add_signal() for _ in streams] if len(streams) > 1 else []
+        for lane, stream in enumerate(streams):
+            if stream.channel.engine == "compute":
+                stream.compute.expect(plan.lanes.count(lane))
         counts = [0] * len(streams)
         values: dict[int, int] = {}
         for index, (node, lane, step) in enumerate(zip(plan.nodes, plan.lanes, plan.steps, strict=True)):

@@ -86,6 +86,8 @@ class Channels:
         )
         handle = self._client.allocate(group.handle, self._chip.channel_class, parameters, f"create a {engine} channel")
         engine_object = self._bind_engine(handle, engine, group)
+        if engine == "compute":
+            self._bind_engine(handle, "copy", group)
         reply = rm.NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN_PARAMS()
         self._client.control(
             handle, rm.NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN, reply, "name a channel's doorbell"

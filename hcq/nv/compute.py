@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from hcq.backend import ComputeEncoder, Launch
 from hcq.expression import Expr, Operand, minimum, where
 from hcq.layout import SemaphorePacket
-from hcq.nv import methods
+from hcq.nv import copy, methods
 from hcq.nv.abi import clc6c0
 from hcq.nv.launch import ComputeContext, is_constant
 from hcq.nv.loader import NvKernel
 from hcq.nv.methods import COMPUTE, header, immediate
+from hcq.nv.mirror import LEAST_LAUNCHES, Mirror
 from hcq.patch import IMAGE_SLOT, SITE, Recording, constant_part, high, low
 
 SET_OBJECT = header(COMPUTE, clc6c0.SET_OBJECT)
@@ -32,6 +33,7 @@ DROP_DATA_AND_CODE = DROP_DATA | immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CAC
 def set_up(context: ComputeContext) -> list[int]:
     """What a channel runs once, before its first submission."""
     return [
+        *copy.set_up(context.chip),  # for the mirror
         *(SET_OBJECT, context.chip.compute_class),
         *(SHARED_WINDOW, *divmod(context.shared_window, 1 << 32)),
         *(LOCAL_WINDOW, *divmod(context.local_window, 1 << 32)),
@@ -46,10 +48,13 @@ class NvComputeEncoder(ComputeEncoder):
     Otherwise the host engine waits for idle.
     """
 
-    def __init__(self, out: Recording, context: ComputeContext, progress: int) -> None:
+    def __init__(self, out: Recording, context: ComputeContext, progress: int, mirror_address: int) -> None:
         super().__init__(out)
         self._context = context
         self._progress = progress
+        self._mirror_address = mirror_address
+        self._mirror: Mirror | None = None
+        self._base = IMAGE_SLOT  # holds the address at which launches read the data
         self._send_words = constant_part((SEND_QMD, 0, SEND_ACTION, context.options.launch_action))
         self._launches = 0
         self._reported = False  # whether the progress word will need clearing
@@ -116,9 +121,19 @@ class NvComputeEncoder(ComputeEncoder):
     def call(self, address: Operand, nwords: Operand) -> None:
         """A GPFIFO entry does this."""
 
+    def expect(self, launches: int) -> None:
+        if launches >= LEAST_LAUNCHES and self._context.options.mirror:
+            self._fill_mirror()
+
     def launch(self, launch: Launch) -> int:
         assert isinstance(launch.code, NvKernel)
-        qmd = self._context.describe(self.out.data, launch)
+        if self._mirror and not self._mirror.has_room():
+            self._link_held()
+            self._report(self._launches)
+            self._fill_mirror()
+        qmd = self._context.describe(self.out.data, launch, self._base)
+        if self._mirror:
+            self._mirror.extend()
         always_runs = is_constant(launch.grid)
         if self._held is not None:
             self._end_chain()
@@ -134,6 +149,12 @@ class NvComputeEncoder(ComputeEncoder):
         self._launches += 1
         return qmd + self._context.bank_offset + launch.code.parameter_base
 
+    def _fill_mirror(self) -> None:
+        self._mirror = Mirror(self.out, self._mirror_address)
+        self._base = self._mirror.base
+        self.out.emit(DROP_QMDS, DROP_DATA)
+        self._now_idle()
+
     def _send(self, qmd: int, unless_empty: Launch | None = None) -> None:
         out = self.out
         if unless_empty is None:
@@ -142,12 +163,12 @@ class NvComputeEncoder(ComputeEncoder):
             sizes: list[Operand] = [size for size in unless_empty.grid if isinstance(size, Expr)]
             smallest = functools.reduce(minimum, sizes)
             out.emit(SEND_QMD, 0, SEND_ACTION, where(smallest, self._context.options.launch_action, NO_ACTION))
-        out.sites += SITE.pack(8 * len(out.content) - 3 * 32, 32, IMAGE_SLOT, qmd, QMD_ADDRESS_SHIFT)
+        out.sites += SITE.pack(8 * len(out.content) - 3 * 32, 32, self._base, qmd, QMD_ADDRESS_SHIFT)
 
     def _link_held(self) -> None:
         """Whatever comes next waits for the held launch, so that launch can be the tail's only successor."""
         if self._held is not None and self._tail is not None:
-            self._context.link(self.out.data, self._tail, self._held, self._progress, self._launches - 1)
+            self._context.link(self.out.data, self._tail, self._held, self._base, self._progress, self._launches - 1)
             self._tail, self._held = self._held, None
             self._reported = True
 

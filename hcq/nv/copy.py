@@ -25,6 +25,7 @@ NOTHING = _launch(DATA_TRANSFER_TYPE="NONE")
 ORDERED = _launch(DATA_TRANSFER_TYPE="NON_PIPELINED")
 OVERLAPPING = _launch(DATA_TRANSFER_TYPE="PIPELINED")
 LINEAR = _launch(SRC_MEMORY_LAYOUT="PITCH", DST_MEMORY_LAYOUT="PITCH")
+FLUSHED = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="GL")
 REMAPPED = LINEAR | _launch(REMAP_ENABLE="TRUE")
 
 
@@ -52,6 +53,10 @@ COMPONENTS = {
 def set_up(chip: Chip) -> list[int]:
     """What a channel runs once, before its first submission."""
     return [SET_OBJECT, chip.copy_class]
+
+
+def addresses(dest: Operand, src: Operand) -> tuple[Operand, ...]:
+    return OFFSETS, high(src), low(src), high(dest), low(dest)
 
 
 class NvCopyEncoder(CopyEncoder):
@@ -100,9 +105,8 @@ class NvCopyEncoder(CopyEncoder):
 
     def copy(self, dest: Operand, src: Operand, nbytes: Operand, most: int) -> None:
         for offset, length in _pieces(nbytes, most):
-            source, target = src + offset, dest + offset
             self.out.emit(
-                *(OFFSETS, high(source), low(source), high(target), low(target)),
+                *addresses(dest + offset, src + offset),
                 *(LINE_LENGTH, length),
                 *(LAUNCH, self._transfer(LINEAR, length)),
             )

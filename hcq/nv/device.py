@@ -13,6 +13,7 @@ from hcq.nv.client import Card, Client, StatusError, c_string
 COPY_ENGINES = frozenset(getattr(rm, f"NV2080_ENGINE_TYPE_COPY{number}") for number in range(20))
 # Bits of NV2080_CTRL_CE_CAPS, first byte.
 CE_GRAPHICS = 0x01
+CE_SHARED = 0x02
 CE_SYSMEM_READ = 0x04
 CE_SYSMEM_WRITE = 0x08
 CE_SYSMEM = 0x20
@@ -76,19 +77,22 @@ class Device:
         return int(reply.fbInfoList[0].data) * 1024
 
     def asynchronous_copy_engines(self) -> list[int]:
-        """Those that do not belong to the graphics engine, the best for host memory first."""
+        """Those that do not belong to the graphics engine, the best for host memory first.
+
+        Among equals, one that shares no hardware comes first: on an H200 it is eight times as fast within VRAM.
+        """
         reply = self.client.layouts.NV2080_CTRL_GPU_GET_ENGINES_V2_PARAMS()
         self.client.control(self.subdevice, rm.NV2080_CTRL_CMD_GPU_GET_ENGINES_V2, reply, "list the GPU's engines")
-        merits = {}
+        ranks = {}
         for engine in sorted(COPY_ENGINES.intersection(list(reply.engineList)[: reply.engineCount])):
             caps = rm.NV2080_CTRL_CE_GET_CAPS_V2_PARAMS(ceEngineType=engine)
             try:
                 self.client.control(self.subdevice, rm.NV2080_CTRL_CMD_CE_GET_CAPS_V2, caps, "describe a copy engine")
             except StatusError:
                 continue  # listed, but with no hardware behind it
-            if not caps.capsTbl[0] & CE_GRAPHICS:
-                merits[engine] = (caps.capsTbl[0] & (CE_SYSMEM | CE_SYSMEM_READ | CE_SYSMEM_WRITE)).bit_count()
-        return sorted(merits, key=lambda engine: -merits[engine])
+            if not (bits := caps.capsTbl[0]) & CE_GRAPHICS:
+                ranks[engine] = -(bits & (CE_SYSMEM | CE_SYSMEM_READ | CE_SYSMEM_WRITE)).bit_count(), bits & CE_SHARED
+        return sorted(ranks, key=ranks.__getitem__)
 
     def read_clocks(self) -> tuple[int, int]:
         """One moment on the GPU's clock and on the host's monotonic one, from the quickest of a few tries."""

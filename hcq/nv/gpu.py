@@ -14,6 +14,7 @@ from hcq.nv.device import Device
 from hcq.nv.launch import ComputeContext
 from hcq.nv.memory import AddressSpace
 from hcq.nv.methods import TIME_OFFSET
+from hcq.nv.mirror import MIRROR_BYTES
 from hcq.nv.options import Options
 from hcq.patch import Recording
 from hcq.structs import Record
@@ -41,6 +42,7 @@ class NvGpu(Gpu):
         self._context = ComputeContext(
             self._chip, geometry, options, memory.shared_window, memory.local_window, enabled_tpcs
         )
+        self._mirror = 0  # its address, once there is a compute ring
         self._clocks: tuple[int, int] | None = None
         self._fault: Fault | None = None
         self._notifiers = threading.RLock()  # any thread may be reading them when the GPU closes
@@ -56,11 +58,13 @@ class NvGpu(Gpu):
         return self._memory.map_peer(self.device, owner.device, address)
 
     def create_ring(self, engine: Engine, nbytes: int) -> Ring:
-        set_up = compute.set_up(self._context) if engine == "compute" else copy.set_up(self._chip)
-        return self._channels.create(engine, nbytes, set_up)
+        if engine == "copy":
+            return self._channels.create(engine, nbytes, copy.set_up(self._chip))
+        self._mirror = self._memory.allocate_vram(self.device, MIRROR_BYTES, low=True).address
+        return self._channels.create(engine, nbytes, compute.set_up(self._context))
 
     def compute_encoder(self, out: Recording, own: RingWords) -> ComputeEncoder:
-        return compute.NvComputeEncoder(out, self._context, own.progress)
+        return compute.NvComputeEncoder(out, self._context, own.progress, self._mirror)
 
     def copy_encoder(self, out: Recording, own: RingWords) -> CopyEncoder:
         return copy.NvCopyEncoder(out)

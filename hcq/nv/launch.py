@@ -10,10 +10,11 @@ from hcq.nv import qmd
 from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
 from hcq.nv.loader import NvKernel
 from hcq.nv.options import Options
-from hcq.patch import IMAGE_SLOT, SITE, Section, SlotTable
+from hcq.patch import SITE, Section, SlotTable
 from hcq.system import align_up
 
 ALIGNMENT = 256  # of a QMD, and of a constant bank
+MOST_LAUNCH_BYTES = 3 * ALIGNMENT + (1 << 16)  # padding, a QMD and the largest bank
 WARP_THREADS = 32
 MAX_BLOCKS_PER_SM = 32
 CONSTANTS_BANK = 3  # holds `__constant__` data
@@ -68,8 +69,8 @@ class ComputeContext:
         """Every thread that the chip can hold has its own place."""
         return align_up(self.local_bytes_per_tpc(code) * self._geometry.tpcs, 0x20000)
 
-    def describe(self, data: Section, launch: Launch) -> int:
-        """Append the QMD and the bank to `data`, and return the QMD's offset.
+    def describe(self, data: Section, launch: Launch, base: int) -> int:
+        """Append the QMD and the bank to `data`, and return the QMD's offset. The GPU finds `data` at slot `base`.
 
         Sites are written out here, because making an expression for each would double the cost of a launch.
         """
@@ -81,18 +82,18 @@ class ComputeContext:
             offset = self._append_symbolic(data, code, launch)
         area, bank = self._area, offset + self.bank_offset
         position, width, shift = self._bank_address
-        data.sites += SITE.pack(8 * offset + position, width, IMAGE_SLOT, bank, shift)
+        data.sites += SITE.pack(8 * offset + position, width, base, bank, shift)
         own_address = bank if area.own_address_is_bank else bank + code.parameter_base
-        data.sites += SITE.pack(8 * (bank + area.own_address), 64, IMAGE_SLOT, own_address, 0)
+        data.sites += SITE.pack(8 * (bank + area.own_address), 64, base, own_address, 0)
         return offset
 
-    def link(self, data: Section, first: int, second: int, progress: int, count: int) -> None:
+    def link(self, data: Section, first: int, second: int, base: int, progress: int, count: int) -> None:
         """When the QMD at `first` completes, it stores `count` at `progress` and schedules the one at `second`."""
         payload = first + self._payload_offset  # in every version, the other fields of a link come before it
         data.content[first:payload] = self._linked_bytes(bytes(data.content[first:payload]), progress)
         _WORD.pack_into(data.content, payload, count)
         position, width, shift = self._successor
-        data.sites += SITE.pack(8 * first + position, width, IMAGE_SLOT, second, shift)
+        data.sites += SITE.pack(8 * first + position, width, base, second, shift)
 
     def _append_symbolic(self, data: Section, code: NvKernel, launch: Launch) -> int:
         _, module_address, grid, block, shared = launch

@@ -89,12 +89,12 @@ class AddressSpace:
         undo.callback(self.call, uvm.UVM_UNREGISTER_GPU_VASPACE, request, "take an address space from UVM")
         return space
 
-    def allocate_vram(self, device: Device, nbytes: int) -> Allocation:
+    def allocate_vram(self, device: Device, nbytes: int, *, low: bool = False) -> Allocation:
         """Memory that the CPU never sees, so the size of the BAR does not matter."""
         with ExitStack() as undo:
             page = HUGE_PAGE if self._options.pages == "huge" else PAGE
             handle = self._create(undo, device, nbytes, page, LOCATION="VIDMEM", PHYSICALITY="ALLOW_NONCONTIGUOUS")
-            return self._publish(undo, [device], self.reserve(undo, nbytes, HUGE_PAGE), nbytes, handle)
+            return self._publish(undo, [device], self.reserve(undo, nbytes, HUGE_PAGE, low=low), nbytes, handle)
 
     def allocate_visible(self, device: Device, nbytes: int, *, host: bool) -> Allocation:
         """A few contiguous pages below 2^40 that the CPU can reach too, for a channel's own structures."""

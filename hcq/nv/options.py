@@ -1,4 +1,4 @@
-"""The choices that only hardware can settle, as switches in the variable HCQ_NV, such as "chain=0,ring=host"."""
+"""The choices that only hardware can settle, as switches in the variable HCQ_NV, such as "chain=0,ring=vram"."""
 
 import os
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -22,14 +22,15 @@ class Options:
     page_faults: int = _choice(1, 0)
     va_limits: int = _choice(0, 1)
     pages: str = _choice("huge", "small")
-    ring: str = _choice("vram", "host")
+    ring: str = _choice("host", "vram")
     doorbell: str = _choice("bar1", "bar0")
     copy: str = _choice("async", "graphics")
-    launch_action: int = _choice(3, 10, 9)
+    launch_action: int = _choice(10, 3, 9)
     qmd: str = _choice("full", "minimal")
     qmd_group: int = _choice(63, 0)
     carveout: str = _choice("fit", "max")
     local_count: str = _choice("unlimited", "tpcs")
+    mirror: int = _choice(1, 0)
     chain: int = _choice(1, 0)
     chain_action: int = _choice(1, 3)
 

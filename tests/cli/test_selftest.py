@@ -72,7 +72,7 @@ def test_both_vendors_climb_the_ladder_and_leave_a_report(selftest):
     for part in ("  < parameters", "error notifier", "SEND_PCAS_A", "QMD at", "indirect buffer at"):
         assert part in details
     first_entry = details.partition("\nentry 0 ")[2].splitlines()[1]
-    assert dumps.read(first_entry.encode())[0][:2] == [0x20012000, 0xCBC0]
+    assert dumps.read(first_entry.encode())[0][:4] == [0x20018000, 0xC8B5, 0x20012000, 0xCBC0]
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def test_a_dead_queue_fails_its_stage_with_every_fallback_and_ends_the_climb(sel
     damage(lambda machine: machine.inject_dead_queues())
     code, output, summary, details = selftest("sm_90")
     assert (code, summary["passed"]) == (1, False)
-    tried = ("", "doorbell=bar0", "ring=host", "ring=host,doorbell=bar0")
+    tried = ("", "doorbell=bar0", "ring=vram", "ring=vram,doorbell=bar0")
     assert history(summary) == [("queues", "", True), *(("signal", options, False) for options in tried)]
     assert "gave up waiting for the signal" in output and "Attach the report" in output
     assert "0 of 1 finished" in details and "payload=0x12345678" in details
@@ -118,6 +118,7 @@ def test_a_fallback_that_cures_wrong_results_is_kept_and_recommended(selftest, o
     code, output, summary, _ = selftest("sm_90")
     assert history(summary) == [
         ("graph replay", "", False),
+        ("graph replay", "mirror=0", False),
         ("graph replay", "chain_action=3", False),
         ("graph replay", "chain=0", True),
         ("memory", "chain=0", True),
@@ -130,14 +131,14 @@ def test_a_stage_that_hangs_is_ended_and_shows_where(selftest, only):
     def stuck_in_a_driver(rig):
         time.sleep(60)
 
-    only(stages.Stage("stuck", stuck_in_a_driver, ("ring=host",)))
+    only(stages.Stage("stuck", stuck_in_a_driver, ("ring=vram",)))
     code, output, summary, details = selftest("sm_90", "--limit", "1.5")
     assert (code, history(summary)) == (1, [("stuck", "", False)])
     assert "did not end within 1.5 s" in output and "in stuck_in_a_driver" in details
 
 
 def test_a_stage_that_crashes_is_reported(selftest, only):
-    only(stages.Stage("crash", lambda rig: os.kill(os.getpid(), signal.SIGKILL), ("ring=host",)))
+    only(stages.Stage("crash", lambda rig: os.kill(os.getpid(), signal.SIGKILL), ("ring=vram",)))
     code, output, summary, _ = selftest("gfx1100")
     assert (code, history(summary)) == (1, [("crash", "", False)])
     assert "its process died: Killed" in output

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hcq
+from hcq.compiler.toolchain import CompilerMissingError
 from hcq.mock import Machine
 
 STACK = """
@@ -108,10 +109,18 @@ def test_a_wrong_binary_is_refused(gpu, kernels, tmp_path):
     for arguments in ((b"junk", "add"), (tmp_path / "absent", "add"), (binary, "absent"), (binary, "add", "int*, int")):
         with pytest.raises(hcq.UsageError):
             hcq.Kernel.from_binary(*arguments)
-    for other in {"gfx1100", "gfx1200", "sm_80", "sm_120"} - {gpu.arch}:
-        if other != "sm_80" or gpu.arch not in ("sm_86", "sm_89"):
-            with pytest.raises(hcq.UsageError, match=f"compiled for {other}"):
-                hcq.Kernel.from_binary(hcq.compile(kernels.source, other), "add").load(gpu)
+
+
+@pytest.mark.parametrize("other", ["gfx1100", "gfx1200", "sm_86", "sm_120"])
+def test_a_binary_for_another_chip_is_refused(gpu, kernels, other):
+    if gpu.arch in (other, {"sm_86": "sm_89"}.get(other)):
+        pytest.skip("this chip runs it")
+    try:
+        binary = hcq.compile(kernels.source, other)
+    except CompilerMissingError:
+        pytest.skip("a machine with real GPUs may have only their vendor's compiler")
+    with pytest.raises(hcq.UsageError, match=f"compiled for {other}"):
+        hcq.Kernel.from_binary(binary, "add").load(gpu)
 
 
 def test_kernels_of_one_source_share_their_globals(gpu):

@@ -336,3 +336,24 @@ def test_many_small_graphs_take_little_memory(gpu, hcq_devices):
     graphs[0](y)
     graphs[-1](y)
     assert read(y) == [4]
+
+
+def test_graphs_that_take_turns_run_their_own_kernels_and_arguments(gpu):
+    """On NVIDIA their launches have the same addresses, so a stale cache would mix them up."""
+
+    def adding(y, a):
+        for _ in range(6):
+            add[8, 32](y, y, a)
+
+    def mixing(y, a):
+        for _ in range(5):
+            mix[2, 128](y, y, a, 256)
+
+    wanted = np.arange(256, dtype=np.uint32)
+    y = gpu.array(wanted)
+    first, second = (hcq.capture(step, y, 0) for step in (adding, mixing))
+    for a in range(0, 100, 2):
+        first(y, a)
+        second(y, a)
+        wanted = (wanted + np.uint32(6 * a)) * np.uint32((3 + a) ** 5 % 2**32)
+    assert read(y) == wanted.tolist()

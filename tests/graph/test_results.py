@@ -69,8 +69,11 @@ def test_results_that_python_must_build(any_gpu):
 
 def test_a_loop_on_its_own_result_goes_between_two_places(gpu, through_python):
     step, x = hcq.jit(lambda x: plus(x, 1)), words(gpu, 0)
-    for _ in range(9):  # as many images as the queued calls below need
+    step(x)
+    gpu.compute_queue().wait(gate := gpu.signal(), 1).submit()
+    for _ in range(9):  # held, so that they make as many images as the calls below can need
         step(x)
+    gate.value = 1
     gpu.synchronize()
     through_python.clear()
     addresses = set()

@@ -15,7 +15,7 @@ from hcq.nv.loader import NvKernel
 from hcq.nv.options import Options
 from hcq.patch import SITE, Recording, Section, SlotTable
 
-IMAGE = 0x12_3456_0000
+IMAGE, MIRROR = 0x12_3456_0000, 0x20_0000_0000
 OPERATIONS = {
     "add": operator.add,
     "mul": operator.mul,
@@ -92,7 +92,7 @@ def encode(context):
         out = Recording(Section(table))
         shared = context(arch, **options)
         shared.local_memory = local_memory
-        encoder = NvCopyEncoder(out) if engine == "copy" else NvComputeEncoder(out, shared, 0x10_0000_0040)
+        encoder = NvCopyEncoder(out) if engine == "copy" else NvComputeEncoder(out, shared, 0x10_0000_0040, MIRROR)
         record(encoder, *slots)
         encoder.close()
         results = evaluate(table, [IMAGE, *values])

@@ -136,7 +136,7 @@ def test_a_dependent_launch_is_scheduled_by_the_qmd_before_it(encode, launch, ar
 
     image = encode("compute", record, arch=arch)
     assert image.data.startswith(packed(QMDS[arch] | LINKS[arch], arch))
-    assert image.words == [0x2001_20AD, IMAGE >> 8, 0x2001_20B0, 3, 0x2005_0017, 0x40, 0x10, 0, 0, 0x10_0001]
+    assert image.words == [0x2001_20AD, IMAGE >> 8, 0x2001_20B0, 10, 0x2005_0017, 0x40, 0x10, 0, 0, 0x10_0001]
 
 
 @pytest.mark.parametrize(

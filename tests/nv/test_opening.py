@@ -207,15 +207,15 @@ def test_a_forked_child_cannot_use_the_parents_gpu_but_opens_its_own():
 
 
 def test_options_are_read_as_people_type_them(monkeypatch):
-    monkeypatch.setenv("HCQ_NV", " Chain = 0, RING=Host,chain=0,")
-    assert Options.from_environment() == Options(chain=0, ring="host")
+    monkeypatch.setenv("HCQ_NV", " Chain = 0, RING=Vram,chain=0,")
+    assert Options.from_environment() == Options(chain=0, ring="vram")
 
 
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
         ("chian=0", "no option 'chian'; it has .*chain"),
-        ("ring=system", "takes vram or host"),
+        ("ring=system", "takes host or vram"),
         ("chain", "takes 1 or 0"),
         ("chain=0,chain=1", "two values"),
     ],
@@ -224,3 +224,10 @@ def test_a_wrong_option_is_refused(monkeypatch, setting, message):
     monkeypatch.setenv("HCQ_NV", setting)
     with pytest.raises(hcq.UsageError, match=f"HCQ_NV .*{message}"):
         hcq.open("mock:sm_90")
+
+
+def test_the_users_copies_get_an_engine_that_shares_no_hardware():
+    with hcq.open("mock:sm_90") as (gpu,):
+        first, *others = gpu._unit.gpu.device.asynchronous_copy_engines()
+        assert first == rm.NV2080_ENGINE_TYPE_COPY4
+        assert others[-2:] == [rm.NV2080_ENGINE_TYPE_COPY2, rm.NV2080_ENGINE_TYPE_COPY3]

@@ -50,6 +50,7 @@ def test_memory_barrier_waits_then_issues_a_system_barrier(encode):
 def test_a_channel_is_set_up_with_its_class_and_windows(context, arch, compute_class, copy_class):
     assert copy.set_up(context(arch).chip) == [0x2001_8000, copy_class]
     assert compute.set_up(context(arch)) == [
+        *(0x2001_8000, copy_class),
         *(0x2001_2000, compute_class),
         *(0x2002_20A8, 0x7294, 0),  # SET_SHADER_SHARED_MEMORY_WINDOW
         *(0x2002_21EC, 0x7293, 0),  # SET_SHADER_LOCAL_MEMORY_WINDOW

@@ -202,7 +202,7 @@ def _check_steps(
         expect(what, buffers[0].numpy(), wanted)
 
 
-_DOORBELLS = ("doorbell=bar0", "ring=host", "doorbell=bar0,ring=host")
+_DOORBELLS = ("doorbell=bar0", "ring=vram", "doorbell=bar0,ring=vram")
 _MINIMAL_QMD = "qmd=minimal,qmd_group=0"
 LADDER = (
     Stage(
@@ -211,7 +211,7 @@ LADDER = (
         ("uvm_flags=0", "va_limits=1", "page_faults=0", "uvm_flags=0,va_limits=1", "doorbell=bar0", "copy=graphics"),
     ),
     Stage("memory", memory, ("pages=small", "uvm_flags=0,va_limits=1")),
-    Stage("queues", queues, ("copy=graphics", "ring=host", "page_faults=0", "uvm_flags=0,va_limits=1,copy=graphics")),
+    Stage("queues", queues, ("copy=graphics", "ring=vram", "page_faults=0", "uvm_flags=0,va_limits=1,copy=graphics")),
     Stage("signal", signal, _DOORBELLS),
     Stage("waits and timestamps", waits),
     Stage("copy engines", copy_engines, ("copy=graphics",)),
@@ -219,14 +219,18 @@ LADDER = (
     Stage(
         "one thread",
         one_thread,
-        ("launch_action=10", _MINIMAL_QMD, f"launch_action=10,{_MINIMAL_QMD}", "carveout=max", "launch_action=9"),
+        ("launch_action=3", _MINIMAL_QMD, f"launch_action=3,{_MINIMAL_QMD}", "carveout=max", "launch_action=9"),
     ),
     Stage("grid", grid, (_MINIMAL_QMD,)),
     Stage("shared memory", shared_memory, ("carveout=max",)),
     Stage("stacks", stacks, ("local_count=tpcs",)),
     Stage("variables", variables),
-    Stage("launch order", launch_order, ("launch_action=10",)),
-    Stage("graph replay", graph_replay, ("chain_action=3", "chain=0", "chain=0,launch_action=10")),
+    Stage("launch order", launch_order, ("launch_action=3",)),
+    Stage(
+        "graph replay",
+        graph_replay,
+        ("mirror=0", "chain_action=3", "chain=0", "mirror=0,chain=0", "mirror=0,chain=0,launch_action=3"),
+    ),
     Stage("endurance", endurance, _DOORBELLS),
 )
 TOGETHER = Stage("all together", together)

@@ -7,7 +7,7 @@ from uuid import UUID
 from hcq.mock.errors import PageFaultError
 from hcq.mock.nv.cards import Card
 from hcq.mock.nv.channels import Channel, ChannelGroup, Debugger
-from hcq.mock.nv.chips import GRAPHICS_COPY_ENGINES
+from hcq.mock.nv.chips import COPY_ENGINES, GRAPHICS_COPY_ENGINES
 from hcq.mock.nv.resources import Client, Device, Resource, StatusError, Subdevice, parameters, require, user_memory
 from hcq.mock.shader import ShaderFaultError
 from hcq.nv.abi import rm
@@ -15,7 +15,7 @@ from hcq.structs import Record
 
 Handler = Callable[[Any, Record], None]
 
-CE_CAPS_GRCE, CE_CAPS_SYSMEM_READ, CE_CAPS_SYSMEM_WRITE, CE_CAPS_P2P = 0x01, 0x04, 0x08, 0x40
+CE_CAPS_GRCE, CE_CAPS_SHARED, CE_CAPS_SYSMEM_READ, CE_CAPS_SYSMEM_WRITE, CE_CAPS_P2P = 0x01, 0x02, 0x04, 0x08, 0x40
 FAULT_TYPE_PTE, FAULT_TYPE_RO_VIOLATION = 2, 6
 WARP_ERRORS = {"trap": 0x9, "deadlock": 0x9, "out of range": 0xE, "misaligned": 0xF}
 INVALID_ADDRESS_SPACE = 0x10
@@ -115,7 +115,8 @@ def _engines(subdevice: Subdevice, params: Record) -> None:
 def _copy_engine_capabilities(subdevice: Subdevice, params: Record) -> None:
     require(params.ceEngineType in subdevice.card.chip.engines[1:], rm.NV_ERR_NOT_SUPPORTED)
     graphics = CE_CAPS_GRCE if params.ceEngineType in GRAPHICS_COPY_ENGINES else 0
-    params.capsTbl = [graphics | CE_CAPS_SYSMEM_READ | CE_CAPS_SYSMEM_WRITE | CE_CAPS_P2P]
+    shared = CE_CAPS_SHARED if params.ceEngineType in COPY_ENGINES[:4] else 0  # as on an H200
+    params.capsTbl = [graphics | shared | CE_CAPS_SYSMEM_READ | CE_CAPS_SYSMEM_WRITE | CE_CAPS_P2P]
 
 
 @control("NV2080_CTRL_CMD_GR_GET_INFO", Subdevice)

@@ -1,0 +1,34 @@
+"""A copy in VRAM of the QMDs and banks that a recording is about to launch.
+
+The host patches them in its own memory, where a launch would read them across the bus in several round trips. One
+transfer of them all, by the compute channel's own copy engine, takes a small part of that time.
+"""
+
+from hcq.nv import copy, methods
+from hcq.nv.launch import ALIGNMENT, MOST_LAUNCH_BYTES
+from hcq.patch import Recording
+from hcq.system import align_up
+
+MIRROR_BYTES = 2 << 20  # for a GPU's compute channel, whose submissions take turns at it
+LEAST_LAUNCHES = 4  # that repay the transfer's start
+
+
+class Mirror:
+    """Holds the part of the image's data that is appended from now on, as far as it fits."""
+
+    def __init__(self, out: Recording, address: int) -> None:
+        """No launch may still be running."""
+        self._out = out
+        self._start = align_up(len(out.data.content), ALIGNMENT)
+        self.base = out.slots.index(address - self._start)  # the slot that stands in for the image's address
+        source = out.data.address(self._start)
+        out.emit(*copy.addresses(address, source), copy.LINE_LENGTH, ALIGNMENT)
+        self._length_offset = len(out.content) - 4
+        out.emit(copy.LAUNCH, copy.LINEAR | copy.ORDERED | copy.FLUSHED, methods.WAIT_FOR_ENGINE)
+
+    def has_room(self) -> bool:
+        return len(self._out.data.content) + MOST_LAUNCH_BYTES <= self._start + MIRROR_BYTES
+
+    def extend(self) -> None:
+        """Include all the data so far."""
+        self._out.store(self._length_offset, 4, len(self._out.data.content) - self._start)
