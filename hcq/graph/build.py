@@ -94,28 +94,30 @@ class Builder:
         """A lane's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
         plan = self._plan
         signals = [self._linker.add_signal() for _ in streams] if len(streams) > 1 else []
-        for lane, stream in enumerate(streams):
-            if stream.channel.engine == "compute":
-                stream.compute.expect(plan.lanes.count(lane))
-        counts = [0] * len(streams)
-        values: dict[int, int] = {}
-        for index, (node, lane, step) in enumerate(zip(plan.nodes, plan.lanes, plan.steps, strict=True)):
-            encoder = streams[lane].encoder
-            for earlier in step.waits:
-                encoder.wait(signals[plan.lanes[earlier]], values[earlier])
-            if step.barrier:
-                encoder.barrier()
-            if step.waits:
-                encoder.acquire()
-            if stamps is None:
-                self._encode_node(node, streams[lane])
-            else:
-                with timed(streams[lane], stamps, index):
-                    self._encode_node(node, streams[lane])
-            if step.signals:
-                counts[lane] += 1
-                values[index] = counts[lane]
-                encoder.signal(signals[lane], counts[lane])
+        members: list[list[int]] = [[] for _ in streams]
+        for index, lane in enumerate(plan.lanes):
+            members[lane].append(index)
+        awaited = ([index for index in own if plan.steps[index].signals] for own in members)
+        values = {index: value for own in awaited for value, index in enumerate(own, 1)}
+        for lane, (stream, own) in enumerate(zip(streams, members, strict=True)):  # so that a lane's data lies together
+            encoder = stream.encoder
+            if stream.channel.engine == "compute" and stamps is None:  # what the hint adds would fall between stamps
+                stream.compute.expect(len(own))
+            for index in own:
+                step = plan.steps[index]
+                for earlier in step.waits:
+                    encoder.wait(signals[plan.lanes[earlier]], values[earlier])
+                if step.barrier:
+                    encoder.barrier()
+                if step.waits:
+                    encoder.acquire()
+                if stamps is None:
+                    self._encode_node(plan.nodes[index], stream)
+                else:
+                    with timed(stream, stamps, index):
+                        self._encode_node(plan.nodes[index], stream)
+                if step.signals:
+                    encoder.signal(signals[lane], values[index])
 
     def _encode_node(self, node: Routed, stream: Stream) -> None:
         work = node.work

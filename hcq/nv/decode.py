@@ -51,6 +51,7 @@ class _Decoder:
         self._engines = {COMPUTE: "compute", COPY: "copy"}  # by subchannel
         self._state: dict[str, dict[str, int]] = defaultdict(dict)  # each engine's last value of each method
         self._uploads: dict[int, bytes] = {}  # what the stream itself has put in memory, by address
+        self._last_copy = range(0), 0  # where it went and where it came from, since QMDs may be launched from a copy
         self._chained = 0
 
     def packets(self, words: list[int]) -> Iterator[Packet]:
@@ -158,7 +159,11 @@ class _Decoder:
                 address = state["SEND_PCAS_A"] << 8
                 return self._launch(address, self._read_qmd(address))
             case "copy", "LAUNCH_DMA":
-                return self._transfer(clc8b5.LAUNCH_DMA.decode(value))
+                fields = self._transfer(clc8b5.LAUNCH_DMA.decode(value))
+                match fields:
+                    case {"src": int(src), "dest": int(dest), "nbytes": int(nbytes)}:
+                        self._last_copy = range(dest, dest + nbytes), src
+                return fields
         return {}
 
     def _transfer(self, launch: dict[str, int]) -> Fields:
@@ -219,6 +224,9 @@ class _Decoder:
         nbytes = 4 * qmd.TABLES[self._chip.qmd_version].dwords
         if len(self._uploads.get(address, b"")) >= nbytes:
             return self._uploads[address][:nbytes]
+        copied, source = self._last_copy
+        if address in copied:
+            address += source - copied.start
         return self._read(address, nbytes) if self._read else None
 
     def _joined(self, engine: str, upper: str, lower: str) -> int | None:

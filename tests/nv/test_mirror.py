@@ -3,9 +3,13 @@
 import pytest
 
 import hcq
+import hcq.nv.gpu  # it takes the size of the mirror before a test makes that smaller
+from hcq.graph.build import Builder
+from hcq.graph.plan import Plan
 from hcq.nv import mirror
 from hcq.nv.chips import CHIPS
 from hcq.nv.launch import MOST_LAUNCH_BYTES
+from hcq.packets import decode
 from tests.graph.kernels import mix, read, words
 from tests.nv.conftest import IMAGE, MIRROR
 
@@ -51,14 +55,35 @@ def test_few_launches_and_the_option_do_without_it(encode, launch, count, option
 
 def test_a_long_chain_fills_it_again_and_never_past_its_end(encode, launch, monkeypatch):
     monkeypatch.setattr(mirror, "MIRROR_BYTES", MOST_LAUNCH_BYTES + 2 * LAUNCH_BYTES)
-    found = transfers(encode("compute", chain(launch, 7)))
+    image = encode("compute", chain(launch, 7))
+    found = transfers(image)
     last = 512 + 0x230  # a launch without the padding behind it
     lengths = [2 * LAUNCH_BYTES + last, 2 * LAUNCH_BYTES + last, last]
     assert found == [(3 * LAUNCH_BYTES * turn, MIRROR, length) for turn, length in enumerate(lengths)]
+    assert image.words[16:22] == [0x2005_0017, 0x40, 0x10, 3, 0, 0x10_0001]  # three have ended before the second copy
+    assert image.words[29:34] == image.words[7:12]
+    sent = [packet.fields for packet in image.packets() if "qmd" in packet.fields]
+    assert [1 + len(fields.get("chained", ())) for fields in sent] == [3, 3, 1]
+
+
+def test_each_gpu_copies_only_its_own_launches():
+    def step(*ys):
+        for _ in range(10):
+            for y in ys:
+                mix[1, 1](y, y, 1, 1)
+
+    with hcq.open("mock:sm_90*3") as gpus:
+        graph = hcq.capture(step, *(words(gpu, 1) for gpu in gpus))
+        executable = Builder(graph._runtime, Plan(graph._trace), {}).build()
+        image = executable.snapshot()
+        for section in executable.sections[1:]:
+            packets = decode(image[section.start : section.stop], "nv", "sm_90")
+            (nbytes,) = [packet.fields["nbytes"] for packet in packets if "nbytes" in packet.fields]
+            assert 9 * LAUNCH_BYTES < nbytes <= 10 * LAUNCH_BYTES
 
 
 @pytest.mark.parametrize("arch", CHIPS)
-def test_two_gpus_whose_launches_interleave_refill_their_own(arch, monkeypatch):
+def test_two_gpus_refill_their_own(arch, monkeypatch):
     monkeypatch.setattr(mirror, "MIRROR_BYTES", MOST_LAUNCH_BYTES + 3 * LAUNCH_BYTES)
 
     def step(first, second, blocks):
