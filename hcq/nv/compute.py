@@ -115,6 +115,8 @@ class NvComputeEncoder(ComputeEncoder):
 
     def close(self) -> None:
         self._link_held()
+        if self._mirror:
+            self._mirror.close()
         if self._reported:
             self._release(self._progress, 0, methods.RELEASE)
 
@@ -127,13 +129,14 @@ class NvComputeEncoder(ComputeEncoder):
 
     def launch(self, launch: Launch) -> int:
         assert isinstance(launch.code, NvKernel)
-        if self._mirror and not self._mirror.has_room():
+        data = self.out.data
+        if self._mirror and len(data.content) > self._mirror.limit:
             self._link_held()
             self._report(self._launches)
             self._fill_mirror()
-        qmd = self._context.describe(self.out.data, launch, self._base)
+        qmd = self._context.describe(data, launch, self._base)
         if self._mirror:
-            self._mirror.extend()
+            self._mirror.end = len(data.content)
         always_runs = is_constant(launch.grid)
         if self._held is not None:
             self._end_chain()
@@ -150,6 +153,8 @@ class NvComputeEncoder(ComputeEncoder):
         return qmd + self._context.bank_offset + launch.code.parameter_base
 
     def _fill_mirror(self) -> None:
+        if self._mirror:
+            self._mirror.close()
         self._mirror = Mirror(self.out, self._mirror_address)
         self._base = self._mirror.base
         self.out.emit(DROP_QMDS, DROP_DATA)

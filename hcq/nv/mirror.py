@@ -20,15 +20,15 @@ class Mirror:
         """No launch may still be running."""
         self._out = out
         self._start = align_up(len(out.data.content), ALIGNMENT)
+        self.end = self._start + ALIGNMENT  # of the data to copy; the caller moves it on with each launch
+        self.limit = (
+            self._start + MIRROR_BYTES - MOST_LAUNCH_BYTES
+        )  # while the data ends before this, any further launch fits
         self.base = out.slots.index(address - self._start)  # the slot that stands in for the image's address
         source = out.data.address(self._start)
-        out.emit(*copy.addresses(address, source), copy.LINE_LENGTH, ALIGNMENT)
+        out.emit(*copy.addresses(address, source), copy.LINE_LENGTH, 0)
         self._length_offset = len(out.content) - 4
         out.emit(copy.LAUNCH, copy.LINEAR | copy.ORDERED | copy.FLUSHED, methods.WAIT_FOR_ENGINE)
 
-    def has_room(self) -> bool:
-        return len(self._out.data.content) + MOST_LAUNCH_BYTES <= self._start + MIRROR_BYTES
-
-    def extend(self) -> None:
-        """Include all the data so far."""
-        self._out.store(self._length_offset, 4, len(self._out.data.content) - self._start)
+    def close(self) -> None:
+        self._out.store(self._length_offset, 4, self.end - self._start)
