@@ -3,8 +3,8 @@
     python tools/compare_cuda.py
     python tools/compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 50 --megabytes 1
 
-The second form runs only hcq's half, to try the tool without a GPU. The CUDA half has never run on one:
-the tests run it on a stand-in for libcuda.
+The second form runs only hcq's half, to try the tool without a GPU.
+The tests run the CUDA half on a stand-in for libcuda.
 
 With several GPUs, choose one by its UUID in CUDA_VISIBLE_DEVICES, which both sides obey. They run one after the other,
 with the same cubin. CUDA's parameter blocks are prepared outside the timing. All results are checked against numpy.
