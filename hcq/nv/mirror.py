@@ -21,9 +21,7 @@ class Mirror:
         self._out = out
         self._start = align_up(len(out.data.content), ALIGNMENT)
         self.end = self._start + ALIGNMENT  # of the data to copy; the caller moves it on with each launch
-        self.limit = (
-            self._start + MIRROR_BYTES - MOST_LAUNCH_BYTES
-        )  # while the data ends before this, any further launch fits
+        self.limit = self._start + MIRROR_BYTES - MOST_LAUNCH_BYTES  # any launch that starts by here fits
         self.base = out.slots.index(address - self._start)  # the slot that stands in for the image's address
         source = out.data.address(self._start)
         out.emit(*copy.addresses(address, source), copy.LINE_LENGTH, 0)
