@@ -3,17 +3,20 @@
     python tools/compare_cuda.py
     python tools/compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 50 --megabytes 1
 
-The second form runs only hcq's half, to try the tool without a GPU.
+With `--without-cuda` only hcq's half runs: on a mock, to try the tool, or on a GPU whose clocks CUDA has not raised.
 The tests run the CUDA half on a stand-in for libcuda.
 
-With several GPUs, choose one by its UUID in CUDA_VISIBLE_DEVICES, which both sides obey. They run one after the other,
-with the same cubin. CUDA's parameter blocks are prepared outside the timing. All results are checked against numpy.
+With several GPUs, choose one by its UUID in CUDA_VISIBLE_DEVICES, which both sides obey. They have the same cubin,
+and take turns at each row, since the bus and the clocks wander by more than the two differ. CUDA's parameter blocks
+are prepared outside the timing. All results are checked against numpy.
 """
 
 import argparse
 import ctypes
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -22,10 +25,11 @@ import numpy as np
 import hcq
 from hcq.cli import bench_work
 from hcq.cli.bench_host import Bench
-from hcq.cli.bench_timing import Issue, Sampler, print_row, repeat, show_host, show_time, show_verdict
+from hcq.cli.bench_timing import Issue, Sampler, print_row, show_host, show_time, show_verdict
 from hcq.cli.bench_work import THREADS, Array, Call, Memory, Platform, Work, Workload, chain
 
 SHORT_CHAIN = 10
+TURNS = 5
 WIDTHS = (12, 12, 8)
 
 
@@ -41,14 +45,17 @@ class Side(Protocol):
     def upload_pinned(self, array: Array) -> Any: ...
 
 
-class Figure(NamedTuple):
+Sample = Callable[[], float]  # does a row's work once, and returns its microseconds
+
+
+class Row(NamedTuple):
     title: str
-    microseconds: float
+    sampling: Callable[[Side], AbstractContextManager[Sample]]  # checks the results at its end
     target: int = 1  # how many times faster hcq is to be
     nbytes: int = 0  # makes it a bandwidth
 
-    def __str__(self) -> str:
-        return f"{self.nbytes / self.microseconds / 1000:.1f} GB/s" if self.nbytes else show_time(self.microseconds)
+    def show(self, microseconds: float) -> str:
+        return f"{self.nbytes / microseconds / 1000:.1f} GB/s" if self.nbytes else show_time(microseconds)
 
 
 class Hcq(Bench):
@@ -170,52 +177,79 @@ def unchanging(workload: Workload, platform: Platform, memory: Memory) -> Work:
     return Work(step, calls[:1])
 
 
-def measure(side: Side, kernels: int, nbytes: int, batches: int) -> Iterator[Figure]:
-    def median(prepare: Callable[[Work], Issue], workload: Workload, batch: int, *, to_the_end: bool = False) -> float:
-        memory = Memory(side.platform)
-        work = workload(side.platform, memory)
-        issue = prepare(work)
-        side.synchronize()
-        timed = (lambda calls: (issue(calls), side.synchronize())) if to_the_end else issue
-        sampler = Sampler(timed, work.calls, side.synchronize)
-        timing = sampler.measure(batch, batches)
-        found = [side.platform.download(buffer) for buffer in memory.buffers]
-        bench_work.verify(f"the launches of {type(side).__name__}", workload, sampler.issued, found)
-        return timing.time.median
-
-    long, short = (partial(unchanging, partial(chain, length)) for length in (kernels, SHORT_CHAIN))
-    yield Figure(f"graph launch, {kernels:,} kernels", median(side.replay, long, 8))
-    yield Figure("the same with 2 nodes changed", median(side.replay, partial(chain, kernels), 8))
-    inputs = partial(bench_work.chain_of_inputs, kernels)
-    yield Figure("the same with all nodes changed", median(side.replay, inputs, 8), target=10)
-    yield Figure("eager launch, 3 buffers", median(side.eager, bench_work.one_launch, 100))
-    longer = median(side.replay, long, 1, to_the_end=True) - median(side.replay, short, 1, to_the_end=True)
-    yield Figure("device: from one tiny kernel to the next", longer / (kernels - SHORT_CHAIN))
-    yield Figure("from a launch to its completion", median(side.eager, bench_work.one_launch, 1, to_the_end=True))
-    yield from measure_copies(side, nbytes, batches)
-
-
-def measure_copies(side: Side, nbytes: int, times: int) -> Iterator[Figure]:
-    data = np.arange(nbytes // 4, dtype=np.uint32)
-    first, second = (side.platform.upload(0, np.zeros_like(data)) for _ in range(2))
-    source, result = side.upload_pinned(data), side.upload_pinned(np.zeros_like(data))
+@contextmanager
+def calls(mode: str, workload: Workload, batch: int, side: Side, *, to_the_end: bool = False) -> Iterator[Sample]:
+    """A batch of calls; `to_the_end` includes a wait after each one."""
+    memory = Memory(side.platform)
+    work = workload(side.platform, memory)
+    issue = getattr(side, mode)(work)
     side.synchronize()
 
-    def copy(dest: Any, src: Any) -> None:
+    def issue_and_wait(calls: Sequence[Call]) -> None:
+        for call in calls:
+            issue((call,))
+            side.synchronize()
+
+    sampler = Sampler(issue_and_wait if to_the_end else issue, work.calls, side.synchronize)
+    yield partial(sampler.sample, batch)
+    found = [side.platform.download(buffer) for buffer in memory.buffers]
+    bench_work.verify(f"the launches of {type(side).__name__}", workload, sampler.issued, found)
+
+
+@contextmanager
+def gaps(kernels: int, side: Side) -> Iterator[Sample]:
+    """What each further kernel adds to a chain."""
+    long, short = (
+        calls("replay", partial(unchanging, partial(chain, length)), 1, side, to_the_end=True)
+        for length in (kernels, SHORT_CHAIN)
+    )
+    with long as longer, short as shorter:
+        yield lambda: (longer() - shorter()) / (kernels - SHORT_CHAIN)
+
+
+@contextmanager
+def copies(nbytes: int, side: Side, *, from_host: bool = False, to_host: bool = False) -> Iterator[Sample]:
+    data = np.arange(nbytes // 4, dtype=np.uint32)
+    src, dest = (
+        side.upload_pinned(content) if host else side.platform.upload(0, content)
+        for host, content in ((from_host, data), (to_host, np.zeros_like(data)))
+    )
+    side.synchronize()
+
+    def sample() -> float:
+        started = time.perf_counter()
         side.platform.copy(dest, src)
         side.synchronize()
+        return (time.perf_counter() - started) * 1e6
 
-    for title, *ends in (
-        ("host to device", first, source),
-        ("on the device", second, first),
-        ("to the host", result, second),
-    ):
-        yield Figure(f"copy, {title}", repeat(partial(copy, *ends), times).time.median, nbytes=nbytes)
-    bench_work.require_equal(f"the copies of {type(side).__name__}", side.platform.download(result), data)
+    yield sample
+    bench_work.require_equal(f"the copies of {type(side).__name__}", side.platform.download(dest), data)
+
+
+def rows(kernels: int, nbytes: int) -> list[Row]:
+    two, every = partial(chain, kernels), partial(bench_work.chain_of_inputs, kernels)
+    return [
+        Row(f"graph launch, {kernels:,} kernels", partial(calls, "replay", partial(unchanging, two), 8)),
+        Row("the same with 2 nodes changed", partial(calls, "replay", two, 8)),
+        Row("the same with all nodes changed", partial(calls, "replay", every, 8), target=10),
+        Row("eager launch, 3 buffers", partial(calls, "eager", bench_work.one_launch, 100)),
+        Row("device: from one tiny kernel to the next", partial(gaps, kernels)),
+        Row("from a launch to its completion", partial(calls, "eager", bench_work.one_launch, 100, to_the_end=True)),
+        Row("copy, host to device", partial(copies, nbytes, from_host=True), nbytes=nbytes),
+        Row("copy, to the host", partial(copies, nbytes, to_host=True), nbytes=nbytes),
+        Row("copy, on the device", partial(copies, nbytes), nbytes=nbytes),
+    ]
+
+
+def measure(row: Row, sides: Sequence[Side], batches: int) -> list[float]:
+    """Each side's median. The first sample of a turn is left out: it builds images, or switches the GPU's context."""
+    with ExitStack() as checks:
+        samplers = [checks.enter_context(row.sampling(side)) for side in sides]
+        turns = [[[sample() for _ in range(1 + batches)][1:] for sample in samplers] for _ in range(TURNS)]
+    return np.median(turns, axis=(0, 2)).tolist()
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    sizes = arguments.kernels, arguments.megabytes << 20, arguments.batches
     with hcq.open(arguments.devices) as devices:
         gpu = devices[0]
         if not arguments.without_cuda and (devices.machine or gpu.vendor != "nv"):
@@ -223,18 +257,19 @@ def compare(arguments: argparse.Namespace) -> None:
         print(
             f"# hcq on {'a mock, whose device times mean nothing: ' * bool(devices.machine)}{gpu.name}; {show_host()}"
         )
-        own = list(measure(Hcq(devices, gpu.arch), *sizes))
-    if arguments.without_cuda:
-        for figure in own:
-            print_row(figure.title, [str(figure)], WIDTHS)
-        return
-    cuda = Cuda(gpu.arch)
-    print(f"# CUDA on {cuda.name}")
-    print_row("", ("hcq", "CUDA", "ratio"), WIDTHS)
-    for ours, theirs in zip(own, measure(cuda, *sizes), strict=True):
-        ratio = theirs.microseconds / ours.microseconds
-        verdict = show_verdict(f"target {ours.target}", ratio >= ours.target)
-        print_row(ours.title, (str(ours), str(theirs), f"{ratio:.2f}"), WIDTHS, verdict)
+        sides: list[Side] = [Hcq(devices, gpu.arch)]
+        if not arguments.without_cuda:
+            sides.append(cuda := Cuda(gpu.arch))
+            print(f"# CUDA on {cuda.name}")
+            print_row("", ("hcq", "CUDA", "ratio"), WIDTHS)
+        for row in rows(arguments.kernels, arguments.megabytes << 20):
+            times = measure(row, sides, arguments.batches)
+            cells, verdict = [row.show(each) for each in times], ""
+            if not arguments.without_cuda:
+                ratio = times[1] / times[0]
+                cells.append(f"{ratio:.2f}")
+                verdict = show_verdict(f"target {row.target}", ratio >= row.target)
+            print_row(row.title, cells, WIDTHS, verdict)
 
 
 def main() -> None:
@@ -243,7 +278,7 @@ def main() -> None:
     parser.add_argument("--without-cuda", action="store_true")
     parser.add_argument("--kernels", type=int, default=1000, help="in a graph (default: %(default)s)")
     parser.add_argument("--megabytes", type=int, default=256, help="in a copy (default: %(default)s)")
-    parser.add_argument("--batches", type=int, default=51, help="for each row (default: %(default)s)")
+    parser.add_argument("--batches", type=int, default=9, help=f"in each of {TURNS} turns (default: %(default)s)")
     arguments = parser.parse_args()
     if arguments.kernels <= SHORT_CHAIN or arguments.megabytes < 1 or arguments.batches < 1:
         parser.error(f"--kernels must be above {SHORT_CHAIN}, and --megabytes and --batches at least 1")

@@ -90,7 +90,7 @@ class Sampler:
         for _ in range(batches):
             # A mock computes on this core, for up to seconds, and a GPU does not. These batches refill the caches.
             evicted += [self._rehearse(batch) for _ in range(REHEARSALS if self._drop else 0)][:1]
-            warm.append(self._sample(batch))
+            warm.append(self.sample(batch))
         ballast, cold = np.zeros(_EVICTED_BYTES, np.uint8), []
         for _ in range(min(batches, COLD_CALLS)):
             cold.append(self.time(1, lambda: np.add(ballast, 1, ballast)))
@@ -103,7 +103,7 @@ class Sampler:
         That takes more batches than a mock could run, so there they are all rehearsals.
         """
         control._start(batch)
-        take, turns = (Sampler._rehearse, COMPARED_REHEARSALS) if self._drop else (Sampler._sample, batches)
+        take, turns = (Sampler._rehearse, COMPARED_REHEARSALS) if self._drop else (Sampler.sample, batches)
         return Pair(*np.median([(take(self, batch), take(control, batch)) for _ in range(turns)], axis=0).tolist())
 
     def _start(self, batch: int) -> float:
@@ -114,7 +114,7 @@ class Sampler:
         self._drain()
         return first
 
-    def _sample(self, batch: int) -> float:
+    def sample(self, batch: int) -> float:
         with nullcontext() if self._drop else self._held():  # a mock stands still until the host waits
             microseconds = self._time_batch(batch)
         self._drain()

@@ -197,6 +197,9 @@ def test_the_cuda_half_of_the_comparison_computes_what_numpy_does(tmp_path):
     here = Path(__file__).parent
     library = ["-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", "-ldl"]
     subprocess.run(["cc", "-Wall", "-Werror", here / "libcuda_stand_in.c", *library], check=True)
-    program = "from compare_cuda import *; cuda = Cuda('sm_90'); print(cuda.name, len([*measure(cuda, 20, 4096, 2)]))"
+    program = (
+        "from compare_cuda import *; cuda = Cuda('sm_90');"
+        "print(cuda.name, len([measure(row, [cuda], 1) for row in rows(20, 4096)]))"
+    )
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(here.parents[1] / "tools")}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "a stand-in 9\n"
