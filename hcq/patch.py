@@ -5,6 +5,9 @@ import struct
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
+import numpy.typing as npt
+
 from hcq.errors import UsageError
 from hcq.expression import Expr, Number, Operand, Slot, are_integers, split_addend, unvisited
 from hcq.layout import Layout, SemaphorePacket
@@ -123,6 +126,10 @@ class Section:
         if abs(addend) >> 63:
             base, addend = value, 0
         self.sites += SITE.pack(position, width, self.slots.index(base), addend, shift)
+
+    def add_sites(self, *columns: npt.ArrayLike) -> None:
+        """Many at once, from the fields of `SITE`. Each is an array, or a number that they share."""
+        self.sites += np.stack(np.broadcast_arrays(*columns), axis=1, dtype=np.int64).tobytes()
 
 
 class Recording(Section):

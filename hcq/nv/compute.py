@@ -8,6 +8,7 @@ from hcq.expression import Expr, Operand, minimum, where
 from hcq.layout import SemaphorePacket
 from hcq.nv import copy, methods
 from hcq.nv.abi import clc6c0
+from hcq.nv.chain import Links
 from hcq.nv.launch import ComputeContext, is_constant
 from hcq.nv.loader import NvKernel
 from hcq.nv.methods import COMPUTE, header, immediate
@@ -56,6 +57,7 @@ class NvComputeEncoder(ComputeEncoder):
         self._mirror: Mirror | None = None
         self._base = IMAGE_SLOT  # holds the address at which launches read the data
         self._send_words = constant_part((SEND_QMD, 0, SEND_ACTION, context.options.launch_action))
+        self._links = Links()
         self._launches = 0
         self._reported = False  # whether the progress word will need clearing
         self._busy = False  # whether work may be running
@@ -115,6 +117,8 @@ class NvComputeEncoder(ComputeEncoder):
 
     def close(self) -> None:
         self._link_held()
+        if self._links:
+            self._links.write(self.out.data, self._context.qmd, self._context.options.chain_action, self._progress)
         if self._mirror:
             self._mirror.close()
         if self._reported:
@@ -173,7 +177,7 @@ class NvComputeEncoder(ComputeEncoder):
     def _link_held(self) -> None:
         """Whatever comes next waits for the held launch, so that launch can be the tail's only successor."""
         if self._held is not None and self._tail is not None:
-            self._context.link(self.out.data, self._tail, self._held, self._base, self._progress, self._launches - 1)
+            self._links.add(self._tail, self._held, self._base, self._launches - 1)
             self._tail, self._held = self._held, None
             self._reported = True
 

@@ -23,11 +23,9 @@ LOCAL_WINDOW_BYTES = 1 << 24
 RESERVED_LOCAL_BYTES = 0x240  # of each thread, above its stack
 STACK_TOP = LOCAL_WINDOW_BYTES - RESERVED_LOCAL_BYTES
 
-_WORD = struct.Struct("<I")
 _VALUES = qmd.TABLES[4].fields
 GRID_OF_BLOCKS = _VALUES["QMD_TYPE"].values["GRID_CTA"]
 NO_CALL_LIMIT = _VALUES["API_VISIBLE_CALL_LIMIT"].values["NO_CHECK"]
-ONE_WORD = _VALUES["RELEASE_STRUCTURE_SIZE"].values["SEMAPHORE_ONE_WORD"]
 # With these a kernel sees what any earlier one wrote, so that a chain needs no methods between its launches.
 COHERENCE = {
     "CWD_MEMBAR_TYPE": _VALUES["CWD_MEMBAR_TYPE"].values["L1_SYSMEMBAR"],
@@ -51,15 +49,12 @@ class ComputeContext:
         self.local_count = enabled_tpcs if options.local_count == "tpcs" else 0xFF
         self._geometry = geometry
         self._area = chip.driver_area
-        self._qmd = qmd.LAYOUTS[chip.qmd_version]
-        self.bank_offset = align_up(4 * self._qmd.nwords, ALIGNMENT)
-        (self._bank_address,) = self._qmd.fields["CONSTANT_BUFFER_ADDR(0)"]
-        (self._successor,) = self._qmd.fields["DEPENDENT_QMD0_POINTER"]
-        self._payload_offset = self._qmd.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"][0].position // 8
+        self.qmd = qmd.LAYOUTS[chip.qmd_version]
+        self.bank_offset = align_up(4 * self.qmd.nwords, ALIGNMENT)
+        (self._bank_address,) = self.qmd.fields["CONSTANT_BUFFER_ADDR(0)"]
         self._grid_places = [self._places_of_grid(axis) for axis in range(3)]
         self._kernel_bytes = functools.lru_cache(maxsize=256)(self._build_kernel)
         self._launch_bytes = functools.lru_cache(maxsize=1024)(self._build_launch)
-        self._linked_bytes = functools.lru_cache(maxsize=1024)(self._build_linked)
 
     def local_bytes_per_tpc(self, code: KernelCode) -> int:
         per_warp = align_up(WARP_THREADS * _local_bytes_per_thread(code), 0x200)
@@ -87,14 +82,6 @@ class ComputeContext:
         data.sites += SITE.pack(8 * (bank + area.own_address), 64, base, own_address, 0)
         return offset
 
-    def link(self, data: Section, first: int, second: int, base: int, progress: int, count: int) -> None:
-        """When the QMD at `first` completes, it stores `count` at `progress` and schedules the one at `second`."""
-        payload = first + self._payload_offset  # in every version, the other fields of a link come before it
-        data.content[first:payload] = self._linked_bytes(bytes(data.content[first:payload]), progress)
-        _WORD.pack_into(data.content, payload, count)
-        position, width, shift = self._successor
-        data.sites += SITE.pack(8 * first + position, width, base, second, shift)
-
     def _append_symbolic(self, data: Section, code: NvKernel, launch: Launch) -> int:
         _, module_address, grid, block, shared = launch
         fixed_block = is_constant(block) and isinstance(shared, int)
@@ -110,23 +97,9 @@ class ComputeContext:
                     data.sites += SITE.pack(8 * (offset + place), 8 * nbytes, slot, 0, 0)
         return offset
 
-    def _build_linked(self, unlinked: bytes, progress: int) -> bytes:
-        fields = {
-            "DEPENDENT_QMD_ENABLE": 1,
-            "DEPENDENT_QMD_ACTION": self.options.chain_action,
-            "DEPENDENT_QMD_PREFETCH": 1,
-            "RELEASE_ENABLE": 1,
-            "RELEASE_STRUCTURE_SIZE": ONE_WORD,
-            "RELEASE_SEMAPHORE0_ADDR": progress,
-        }
-        bits = int.from_bytes(unlinked, "little")
-        for field, value in fields.items():
-            bits = self._qmd.insert(bits, field, value)
-        return bits.to_bytes(len(unlinked), "little")
-
     def _places_of_grid(self, axis: int) -> list[tuple[int, int]]:
         """The offset and length of each copy of one of the grid's sizes."""
-        ((position, width, _),) = self._qmd.fields[("GRID_WIDTH", "GRID_HEIGHT", "GRID_DEPTH")[axis]]
+        ((position, width, _),) = self.qmd.fields[("GRID_WIDTH", "GRID_HEIGHT", "GRID_DEPTH")[axis]]
         in_bank = [place for place in (self._area.grid, self._area.clusters_in_grid) if place is not None]
         return [(position // 8, width // 8), *((self.bank_offset + place + 4 * axis, 4) for place in in_bank)]
 
@@ -159,7 +132,7 @@ class ComputeContext:
             fields[f"CONSTANT_BUFFER_VALID({number})"] = fields[f"CONSTANT_BUFFER_INVALIDATE({number})"] = 1
             fields[f"CONSTANT_BUFFER_ADDR({number})"] = address
             fields[f"CONSTANT_BUFFER_SIZE({number})"] = nbytes
-        data.put(0, self._qmd, **fields)
+        data.put(0, self.qmd, **fields)
 
         area = self._area
         constants_address = banks[CONSTANTS_BANK][0] if CONSTANTS_BANK in banks else 0
@@ -197,7 +170,7 @@ class ComputeContext:
         carveout = self._carveout(shared, block)
         data.put(
             offset,
-            self._qmd,
+            self.qmd,
             CTA_THREAD_DIMENSION0=block[0],
             CTA_THREAD_DIMENSION1=block[1],
             CTA_THREAD_DIMENSION2=block[2],

@@ -10,7 +10,7 @@ import hcq.mock
 from hcq import compiler
 from hcq.cli import dumps, main
 from hcq.cli.selftest import rig, stages
-from hcq.nv.launch import ComputeContext
+from hcq.nv.chain import Links
 from hcq.nv.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -114,7 +114,7 @@ def test_a_fault_leaves_its_notifier_in_the_report(selftest, only, damage):
 
 def test_a_fallback_that_cures_wrong_results_is_kept_and_recommended(selftest, only, monkeypatch):
     only("graph replay", "memory")
-    monkeypatch.setattr(ComputeContext, "link", lambda *arguments: None)  # a chain now ends at its first launch
+    monkeypatch.setattr(Links, "write", lambda *arguments: None)  # a chain now ends at its first launch
     code, output, summary, _ = selftest("sm_90")
     assert history(summary) == [
         ("graph replay", "", False),
