@@ -228,6 +228,22 @@ def test_rewritten_arguments_need_the_constant_cache_dropped(card, invalidation)
     assert words(second)[0] == 1
 
 
+@pytest.mark.parametrize("own", [True, False])
+@pytest.mark.parametrize("invalidation", [None, "all", "by address", "by the link"])
+def test_a_rewritten_qmd_in_a_chain_needs_the_schedulers_cache_dropped(invalidation, own):
+    card = Client("sm_90", own=own).gpus[0]
+    channel, memory, signal = card.channel(), card.host(), card.host()
+    second, changed = (card.descriptor(memory, memory, **releasing(signal, value, size=1)) for value in (7, 8))
+    link = followed_by(second) | {"DEPENDENT_QMD_ACTION": 3 if invalidation == "by the link" else 1}
+    launch = send(card.descriptor(memory, memory, **link))
+    channel.run(launch, WAIT_FOR_IDLE)
+    view(second, 384)[:] = view(changed, 384)
+    drops = {"all": method(COMPUTE, 0x298, 0), "by address": [*send(second)[:-1], 1]}
+    with raises_if(own and not invalidation, RuleError, "scheduler's cache"):
+        channel.run(drops.get(invalidation, []), launch, WAIT_FOR_IDLE)
+    assert words(signal)[0] == (7 if own and not invalidation else 8)
+
+
 @pytest.mark.parametrize("invalidation", [DROP_CACHES, []], ids=["invalidated", "stale"])
 def test_uploaded_code_needs_the_instruction_cache_dropped(card, invalidation):
     channel, memory, staged = card.channel(), card.host(), card.code

@@ -20,6 +20,7 @@ WINDOW_MASK = (1 << 49) - 1
 PCAS_ACTION = clcbc0.SEND_SIGNALING_PCAS2_B["PCAS_ACTION"]
 SCHEDULING_ACTIONS = {value for name, value in PCAS_ACTION.values.items() if name.endswith("SCHEDULE")}
 CACHE_ACTIONS = {PCAS_ACTION.values[name] for name in ("NOP", "INVALIDATE", "PREFETCH")}
+INVALIDATING_ACTIONS = {value for name, value in PCAS_ACTION.values.items() if name.startswith("INVALIDATE")}
 CACHE_BITS = tuple(clc6c0.INVALIDATE_SHADER_CACHES[name].encode(1) for name in ("DATA", "CONSTANT", "INSTRUCTION"))
 WIDE_REPORTS = {number: method for number, method in clcbc0.METHODS.items() if 0x158 <= number <= 0x168}
 KEPT_LAUNCHES = 4096
@@ -53,6 +54,7 @@ class ComputeEngine(Unit):
             clc6c0.WAIT_FOR_IDLE: lambda word: pipeline.drain_engine(),
             clc6c0.INVALIDATE_SHADER_CACHES: self._drain_and_invalidate,
             clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI: self._invalidate,
+            clc6c0.INVALIDATE_SKED_CACHES: lambda word: self._cached.clear(),
             clc6c0.SEND_SIGNALING_PCAS_B: self._send_old_pcas,
             clc6c0.SEND_SIGNALING_PCAS2_B: self._send_pcas,
             clc6c0.SET_REPORT_SEMAPHORE_D: self._report,
@@ -64,6 +66,7 @@ class ComputeEngine(Unit):
         self._pipeline = pipeline
         self._chip = chip
         self._launched: dict[int, int] = {}  # by a QMD's address, the count of commands at its last launch
+        self._cached: dict[int, int] = {}  # by address: the QMDs that the scheduler may still hold
 
     def _pair(self, upper: Layout) -> int:
         return self.registers[upper.number] << 32 | self.registers[upper.number + 4]
@@ -98,21 +101,28 @@ class ComputeEngine(Unit):
         yield 1
 
     def _send_old_pcas(self, word: int) -> Steps | None:
-        return self._schedule() if clc6c0.SEND_SIGNALING_PCAS_B["SCHEDULE"].decode(word) else None
+        fields = clc6c0.SEND_SIGNALING_PCAS_B.decode(word)
+        return self._send(invalidate=bool(fields["INVALIDATE"]), schedule=bool(fields["SCHEDULE"]))
 
     def _send_pcas(self, word: int) -> Steps | None:
         action = PCAS_ACTION.decode(word)
         if action not in SCHEDULING_ACTIONS and action not in CACHE_ACTIONS:
             raise RuleError(f"the mock cannot run the PCAS action {PCAS_ACTION.describe(action)}")
-        return self._schedule() if action in SCHEDULING_ACTIONS else None
+        return self._send(invalidate=action in INVALIDATING_ACTIONS, schedule=action in SCHEDULING_ACTIONS)
 
-    def _schedule(self) -> Steps:
+    def _send(self, *, invalidate: bool, schedule: bool) -> Steps | None:
+        address = self.registers[clc6c0.SEND_PCAS_A.number] << 8
+        if invalidate:
+            self._cached.pop(address, None)
+        return self._schedule(address) if schedule else None
+
+    def _schedule(self, address: int) -> Steps:
         """Run a QMD, and then all that depend on it. They do not wait for other launches that may still run."""
         pipeline = self._pipeline
         earlier = pipeline.commands_started
         beside_others = pipeline.cautious and pipeline.commands_ended < earlier
         dependants: list[int] = []
-        yield from self._run(self.registers[clc6c0.SEND_PCAS_A.number] << 8, dependants)
+        yield from self._run(address, dependants)
         alone = not (beside_others and pipeline.commands_started > earlier)
         follow = pipeline.after_own_work if alone else pipeline.within_last_command
         while dependants:
@@ -123,7 +133,7 @@ class ComputeEngine(Unit):
         pipeline, form = self._pipeline, format_of(self._chip)
         if self._launched.get(address, 0) > pipeline.commands_ended:
             raise sked_error("22_INVALIDATE_ACTIVE_QMD", f"the QMD at {address:#x} is launched while it may still run")
-        descriptor = int.from_bytes(pipeline.space.read(address, form.nbytes), "little")
+        descriptor = self._fetch(address, form.nbytes)
         shape, grid = form.shape(descriptor), form.grid(descriptor)
         if shape.runs and all(grid):
             pipeline.invalidate(
@@ -137,7 +147,21 @@ class ComputeEngine(Unit):
         for slot, release, flush in shape.releases:
             pipeline.release_from_engine(*form.semaphore(descriptor, slot), release, XID, flush=flush)
             yield 1
-        dependants += [form.dependant(descriptor, slot) for slot in shape.dependants]
+        for slot, invalidate in shape.dependants:
+            dependants.append(form.dependant(descriptor, slot))
+            if invalidate:
+                self._cached.pop(dependants[-1], None)
+
+    def _fetch(self, address: int, nbytes: int) -> int:
+        descriptor = int.from_bytes(self._pipeline.space.read(address, nbytes), "little")
+        if len(self._cached) > KEPT_LAUNCHES:
+            self._cached.clear()
+        if self._pipeline.cautious and self._cached.setdefault(address, descriptor) != descriptor:
+            raise RuleError(
+                f"missing cache maintenance: the QMD at {address:#x} was rewritten after an earlier launch, and the "
+                "scheduler's cache has not been invalidated since"
+            )
+        return descriptor
 
     def _run_grid(self, form: Format, descriptor: int, shape: Shape, grid: list[int]) -> Steps:
         pipeline = self._pipeline

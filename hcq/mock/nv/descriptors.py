@@ -55,7 +55,7 @@ class Shape(NamedTuple):
     invalidates_code: bool
     flushes: bool
     releases: tuple[tuple[int, Release, bool], ...]  # slot, form, and whether a memory barrier comes first
-    dependants: tuple[int, ...]  # slots
+    dependants: tuple[tuple[int, bool], ...]  # slot, and whether that QMD is read anew
 
 
 def sked_error(check: str, reason: str) -> ChannelError:
@@ -168,12 +168,10 @@ class Format:
             releases=tuple(
                 self._release(descriptor, slot) for slot in range(RELEASES) if number("RELEASE_ENABLE", slot)
             ),
-            dependants=tuple(slot for slot in range(DEPENDANTS) if number("DEPENDENT_QMD_ENABLE", slot)),
+            dependants=tuple(
+                self._link(descriptor, slot) for slot in range(DEPENDANTS) if number("DEPENDENT_QMD_ENABLE", slot)
+            ),
         )
-        for slot in shape.dependants:
-            action = self._name(descriptor, "DEPENDENT_QMD_ACTION", slot)
-            if action not in ("QMD_SCHEDULE", "QMD_INVALIDATE_COPY_SCHEDULE"):
-                raise RuleError(f"the mock cannot run the dependent QMD action {action}")
         if shape.runs:
             self._check_threads(shape)
             self._check_memory(shape, descriptor)
@@ -193,6 +191,12 @@ class Format:
         if self._number(descriptor, "DEPENDENCE_COUNTER"):
             raise RuleError("the mock cannot run a QMD with a dependence counter")
         return kind
+
+    def _link(self, descriptor: int, slot: int) -> tuple[int, bool]:
+        action = self._name(descriptor, "DEPENDENT_QMD_ACTION", slot)
+        if action not in ("QMD_SCHEDULE", "QMD_INVALIDATE_COPY_SCHEDULE"):
+            raise RuleError(f"the mock cannot run the dependent QMD action {action}")
+        return slot, "INVALIDATE" in action
 
     def _release(self, descriptor: int, slot: int) -> tuple[int, Release, bool]:
         def field(name: str) -> str:
