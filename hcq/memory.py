@@ -36,13 +36,33 @@ def exclusive(function: Callable[_P, _T]) -> Callable[_P, _T]:
         with _lock:
             collecting = gc.isenabled()
             try:
-                gc.disable()
+                if collecting:  # or this could undo the end of another thread's pause, for good
+                    gc.disable()
                 return function(*args, **kwargs)
             finally:
                 if collecting:
                     gc.enable()
 
     return guarded
+
+
+def uncollected(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For work that makes many objects and drops them all. Collections would age them, and bring on full ones."""
+
+    @functools.wraps(function)
+    def paused(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        collecting = False
+        try:
+            with _lock:  # never while another thread is `exclusive`
+                if collecting := gc.isenabled():
+                    gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            if collecting:
+                with _lock:
+                    gc.enable()
+
+    return paused
 
 
 class Segment:

@@ -17,7 +17,7 @@ from hcq.graph.result import Result
 from hcq.graph.storage.save import save
 from hcq.graph.substitute import inline
 from hcq.graph.trace import Formal, Trace, Tracer
-from hcq.memory import Allocation
+from hcq.memory import Allocation, uncollected
 from hcq.native import core
 from hcq.runtime import Runtime
 from hcq.system import linux
@@ -43,6 +43,7 @@ def name_of(function: object) -> str:
 class Graph(core.Replay):
     """Call it like the function that it was captured from. Get one from `hcq.capture` or `hcq.load`."""
 
+    @uncollected
     def __init__(self, trace: Trace, signature: Signature) -> None:
         self._trace = trace
         self._signature = signature
@@ -103,6 +104,7 @@ class Graph(core.Replay):
                 self._result.keep(outputs)
                 return result
 
+    @uncollected
     def _add_schedule(self, overlaps: bytes) -> None:
         for oldest in list(self._schedules)[: 1 - MAX_SCHEDULES]:
             self._schedules.pop(oldest, None)

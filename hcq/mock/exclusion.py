@@ -47,8 +47,8 @@ class Exclusion:
     def _locked(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         with self._turnstile:
             self._lock.acquire()
-        collecting = gc.isenabled()
-        gc.disable()
+        if collecting := gc.isenabled():
+            gc.disable()
         try:
             return function(*arguments)
         finally:

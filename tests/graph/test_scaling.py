@@ -105,3 +105,25 @@ def test_a_graph_longer_than_its_rings_runs(gpu):
     y = gpu.zeros(2, np.uint32)
     hcq.capture(step, y)(y)
     assert y.numpy().tolist() == [25_000] * 2
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_building_pauses_the_collector_and_leaves_it_as_it_was(collecting, monkeypatch, request):
+    seen = []
+
+    def fail(_builder):
+        seen.append(gc.isenabled())
+        raise hcq.OutOfMemoryError("no room")
+
+    def step(y):
+        seen.append(gc.isenabled())
+        hcq.fill(y, 1)
+
+    request.addfinalizer(gc.enable)
+    (gc.enable if collecting else gc.disable)()
+    with hcq.open("mock:gfx1100") as (gpu,):
+        hcq.capture(step, gpu.empty(4))
+        monkeypatch.setattr("hcq.graph.build.Builder.build", fail)
+        with pytest.raises(hcq.OutOfMemoryError):
+            hcq.capture(step, gpu.empty(4))
+    assert [*seen, gc.isenabled()] == [collecting, collecting, False, collecting]
