@@ -46,25 +46,6 @@ def exclusive(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return guarded
 
 
-def uncollected(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For work that makes many objects and drops them all. Collections would age them, and bring on full ones."""
-
-    @functools.wraps(function)
-    def paused(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        collecting = False
-        try:
-            with _lock:  # never while another thread is `exclusive`
-                if collecting := gc.isenabled():
-                    gc.disable()
-            return function(*args, **kwargs)
-        finally:
-            if collecting:
-                with _lock:
-                    gc.enable()
-
-    return paused
-
-
 class Segment:
     """Memory as a driver gave it. `reach` has a bit for each GPU that has it mapped."""
 

@@ -129,7 +129,10 @@ class Section:
 
     def add_sites(self, *columns: npt.ArrayLike) -> None:
         """Many at once, from the fields of `SITE`. Each is an array, or a number that they share."""
-        self.sites += np.stack(np.broadcast_arrays(*columns), axis=1, dtype=np.int64).tobytes()
+        rows = np.empty((np.broadcast(*columns).size, len(columns)), np.int64)
+        for index, column in enumerate(columns):
+            rows[:, index] = column
+        self.sites += rows.tobytes()
 
 
 class Recording(Section):

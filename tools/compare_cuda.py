@@ -8,7 +8,7 @@ The tests run the CUDA half on a stand-in for libcuda.
 
 With several GPUs, choose one by its UUID in CUDA_VISIBLE_DEVICES, which both sides obey. They have the same cubin,
 and take turns at each row, since the bus and the clocks wander by more than the two differ. CUDA's parameter blocks
-are prepared outside the timing. All results are checked against numpy.
+are prepared outside the timing. At the end of a row, each buffer is compared with numpy's.
 """
 
 import argparse

@@ -104,6 +104,7 @@ print(summary["options"]) if summary["passed"] else sys.exit("stopping: the self
     --maxfail=10 --continue-on-collection-errors --ignore=tests/test_autogen.py || true
   step bench 100 0 "${hcq[@]}" bench --devices "$spec" || true
   if [[ $is_nvidia ]]; then
+    step alone 50 0 "$python" tools/compare_cuda.py --devices "$spec" --without-cuda || true
     step compare 100 0 "$python" tools/compare_cuda.py --devices "$spec" || true
   fi
   echo "$failures steps failed in $SECONDS s; the logs are in $out"

@@ -10,6 +10,7 @@ from hcq.errors import UsageError
 from hcq.executable import Executable
 from hcq.graph.arguments import Flat, Keywords, Signature, Token, describe, to_number
 from hcq.graph.build import Builder, expose, whole
+from hcq.graph.collector import uncollected
 from hcq.graph.dot import draw
 from hcq.graph.files import PathLike
 from hcq.graph.plan import Arena, Plan
@@ -17,7 +18,7 @@ from hcq.graph.result import Result
 from hcq.graph.storage.save import save
 from hcq.graph.substitute import inline
 from hcq.graph.trace import Formal, Trace, Tracer
-from hcq.memory import Allocation, uncollected
+from hcq.memory import Allocation
 from hcq.native import core
 from hcq.runtime import Runtime
 from hcq.system import linux
