@@ -1,6 +1,7 @@
 """Links between QMDs: when one launch completes, the GPU itself notes the progress and schedules the next."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -24,7 +25,7 @@ class Links(list[int]):
         changed, kept, bits = _changes(layout, action, progress)
         indices = first[:, np.newaxis] // 4 + changed
         # No array gets a name: a profiler that held this frame would keep the content from growing.
-        words = functools.partial(np.frombuffer, data.content, np.uint32, len(data.content) // 4)
+        words: Any = functools.partial(np.frombuffer, data.content, np.uint32, len(data.content) // 4)
         words()[indices] = words()[indices] & kept | bits
         words()[first // 4 + layout.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"][0].position // 32] = count
         ((position, width, shift),) = layout.fields["DEPENDENT_QMD0_POINTER"]

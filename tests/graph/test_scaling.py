@@ -145,14 +145,14 @@ def test_a_fork_during_a_build_has_its_collector():
     assert os.waitstatus_to_exitcode(os.waitpid(fork(), 0)[1]) == 41
 
 
-def test_a_profiler_may_keep_the_frames_of_a_capture(any_gpu):
-    y, kept, earlier = any_gpu.zeros(2, np.uint32), [], sys.getprofile()
+def test_a_profiler_may_keep_the_frames_of_a_capture(gpu):
+    y, kept, earlier = gpu.zeros(2, np.uint32), [], sys.getprofile()
 
     def step():
         for _ in range(5):
             add[1, 1](y, y, 1)
 
-    add.load(any_gpu)
+    add.load(gpu)
     sys.setprofile(lambda frame, *_: kept.append(dict(frame.f_locals)))
     try:
         graph = hcq.capture(step)
