@@ -190,12 +190,24 @@ def _cuts(out: Recording, longest: int) -> list[int]:
 
 
 class Executable(core.Executable):
-    __slots__ = ("_cells", "_images", "_kept", "_nodes", "_resident", "_usage", "runtime", "sections", "what")
+    __slots__ = (
+        "_cells",
+        "_images",
+        "_kept",
+        "_nodes",
+        "_resident",
+        "_usage",
+        "nbinders",
+        "runtime",
+        "sections",
+        "what",
+    )
 
     def __init__(self, linker: Linker, sections: Sequence[range], **linked: Any) -> None:
         self.runtime = linker.runtime
         self.what = linker.what
         self.sections = sections  # of the image: the data, then each stream's commands
+        self.nbinders = len(linked["binders"])
         self._resident = linked["resident"]
         self._usage = core.Domain(self.runtime.context)
         self._images: list[Allocation] = []

@@ -52,7 +52,7 @@ class Queue:
         self._commands: list[_Command] = []
         self._bound = False
         self._linked: Executable | None = None  # None while it lacks a command
-        self._outdated: Executable | None = None
+        self._outdated: Executable | None = None  # meanwhile holds the patches of the commands that it has
 
     def __len__(self) -> int:
         return len(self._commands)
@@ -109,12 +109,12 @@ class Queue:
         return self._append("raw", record)
 
     def update_signal(self, index: int, signal: Signal | None = None, value: int | None = None) -> Self:
-        if (self._linked or self._link()).update(index, _SIGNAL, signal, value):
+        if not self._linked or self._linked.update(index, _SIGNAL, signal, value):
             self._update_signal(index, "signal", signal, value)
         return self
 
     def update_wait(self, index: int, signal: Signal | None = None, value: int | None = None) -> Self:
-        if (self._linked or self._link()).update(index, _WAIT, signal, value):
+        if not self._linked or self._linked.update(index, _WAIT, signal, value):
             self._update_signal(index, "wait", signal, value)
         return self
 
@@ -175,22 +175,28 @@ class Queue:
 
     def _link(self) -> Executable:
         self._runtime.monitor.check()
+        executable = self._encode(range(len(self)), self._outdated)
+        self._linked, self._outdated = executable, None
+        for command in self._commands:
+            command.arguments = ()
+        return executable
+
+    def _encode(self, indices: range, earlier: Executable | None = None) -> Executable:
+        """The first of these commands take their arguments from `earlier`."""
         linker = Linker(self._runtime, f"a submission of {self._summary()}")
         stream = linker.add_stream(self._channel)
-        for index, command in enumerate(self._commands):
+        commands = [self._commands[index] for index in indices]
+        for index, command in zip(indices, commands, strict=True):
             with linker.binder(_VERBS.index(command.verb)):
                 command.record(linker, stream, f"command {index}")
         linker.touch(self._unit.domain, stream.bit)
         executable = linker.link(core.SUBMISSION, bound=self._bound)
-        if self._outdated:
-            executable.adopt(self._outdated)
-        for index, command in enumerate(self._commands):
-            tag = _VERBS.index(command.verb)
-            if command.arguments and (outcome := executable.restore(index, tag, *command.arguments)):
+        if earlier:
+            executable.adopt(earlier)
+        for binder in range(earlier.nbinders if earlier else 0, len(commands)):
+            tag, arguments = _VERBS.index(commands[binder].verb), commands[binder].arguments
+            if arguments and (outcome := executable.restore(binder, tag, *arguments)):
                 raise executable.error(outcome)
-        self._linked, self._outdated = executable, None
-        for command in self._commands:
-            command.arguments = ()
         return executable
 
     def _command(self, index: object, verb: str) -> _Command:
@@ -203,14 +209,27 @@ class Queue:
         return command
 
     def _update(self, index: int, verb: str, *checked: object) -> None:
-        executable = self._linked or self._link()
-        if outcome := executable.update(int(index), _VERBS.index(verb), *checked):
-            raise executable.error(outcome)
+        """Links only when the queue has doubled, so that recording and patching in turns takes linear time."""
+        index, executable = int(index), self._linked or self._outdated
+        if executable is None or 2 * executable.nbinders < len(self):
+            executable = self._link()
+        if index < executable.nbinders:
+            _patch(executable, index, verb, checked)
+        else:
+            _patch(self._encode(range(index, index + 1)), 0, verb, checked)  # only to have it checked
+            command = self._commands[index]
+            pairs = zip(command.arguments, checked, strict=True)
+            command.arguments = tuple(old if new is None else new for old, new in pairs)
 
     def _update_signal(self, index: int, verb: str, signal: object, value: object) -> None:
         self._command(index, verb)
         signal = None if signal is None else check_signal(signal, self._runtime)
         self._update(index, verb, signal, None if value is None else check_value(value))
+
+
+def _patch(executable: Executable, binder: int, verb: str, values: Sequence[object]) -> None:
+    if outcome := executable.update(binder, _VERBS.index(verb), *values):
+        raise executable.error(outcome)
 
 
 def _only_on(engine: str) -> Callable[..., NoReturn]:
@@ -241,11 +260,12 @@ class ComputeQueue(Queue):
         return self._append("exec", record, *geometry, arguments, program=program)
 
     def update_exec(self, index: int, grid: Any = None, block: Any = None, args: Sequence[Any] | None = None) -> Self:
-        if (self._linked or self._link()).update(index, _EXEC, grid, block, None, args):
+        if not self._linked or self._linked.update(index, _EXEC, grid, block, None, args):
             program = self._command(index, "exec").program
             assert program is not None
+            least_block = program.variant.code.required_block or program.variant.block or 1
             new_grid, new_block, *_ = program.check_geometry(
-                1 if grid is None else grid, (program.variant.block or 1) if block is None else block, 0
+                1 if grid is None else grid, least_block if block is None else block, 0
             )
             arguments = None if args is None else program.normalize(args)
             if arguments is not None:
@@ -308,7 +328,7 @@ class CopyQueue(Queue):
         self, index: int, dest: Buffer | int | None = None, src: Buffer | int | None = None, nbytes: int | None = None
     ) -> Self:
         """`nbytes` is at most the recorded one."""
-        if (self._linked or self._link()).update(index, _COPY, dest, src, nbytes):
+        if not self._linked or self._linked.update(index, _COPY, dest, src, nbytes):
             self._command(index, "copy")
             ends = [
                 None if end is None else self._resolve(end, what, placeholder=False)

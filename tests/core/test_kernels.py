@@ -179,3 +179,7 @@ def test_a_kernel_compiled_for_one_block_shape_refuses_another(gpu, kernels):
     with pytest.raises(hcq.UsageError, match="must be 8"):
         kernel[1, (4, 8)](out)
     assert out.numpy()[-1] == 32
+
+    # A patch that leaves the block alone is not held against another one.
+    gpu.compute_queue().exec(kernel, [out], 1, (8, 4)).update_exec(np.int32(0), grid=2).submit()
+    assert out.numpy()[-1] == 96
