@@ -196,6 +196,7 @@ class Gpu(ABC):
     name: str
     limits: Limits
     finishes_despite_faults = False  # a faulted submission may still signal, so success needs a look at `fault`
+    copies_by_kernel = False  # whether large copies within its VRAM are to be launches
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from hcq import dlpack, work
 from hcq.buffer import Buffer, ShapeLike, check_dtype, check_shape
+from hcq.copy_kernel import CopyKernel
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.memory import Allocation
 from hcq.queue import ComputeQueue, CopyQueue
@@ -35,6 +36,7 @@ class Device:
         self._runtime: Runtime = devices._runtime
         self._unit = unit
         self._transfers = Transfers(self)
+        self._copy_kernel: CopyKernel | None = None
         self._modules: weakref.WeakValueDictionary[bytes, Allocation] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 from hcq import work
 from hcq.backend import VENDORS, Candidate, Driver, Gpu, vendor_module
 from hcq.buffer import Buffer
+from hcq.copy_kernel import CopyKernel
 from hcq.device import Device, Devices
 from hcq.errors import DriverError, UsageError, WaitTimeoutError
 from hcq.executable import Linker
@@ -49,6 +50,9 @@ def open(spec: "str | Machine | None" = None, *, timeout: float | None = None) -
         undo.callback(devices._runtime.close, wait=False)
         _make_round_trips(devices._runtime)
         _probe_links(devices)
+        for device in devices:
+            if device._unit.gpu.copies_by_kernel:
+                device._copy_kernel = CopyKernel(device)
         undo.pop_all()
     log.debug("opened %s", ", ".join(map(repr, devices)))
     return devices

@@ -39,7 +39,10 @@ def copy(dest: Buffer, src: Buffer) -> None:
     elif dest.nbytes and (distance := dest.address - src.address):
         mover = choose_mover(dest, src)
         if mover and abs(distance) >= dest.nbytes:
-            mover._transfers.copy(dest, src)
+            if (kernel := mover._copy_kernel) and kernel.suits(dest, src):
+                kernel.launch(dest, src)
+            else:
+                mover._transfers.copy(dest, src)
             return
         starts = range(0, dest.nbytes, CHUNK_BYTES)
         for start in reversed(starts) if distance > 0 else starts:  # as memmove does

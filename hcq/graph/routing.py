@@ -62,6 +62,8 @@ def route(nodes: Sequence[Work], aliasing: Aliasing) -> list[Routed]:
 
 
 def _transfer(work: CopyWork | FillWork, device: Device, origin: int) -> Routed:
+    if (kernel := device._copy_kernel) and isinstance(work, CopyWork) and kernel.suits(*work):
+        return Routed(kernel.node(*work), device, device._unit.compute, origin)
     return Routed(work, device, device._unit.copy, origin)
 
 

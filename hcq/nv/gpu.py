@@ -35,6 +35,7 @@ class NvGpu(Gpu):
             raise DriverError(f"{self.name} cannot be used: {problem}")
         self._chip = chips.CHIPS[self.arch]
         self.limits = self._chip.limits
+        self.copies_by_kernel = options.vram_copy == "kernel"
         self._memory = memory
         self._channels = Channels(undo, device, self._chip, memory, options)
         enabled_tpcs = device.enabled_tpcs()
