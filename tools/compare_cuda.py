@@ -1,6 +1,7 @@
 """Measure hcq and CUDA on the same work on one real NVIDIA GPU. CUDA is called through `pip install cuda-bindings`.
 
     python tools/compare_cuda.py
+    HCQ_NV=mirror=0 python tools/compare_cuda.py --rows gap,latency
     python tools/compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 50 --megabytes 1
 
 With `--without-cuda` only hcq's half runs: on a mock, to try the tool, or on a GPU whose clocks CUDA has not raised.
@@ -24,12 +25,16 @@ import numpy as np
 
 import hcq
 from hcq.cli import bench_work
+from hcq.cli.bench import add_selection
 from hcq.cli.bench_host import Bench
 from hcq.cli.bench_timing import Issue, Sampler, print_row, show_host, show_time, show_verdict
 from hcq.cli.bench_work import THREADS, Array, Call, Memory, Platform, Work, Workload, chain
 
 SHORT_CHAIN = 10
 TURNS = 5
+BATCHES = 9  # in each turn
+KERNELS = 1000
+MEGABYTES = 256
 WIDTHS = (12, 12, 8)
 
 
@@ -226,19 +231,20 @@ def copies(nbytes: int, side: Side, *, from_host: bool = False, to_host: bool = 
     bench_work.require_equal(f"the copies of {type(side).__name__}", side.platform.download(dest), data)
 
 
-def rows(kernels: int, nbytes: int) -> list[Row]:
+def rows(kernels: int, nbytes: int) -> dict[str, Row]:
     two, every = partial(chain, kernels), partial(bench_work.chain_of_inputs, kernels)
-    return [
-        Row(f"graph launch, {kernels:,} kernels", partial(calls, "replay", partial(unchanging, two), 8)),
-        Row("the same with 2 nodes changed", partial(calls, "replay", two, 8)),
-        Row("the same with all nodes changed", partial(calls, "replay", every, 8), target=10),
-        Row("eager launch, 3 buffers", partial(calls, "eager", bench_work.one_launch, 100)),
-        Row("device: from one tiny kernel to the next", partial(gaps, kernels)),
-        Row("from a launch to its completion", partial(calls, "eager", bench_work.one_launch, 100, to_the_end=True)),
-        Row("copy, host to device", partial(copies, nbytes, from_host=True), nbytes=nbytes),
-        Row("copy, to the host", partial(copies, nbytes, to_host=True), nbytes=nbytes),
-        Row("copy, on the device", partial(copies, nbytes), nbytes=nbytes),
-    ]
+    launches = partial(calls, "eager", bench_work.one_launch, 100)
+    return {
+        "graph": Row(f"graph launch, {kernels:,} kernels", partial(calls, "replay", partial(unchanging, two), 8)),
+        "two-changed": Row("the same with 2 nodes changed", partial(calls, "replay", two, 8)),
+        "all-changed": Row("the same with all nodes changed", partial(calls, "replay", every, 8), target=10),
+        "eager": Row("eager launch, 3 buffers", launches),
+        "gap": Row("device: from one tiny kernel to the next", partial(gaps, kernels)),
+        "latency": Row("from a launch to its completion", partial(launches, to_the_end=True)),
+        "upload": Row("copy, host to device", partial(copies, nbytes, from_host=True), nbytes=nbytes),
+        "download": Row("copy, to the host", partial(copies, nbytes, to_host=True), nbytes=nbytes),
+        "vram": Row("copy, on the device", partial(copies, nbytes), nbytes=nbytes),
+    }
 
 
 def measure(row: Row, sides: Sequence[Side], batches: int) -> list[float]:
@@ -262,8 +268,9 @@ def compare(arguments: argparse.Namespace) -> None:
             sides.append(cuda := Cuda(gpu.arch))
             print(f"# CUDA on {cuda.name}")
             print_row("", ("hcq", "CUDA", "ratio"), WIDTHS)
-        for row in rows(arguments.kernels, arguments.megabytes << 20):
-            times = measure(row, sides, arguments.batches)
+        every = rows(arguments.kernels, arguments.megabytes << 20)
+        for row in (row for name, row in every.items() if name in (arguments.rows or every)):
+            times = measure(row, sides, arguments.batches or BATCHES)
             cells, verdict = [row.show(each) for each in times], ""
             if not arguments.without_cuda:
                 ratio = times[1] / times[0]
@@ -276,12 +283,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--devices", metavar="SPEC", default="nv:0", help="of hcq's half (default: %(default)s)")
     parser.add_argument("--without-cuda", action="store_true")
-    parser.add_argument("--kernels", type=int, default=1000, help="in a graph (default: %(default)s)")
-    parser.add_argument("--megabytes", type=int, default=256, help="in a copy (default: %(default)s)")
-    parser.add_argument("--batches", type=int, default=9, help=f"in each of {TURNS} turns (default: %(default)s)")
+    parser.add_argument("--kernels", type=int, default=KERNELS, help="in a graph (default: %(default)s)")
+    parser.add_argument("--megabytes", type=int, default=MEGABYTES, help="in a copy (default: %(default)s)")
+    add_selection(parser, list(rows(KERNELS, MEGABYTES << 20)))
     arguments = parser.parse_args()
-    if arguments.kernels <= SHORT_CHAIN or arguments.megabytes < 1 or arguments.batches < 1:
-        parser.error(f"--kernels must be above {SHORT_CHAIN}, and --megabytes and --batches at least 1")
+    if arguments.kernels <= SHORT_CHAIN or arguments.megabytes < 1:
+        parser.error(f"--kernels must be above {SHORT_CHAIN}, and --megabytes at least 1")
     try:
         compare(arguments)
     except hcq.Error as error:

@@ -57,6 +57,14 @@ trace_libcuda() {
     step libcuda 30 0 env TRACE_CUDA="$out/libcuda.txt" LD_PRELOAD="$scratch/trace_cuda.so" "$scratch/trace_cuda_program"
 }
 
+# compare NAME MOST OPTIONS ARGUMENTS...: libcuda raises the clocks and hcq does not, so they are read meanwhile.
+compare() {
+  nvidia-smi --query-gpu=index,clocks.sm,clocks.mem --format=csv --loop=1 >"$out/clocks-$1.txt" 2>&1 &
+  local reader=$!
+  step "$1" "$2" 0 env HCQ_NV="$HCQ_NV,$3" "$python" tools/compare_cuda.py --devices "$spec" "${@:4}" || true
+  kill "$reader" 2>/dev/null || true
+}
+
 run() {
   compgen -G "$wheels/*.whl" >/dev/null || { echo "no wheels in $wheels; run \`$0 gather\` first" >&2; exit 2; }
   mkdir -p -- "$1"
@@ -65,7 +73,7 @@ run() {
   failures=0
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
-  rm -f "$out"/{first-run.txt,libcuda.txt,selftest.txt,selftest.json}
+  rm -f "$out"/{first-run.txt,libcuda.txt,selftest.txt,selftest.json,clocks-*.txt}
   cd "$root"
   export PYTHONPATH=$root:$scratch/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
   local hcq=("$python" -m hcq) is_nvidia=
@@ -100,13 +108,17 @@ print(summary["options"]) if summary["passed"] else sys.exit("stopping: the self
 
   step demo 30 0 "${hcq[@]}" demo --devices "$spec" || true
   # The table generator's tests need libclang, and no GPU.
-  step suite 300 100 "$python" -m pytest -q -p no:cacheprovider -m "not slow" --hcq-devices="$spec" --tb=short \
+  step suite 300 200 "$python" -m pytest -q -p no:cacheprovider -m "not slow" --hcq-devices="$spec" --tb=short \
     --maxfail=10 --continue-on-collection-errors --ignore=tests/test_autogen.py || true
-  step bench 100 0 "${hcq[@]}" bench --devices "$spec" || true
   if [[ $is_nvidia ]]; then
-    step alone 50 0 "$python" tools/compare_cuda.py --devices "$spec" --without-cuda || true
-    step compare 100 0 "$python" tools/compare_cuda.py --devices "$spec" || true
+    compare alone 50 "" --without-cuda
+    compare beside 100 ""
+    compare kernel 20 vram_copy=kernel --rows vram
+    compare no-mirror 20 mirror=0 --rows gap
+    compare no-chain 20 chain=0 --rows gap
+    compare action-3 20 launch_action=3 --rows latency
   fi
+  step bench 100 0 "${hcq[@]}" bench --devices "$spec" || true
   echo "$failures steps failed in $SECONDS s; the logs are in $out"
   ((failures == 0))
 }

@@ -177,6 +177,7 @@ def test_a_wrong_kernel_on_the_mock_is_a_mismatch(capsys, monkeypatch):
     ("command", "lines"),
     [
         ("compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 20 --megabytes 1", 10),
+        ("compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 20 --megabytes 1 --rows Gap,vram", 3),
         ("compare_tinygrad.py gfx1100 --rows replay-10,eager,update-exec,update-copy,build", 7),
         ("compare_tinygrad.py sm_89 --rows replay-10,eager,update-exec,update-copy", 6),
     ],
@@ -199,7 +200,7 @@ def test_the_cuda_half_of_the_comparison_computes_what_numpy_does(tmp_path):
     subprocess.run(["cc", "-Wall", "-Werror", here / "libcuda_stand_in.c", *library], check=True)
     program = (
         "from compare_cuda import *; cuda = Cuda('sm_90');"
-        "print(cuda.name, len([measure(row, [cuda], 1) for row in rows(20, 4096)]))"
+        "print(cuda.name, len([measure(row, [cuda], 1) for row in rows(20, 4096).values()]))"
     )
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(here.parents[1] / "tools")}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "a stand-in 9\n"
