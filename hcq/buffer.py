@@ -66,6 +66,8 @@ class Buffer(core.Span):
                 super().__init__(root, root.address + offset, nbytes, signature)
         elif isinstance(offset, int) and extent is not None:
             extent = range(offset, max(offset, extent.stop))
+        if isinstance(root, Placeholder) and root.recorder and not root.is_argument:
+            root.recorder.views.append(self)
         assert extent is not None
         self._extent: range = extent
         self._most = nbytes if isinstance(nbytes, int) else len(extent)  # a bound on `nbytes`

@@ -43,6 +43,8 @@ Work: TypeAlias = LaunchWork | CopyWork | FillWork
 
 
 class Recorder(Protocol):
+    views: list["Buffer"]  # every buffer that has been made over memory from `allocate`
+
     def add(self, work: Work) -> None: ...
 
     def allocate(self, device: "Device", nbytes: int, host: bool) -> "Placeholder": ...

@@ -1,10 +1,10 @@
-"""Finding a capture's symbolic buffers and numbers inside the user's own objects. The search is bounded."""
+"""Finding out whether a capture's symbolic buffers and numbers have got into the user's own objects."""
 
-import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType, ModuleType
-from typing import Any
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType, ModuleType
 
 from hcq.buffer import Buffer, Placeholder
 from hcq.device import Device, Devices
@@ -18,6 +18,7 @@ _OPAQUE = type | ModuleType | FunctionType | Buffer | Expr | Device | Devices | 
 
 
 def symbols_in(values: Sequence[object]) -> Iterator[Buffer | Expr]:
+    """The search is bounded."""
     level = list(values)
     for _ in range(_DEPTH):
         level = gc.get_referents(*{id(each): each for each in level if not isinstance(each, _OPAQUE)}.values())[:_WIDTH]
@@ -26,14 +27,15 @@ def symbols_in(values: Sequence[object]) -> Iterator[Buffer | Expr]:
                 yield each
 
 
-def kept_by(function: Callable[..., Any], arguments: Sequence[object]) -> set[object]:
-    """The placeholders that a function can find again: through its closure, its globals or these arguments."""
-    places: list[object] = [*arguments, function]
-    while isinstance(function, MethodType | functools.partial) or hasattr(function, "__wrapped__"):
-        places.append(function)
-        function = getattr(function, "__func__", None) or getattr(function, "func", None) or function.__wrapped__
-    if isinstance(function, FunctionType):
-        places += function.__closure__ or ()
-        places += (function.__globals__.get(name) for name in function.__code__.co_names)
-        places += (function.__defaults__, vars(function))
-    return {each._root for each in symbols_in([places]) if isinstance(each, Buffer)}
+def is_any_held(objects: list[Buffer], known: Iterable[object]) -> bool:
+    """Whether something refers to one of `objects` beside that list and the references that `known` stands for.
+
+    Counting, as Python's collector does, finds a holder wherever it is, which no search from the function could.
+    """
+    counts = Counter(map(id, known))
+    listed = next(map(sys.getrefcount, [object()]))
+    expected = [listed + counts[key] for key in map(id, objects)]
+    if list(map(sys.getrefcount, objects)) == expected:
+        return False
+    gc.collect()  # the holder may be garbage in a cycle
+    return list(map(sys.getrefcount, objects)) != expected

@@ -9,7 +9,6 @@ from typing import Any, overload
 from hcq import work
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.graph.arguments import Flat, Signature, Token
-from hcq.graph.escapes import kept_by
 from hcq.graph.executor import Graph, name_of
 from hcq.graph.trace import Trace, Tracer
 from hcq.native import core
@@ -71,12 +70,13 @@ class Jit(core.Jit):
     def _capture(self, flat: Flat, key: tuple[Token, ...]) -> tuple[Graph, bool]:
         """Also tells whether the function has kept a buffer that it allocated."""
         tracer = Tracer(name_of(self._function))
-        graph = self._build(tracer.run(self._function, flat))
+        trace = tracer.run(self._function, flat)
+        keeps_state = tracer.has_leaked_a_temporary()
+        graph = self._build(trace)
         graph._runtime.residents.add(self)
         if len(key) > 1 and key[1].kind == "receiver":
             self._follow(flat.values[1], graph, key)
-        objects = [value for token, value in zip(key, flat.values, strict=True) if token.kind in ("receiver", "static")]
-        return graph, bool(tracer.allocated) and not kept_by(self._function, objects).isdisjoint(tracer.allocated)
+        return graph, keeps_state
 
     def _build(self, trace: Trace) -> Graph:
         """The temporaries of the other graphs are a cache, which makes way when memory runs out."""

@@ -13,7 +13,7 @@ from hcq.errors import UsageError
 from hcq.expression import Expr, Operand, Slot
 from hcq.graph.arguments import Flat, SymbolicCall, Token
 from hcq.graph.containers import leaves, map_leaves
-from hcq.graph.escapes import symbols_in
+from hcq.graph.escapes import is_any_held, symbols_in
 from hcq.graph.pointers import Pointers
 from hcq.native import core
 from hcq.runtime import Runtime
@@ -79,6 +79,7 @@ class Tracer:
 
     def __init__(self, name: str) -> None:
         self.trace = Trace(name)
+        self.views: list[Buffer] = []
         self._placeholders: list[Placeholder] = []
         self._snapshots: core.Domain | None = None  # they never change, so one domain serves them all
         self._pointers: Pointers | None = None
@@ -100,9 +101,9 @@ class Tracer:
                 placeholder.recorder = None
         return self.trace
 
-    @property
-    def allocated(self) -> list[Placeholder]:
-        return [placeholder for placeholder in self._placeholders if not placeholder.is_argument]
+    def has_leaked_a_temporary(self) -> bool:
+        """Whether the function has kept a buffer that it allocated. Ask before anything else is made of the trace."""
+        return bool(self.views) and is_any_held(self.views, self._references())
 
     def add(self, node: work.Work) -> None:
         if isinstance(node, work.LaunchWork):
@@ -134,6 +135,12 @@ class Tracer:
 
     def require_disjoint(self, first: Buffer, second: Buffer, message: str, *, or_equal: bool = False) -> None:
         self.trace.disjoint.append(Disjoint(first, second, message, or_equal))
+
+    def _references(self) -> Iterator[object]:
+        """Every buffer once for each place in the trace that holds it."""
+        for holder in (*self.trace.nodes, *self.trace.disjoint):
+            yield from holder.arguments if isinstance(holder, work.LaunchWork) else holder
+        yield from (leaf for _, leaf in leaves(self.trace.result))
 
     def _formal(self, token: Token, example: Any, name: str) -> Formal:
         match token.kind:
