@@ -39,6 +39,13 @@ class Resident(Protocol):
     def _forget(self, home: int) -> None: ...
 
 
+class Cache(Protocol):
+    """Something that holds memory which it can do without."""
+
+    def _make_way(self, pool: Pool) -> bool:
+        """Let go of some of this pool's. False if there is none left."""
+
+
 @dataclass(eq=False)
 class Unit:
     """One GPU of a runtime."""
@@ -73,6 +80,7 @@ class Runtime:
         self.system = system
         self.abandoned = False  # nothing of the user's refers to it any more
         self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         self.spares = SpareBudget()
         self.before_release: list[Callable[[], None]] = []
         self._drivers = drivers
@@ -120,8 +128,11 @@ class Runtime:
                 self.spares.trim(0)
                 gc.collect()  # buffers may be caught in reference cycles
                 collected = True
-            elif not self._wait_for_retiring(pool, nbytes, before):
+            elif not self._wait_for_retiring(pool, nbytes, before) and not self._shrink_a_cache(pool):
                 _out_of_memory(unit, nbytes, pool, cause)
+
+    def _shrink_a_cache(self, pool: Pool) -> bool:
+        return any(cache._make_way(pool) for cache in list(self.caches))
 
     def _wait_for_retiring(self, pool: Pool, nbytes: int, before: object) -> bool:
         """False if what queued work still holds would not help, or will not come."""

@@ -11,10 +11,10 @@ from hcq.errors import OutOfMemoryError, UsageError
 from hcq.graph.arguments import Flat, Signature, Token
 from hcq.graph.executor import Graph, name_of
 from hcq.graph.trace import Trace, Tracer
+from hcq.memory import Pool
 from hcq.native import core
 
 MAX_GRAPHS = 64  # for one function; beyond that the one used longest ago is dropped
-_RECENT = 8  # graphs that the native core tries by itself
 
 
 @overload
@@ -34,9 +34,9 @@ class Jit(core.Jit):
         self._signature = Signature.of(function, list(static))
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._graphs: dict[tuple[Token, ...], Graph] = {}  # the one used last comes last
+        self._graphs: dict[tuple[Token, ...], Graph] = {}
         self._on_probation: dict[tuple[Token, ...], Graph] = {}  # ran once, and left a temporary with the user
-        self._recent = ()
+        self._replays = ()
         self._names = self._signature.names
 
     def __repr__(self) -> str:
@@ -60,11 +60,12 @@ class Jit(core.Jit):
                 # State made on first use would be made anew at every replay. Capturing once more refuses its use.
                 self._on_probation = dict(list(self._on_probation.items())[-MAX_GRAPHS:]) | {key: graph}
                 return graph._call(args, kwargs)
-        self._graphs.pop(key, None)
-        self._graphs[key] = graph
-        for oldest in list(self._graphs)[:-MAX_GRAPHS]:
-            self._graphs.pop(oldest, None)
-        self._refresh()
+        self._calls = graph._used_at = self._calls + 1
+        if self._graphs.get(key) is not graph:
+            self._graphs[key] = graph
+            for oldest, _ in self._by_last_use()[:-MAX_GRAPHS]:
+                self._graphs.pop(oldest, None)
+            self._refresh()
         return graph._call(args, kwargs)
 
     def _capture(self, flat: Flat, key: tuple[Token, ...]) -> tuple[Graph, bool]:
@@ -74,12 +75,13 @@ class Jit(core.Jit):
         keeps_state = tracer.has_leaked_a_temporary()
         graph = self._build(trace)
         graph._runtime.residents.add(self)
+        graph._runtime.caches.add(self)
         if len(key) > 1 and key[1].kind == "receiver":
             self._follow(flat.values[1], graph, key)
         return graph, keeps_state
 
     def _build(self, trace: Trace) -> Graph:
-        """The temporaries of the other graphs are a cache, which makes way when memory runs out."""
+        """The graph used last, which `_make_way` spares, makes way for its successor."""
         while True:
             try:
                 return Graph(trace, self._signature)
@@ -88,6 +90,16 @@ class Jit(core.Jit):
                 if oldest is None:
                     raise
             self._drop(oldest)
+
+    def _make_way(self, pool: Pool) -> bool:
+        for key, graph in self._by_last_use()[:-1]:
+            if any(arena.pool is pool for arena in graph._arenas.values()):
+                self._drop(key)
+                return True
+        return False
+
+    def _by_last_use(self) -> list[tuple[tuple[Token, ...], Graph]]:
+        return sorted(self._graphs.items(), key=lambda item: item[1]._used_at)
 
     def _follow(self, instance: object, graph: Graph, key: tuple[Token, ...]) -> None:
         """Drop a method's graph with its object, before another can get the same id, and do not keep it alive."""
@@ -109,4 +121,4 @@ class Jit(core.Jit):
                 self._drop(key)
 
     def _refresh(self) -> None:
-        self._recent = tuple(list(self._graphs.values())[: -_RECENT - 1 : -1])
+        self._replays = tuple(self._graphs.values())

@@ -120,6 +120,7 @@ class Kernel:
     def __getitem__(self, configuration: tuple[Any, ...], /) -> Callable[..., None]: ...
 
 class Replay:
+    _used_at: int
     def __init__(
         self,
         plain: Executable,
@@ -134,6 +135,7 @@ class Replay:
     def _overlaps(self, *arguments: object) -> bytes | None: ...
 
 class Jit:
-    _recent: tuple[Replay, ...]
+    _replays: tuple[Replay, ...]
+    _calls: int
     _names: tuple[str | None, ...]
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -21,12 +21,15 @@ typedef struct {
     Result result;
     Suspect *suspects;
     char *overlaps;
+    long long used_at; /* by its jitted function's count of calls */
 } Replay;
 
 typedef struct {
     PyObject_HEAD
-    PyObject *recent; /* a tuple of graphs */
+    PyObject *replays; /* a tuple of its graphs, in the order of their capture */
     PyObject *names;
+    Py_ssize_t last; /* where the search starts, which suits both a repeated signature and a round of them */
+    long long calls;
 } Jit;
 
 static bool overlaps_closure(Replay *self, Range range) {
@@ -213,6 +216,7 @@ PyType_Spec replay_spec = {
         {Py_tp_traverse, replay_traverse},
         {Py_tp_dealloc, replay_dealloc},
         {Py_tp_call, replay_call},
+        {Py_tp_members, (PyMemberDef[]){{"_used_at", T_LONGLONG, offsetof(Replay, used_at), 0, NULL}, {0}}},
         {Py_tp_methods,
          (PyMethodDef[]){{"_replay", (PyCFunction)(void (*)(void))method_replay, METH_FASTCALL, NULL},
                          {"_overlaps", (PyCFunction)(void (*)(void))method_overlaps, METH_FASTCALL, NULL}, {0}}},
@@ -222,23 +226,30 @@ PyType_Spec replay_spec = {
 
 static PyObject *jit_call(Jit *self, PyObject *args, PyObject *kwargs) {
     PyObject *all = !diversions && self->names ? by_position(args, kwargs, self->names) : NULL;
-    PyObject *recent = all ? Py_XNewRef(self->recent) : NULL, *result = NULL;
-    for (Py_ssize_t i = 0; recent && i < Py_SIZE(recent); i++)
-        if ((result = replay_try((Replay *)PyTuple_GetItem(recent, i), all, STRICT)) || PyErr_Occurred()) break;
-    Py_XDECREF(recent);
+    PyObject *replays = all ? Py_XNewRef(self->replays) : NULL, *result = NULL;
+    for (Py_ssize_t count = replays ? Py_SIZE(replays) : 0, left = count, i = self->last; left; left--, i++) {
+        if (i >= count) i = 0;
+        Replay *replay = (Replay *)PyTuple_GetItem(replays, i);
+        if ((result = replay_try(replay, all, STRICT)) || PyErr_Occurred()) {
+            replay->used_at = ++self->calls;
+            self->last = i;
+            break;
+        }
+    }
+    Py_XDECREF(replays);
     Py_XDECREF(all);
     return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
 }
 
 static int jit_traverse(Jit *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
-    Py_VISIT(self->recent);
+    Py_VISIT(self->replays);
     return 0;
 }
 
 static void jit_dealloc(Jit *self) {
     PyObject_GC_UnTrack(self);
-    Py_XDECREF(self->recent);
+    Py_XDECREF(self->replays);
     Py_XDECREF(self->names);
     free_object(self);
 }
@@ -249,7 +260,8 @@ PyType_Spec jit_spec = {
         {Py_tp_traverse, jit_traverse},
         {Py_tp_dealloc, jit_dealloc},
         {Py_tp_call, jit_call},
-        {Py_tp_members, (PyMemberDef[]){{"_recent", T_OBJECT_EX, offsetof(Jit, recent), 0, NULL},
+        {Py_tp_members, (PyMemberDef[]){{"_replays", T_OBJECT_EX, offsetof(Jit, replays), 0, NULL},
+                                        {"_calls", T_LONGLONG, offsetof(Jit, calls), 0, NULL},
                                         {"_names", T_OBJECT_EX, offsetof(Jit, names), 0, NULL}, {0}}},
         {0},
     },

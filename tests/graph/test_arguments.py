@@ -368,6 +368,27 @@ def test_the_cache_of_a_jitted_function_is_bounded(any_gpu):
     assert read(step(20)) == [20]
 
 
+def test_every_cached_signature_replays_without_python_and_the_least_used_goes(any_gpu, through_python):
+    out, x, captured = words(any_gpu, 0), words(any_gpu, 1000), []
+
+    @hcq.jit(static="k")
+    def step(k):
+        captured.append(k)
+        add[1, 1](out, x, k)
+
+    for k in range(MAX_GRAPHS):
+        step(k)
+    any_gpu.synchronize()
+    through_python.clear()
+    for k in (*range(1, MAX_GRAPHS, 2), *reversed(range(0, MAX_GRAPHS, 2))):
+        step(k)
+        assert read(out) == [1000 + k]
+    assert not through_python
+    for k in (MAX_GRAPHS, 0, 3, 1):
+        step(k)
+    assert captured[MAX_GRAPHS:] == [MAX_GRAPHS, 1]
+
+
 def test_a_jitted_function_outlives_its_devices():
     current = []
     step = hcq.jit(lambda: plus(current[-1], 1))
