@@ -38,6 +38,7 @@ class Device:
         self._transfers = Transfers(self)
         self._copy_kernel: CopyKernel | None = None
         self._modules: weakref.WeakValueDictionary[bytes, Allocation] = weakref.WeakValueDictionary()
+        self._variables: list[Allocation] = []  # the modules that have any, whose values outlive their kernels
 
     def __repr__(self) -> str:
         return f"<Device {self.index}: {self.name} ({self.arch})>"

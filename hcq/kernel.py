@@ -188,4 +188,6 @@ def _upload(device: "Device", variant: Variant) -> Allocation:
     memory = device._runtime.allocate(device._unit, variant.module.nbytes + PAGE)
     buffer = Buffer(device, memory, (variant.module.nbytes,), BYTE, -memory.address % PAGE)
     device._transfers.upload_hidden(buffer, variant.module.image(buffer.address))
+    if variant.module.has_state:
+        device._variables.append(memory)
     return modules.setdefault(variant.binary, memory)

@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -131,6 +132,17 @@ def test_kernels_of_one_source_share_their_globals(gpu):
     bump.on(gpu)[1, 1](3)
     fetch[1, 1](out)
     assert out.numpy().tolist() == [8]
+
+
+def test_globals_outlive_the_kernel_that_wrote_them(gpu):
+    source = """__device__ int level = 5;
+    __global__ void set(int value) { level = value; }
+    __global__ void get(int *out) { *out = level; }"""
+    hcq.Kernel(source, "set").on(gpu)[1, 1](9)
+    gpu.synchronize()
+    gc.collect()
+    hcq.Kernel(source, "get")[1, 1](out := gpu.zeros(1, np.int32))
+    assert out.numpy().tolist() == [9]
 
 
 def test_scratch_grows_under_held_work_and_older_recordings(gpu):
