@@ -4,6 +4,7 @@ An `Expr` is a pure tree over slots and constants, with Python's arithmetic. The
 as well and then compute at once, so that one encoder or one check serves constants and slots alike.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NoReturn, TypeAlias
@@ -13,6 +14,7 @@ import numpy as np
 from hcq.errors import UsageError
 
 _INT128 = range(-(1 << 127), 1 << 127)
+_NODES_SHOWN = 100  # a check's message names its numbers, and a captured loop makes trees as deep as it is long
 _ONLY_INT = frozenset([int])
 _OPERATOR_OF_UFUNC = {
     "add": "add",
@@ -62,15 +64,14 @@ class Expr:
 
     def __repr__(self) -> str:
         names: dict[str, None] = {}
-        pending, seen = [self], set()
-        while pending:
-            node = pending.pop()
+        nodes, seen = [self], set()
+        for node in itertools.islice(nodes, _NODES_SHOWN):  # which grows meanwhile, so the nearest come first
             if isinstance(node, Slot):
                 names[node.what] = None
             elif id(node) not in seen:
                 seen.add(id(node))
-                pending += [operand for operand in node.operands if isinstance(operand, Expr)]
-        return f"<a number computed from {', '.join(names)}>"
+                nodes += [operand for operand in node.operands if isinstance(operand, Expr)]
+        return f"<a number computed from {', '.join(names) or 'the arguments'}>"
 
     def __add__(self, other: Any) -> "Expr":
         if type(other) is int and self.op == "input" and not self.is_float and 0 <= other < _INT128.stop:
@@ -83,7 +84,7 @@ class Expr:
     __truediv__, __rtruediv__ = _binary("truediv"), _binary("truediv", reflected=True)
     __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", reflected=True)
     __mod__, __rmod__ = _binary("mod"), _binary("mod", reflected=True)
-    __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
+    __rpow__ = _binary("pow", reflected=True)
     __lshift__, __rlshift__ = _binary("lshift"), _binary("lshift", reflected=True)
     __rshift__, __rrshift__ = _binary("rshift"), _binary("rshift", reflected=True)
     __and__ = __rand__ = _binary("and")
@@ -100,6 +101,12 @@ class Expr:
 
     def __format__(self, spec: str) -> str:
         return _unknown(self) if spec else repr(self)
+
+    def __pow__(self, exponent: Any, modulus: object = None) -> "Expr":
+        return _binary("pow")(self, exponent) if modulus is None else _unknown(self)
+
+    def __invert__(self) -> "Expr":
+        return self ^ -1
 
     def __neg__(self) -> "Expr":
         return self * -1
@@ -118,6 +125,7 @@ class Expr:
 
     __bool__ = __index__ = __int__ = __float__ = __round__ = __trunc__ = __floor__ = __ceil__ = __array__ = _unknown
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _unknown
+    bit_length = bit_count = to_bytes = is_integer = as_integer_ratio = item = astype = _unknown
 
 
 Operand: TypeAlias = int | Expr

@@ -53,6 +53,13 @@ def test_a_function_of_one_number_agrees_with_python(function):
     assert [outcome(jitted, a) for a in INTEGERS + FLOATS] == [outcome(function, a) for a in INTEGERS + FLOATS]
 
 
+def test_inverting_agrees_with_python():
+    invert = hcq.jit(lambda a: ~a)
+    assert [invert(a) for a in INTEGERS] == [~a for a in INTEGERS]
+    with pytest.raises(hcq.UsageError, match="bit operations need integers"):
+        invert(1.0)
+
+
 def test_random_formulas_agree_with_python():
     for seed in range(150):
         pick = random.Random(seed)

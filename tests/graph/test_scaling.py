@@ -45,12 +45,20 @@ def symbolic_everywhere(gpu, y, n, nodes):
         add[n, 1](y[n:], y[:n].view(np.int32), n)
 
 
+def reshaped_at_a_running_offset(gpu, y, n, nodes):
+    start = 0
+    for _ in range(nodes):
+        add[1, 1](y[start:].reshape(-1, 1), y[start:].view(np.uint8), 1)
+        start = start + n
+
+
 PATTERNS = [
     chain,
     small_writes_then_whole_reads,
     small_writes_among_whole_reads,
     all_alive_at_once,
     symbolic_everywhere,
+    reshaped_at_a_running_offset,
 ]
 
 
@@ -89,7 +97,7 @@ def assert_linear(gpu, pattern, nodes):
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_ten_times_the_nodes_cost_ten_times_as_much(any_gpu, pattern):
-    assert_linear(any_gpu, pattern, 100 if pattern is symbolic_everywhere else 600)
+    assert_linear(any_gpu, pattern, {symbolic_everywhere: 100, reshaped_at_a_running_offset: 400}.get(pattern, 600))
 
 
 @pytest.mark.slow
