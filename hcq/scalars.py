@@ -79,6 +79,8 @@ def fill_pattern(value: Any, dtype: np.dtype[Any]) -> tuple[Operand, int]:
         return to_bits(to_number(value, type_, what), type_, what) & (1 << 8 * type_.size) - 1, type_.size
     if not isinstance(value, numbers.Number | np.generic):
         raise UsageError(f"{what} must be a constant number, not {value!r}")
+    if _is_integral(dtype):
+        value = to_array(value, dtype)
     try:
         element = np.array(value, dtype).tobytes()
     except (TypeError, ValueError, OverflowError) as error:
@@ -100,15 +102,19 @@ def to_array(data: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray:
             return array
         if array.dtype.kind in "OSU" or array.dtype.names or (array.dtype.kind == "c" and dtype.kind != "c"):
             raise TypeError(f"{array.dtype} does not convert to it")
-        if dtype.kind in "biu" and is_listed and array.dtype.kind == "f":
+        if _is_integral(dtype) and is_listed and array.dtype.kind == "f":
             array = np.array(data, object)  # numpy made floats of them, rounding large integers
         with np.errstate(invalid="ignore", over="ignore"):
             converted = array.astype(dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"this is no array{'' if dtype is None else f' of {dtype}'}: {error}") from None
-    if dtype.kind in "biu" and not np.array_equal(converted, array):
+    if _is_integral(dtype) and not np.array_equal(converted, array):
         raise UsageError(f"these values do not all fit {dtype}; convert them with astype() first")
     return converted
+
+
+def _is_integral(dtype: np.dtype[Any]) -> bool:
+    return dtype.name.startswith(("bool", "int", "uint"))  # not by its kind, which is "V" for ml_dtypes' int4
 
 
 def _to_records(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:

@@ -1,6 +1,7 @@
 import gc
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -134,6 +135,19 @@ def test_fills_touch_exactly_their_elements(gpu, dtype):
         gpu.copy_queue().fill(queued[1:-1], value).submit()
         np.testing.assert_array_equal(eager.numpy(), expected)
         np.testing.assert_array_equal(queued.numpy(), expected)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(ml_dtypes.int4, 7), (ml_dtypes.uint4, 15), (ml_dtypes.int2, 1)])
+def test_narrow_integers_do_not_wrap(gpu, dtype, most):
+    buffer = gpu.empty(2, dtype)
+    hcq.fill(buffer, most)
+    buffer[:1].write([1.0])
+    for value in (most + 1, -100, 0.5):
+        with pytest.raises(hcq.UsageError, match="fit"):
+            hcq.fill(buffer, value)
+        with pytest.raises(hcq.UsageError, match="fit"):
+            buffer.write([0, value])
+    assert buffer.numpy().tolist() == [1, most]
 
 
 def test_a_fill_value_must_fit_the_type(gpu):
