@@ -32,6 +32,7 @@ class _Lent(Segment):
     def __init__(self, address: int, nbytes: int, reach: int, keeper: object) -> None:
         super().__init__(address, nbytes, reach)
         self.keeper = keeper
+        self.blocks: dict[int, Block] = {}
 
 
 class Borrowed:
@@ -44,7 +45,7 @@ class Borrowed:
         self.exported: weakref.WeakKeyDictionary[Allocation, Device] = weakref.WeakKeyDictionary()
         self._runtime = runtime
         self._everyone = everyone
-        self._registered: list[Segment] = []  # disjoint, and sorted
+        self._registered: list[_Lent] = []  # disjoint, and sorted
         self._devices: weakref.WeakKeyDictionary[Allocation, Device] = weakref.WeakKeyDictionary()
         self._dropped: deque[Block] = deque()
         self._retiring: list[Block] = []
@@ -160,7 +161,7 @@ class Borrowed:
                 self._registered.remove(segment)
                 self._runtime.unregister(segment)
 
-    def _segments(self, start: int, stop: int) -> list[Segment]:
+    def _segments(self, start: int, stop: int) -> list[_Lent]:
         low = bisect.bisect_right(self._registered, start, key=lambda each: each.address + each.nbytes)
         return self._registered[low : bisect.bisect_left(self._registered, stop, key=_address_of)]
 

@@ -53,7 +53,6 @@ class Segment:
         self.address = address
         self.nbytes = nbytes
         self.reach = reach
-        self.blocks: dict[int, Block] = {}
 
 
 @dataclass(eq=False, slots=True)
@@ -119,6 +118,8 @@ class Pool:
         self._acquire = acquire
         self._release = release
         self._segments: dict[int, Segment] = {}
+        self._blocks: dict[int, Block] = {}
+        self._starts: list[int] | None = None  # of the blocks; sorted when wanted, so that allocating pays nothing
         self._idle: dict[int, Segment] = {}  # wholly free, the oldest first
         self._holes: list[tuple[int, int]] = []  # (nbytes, address), sorted
         self._hole_at: dict[int, tuple[int, Segment]] = {}
@@ -135,7 +136,8 @@ class Pool:
         if place is None:
             return None
         segment, address = place
-        block = segment.blocks[address] = Block(segment, address, size, domain)
+        self._starts = None
+        block = self._blocks[address] = Block(segment, address, size, domain)
         return Allocation(self, block, nbytes, home, self._dropped.append)
 
     @exclusive
@@ -189,17 +191,21 @@ class Pool:
             self._release(segment)
 
     def allocations(self, near: int | None = None) -> Iterator[Allocation]:
-        """The live allocations; with `near`, only those of the segment that holds that address."""
-        for segment in list(self._segments.values()):
-            if near is None or segment.address <= near < segment.address + segment.nbytes:
-                for block in list(segment.blocks.values()):
-                    if (allocation := block.allocation()) and not allocation.freed:
-                        yield allocation
+        """The live allocations; with `near`, only one that could hold that address."""
+        for block in list(self._blocks.values()) if near is None else [self._block_before(near)]:
+            if block and (allocation := block.allocation()) and not allocation.freed:
+                yield allocation
+
+    @exclusive
+    def _block_before(self, address: int) -> Block | None:
+        if self._starts is None:
+            self._starts = sorted(self._blocks)
+        index = bisect.bisect_right(self._starts, address)
+        return self._blocks.get(self._starts[index - 1]) if index else None
 
     def forget(self) -> None:
         """The driver has released everything."""
-        for segment in self._segments.values():
-            segment.blocks.clear()
+        self._blocks.clear()
         for table in (self._segments, self._idle, self._holes, self._hole_at, self._retiring, self._dropped):
             table.clear()
 
@@ -231,7 +237,7 @@ class Pool:
                 heapq.heappush(self._retiring[ring], (ticket, next(self._arrival), block))
                 return
         segment, address, end = block.segment, block.address, block.address + block.nbytes
-        del segment.blocks[address]
+        del self._blocks[address]
         self._returns += 1
         if (before := self._hole_ending.get((segment.address, address))) is not None:
             self._remove_hole(address := before)

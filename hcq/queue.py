@@ -63,6 +63,9 @@ class Queue:
     def __str__(self) -> str:
         return f"{self!r}\n{format_packets(self.packets())}"
 
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a queue cannot be pickled or copied as an object; record another")
+
     def signal(self, signal: Signal, value: int) -> Self:
         """Set the signal, once all earlier commands have ended and their writes are visible."""
 

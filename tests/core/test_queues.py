@@ -1,3 +1,5 @@
+import copy
+import random
 import time
 
 import numpy as np
@@ -269,3 +271,26 @@ def test_a_freed_buffer_can_be_patched_away_before_the_first_submission(gpu):
         queue.submit()
     queue.update_copy(0, dest=new).submit()
     assert new.numpy().tolist() == [1, 2]
+
+
+def test_a_queue_is_not_copied_since_both_would_share_their_patches(gpu):
+    with pytest.raises(hcq.UsageError, match="record another"):
+        copy.copy(gpu.copy_queue())
+
+
+def test_addresses_are_found_among_buffers_that_come_and_go(gpu):
+    pick, out, live = random.Random(0), gpu.empty(1), {}
+    queue = gpu.copy_queue().copy(out, gpu.empty(1), 1)
+    for value in range(60):
+        live[value] = gpu.empty(pick.choice([1, 256, 700, 5000, 1_100_000]), host=pick.random() < 0.3)
+        hcq.fill(live[value], value)
+        wanted = pick.choice(list(live))
+        last = live[wanted].address + live[wanted].nbytes - 1
+        gpu.synchronize()
+        queue.update_copy(0, src=last).submit()
+        gpu.synchronize()
+        assert out.numpy().tolist() == [wanted]
+        if pick.random() < 0.5:
+            live.pop(wanted).free()
+            with pytest.raises(hcq.UsageError, match="in no live buffer"):
+                queue.update_copy(0, src=last)
