@@ -86,7 +86,7 @@ class Jit(core.Jit):
             try:
                 return Graph(trace, self._signature)
             except OutOfMemoryError:
-                oldest = next((key for key, graph in list(self._graphs.items()) if graph._arenas), None)
+                oldest = next((key for key, graph in self._by_last_use() if graph._arenas), None)
                 if oldest is None:
                     raise
             self._drop(oldest)
