@@ -89,7 +89,7 @@ class Headers:
         fields: dict[str, tuple[int, CType]] = {}
         for member in ctype.get_fields():
             if member.is_bitfield():
-                raise GeneratorError(f"{name}.{member.spelling} is a C bit-field, which hcq.structs cannot describe")
+                raise GeneratorError(f"{name}.{member.spelling} is a C bit-field, which hcq's structs cannot describe")
             offset = member.get_field_offsetof() // 8
             if member.spelling.isidentifier():
                 fields[member.spelling] = offset, self._ctype(member.type, f"{name}.{member.spelling}")
@@ -108,7 +108,7 @@ class Headers:
             return self.struct(name) if name in self.structs else self._record(ctype, path, anonymous=True)
         if ctype.kind in (*SIGNED, *UNSIGNED, *UNSIGNED_IN_EFFECT):
             return f"{'I' if ctype.kind in SIGNED else 'U'}{8 * ctype.get_size()}"
-        raise GeneratorError(f"{path} has the type {declared.spelling}, which hcq.structs cannot describe")
+        raise GeneratorError(f"{path} has the type {declared.spelling}, which hcq's structs cannot describe")
 
     def _parse(self, source: str, options: int = 0) -> Any:
         with tempfile.TemporaryDirectory() as folder:

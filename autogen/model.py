@@ -44,6 +44,6 @@ class ByNumber:
     """Stands for a dict of all the layouts above it in its table."""
 
 
-CType: TypeAlias = str | Array | Struct  # A string names an integer type of hcq.structs.
+CType: TypeAlias = str | Array | Struct  # A string names an integer type of hcq.encoding.structs.
 Entry: TypeAlias = int | dict[int, str] | Struct | Bits | Layout | ByNumber
 Table: TypeAlias = dict[str, Entry]

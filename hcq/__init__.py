@@ -3,10 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from hcq.buffer import Buffer
+from hcq.api.buffer import Buffer
+from hcq.api.decode import decode
+from hcq.api.device import Device, Devices
+from hcq.api.kernel import Kernel
+from hcq.api.open import open
+from hcq.api.queue import ComputeQueue, CopyQueue
+from hcq.api.signal import Signal
+from hcq.api.transfer import copy, fill
 from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
 from hcq.compiler import compile
-from hcq.device import Device, Devices
+from hcq.encoding.layout import Packet
 from hcq.errors import (
     CompileError,
     DeviceFaultError,
@@ -16,17 +23,10 @@ from hcq.errors import (
     UsageError,
     WaitTimeoutError,
 )
-from hcq.graph.executor import Graph, capture
+from hcq.graph.graph import Graph, capture
 from hcq.graph.jit import jit
-from hcq.graph.profile import profile
+from hcq.graph.profiling.profiler import profile
 from hcq.graph.storage.load import load
-from hcq.kernel import Kernel
-from hcq.layout import Packet
-from hcq.opening import open
-from hcq.packets import decode
-from hcq.queue import ComputeQueue, CopyQueue
-from hcq.signal import Signal
-from hcq.transfer import copy, fill
 
 if TYPE_CHECKING:
     from hcq import mock as mock

@@ -24,11 +24,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 import hcq
-from hcq.cli import bench_work
-from hcq.cli.bench import add_selection
-from hcq.cli.bench_host import Bench
-from hcq.cli.bench_timing import Issue, Sampler, print_row, show_host, show_time, show_verdict
-from hcq.cli.bench_work import THREADS, Array, Call, Memory, Platform, Work, Workload, chain
+from hcq.cli.bench import add_selection, workloads
+from hcq.cli.bench.host import Bench
+from hcq.cli.bench.timing import Issue, Sampler, print_row, show_host, show_time, show_verdict
+from hcq.cli.bench.workloads import THREADS, Array, Call, Memory, Platform, Work, Workload, chain
 
 SHORT_CHAIN = 10
 TURNS = 5
@@ -87,7 +86,7 @@ class Cuda:
         device = check(driver.cuDeviceGet(0))
         self.name = check(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
         check(driver.cuCtxSetCurrent(check(driver.cuDevicePrimaryCtxRetain(device))))
-        module = check(driver.cuModuleLoadData(hcq.compile(bench_work.source(), arch)))
+        module = check(driver.cuModuleLoadData(hcq.compile(workloads.source(), arch)))
         self.function = check(driver.cuModuleGetFunction(module, b"mix"))
         self.stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self.launches: list[Call] = []
@@ -198,7 +197,7 @@ def calls(mode: str, workload: Workload, batch: int, side: Side, *, to_the_end: 
     sampler = Sampler(issue_and_wait if to_the_end else issue, work.calls, side.synchronize)
     yield partial(sampler.sample, batch)
     found = [side.platform.download(buffer) for buffer in memory.buffers]
-    bench_work.verify(f"the launches of {type(side).__name__}", workload, sampler.issued, found)
+    workloads.verify(f"the launches of {type(side).__name__}", workload, sampler.issued, found)
 
 
 @contextmanager
@@ -228,12 +227,12 @@ def copies(nbytes: int, side: Side, *, from_host: bool = False, to_host: bool = 
         return (time.perf_counter() - started) * 1e6
 
     yield sample
-    bench_work.require_equal(f"the copies of {type(side).__name__}", side.platform.download(dest), data)
+    workloads.require_equal(f"the copies of {type(side).__name__}", side.platform.download(dest), data)
 
 
 def rows(kernels: int, nbytes: int) -> dict[str, Row]:
-    two, every = partial(chain, kernels), partial(bench_work.chain_of_inputs, kernels)
-    launches = partial(calls, "eager", bench_work.one_launch, 100)
+    two, every = partial(chain, kernels), partial(workloads.chain_of_inputs, kernels)
+    launches = partial(calls, "eager", workloads.one_launch, 100)
     return {
         "graph": Row(f"graph launch, {kernels:,} kernels", partial(calls, "replay", partial(unchanging, two), 8)),
         "two-changed": Row("the same with 2 nodes changed", partial(calls, "replay", two, 8)),

@@ -26,8 +26,8 @@ from tinygrad_on_mock import install
 
 import hcq
 from hcq.cli.bench import add_selection
-from hcq.cli.bench_host import ROWS, Bench, Row, measure_import
-from hcq.cli.bench_timing import (
+from hcq.cli.bench.host import ROWS, Bench, Row, measure_import
+from hcq.cli.bench.timing import (
     Issue,
     Sampler,
     Timing,
@@ -38,7 +38,7 @@ from hcq.cli.bench_timing import (
     show_time,
     show_verdict,
 )
-from hcq.cli.bench_work import THREADS, Array, Call, Memory, Platform, Work, verify
+from hcq.cli.bench.workloads import THREADS, Array, Call, Memory, Platform, Work, verify
 
 # How many times faster hcq is to be. The goal for 1,000 inputs refers to tinygrad's HCQ2, and is judged apart.
 TARGETS = {

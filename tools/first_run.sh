@@ -109,7 +109,7 @@ print(summary["options"]) if summary["passed"] else sys.exit("stopping: the self
   step demo 30 0 "${hcq[@]}" demo --devices "$spec" || true
   # The table generator's tests need libclang, and no GPU.
   step suite 300 200 "$python" -m pytest -q -p no:cacheprovider -m "not slow" --hcq-devices="$spec" --tb=short \
-    --maxfail=10 --continue-on-collection-errors --ignore=tests/test_autogen.py || true
+    --maxfail=10 --continue-on-collection-errors --ignore=tests/autogen || true
   if [[ $is_nvidia ]]; then
     compare alone 50 "" --without-cuda
     compare beside 100 ""

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from hcq.hal.system import System
 from hcq.mock import Machine
 from hcq.nv.compiler import locate
-from hcq.system import System
 
 # Naming the interface keeps tinygrad from looking for real GPUs on the PCI and USB buses.
 TARGETS = {"AMD": "KFD+AMD:LLVM", "NV": "NVK+NV:CUDA"}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from hcq.amd import packets
 from hcq.amd.abi import gfx11, gfx12, pm4, sdma
+from hcq.encoding.layout import Bits, Layout, Packet
 from hcq.errors import UsageError
-from hcq.layout import Bits, Layout, Packet
 
 UNKNOWN = "UNKNOWN"
 TRUNCATED = "TRUNCATED"

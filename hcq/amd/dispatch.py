@@ -9,11 +9,11 @@ from typing import NamedTuple
 from hcq.amd.abi import gfx11, gfx12
 from hcq.amd.loader import USER_SGPRS, AmdKernel
 from hcq.amd.target import Target
-from hcq.backend import Launch
-from hcq.binary import KernelCode
+from hcq.compiler.binary import KernelCode
+from hcq.encoding.expression import Expr, Operand
 from hcq.errors import UsageError
-from hcq.expression import Expr, Operand
-from hcq.system import align_up
+from hcq.hal.backend import Launch
+from hcq.hal.system import align_up
 
 WAVE_LANES = 32
 LDS_GRANULE = 512

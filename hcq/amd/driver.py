@@ -12,9 +12,9 @@ from hcq.amd.gpu import AmdGpu
 from hcq.amd.memory import Memory
 from hcq.amd.process import Kfd, cannot_open, open_render_node
 from hcq.amd.topology import Node, read_nodes
-from hcq.backend import Candidate, Driver
 from hcq.errors import DriverError
-from hcq.system import System
+from hcq.hal.backend import Candidate, Driver
+from hcq.hal.system import System
 
 
 class AmdDriver(Driver):

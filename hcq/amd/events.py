@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 from hcq.amd.abi import kfd
 from hcq.amd.memory import Memory, map_handle
 from hcq.amd.process import IoctlError, Kfd
-from hcq.backend import Fault
+from hcq.encoding.structs import Record
+from hcq.hal.backend import Fault
 from hcq.native import core
-from hcq.structs import Record
 
 SLOT_BYTES = 8
 EVENT_BYTES = kfd.kfd_event_data.size

@@ -15,11 +15,11 @@ from hcq.amd.queues import Queues
 from hcq.amd.sdma import SdmaEncoder
 from hcq.amd.target import Target
 from hcq.amd.topology import Node
-from hcq.backend import Engine, Fault, Gpu, Limits, Ring, RingWords
-from hcq.binary import KernelCode
+from hcq.compiler.binary import KernelCode
+from hcq.encoding.image import Recording
+from hcq.hal.backend import Engine, Fault, Gpu, Limits, Ring, RingWords
+from hcq.hal.system import PAGE
 from hcq.native import core
-from hcq.patch import Recording
-from hcq.system import PAGE
 
 LIMITS = Limits(
     block=(1024, 1024, 1024),

@@ -8,8 +8,8 @@ from typing import Any
 import msgpack
 from elftools.elf.constants import SH_FLAGS
 
-from hcq.binary import KernelCode, Module, Parameter
 from hcq.compiler import mangling
+from hcq.compiler.binary import KernelCode, Module, Parameter
 from hcq.compiler.elf import Elf, Field, Image, Relocation, Symbol, refusing_damage, round_up
 from hcq.errors import UsageError
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from hcq.amd.abi import kfd
 from hcq.amd.process import IoctlError, Kfd
 from hcq.errors import DriverError, OutOfMemoryError
+from hcq.hal.system import MAP_FIXED, PAGE, READ_WRITE, libc
 from hcq.native import core
-from hcq.system import MAP_FIXED, PAGE, READ_WRITE, libc
 
 HUGE_PAGE = 2 << 20  # VRAM aligned to this takes one TLB entry for each
 

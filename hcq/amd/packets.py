@@ -2,9 +2,9 @@
 
 import re
 
-from hcq import structs
 from hcq.amd.abi import pm4, sdma
-from hcq.layout import Bits, Layout
+from hcq.encoding import structs
+from hcq.encoding.layout import Bits, Layout
 
 PM4_HEADER = {
     "predicate": Bits(0, 1),

@@ -9,10 +9,10 @@ from hcq.amd.abi import gfx11, pm4
 from hcq.amd.loader import AmdKernel
 from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
 from hcq.amd.target import Target
-from hcq.backend import ComputeEncoder, Dimensions, Launch, RingWords, are_constant
-from hcq.expression import Expr, Operand, are_integers, minimum, where
-from hcq.layout import SemaphorePacket
-from hcq.patch import IMAGE_SLOT, SITE, ImageAddress, Recording, constant_part
+from hcq.encoding.expression import Expr, Operand, are_integers, minimum, where
+from hcq.encoding.image import IMAGE_SLOT, SITE, ImageAddress, Recording, constant_part
+from hcq.encoding.layout import SemaphorePacket
+from hcq.hal.backend import ComputeEncoder, Dimensions, Launch, RingWords, are_constant
 
 EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
 SEND_32_BITS, SEND_GPU_CLOCK = 1, 3  # data_sel

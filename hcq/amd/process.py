@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 
 from hcq.amd.abi import drm, kfd
 from hcq.amd.topology import Node
-from hcq.backend import Fault
+from hcq.encoding.structs import Record
 from hcq.errors import DriverError
+from hcq.hal.backend import Fault
+from hcq.hal.system import System
 from hcq.native import core
-from hcq.structs import Record
-from hcq.system import System
 
 DEVICE = "/dev/kfd"
 OLDEST_MINOR_VERSION = 14  # the first with event ages, without which two threads cannot share an event

@@ -15,10 +15,10 @@ from hcq.amd.events import Events
 from hcq.amd.memory import Memory
 from hcq.amd.process import IoctlError, Kfd
 from hcq.amd.topology import Node
-from hcq.backend import DirectRing, Engine
 from hcq.errors import DriverError
+from hcq.hal.backend import DirectRing, Engine
+from hcq.hal.system import PAGE, READ_WRITE, align_up
 from hcq.native import core
-from hcq.system import PAGE, READ_WRITE, align_up
 
 DOORBELL_BYTES = 0x2000  # of all this process's queues on one GPU
 NORMAL_PRIORITY = 7

@@ -6,10 +6,10 @@ from hcq.amd import packets
 from hcq.amd.abi import sdma
 from hcq.amd.packets import CONSTANT_FILL, COPY_LINEAR, FENCE, POLL_REGMEM, TIMESTAMP_GET_GLOBAL, TRAP, USER_GCR
 from hcq.amd.target import Target
-from hcq.backend import CopyEncoder
-from hcq.expression import Operand, maximum, minimum, where
-from hcq.layout import Layout, SemaphorePacket
-from hcq.patch import Recording, high, low
+from hcq.encoding.expression import Operand, maximum, minimum, where
+from hcq.encoding.image import Recording, high, low
+from hcq.encoding.layout import Layout, SemaphorePacket
+from hcq.hal.backend import CopyEncoder
 
 MAX_PIECE_BYTES = (1 << 30) - 256  # within the 30-bit count, and aligned so that later pieces run as fast as the first
 SEED_BYTES = 256

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hcq.amd.abi import kfd
 from hcq.amd.chips import arch_name
 from hcq.errors import DriverError
-from hcq.system import System
+from hcq.hal.system import System
 
 NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
 

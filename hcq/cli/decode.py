@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import hcq
+from hcq.api.decode import format_packets
 from hcq.cli import dumps
-from hcq.packets import format_packets
 
 DEFAULT_ARCHS = {"pm4": "gfx1100", "sdma": "gfx1100", "nv": "sm_90"}
 SAMPLE_WORDS = 256  # tell the engine

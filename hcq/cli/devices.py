@@ -5,9 +5,9 @@ import dataclasses
 import json
 import sys
 
-from hcq.backend import Candidate
 from hcq.cli import options
 from hcq.cli.inventory import Target, label, size
+from hcq.hal.backend import Candidate
 
 HEADINGS = ("GPU", "ARCH", "NAME", "MEMORY", "PCI", "DRIVER", "STATUS")
 

@@ -13,11 +13,11 @@ import numpy as np
 
 import hcq
 from hcq import compiler
-from hcq.backend import Candidate, vendor_module
 from hcq.cli import options
 from hcq.cli.inventory import Inventory, Target, label, size
 from hcq.compiler import cache
-from hcq.system import System
+from hcq.hal.backend import Candidate, vendor_module
+from hcq.hal.system import System
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 PCI_VENDORS = {"amd": 0x1002, "nv": 0x10DE}

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from hcq.api.decode import check_words
 from hcq.errors import UsageError
-from hcq.packets import check_words
 
 FORMATS = ("binary", "bytes", "numbers")
 MAX_FILE_BYTES = 8 << 20

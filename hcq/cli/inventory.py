@@ -5,11 +5,12 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from hcq import mock, opening
-from hcq.backend import VENDORS, Candidate
+from hcq import mock
+from hcq.api import open as opening
 from hcq.errors import UsageError
+from hcq.hal.backend import VENDORS, Candidate
+from hcq.hal.system import System, linux
 from hcq.mock.options import parse_gpus
-from hcq.system import System, linux
 
 
 @dataclass(frozen=True)

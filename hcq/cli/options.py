@@ -5,8 +5,8 @@ import os
 import sys
 
 import hcq
-from hcq.opening import survey
-from hcq.system import linux
+from hcq.api.open import survey
+from hcq.hal.system import linux
 
 
 def add_devices(parser: argparse.ArgumentParser) -> None:

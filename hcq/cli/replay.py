@@ -13,10 +13,10 @@ import numpy as np
 import hcq
 from hcq.cli import options
 from hcq.errors import UsageError
-from hcq.graph.arguments import Keywords
-from hcq.graph.containers import leaves
-from hcq.graph.files import check_path, replacing
-from hcq.graph.trace import Formal, Trace
+from hcq.graph.storage.files import check_path, replacing
+from hcq.graph.tracing.arguments import Keywords
+from hcq.graph.tracing.containers import leaves
+from hcq.graph.tracing.trace import Formal, Trace
 
 _ZEROS = "zeros"
 _SPARE_BYTES = 1 << 16  # for the header of an array in an archive

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from hcq.buffer import Buffer
+from hcq.api.buffer import Buffer
+from hcq.api.scalars import check_integer
 from hcq.collectives import algorithms
 from hcq.collectives.checks import check_apart, check_choice, check_op, check_out, check_ranks
 from hcq.collectives.eager import issue
 from hcq.collectives.pipeline import Workspace
 from hcq.collectives.reduction import Reduction
-from hcq.expression import same
-from hcq.scalars import check_integer
+from hcq.encoding.expression import same
 
 Buffers = Sequence[Buffer]
 

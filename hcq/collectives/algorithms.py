@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from hcq.buffer import Buffer
+from hcq.api.buffer import Buffer
 from hcq.collectives.pipeline import PIECE_BYTES, Scratch, Stages, Workspace, bound, cut, pipeline, window
 from hcq.collectives.reduction import VECTOR_BYTES, Reduction
 from hcq.collectives.rounds import Job, deliver, reduce_by_engines, reduce_by_kernels, snapshot, starting_at
-from hcq.expression import Operand, less, minimum, where
+from hcq.encoding.expression import Operand, less, minimum, where
 
 SMALL_BYTES = 256 << 10  # up to here kernels cross the links themselves
 _NAIVE_BYTES = 32 << 10  # up to here, without links, one step less is worth reading everything on every rank

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from hcq import work
-from hcq.buffer import Buffer, check_buffer
+from hcq.api import work
+from hcq.api.buffer import Buffer, check_buffer
 from hcq.collectives.reduction import DTYPES, MAX_RANKS, OPS
+from hcq.encoding.expression import Operand, bounded, less, require
 from hcq.errors import UsageError
-from hcq.expression import Operand, bounded, less, require
 
 
 def check_ranks(values: object, name: str) -> list[Buffer]:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hcq import work
+from hcq.api import work
+from hcq.api.device import Device
 from hcq.collectives.pipeline import DEPTH, Workspace
-from hcq.device import Device
 from hcq.errors import OutOfMemoryError
 from hcq.graph.jit import Jit
 

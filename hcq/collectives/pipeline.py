@@ -8,9 +8,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
-from hcq.buffer import BYTE, Buffer
-from hcq.device import Device
-from hcq.expression import Operand, maximum, minimum
+from hcq.api.buffer import BYTE, Buffer
+from hcq.api.device import Device
+from hcq.encoding.expression import Operand, maximum, minimum
 
 PIECE_BYTES = 2 << 20  # the most that one copy or kernel handles
 DEPTH = 3  # rounds in flight: one arriving, one being reduced, one leaving

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hcq.buffer import Buffer
-from hcq.device import Device
-from hcq.kernel import Kernel
+from hcq.api.buffer import Buffer
+from hcq.api.device import Device
+from hcq.api.kernel import Kernel
 
 MAX_RANKS = 8  # as in reduce.cu, like the next two
 VECTOR_BYTES = 16

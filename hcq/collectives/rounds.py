@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from hcq.buffer import Buffer
+from hcq.api.buffer import Buffer
+from hcq.api.device import Device
+from hcq.api.transfer import choose_mover, copy
 from hcq.collectives.pipeline import Scratch, Stages
 from hcq.collectives.reduction import Reduction
-from hcq.device import Device
-from hcq.transfer import choose_mover, copy
 
 Item = TypeVar("Item")
 

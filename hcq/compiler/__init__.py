@@ -7,12 +7,12 @@ from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import cast, get_args
 
-from hcq.binary import Module
 from hcq.compiler import formats, mangling
+from hcq.compiler.binary import Module
 from hcq.compiler.cache import Cache, digest
+from hcq.compiler.signature import Kind, ParameterType
 from hcq.compiler.toolchain import RejectedError, Toolchain
 from hcq.errors import CompileError, UsageError
-from hcq.signature import Kind, ParameterType
 
 ARCHITECTURES = {
     "amd": ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201"),

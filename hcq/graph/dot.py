@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from hcq.buffer import Buffer, Placeholder
-from hcq.expression import Expr
-from hcq.graph.plan import Plan
-from hcq.graph.routing import Routed
-from hcq.work import CopyWork, LaunchWork
+from hcq.api.buffer import Buffer, Placeholder
+from hcq.api.work import CopyWork, LaunchWork
+from hcq.encoding.expression import Expr
+from hcq.graph.passes.plan import Plan
+from hcq.graph.passes.routing import Routed
 
 _COLOURS = {"compute": "#cfe2ff", "copy": "#ffe8bf"}
 

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, overload
 
-from hcq import work
+from hcq.api import work
 from hcq.errors import OutOfMemoryError, UsageError
-from hcq.graph.arguments import Flat, Signature, Token
-from hcq.graph.executor import Graph, name_of
-from hcq.graph.trace import Trace, Tracer
-from hcq.memory import Pool
+from hcq.graph.graph import Graph, name_of
+from hcq.graph.tracing.arguments import Flat, Signature, Token
+from hcq.graph.tracing.trace import Trace, Tracer
 from hcq.native import core
+from hcq.runtime.allocator import Pool
 
 MAX_GRAPHS = 64  # for one function; beyond that the one used longest ago is dropped
 

@@ -5,17 +5,17 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from hcq.buffer import Buffer, Placeholder, signature_of
-from hcq.executable import Executable, Linker, slot_values
-from hcq.expression import Expr
-from hcq.graph.build import declare_arguments, whole
-from hcq.graph.containers import leaves, map_leaves, members, rebuild
-from hcq.graph.substitute import Substitution
-from hcq.graph.trace import RECEIVER, Formal, Trace
-from hcq.memory import Allocation
+from hcq.api.buffer import Buffer, Placeholder, signature_of
+from hcq.encoding.expression import Expr
+from hcq.graph.encode import declare_arguments, whole
+from hcq.graph.tracing.containers import leaves, map_leaves, members, rebuild
+from hcq.graph.tracing.substitute import Substitution
+from hcq.graph.tracing.trace import RECEIVER, Formal, Trace
 from hcq.native import core
-from hcq.runtime import Runtime
-from hcq.spares import Spares
+from hcq.runtime.allocator import Allocation
+from hcq.runtime.executable import Executable, Linker, slot_values
+from hcq.runtime.runtime import Runtime
+from hcq.runtime.spares import Spares
 
 _SLOT_BYTES = 16
 

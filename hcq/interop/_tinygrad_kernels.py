@@ -12,11 +12,11 @@ from tinygrad.renderer.cstyle import CStyleLanguage, CUDARenderer
 from tinygrad.uop.ops import Ops
 
 from hcq import compiler
+from hcq.api.kernel import Kernel
+from hcq.api.program import Variant
+from hcq.compiler.signature import ParameterType
+from hcq.encoding.expression import Operand, less, maximum, where
 from hcq.errors import UsageError
-from hcq.expression import Operand, less, maximum, where
-from hcq.kernel import Kernel
-from hcq.program import Variant
-from hcq.signature import ParameterType
 
 
 class _Renderer(CUDARenderer):  # type: ignore[misc]

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from hcq import work
-from hcq.buffer import Buffer
+from hcq.api import work
+from hcq.api.buffer import Buffer
+from hcq.api.transfer import as_bytes, host_bytes
 from hcq.collectives import algorithms
 from hcq.collectives.checks import check_op, check_ranks
 from hcq.collectives.eager import issue
 from hcq.collectives.pipeline import Workspace
 from hcq.collectives.reduction import Reduction
 from hcq.errors import Error, UsageError
-from hcq.transfer import as_bytes, host_bytes
 
 if TYPE_CHECKING:
     from mpi4py import MPI

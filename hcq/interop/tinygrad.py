@@ -16,18 +16,18 @@ from tinygrad.engine.jit import JitError, prune_linear
 from tinygrad.engine.realize import get_call_arg_uops, unwrap_multi
 from tinygrad.uop.ops import Ops
 
-from hcq import work
-from hcq.buffer import Buffer
-from hcq.device import Device
-from hcq.dlpack import extended_dtype
+from hcq.api import work
+from hcq.api.buffer import Buffer
+from hcq.api.device import Device
+from hcq.api.dlpack import extended_dtype
+from hcq.api.transfer import copy
+from hcq.encoding.expression import Expr, Operand, bounded, less, require
 from hcq.errors import UsageError
-from hcq.expression import Expr, Operand, bounded, less, require
-from hcq.graph.arguments import BufferSpec, Signature
-from hcq.graph.containers import leaves, map_leaves, members, rebuild
-from hcq.graph.executor import Graph, name_of
-from hcq.graph.trace import Tracer
+from hcq.graph.graph import Graph, name_of
+from hcq.graph.tracing.arguments import BufferSpec, Signature
+from hcq.graph.tracing.containers import leaves, map_leaves, members, rebuild
+from hcq.graph.tracing.trace import Tracer
 from hcq.interop._tinygrad_kernels import Lowered, evaluate, is_variable, lower
-from hcq.transfer import copy
 
 __all__ = ["Bridge"]
 

@@ -11,14 +11,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 from hcq import compiler
-from hcq.device import Device
+from hcq.api.device import Device
+from hcq.api.kernel import Kernel
+from hcq.api.program import Variant
+from hcq.compiler.signature import ParameterType
+from hcq.compiler.signature import parse as parse_signature
 from hcq.errors import CompileError, UsageError
 from hcq.interop._triton_access import find_read_only
-from hcq.kernel import Kernel
 from hcq.native import core
-from hcq.program import Variant
-from hcq.signature import ParameterType
-from hcq.signature import parse as parse_signature
 
 __all__ = ["kernel"]
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from cffi import FFI
 
+from hcq.hal.system import MAP_FIXED, MAP_NORESERVE, PAGE, PRIVATE_MEMORY, READ_WRITE, align_up
 from hcq.mock.errors import refusal
-from hcq.system import MAP_FIXED, MAP_NORESERVE, PAGE, PRIVATE_MEMORY, READ_WRITE, align_up
 
 PATTERN = (0xDEADBEEF).to_bytes(4, "little")
 PATTERN_FILE_BYTES = 16 << 20

@@ -13,6 +13,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hcq.errors import UsageError
+from hcq.hal.system import (
+    MAP_FIXED,
+    MAP_FIXED_NOREPLACE,
+    MAP_NORESERVE,
+    PAGE,
+    PRIVATE_MEMORY,
+    PROT_NONE,
+    System,
+    align_up,
+)
 from hcq.mock.address_space import AddressSpace
 from hcq.mock.doorbells import Doorbells
 from hcq.mock.errors import RuleError, refusal
@@ -21,7 +31,6 @@ from hcq.mock.options import Options
 from hcq.mock.ordering import Ordering
 from hcq.mock.races import RaceChecker
 from hcq.mock.scheduler import Scheduler
-from hcq.system import MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_NORESERVE, PAGE, PRIVATE_MEMORY, PROT_NONE, System, align_up
 
 FIRST_FD = 1 << 20  # far from any real one
 

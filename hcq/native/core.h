@@ -54,7 +54,7 @@ typedef struct {
 
 typedef struct {
     int64_t position, width, slot, addend, shift;
-} SiteRow; /* as hcq/patch.py notes them */
+} SiteRow; /* as hcq/encoding/image.py notes them */
 
 typedef struct {
     int64_t addend;

@@ -1,4 +1,4 @@
-/* The Executable type: built from what hcq/executable.py has linked, which it trusts. */
+/* The Executable type: built from what hcq/runtime/executable.py has linked, which it trusts. */
 #include "core.h"
 
 #define ALLOCATE(field, count) ((field) = allocate_array(count, sizeof *(field)))

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from hcq.layout import Layout
+from hcq.encoding.image import Section
+from hcq.encoding.layout import Layout
 from hcq.nv import qmd
-from hcq.patch import Section
 
 ONE_WORD = qmd.TABLES[4]["RELEASE_STRUCTURE_SIZE"].values["SEMAPHORE_ONE_WORD"]
 

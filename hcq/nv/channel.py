@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from hcq.backend import Engine, FifoRing
+from hcq.encoding.structs import Record
+from hcq.hal.backend import Engine, FifoRing
+from hcq.hal.system import PAGE
 from hcq.native import core
 from hcq.nv.abi import clc56f, rm, uvm
 from hcq.nv.chips import Chip
 from hcq.nv.device import Device
 from hcq.nv.memory import AddressSpace
 from hcq.nv.options import Options
-from hcq.structs import Record
-from hcq.system import PAGE
 
 ENTRY_BYTES = 8
 BYTES_PER_ENTRY = 64  # of commands: about the least that a submission has

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from hcq.backend import Limits
+from hcq.hal.backend import Limits
 from hcq.nv.abi import rm
 
 RESERVED_SHARED_BYTES = 1024  # of every block

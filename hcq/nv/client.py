@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from hcq.encoding.structs import Record
 from hcq.errors import DriverError, OutOfMemoryError
+from hcq.hal.system import MAP_FIXED, READ_WRITE, System
 from hcq.native import core
 from hcq.nv.abi import rm
 from hcq.nv.abi.branches import BRANCHES
-from hcq.structs import Record
-from hcq.system import MAP_FIXED, READ_WRITE, System
 
 CONTROL_NODE = "/dev/nvidiactl"
 MAX_CARDS = 32

@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Sequence
 
-from hcq.backend import ComputeEncoder, Launch
-from hcq.expression import Expr, Operand, minimum, where
-from hcq.layout import SemaphorePacket
+from hcq.encoding.expression import Expr, Operand, minimum, where
+from hcq.encoding.image import IMAGE_SLOT, SITE, Recording, constant_part, high, low
+from hcq.encoding.layout import SemaphorePacket
+from hcq.hal.backend import ComputeEncoder, Launch
 from hcq.nv import copy, methods
 from hcq.nv.abi import clc6c0
 from hcq.nv.chain import Links
@@ -13,7 +14,6 @@ from hcq.nv.launch import ComputeContext, is_constant
 from hcq.nv.loader import NvKernel
 from hcq.nv.methods import COMPUTE, header, immediate
 from hcq.nv.mirror import LEAST_LAUNCHES, Mirror
-from hcq.patch import IMAGE_SLOT, SITE, Recording, constant_part, high, low
 
 SET_OBJECT = header(COMPUTE, clc6c0.SET_OBJECT)
 SHARED_WINDOW = header(COMPUTE, clc6c0.SET_SHADER_SHARED_MEMORY_WINDOW_A, 2)

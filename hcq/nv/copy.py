@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from hcq.backend import CopyEncoder
-from hcq.expression import Operand, maximum, minimum, where
-from hcq.layout import Bits, Layout, SemaphorePacket
+from hcq.encoding.expression import Operand, maximum, minimum, where
+from hcq.encoding.image import ImageAddress, Recording, high, low
+from hcq.encoding.layout import Bits, Layout, SemaphorePacket
+from hcq.hal.backend import CopyEncoder
 from hcq.nv import methods
 from hcq.nv.abi import clc6b5, clc56f
 from hcq.nv.chips import Chip
 from hcq.nv.methods import COPY, header
-from hcq.patch import ImageAddress, Recording, high, low
 
 PIECE_BYTES = 1 << 31  # LINE_LENGTH_IN has 32 bits, and this keeps every piece aligned like the first
 

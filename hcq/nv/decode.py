@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
-from hcq import structs
+from hcq.encoding import structs
+from hcq.encoding.layout import Packet
 from hcq.errors import UsageError
-from hcq.layout import Packet
 from hcq.nv import qmd
 from hcq.nv.abi import clc6b5, clc6c0, clc8b5, clc56f, clc86f, clcbc0, rm
 from hcq.nv.chips import CHIPS, Chip

@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
-from hcq.backend import Candidate, Driver
 from hcq.errors import DriverError, OutOfMemoryError
+from hcq.hal.backend import Candidate, Driver
+from hcq.hal.system import System
 from hcq.nv import chips, visibility
 from hcq.nv.abi import rm
 from hcq.nv.client import Card, Client, StatusError, c_string
@@ -13,7 +14,6 @@ from hcq.nv.device import Device
 from hcq.nv.gpu import NvGpu
 from hcq.nv.memory import AddressSpace
 from hcq.nv.options import Options
-from hcq.system import System
 
 
 def survey(system: System) -> list[Candidate]:

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from hcq.backend import Fault
 from hcq.errors import DriverError, OutOfMemoryError
+from hcq.hal.backend import Fault
 from hcq.nv.abi import rm
 from hcq.nv.channel import Channel
 from hcq.nv.device import Device

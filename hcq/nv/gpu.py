@@ -4,9 +4,11 @@ import threading
 import time
 from contextlib import ExitStack
 
-from hcq.backend import ComputeEncoder, CopyEncoder, Engine, Fault, Gpu, Ring, RingWords
-from hcq.binary import KernelCode
+from hcq.compiler.binary import KernelCode
+from hcq.encoding.image import Recording
+from hcq.encoding.structs import Record
 from hcq.errors import DriverError
+from hcq.hal.backend import ComputeEncoder, CopyEncoder, Engine, Fault, Gpu, Ring, RingWords
 from hcq.native import core
 from hcq.nv import chips, compute, copy, faults
 from hcq.nv.channel import Channels
@@ -16,8 +18,6 @@ from hcq.nv.memory import AddressSpace
 from hcq.nv.methods import TIME_OFFSET
 from hcq.nv.mirror import MIRROR_BYTES
 from hcq.nv.options import Options
-from hcq.patch import Recording
-from hcq.structs import Record
 
 RECALIBRATE_NS = 1_000_000_000  # the two clocks drift apart by microseconds in this time
 

@@ -3,15 +3,15 @@
 import functools
 import struct
 
-from hcq.backend import Dimensions, Launch, are_constant
-from hcq.binary import KernelCode
-from hcq.expression import Expr, Operand, less, maximum, minimum, where
+from hcq.compiler.binary import KernelCode
+from hcq.encoding.expression import Expr, Operand, less, maximum, minimum, where
+from hcq.encoding.image import SITE, Section, SlotTable
+from hcq.hal.backend import Dimensions, Launch, are_constant
+from hcq.hal.system import align_up
 from hcq.nv import qmd
 from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
 from hcq.nv.loader import NvKernel
 from hcq.nv.options import Options
-from hcq.patch import SITE, Section, SlotTable
-from hcq.system import align_up
 
 ALIGNMENT = 256  # of a QMD, and of a constant bank
 MOST_LAUNCH_BYTES = 3 * ALIGNMENT + (1 << 16)  # padding, a QMD and the largest bank

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from math import prod
 
-from hcq.binary import KernelCode, Module, Parameter
 from hcq.compiler import mangling
+from hcq.compiler.binary import KernelCode, Module, Parameter
 from hcq.compiler.elf import Elf, Field, Image, Relocation, Section, Symbol, refusing_damage, round_up
 from hcq.errors import UsageError
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from hcq.encoding.structs import Record
+from hcq.hal.system import PAGE
 from hcq.nv.abi import rm, uvm
 from hcq.nv.client import UNANSWERED, Client, StatusError, check, open_node, system_call
 from hcq.nv.device import Device
 from hcq.nv.options import Options
-from hcq.structs import Record
-from hcq.system import PAGE
 
 UVM_NODE = "/dev/nvidia-uvm"
 HUGE_PAGE = 2 << 20

@@ -1,7 +1,7 @@
 """Method headers, and the host engine's methods, which every channel has."""
 
-from hcq import structs
-from hcq.layout import Bits, Layout, SemaphorePacket
+from hcq.encoding import structs
+from hcq.encoding.layout import Bits, Layout, SemaphorePacket
 from hcq.nv.abi import clc56f
 
 # Subchannels. The host engine takes its own methods from any.

@@ -4,10 +4,10 @@ The host patches them in its own memory, where a launch would read them across t
 transfer of them all, by the compute channel's own copy engine, takes a small part of that time.
 """
 
+from hcq.encoding.image import Recording
+from hcq.hal.system import align_up
 from hcq.nv import copy, methods
 from hcq.nv.launch import ALIGNMENT, MOST_LAUNCH_BYTES
-from hcq.patch import Recording
-from hcq.system import align_up
 
 MIRROR_BYTES = 2 << 20  # for a GPU's compute channel, whose submissions take turns at it
 LEAST_LAUNCHES = 4  # that repay the transfer's start

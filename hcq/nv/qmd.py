@@ -3,8 +3,8 @@
 A field takes the plain value: an address is whole, and a size is in bytes, whatever a version shifts away.
 """
 
-from hcq import structs
-from hcq.layout import Bits, Layout
+from hcq.encoding import structs
+from hcq.encoding.layout import Bits, Layout
 from hcq.nv.abi import qmd
 
 BANKS = 8

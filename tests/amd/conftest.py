@@ -5,8 +5,8 @@ import pytest
 from hcq.amd.pm4 import Pm4Encoder
 from hcq.amd.sdma import SdmaEncoder
 from hcq.amd.target import Target
-from hcq.backend import RingWords
-from hcq.patch import Recording, Section, SlotTable
+from hcq.encoding.image import Recording, Section, SlotTable
+from hcq.hal.backend import RingWords
 
 
 @pytest.fixture(autouse=True)

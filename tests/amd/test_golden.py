@@ -14,7 +14,7 @@ from hcq.amd.chips import CHIPS
 from hcq.amd.decode import decode
 from hcq.amd.queues import save_area
 from hcq.amd.topology import Node
-from hcq.binary import KernelCode
+from hcq.compiler.binary import KernelCode
 
 pytestmark = pytest.mark.slow
 

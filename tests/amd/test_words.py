@@ -4,7 +4,7 @@ import pytest
 
 from hcq.amd.decode import decode
 from hcq.amd.loader import AmdKernel
-from hcq.backend import Launch
+from hcq.hal.backend import Launch
 
 ADDRESS = 0x7F12_89AB_CDE0
 SOURCE = 0x7E34_1020_3040

@@ -12,7 +12,11 @@ from pathlib import Path
 import pytest
 
 import hcq
-from hcq.cli import bench, bench_host, bench_mock, bench_timing, bench_work, main
+from hcq.cli import bench, main
+from hcq.cli.bench import host as bench_host
+from hcq.cli.bench import mock as bench_mock
+from hcq.cli.bench import timing as bench_timing
+from hcq.cli.bench import workloads
 
 BOTH = "mock:gfx1100,sm_90"
 
@@ -85,7 +89,7 @@ def test_a_relative_target_brings_its_own_control(capsys):
 def test_a_repeated_kernel_takes_24_pm4_words(capsys, monkeypatch):
     words = []
     for kernels in (10, 20):
-        row = bench_host.ROWS["replay-10"]._replace(workload=partial(bench_work.chain, kernels))
+        row = bench_host.ROWS["replay-10"]._replace(workload=partial(workloads.chain, kernels))
         monkeypatch.setitem(bench_host.ROWS, "replay-10", row)
         (measured,) = report(capsys, "--devices", "mock:gfx1100", "--rows", "replay-10")["rows"]
         words.append(round(measured["per_node"]["words"] * kernels))
@@ -166,8 +170,8 @@ def test_the_mock_is_measured(capsys):
 
 
 def test_a_wrong_kernel_on_the_mock_is_a_mismatch(capsys, monkeypatch):
-    source = bench_work.source()
-    monkeypatch.setattr(bench_work, "source", lambda: source.replace("a[i] + b[i]", "a[i] - b[i]"))
+    source = workloads.source()
+    monkeypatch.setattr(workloads, "source", lambda: source.replace("a[i] + b[i]", "a[i] - b[i]"))
     assert main(["bench", "mock", "--devices", "mock:gfx1100"]) == 1
     assert "MISMATCH in add on gfx1100" in capsys.readouterr().err
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import hcq.mock
-from hcq import opening
+from hcq.api import open as opening
 from hcq.cli import doctor, inventory, main
 from hcq.compiler import toolchain
 from hcq.nv import compiler as nvrtc

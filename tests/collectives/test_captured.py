@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import hcq
-from hcq.graph.plan import Plan
-from hcq.work import CopyWork
+from hcq.api.work import CopyWork
+from hcq.graph.passes.plan import Plan
 from tests.collectives.reference import assert_all_hold, assert_each_holds, mock, reduced, samples, upload
 
 each_algorithm = pytest.mark.parametrize("algorithm", ["naive", "direct", "ring"])

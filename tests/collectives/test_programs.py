@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import hcq
-from hcq.cli import bench_allreduce
+from hcq.cli.bench import allreduce as bench_allreduce
 
 
 def bench(capsys, *words):

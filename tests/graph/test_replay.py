@@ -9,7 +9,7 @@ import pytest
 
 import hcq
 import hcq.mock
-from hcq.graph.executor import MAX_SCHEDULES
+from hcq.graph.graph import MAX_SCHEDULES
 from tests.graph.kernels import add, geometry, mix, narrow, plus, read, serial, words
 
 MIB = 1 << 20

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import hcq
-from hcq.memory import CACHED_BYTES
 from hcq.mock import Machine
-from hcq.spares import GRAPH_BYTES, MAX_CALLS
+from hcq.runtime.allocator import CACHED_BYTES
+from hcq.runtime.spares import GRAPH_BYTES, MAX_CALLS
 from tests.graph.kernels import add, plus, read, words
 
 Pair = collections.namedtuple("Pair", "first second")

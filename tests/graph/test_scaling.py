@@ -134,7 +134,7 @@ def test_building_pauses_the_collector_and_leaves_it_as_it_was(threshold, monkey
     gc.set_threshold(threshold)
     with hcq.open("mock:gfx1100") as (gpu,):
         hcq.capture(step, gpu.empty(4))
-        monkeypatch.setattr("hcq.graph.build.Builder.build", fail)
+        monkeypatch.setattr("hcq.graph.encode.Builder.build", fail)
         with pytest.raises(hcq.OutOfMemoryError):
             hcq.capture(step, gpu.empty(4))
     assert seen == [threshold, threshold, 0]

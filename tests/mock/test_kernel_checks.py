@@ -7,7 +7,7 @@ import pytest
 
 import hcq
 from hcq.amd import pm4
-from hcq.layout import SemaphorePacket
+from hcq.encoding.layout import SemaphorePacket
 from hcq.mock import RaceError, RuleError
 
 pytestmark = pytest.mark.mock

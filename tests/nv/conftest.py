@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from hcq.backend import Launch
-from hcq.expression import Slot
+from hcq.encoding.expression import Slot
+from hcq.encoding.image import SITE, Recording, Section, SlotTable
+from hcq.hal.backend import Launch
 from hcq.nv.chips import CHIPS, Geometry
 from hcq.nv.compute import NvComputeEncoder
 from hcq.nv.copy import NvCopyEncoder
@@ -13,7 +14,6 @@ from hcq.nv.decode import decode
 from hcq.nv.launch import ComputeContext
 from hcq.nv.loader import NvKernel
 from hcq.nv.options import Options
-from hcq.patch import SITE, Recording, Section, SlotTable
 
 IMAGE, MIRROR = 0x12_3456_0000, 0x20_0000_0000
 OPERATIONS = {

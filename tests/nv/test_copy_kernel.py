@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hcq
-from hcq import copy_kernel
-from hcq.copy_kernel import LEAST_BYTES, TILE_BYTES
+from hcq.api import copy_kernel
+from hcq.api.copy_kernel import LEAST_BYTES, TILE_BYTES
 from hcq.nv.chips import CHIPS
 from tests.graph.kernels import add
 

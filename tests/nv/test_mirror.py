@@ -4,12 +4,12 @@ import pytest
 
 import hcq
 import hcq.nv.gpu  # it takes the size of the mirror before a test makes that smaller
-from hcq.graph.build import Builder
-from hcq.graph.plan import Plan
+from hcq.api.decode import decode
+from hcq.graph.encode import Builder
+from hcq.graph.passes.plan import Plan
 from hcq.nv import mirror
 from hcq.nv.chips import CHIPS
 from hcq.nv.launch import MOST_LAUNCH_BYTES
-from hcq.packets import decode
 from tests.graph.kernels import mix, read, words
 from tests.nv.conftest import IMAGE, MIRROR
 

@@ -7,7 +7,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """The render node's query for device information."""
 
-from hcq.structs import U32, U64, Array, Struct
+from hcq.encoding.structs import U32, U64, Array, Struct
 
 DRM_AMDGPU_INFO = 5
 DRM_IOCTL_AMDGPU_INFO = 0x40206445

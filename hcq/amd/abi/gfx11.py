@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """The compute registers of gfx11, numbered as SET_SH_REG counts them."""
 
-from hcq.structs import Bits, Layout, by_number
+from hcq.encoding.structs import Bits, Layout, by_number
 
 COMPUTE_DISPATCH_INITIATOR = Layout(
     "COMPUTE_DISPATCH_INITIATOR",

@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """The ioctls of /dev/kfd, and the flags of its topology in sysfs."""
 
-from hcq.structs import I32, U32, U64, Array, Struct
+from hcq.encoding.structs import I32, U32, U64, Array, Struct
 
 KFD_IOCTL_MAJOR_VERSION = 1
 KFD_IOCTL_MINOR_VERSION = 0x11

@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """PM4 opcodes, fields and events for gfx10 and later. A field's bits count within its own dword."""
 
-from hcq.structs import Bits
+from hcq.encoding.structs import Bits
 
 OPCODE_NAMES = {
     0x10: "PACKET3_NOP",

@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """SDMA 6 opcodes and packets. A field's bits count from the start of its packet."""
 
-from hcq.structs import Bits, Layout
+from hcq.encoding.structs import Bits, Layout
 
 SDMA_OP_NOP = 0
 SDMA_OP_COPY = 1

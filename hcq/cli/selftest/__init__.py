@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import TextIO
 
 import hcq
-from hcq.backend import Candidate
 from hcq.cli import options
 from hcq.cli.inventory import Inventory, Target, label
 from hcq.cli.selftest import stages
 from hcq.cli.selftest.isolation import Outcome, isolated
 from hcq.cli.selftest.recorder import Recorder
 from hcq.cli.selftest.rig import Rig
+from hcq.hal.backend import Candidate
 from hcq.nv.options import VARIABLE, Options
 
 DETAILS, SUMMARY = "selftest.txt", "selftest.json"

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from hcq.amd.abi import kfd
+from hcq.hal.system import PROT_NONE, System
 from hcq.native import core
 from hcq.nv.abi import rm, uvm
 from hcq.nv.client import SLACK_BYTES
-from hcq.system import PROT_NONE, System
 
 ESCAPES = {number: name for name, number in vars(rm).items() if name.startswith("NV_ESC_")}
 UVM_CALLS = {

@@ -11,11 +11,11 @@ import numpy as np
 import numpy.typing as npt
 
 import hcq
-from hcq import opening
-from hcq.backend import Candidate
+from hcq.api import open as opening
 from hcq.cli.inventory import Target
 from hcq.cli.selftest import rings
 from hcq.cli.selftest.recorder import Recorder
+from hcq.hal.backend import Candidate
 
 
 class WrongResultError(hcq.Error):

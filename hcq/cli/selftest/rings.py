@@ -5,15 +5,15 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hcq.backend import DirectRing, FifoRing
-from hcq.channel import Channel
+from hcq.api.decode import decode, format_packets
 from hcq.cli.selftest.recorder import Recorder
-from hcq.layout import Packet
+from hcq.encoding.layout import Packet
+from hcq.hal.backend import DirectRing, FifoRing
 from hcq.native import core
 from hcq.nv import decode as nv
 from hcq.nv.gpu import NvGpu
-from hcq.packets import decode, format_packets
-from hcq.runtime import Runtime
+from hcq.runtime.channel import Channel
+from hcq.runtime.runtime import Runtime
 
 LAST_ENTRIES = 12
 LAST_PACKETS = 100

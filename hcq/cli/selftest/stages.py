@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 import hcq
-from hcq import channel, opening
-from hcq.backend import vendor_module
+from hcq.api import open as opening
 from hcq.cli.selftest.rig import Rig, WrongResultError, expect, kernel
-from hcq.memory import SEGMENT_BYTES
+from hcq.hal.backend import vendor_module
+from hcq.runtime import channel
+from hcq.runtime.allocator import SEGMENT_BYTES
 
 WORD = np.uint32
 HOLD_SECONDS = 0.05

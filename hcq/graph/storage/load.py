@@ -9,22 +9,23 @@ from typing import Any, get_args
 
 import numpy as np
 
-from hcq import compiler, transfer, work
-from hcq.buffer import BYTE, Buffer
-from hcq.device import Device
+from hcq import compiler
+from hcq.api import transfer, work
+from hcq.api.buffer import BYTE, Buffer
+from hcq.api.device import Device
+from hcq.api.kernel import MAX_BINARY_BYTES
+from hcq.api.program import Formal, Program, Variant
+from hcq.compiler.signature import Kind, ParameterType
+from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require, same, where
 from hcq.errors import UsageError
-from hcq.expression import Expr, Number, Operand, bounded, less, require, same, where
-from hcq.graph.arguments import BufferSpec, Signature
-from hcq.graph.executor import Graph
-from hcq.graph.files import PathLike, check_path
+from hcq.graph.graph import Graph
 from hcq.graph.storage import envelope
 from hcq.graph.storage.envelope import Envelope, check_limit
+from hcq.graph.storage.files import PathLike, check_path
 from hcq.graph.storage.values import decode_dtype, decode_value, expect, natural, pick
-from hcq.graph.trace import Tracer
-from hcq.kernel import MAX_BINARY_BYTES
-from hcq.program import Formal, Program, Variant
-from hcq.signature import Kind, ParameterType
-from hcq.system import PAGE
+from hcq.graph.tracing.arguments import BufferSpec, Signature
+from hcq.graph.tracing.trace import Tracer
+from hcq.hal.system import PAGE
 
 _OPERATIONS = {  # by their number of operands
     1: "identity require float_abs to_float to_integer to_float32 to_float16 to_bfloat16",

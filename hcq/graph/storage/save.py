@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from hcq import work
-from hcq.buffer import BYTE, Buffer, Placeholder
-from hcq.device import Device
+from hcq.api import work
+from hcq.api.buffer import BYTE, Buffer, Placeholder
+from hcq.api.device import Device
+from hcq.api.program import Program
+from hcq.encoding.expression import Expr, Number, unvisited
 from hcq.errors import UsageError
-from hcq.expression import Expr, Number, unvisited
-from hcq.graph.arguments import Keywords, Signature
-from hcq.graph.files import PathLike, replacing
-from hcq.graph.pointers import Pointers
 from hcq.graph.storage import envelope
 from hcq.graph.storage.envelope import check_limit
+from hcq.graph.storage.files import PathLike, replacing
 from hcq.graph.storage.values import encode_dtype, encode_value
-from hcq.graph.trace import Formal, Trace
-from hcq.memory import Allocation
-from hcq.program import Program
+from hcq.graph.tracing.arguments import Keywords, Signature
+from hcq.graph.tracing.pointers import Pointers
+from hcq.graph.tracing.trace import Formal, Trace
+from hcq.runtime.allocator import Allocation
 
 
 def save(trace: Trace, signature: Signature, path: PathLike) -> None:

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hcq.buffer import check_dtype
+from hcq.api.buffer import check_dtype
 from hcq.errors import UsageError
-from hcq.graph.containers import members
+from hcq.graph.tracing.containers import members
 
 T = TypeVar("T")
 

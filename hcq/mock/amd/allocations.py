@@ -4,11 +4,11 @@ import errno
 import itertools
 
 from hcq.amd.abi import kfd
+from hcq.hal.system import PAGE, align_up
 from hcq.mock.amd.device import DOORBELL_PAGE_BYTES, Allocation, Device
 from hcq.mock.errors import RuleError, refusal
 from hcq.mock.memory import Memory, OwnedMemory
 from hcq.mock.system import MockSystem
-from hcq.system import PAGE, align_up
 
 GPU_ADDRESSES = range(0x10000, 1 << 47)
 

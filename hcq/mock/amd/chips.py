@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hcq.amd.abi import drm
-from hcq.system import PAGE, align_up
+from hcq.hal.system import PAGE, align_up
 
 CLOCK_HZ = 100_000_000
 SCRATCH_SLOTS_PER_CU = 32

@@ -5,11 +5,11 @@ import itertools
 from dataclasses import dataclass, field
 
 from hcq.amd.abi import kfd
+from hcq.encoding.structs import Record
 from hcq.mock.amd.device import client_memory
 from hcq.mock.errors import refusal
 from hcq.mock.memory import QUADS, Memory, repeat
 from hcq.mock.scheduler import Scheduler
-from hcq.structs import Record
 
 PAGE_BYTES = 8 * kfd.KFD_SIGNAL_EVENT_LIMIT
 UNSIGNALLED = 2**64 - 1

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 
 from hcq.amd.abi import kfd
+from hcq.encoding.structs import Record, Struct
+from hcq.hal.system import PAGE
 from hcq.mock.amd import queue_checks
 from hcq.mock.amd.allocations import GPU_ADDRESSES, Allocations
 from hcq.mock.amd.chips import RESERVED_SDMA_QUEUES_PER_ENGINE, SDMA_QUEUES_PER_ENGINE
@@ -21,8 +23,6 @@ from hcq.mock.amd.topology import sysfs_files
 from hcq.mock.errors import PageFaultError, refusal
 from hcq.mock.memory import OwnedMemory
 from hcq.mock.system import File, Gpu, MockSystem
-from hcq.structs import Record, Struct
-from hcq.system import PAGE
 
 MOST_QUEUES = 127
 LDS_BASE, SCRATCH_BASE = 1 << 48, 2 << 48

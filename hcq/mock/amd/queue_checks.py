@@ -3,12 +3,12 @@
 import errno
 
 from hcq.amd.abi import kfd
+from hcq.encoding.structs import Record
+from hcq.hal.system import PAGE, align_up
 from hcq.mock.amd.allocations import GPU_ADDRESSES, Allocations
 from hcq.mock.amd.device import Device
 from hcq.mock.errors import RuleError, refusal
 from hcq.mock.memory import Memory
-from hcq.structs import Record
-from hcq.system import PAGE, align_up
 
 ENOTSUPP = 524
 EOP_BYTES = 4096

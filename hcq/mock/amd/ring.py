@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from hcq.encoding.structs import Record
 from hcq.mock.amd.device import Device
 from hcq.mock.errors import PageFaultError, RuleError
 from hcq.mock.memory import Memory
 from hcq.mock.ordering import Clock
 from hcq.mock.queue import Queue, Steps
 from hcq.mock.shader import ShaderFaultError
-from hcq.structs import Record
 
 if TYPE_CHECKING:
     from hcq.mock.amd.kfd import Process

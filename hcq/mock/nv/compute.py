@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from hcq.encoding.structs import Layout
 from hcq.mock.errors import RuleError
 from hcq.mock.nv.descriptors import BANKS, RELEASE_BYTES, Format, Shape, format_of, sked_error
 from hcq.mock.nv.methods import Action, ChannelError, Registers, Release, Unit, named, reduction_name, unsupported
@@ -11,7 +12,6 @@ from hcq.mock.nv.pipeline import Pipeline
 from hcq.mock.queue import Steps
 from hcq.mock.shader import sass
 from hcq.nv.abi import clc6c0, clcbc0, rm
-from hcq.structs import Layout
 
 XID = rm.ROBUST_CHANNEL_GR_EXCEPTION
 WINDOW_BYTES = 1 << 24

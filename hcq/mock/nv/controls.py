@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from hcq.encoding.structs import Record
 from hcq.mock.errors import PageFaultError
 from hcq.mock.nv.cards import Card
 from hcq.mock.nv.channels import Channel, ChannelGroup, Debugger
@@ -11,7 +12,6 @@ from hcq.mock.nv.chips import COPY_ENGINES, GRAPHICS_COPY_ENGINES
 from hcq.mock.nv.resources import Client, Device, Resource, StatusError, Subdevice, parameters, require, user_memory
 from hcq.mock.shader import ShaderFaultError
 from hcq.nv.abi import rm
-from hcq.structs import Record
 
 Handler = Callable[[Any, Record], None]
 

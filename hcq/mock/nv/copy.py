@@ -6,12 +6,12 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
+from hcq.encoding.structs import Layout
 from hcq.mock.errors import RuleError
 from hcq.mock.nv.methods import Action, ChannelError, Release, Unit, named, reduction_name, unsupported
 from hcq.mock.nv.pipeline import Pipeline
 from hcq.mock.queue import Steps
 from hcq.nv.abi import clc6b5, clc8b5, clc56f, rm
-from hcq.structs import Layout
 
 XID = rm.ROBUST_CHANNEL_CE0_ERROR
 PAYLOAD_UPPER = clc8b5.SET_SEMAPHORE_PAYLOAD_UPPER

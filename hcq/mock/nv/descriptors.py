@@ -6,12 +6,12 @@ import functools
 from math import prod
 from typing import NamedTuple
 
+from hcq.encoding.structs import Bits
+from hcq.hal.system import align_up
 from hcq.mock.errors import RuleError
 from hcq.mock.nv.chips import Chip
 from hcq.mock.nv.methods import ChannelError, Release, reduction_name
 from hcq.nv.abi import qmd, rm
-from hcq.structs import Bits
-from hcq.system import align_up
 
 LAYOUTS = {3: qmd.QMDV03_00, 4: qmd.QMDV04_00, 5: qmd.QMDV05_00}
 SIZES = {3: 256, 4: 384, 5: 384}

@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from hcq.encoding.structs import Record, Struct
+from hcq.hal.system import PAGE, align_up
 from hcq.mock.errors import RuleError, refusal
 from hcq.mock.memory import OwnedMemory
 from hcq.mock.nv import channels, controls, gvisor, resources
@@ -16,8 +18,6 @@ from hcq.mock.nv.chips import CHANNEL_CLASSES, CHIPS, USERMODE_CLASSES
 from hcq.mock.nv.resources import Allocation, Client, Mappable, Resource, StatusError, require
 from hcq.mock.system import File
 from hcq.nv.abi import rm
-from hcq.structs import Record, Struct
-from hcq.system import PAGE, align_up
 
 NVIDIA = 0x10DE
 BAR_PAGE = 64 << 10

@@ -6,11 +6,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable
 
+from hcq.encoding.structs import Layout
 from hcq.mock.nv.methods import Action, ChannelError, Release, Unit, named, reduction_name, unsupported
 from hcq.mock.nv.pipeline import Pipeline
 from hcq.mock.queue import Steps
 from hcq.nv.abi import clc56f, rm
-from hcq.structs import Layout
 
 XID = rm.ROBUST_CHANNEL_PBDMA_ERROR
 ADDRESS_LOW, ADDRESS_HIGH = clc56f.SEM_ADDR_LO.number, clc56f.SEM_ADDR_HI.number

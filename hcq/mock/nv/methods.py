@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from hcq.encoding.structs import Layout
 from hcq.mock.errors import RuleError
 from hcq.mock.queue import Steps
-from hcq.structs import Layout
 
 Registers: TypeAlias = defaultdict[int, int]  # by method
 Action: TypeAlias = Callable[[int], Steps | None]  # takes the method's data

@@ -7,14 +7,14 @@ import itertools
 from abc import ABC, abstractmethod
 from typing import ClassVar, TypeVar
 
+from hcq.encoding.structs import Record, Struct
+from hcq.hal.system import PAGE, align_up
 from hcq.mock.address_space import AddressSpace
 from hcq.mock.memory import BYTES, Memory, OwnedMemory, is_mapped
 from hcq.mock.nv.cards import Card, KernelModule
 from hcq.mock.nv.fifo import Fifo
 from hcq.mock.system import File
 from hcq.nv.abi import rm
-from hcq.structs import Record, Struct
-from hcq.system import PAGE, align_up
 
 R = TypeVar("R", bound="Resource")
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+from hcq.encoding.structs import Record
+from hcq.hal.system import PAGE, align_up
 from hcq.mock.address_space import AddressSpace
 from hcq.mock.errors import RuleError, refusal
 from hcq.mock.nv.cards import Card, KernelModule
@@ -16,8 +18,6 @@ from hcq.mock.nv.channels import Channel, ChannelGroup
 from hcq.mock.nv.resources import Allocation, Resource, StatusError, VaSpace, VideoMemory, require
 from hcq.mock.system import File
 from hcq.nv.abi import rm, uvm
-from hcq.structs import Record
-from hcq.system import PAGE, align_up
 
 R = TypeVar("R", bound=Resource)
 

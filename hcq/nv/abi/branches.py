@@ -12,8 +12,8 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """What differs between driver branches. `BRANCHES[580]` has all of it for driver 580."""
 
+from hcq.encoding.structs import I32, U8, U16, U32, U64, Array, Struct
 from hcq.nv.abi import rm, uvm
-from hcq.structs import I32, U8, U16, U32, U64, Array, Struct
 
 
 class Branch:

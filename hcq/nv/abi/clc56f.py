@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """AMPERE_CHANNEL_GPFIFO_A: host methods, ring entries, method headers and USERD."""
 
-from hcq.structs import U32, Array, Bits, Layout, Struct, by_number
+from hcq.encoding.structs import U32, Array, Bits, Layout, Struct, by_number
 
 SET_OBJECT = Layout("SET_OBJECT", NVCLASS=Bits(15, 0), ENGINE=Bits(20, 16, SW=31))
 ILLEGAL = Layout("ILLEGAL", 4, HANDLE=Bits(31, 0))

@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """HOPPER_CHANNEL_GPFIFO_A. Its header lists only a part of what it inherits from clc56f."""
 
-from hcq.structs import Bits, Layout, by_number
+from hcq.encoding.structs import Bits, Layout, by_number
 
 SET_OBJECT = Layout("SET_OBJECT")
 MEM_OP_A = Layout(

@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """HOPPER_DMA_COPY_A: copy methods."""
 
-from hcq.structs import Bits, Layout, by_number
+from hcq.encoding.structs import Bits, Layout, by_number
 
 NOP = Layout("NOP", 0x100, PARAMETER=Bits(31, 0))
 PM_TRIGGER = Layout("PM_TRIGGER", 0x140, V=Bits(31, 0))

@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """HOPPER_COMPUTE_A: compute methods."""
 
-from hcq.structs import Bits, Layout, by_number
+from hcq.encoding.structs import Bits, Layout, by_number
 
 SET_OBJECT = Layout("SET_OBJECT", CLASS_ID=Bits(15, 0), ENGINE_ID=Bits(20, 16))
 NO_OPERATION = Layout("NO_OPERATION", 0x100, V=Bits(31, 0))

@@ -4,7 +4,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """The launch descriptors of Ampere and Ada (V03_00), Hopper (V04_00) and Blackwell (V05_00)."""
 
-from hcq.structs import Bits, Layout
+from hcq.encoding.structs import Bits, Layout
 
 QMDV03_00 = Layout(
     "QMDV03_00",

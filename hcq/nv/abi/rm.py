@@ -10,7 +10,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """The resource manager's ioctls, classes and controls, as far as all driver branches agree on them."""
 
-from hcq.structs import I32, U8, U16, U32, U64, Array, Bits, Layout, Struct
+from hcq.encoding.structs import I32, U8, U16, U32, U64, Array, Bits, Layout, Struct
 
 NV01_ROOT = 0
 NV01_ROOT_CLIENT = 0x41

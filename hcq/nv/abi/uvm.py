@@ -7,7 +7,7 @@
 # SPDX-License-Identifier: MIT. The permission notice is in __init__.py.
 """The ioctls of /dev/nvidia-uvm, as far as all driver branches agree on them."""
 
-from hcq.structs import I32, U8, U32, U64, Array, Struct
+from hcq.encoding.structs import I32, U8, U32, U64, Array, Struct
 
 UVM_INIT_FLAGS_DISABLE_HMM = 1
 UVM_INIT_FLAGS_MULTI_PROCESS_SHARING_MODE = 2

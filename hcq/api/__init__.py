@@ -1,0 +1,1 @@
+"""The public objects, and all validation of what users give them."""

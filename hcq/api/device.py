@@ -1,0 +1,155 @@
+"""Devices: the factories of buffers, signals and queues."""
+
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from types import TracebackType
+from typing import Any, Self, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from hcq.api import dlpack, work
+from hcq.api.buffer import Buffer, ShapeLike, check_dtype, check_shape
+from hcq.api.copy_kernel import CopyKernel
+from hcq.api.queue import ComputeQueue, CopyQueue
+from hcq.api.scalars import to_array
+from hcq.api.signal import Signal
+from hcq.api.transfer import Transfers, fill_bytes, host_bytes
+from hcq.errors import OutOfMemoryError, UsageError
+from hcq.runtime.allocator import Allocation
+from hcq.runtime.monitor import check_timeout
+from hcq.runtime.runtime import Runtime, Unit
+
+_MAX_BYTES = 1 << 44
+
+
+class Device:
+    """One GPU. Get it from `hcq.open`."""
+
+    def __init__(self, devices: "Devices", unit: Unit) -> None:
+        self.vendor = unit.gpu.vendor
+        self.arch = unit.gpu.arch
+        self.name = unit.gpu.name
+        self.index = unit.index  # among its `Devices`
+        self._devices = devices
+        self._runtime: Runtime = devices._runtime
+        self._unit = unit
+        self._transfers = Transfers(self)
+        self._copy_kernel: CopyKernel | None = None
+        self._modules: weakref.WeakValueDictionary[bytes, Allocation] = weakref.WeakValueDictionary()
+        self._variables: list[Allocation] = []  # the modules that have any, whose values outlive their kernels
+
+    def __repr__(self) -> str:
+        return f"<Device {self.index}: {self.name} ({self.arch})>"
+
+    def empty(self, shape: ShapeLike, dtype: npt.DTypeLike = np.uint8, *, host: bool = False) -> Buffer:
+        """With `host`, pinned host memory that every open GPU can reach."""
+        dimensions, element = check_shape(shape), check_dtype(dtype)
+        nbytes = math.prod(dimensions) * element.itemsize
+        if nbytes > _MAX_BYTES:
+            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes: no machine has that much")
+        if recorder := work.current.recorder:
+            self._runtime.monitor.check()
+            return Buffer(self, recorder.allocate(self, nbytes, bool(host)), dimensions, element)
+        return self._allocate(dimensions, element, host=bool(host))
+
+    def zeros(self, shape: ShapeLike, dtype: npt.DTypeLike = np.uint8, *, host: bool = False) -> Buffer:
+        buffer = self.empty(shape, dtype, host=host)
+        if host and work.current.recorder is None:
+            host_bytes(buffer).fill(0)
+        else:
+            fill_bytes(buffer, 0, 4 if buffer.nbytes % 4 == 0 else 1)
+        return buffer
+
+    def array(self, array: npt.ArrayLike, *, host: bool = False) -> Buffer:
+        """A new buffer with the array's shape, type and contents."""
+        data = to_array(array)
+        buffer = self.empty(data.shape, data.dtype, host=host)
+        buffer.write(data)
+        return buffer
+
+    def from_dlpack(self, tensor: Any) -> Buffer:
+        """A host buffer over the memory of a contiguous CPU tensor, which stays alive until the GPUs are done with it.
+
+        A tensor that lies inside a live buffer gives a view of that one, on that one's device.
+        """
+        foreign = dlpack.borrow(tensor)
+        if not foreign.nbytes:
+            return self.empty(foreign.shape, foreign.dtype, host=True)
+        allocation, device = self._runtime.borrowed.take(
+            foreign.address, foreign.nbytes, foreign.capsule, self, self._unit.home
+        )
+        return Buffer(device, allocation, foreign.shape, foreign.dtype, foreign.address - allocation.address)
+
+    def signal(self, value: int = 0) -> Signal:
+        return Signal(self, value)
+
+    def compute_queue(self) -> ComputeQueue:
+        return ComputeQueue(self, self._unit.compute)
+
+    def copy_queue(self) -> CopyQueue:
+        return CopyQueue(self, self._unit.copy)
+
+    def can_reach(self, other: "Device") -> bool:
+        """Whether this GPU's kernels and queues can use the other's buffers."""
+        if not isinstance(other, Device):
+            raise UsageError(f"can_reach takes a device, not {type(other).__name__}")
+        return other._runtime is self._runtime and self._unit.reaches(other._unit)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for all work that runs on this GPU or touches its memory."""
+        work.refuse_in_capture("synchronize()")
+        unit = self._unit
+        compute, copy = unit.compute.ring, unit.copy.ring
+        tickets = [*unit.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
+        self._runtime.finish(tickets, f"the work on {unit}", check_timeout(timeout))
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, host: bool = False) -> Buffer:
+        return Buffer(
+            self, self._runtime.allocate(self._unit, math.prod(shape) * dtype.itemsize, host=host), shape, dtype
+        )
+
+
+class Devices(Sequence[Device]):
+    """The GPUs of one `hcq.open`. Leaving a `with` block closes them."""
+
+    def __init__(self, runtime: Runtime, machine: Any) -> None:
+        if machine is not None:
+            runtime.monitor.note = f"\nThe mock's seed is {machine.seed}."
+        self.machine = machine  # the hcq.mock.Machine, or None
+        self._runtime = runtime
+        self._collectives: Any = None  # the graphs of eager collectives
+        self._devices = [Device(self, unit) for unit in runtime.units]
+        weakref.finalize(self, setattr, runtime, "abandoned", True)
+
+    def __repr__(self) -> str:
+        return f"<Devices: {', '.join(device.arch for device in self)}>"
+
+    def __len__(self) -> int:
+        return len(self._devices)
+
+    def __iter__(self) -> Iterator[Device]:
+        return iter(self._devices)
+
+    @overload
+    def __getitem__(self, index: int) -> Device: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Device]: ...
+    def __getitem__(self, index: int | slice) -> Device | list[Device]:
+        return self._devices[index]
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        work.refuse_in_capture("synchronize()")
+        self._runtime.synchronize(check_timeout(timeout))
+
+    def close(self) -> None:
+        """Wait for queued work, report a failure not yet reported, and release the GPUs in any case."""
+        self._runtime.close(wait=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, _error: BaseException | None, _: TracebackType | None) -> None:
+        # After an exception, queued work may wait for a signal that nobody will send.
+        self._runtime.close(wait=kind is None)

@@ -1,0 +1,194 @@
+"""Kernels: from source or a binary, loaded on each GPU at first use."""
+
+import os
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from hcq import compiler
+from hcq.api import work
+from hcq.api.buffer import BYTE, Buffer
+from hcq.api.program import Program, Variant
+from hcq.compiler.signature import parse as parse_signature
+from hcq.encoding.expression import Expr
+from hcq.errors import UsageError
+from hcq.hal.system import PAGE
+from hcq.native import core
+from hcq.runtime.allocator import Allocation
+from hcq.runtime.executable import Executable, Linker
+
+if TYPE_CHECKING:
+    from hcq.api.device import Device
+
+MAX_BINARY_BYTES = 1 << 30
+
+
+class Kernel(core.Kernel):
+    """Launch it as `kernel[grid, block](*args)` or `kernel[grid, block, shared_bytes](*args)`."""
+
+    def __init__(self, source: str, name: str) -> None:
+        """`source` is CUDA C++ device code, compiled for each architecture on first use, AMD too."""
+        if not isinstance(source, str) or not isinstance(name, str):
+            raise UsageError("Kernel takes source and a name as text; for compiled code use Kernel.from_binary")
+        self._set_up(name, source, None)
+
+    @classmethod
+    def from_binary(cls, binary: bytes | str | os.PathLike[str], name: str, signature: str | None = None) -> Self:
+        """Load a cubin or an AMD code object. `signature` reads like `"float*, const float*, int"`."""
+        content = _read_binary(binary)
+        module = compiler.parse(content)
+        if not isinstance(name, str):
+            raise UsageError(f"a kernel's name is text, not {type(name).__name__}")
+        code = module.kernel(name)
+        types = None if signature is None else parse_signature(signature)
+        if types is not None:
+            sizes = [parameter.size for parameter in code.parameters]
+            if len(types) != len(sizes) or any(
+                each.size not in (0, size) for each, size in zip(types, sizes, strict=True)
+            ):
+                given = ", ".join(map(str, types))
+                raise UsageError(f"the signature ({given}) does not fit {name}, whose parameters have {sizes} bytes")
+        return cls._from_variant(Variant(name, content, module, code, types))
+
+    @classmethod
+    def _from_variant(cls, variant: Variant) -> Self:
+        kernel = cls.__new__(cls)
+        kernel._set_up(variant.name, None, variant)
+        return kernel
+
+    def _set_up(self, name: str, source: str | None, variant: Variant | None) -> None:
+        self.name = name
+        self._source = source
+        self._variant = variant
+        self._programs: dict[int, Program] = {}
+        self._executables: dict[int, Executable] = {}
+        super().__init__(self._executables, None)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}>"
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise UsageError(f"a launch needs its grid and block: {self.name}[grid, block](...)")
+
+    def on(self, device: "Device") -> core.Kernel:
+        """Name the device, as in `kernel.on(device)[grid, block](*args)`."""
+        return _Placed(self, _check_device(device))
+
+    def load(self, device: "Device") -> Self:
+        """Compile and upload now what the first launch on this device would."""
+        self._program(_check_device(device))
+        return self
+
+    def _program(self, device: "Device") -> Program:
+        runtime, unit = device._runtime, device._unit
+        if program := self._programs.get(unit.home):
+            return program
+        runtime.monitor.check()
+        variant = self._variant_for(device.arch)
+        runtime.provide_scratch(unit, variant.code)
+        program = Program(runtime, unit, variant, _upload(device, variant))
+        runtime.system.name_code(program.address + variant.code.entry, self.name)
+        runtime.residents.add(self)
+        return self._programs.setdefault(unit.home, program)
+
+    def _variant_for(self, arch: str) -> Variant:
+        if self._source is not None:
+            built = compiler.build(self._source, self.name, arch)
+            module = compiler.parse(built.binary)
+            return Variant(self.name, built.binary, module, module.kernel(built.symbol), built.types)
+        assert self._variant is not None
+        if not self._variant.module.runs_on(arch):
+            raise UsageError(f"{self.name} was compiled for {self._variant.module.arch}, and cannot run on {arch}")
+        return self._variant
+
+    def _forget(self, home: int) -> None:
+        self._programs.pop(home, None)
+        self._executables.pop(home, None)
+
+    def _launch(
+        self, configuration: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None, device: "Device | None" = None
+    ) -> None:
+        """All that the native launcher leaves: first use, captures, conversions, a full ring, and errors."""
+        if type(configuration) is not tuple or len(configuration) not in (2, 3):
+            raise UsageError(f"launch a kernel as {self.name}[grid, block](...) or [grid, block, shared_bytes](...)")
+        if keywords:
+            raise UsageError(f"the arguments of {self.name} go by position, not by name ({', '.join(keywords)})")
+        device = device or self._device_of(args)
+        program = self._program(device)
+        grid, block, shared, conditions = program.check_geometry(*configuration)
+        arguments = program.normalize(args)
+        bits = program.to_bits(arguments)
+        if recorder := work.current.recorder:
+            for condition in conditions:
+                recorder.check(condition)
+            recorder.add(work.LaunchWork(device, program, grid, block, shared, bits))
+        elif conditions or any(isinstance(each, Expr) for each in bits):
+            raise UsageError(f"this launch of {self.name} uses a number that exists only in the capture that made it")
+        elif profiler := work.profiler:
+            profiler.launch(device, program, grid, block, shared, arguments)
+        else:
+            self._executable(program).call(grid, block, shared, arguments)
+
+    def _device_of(self, args: tuple[Any, ...]) -> "Device":
+        for each in args:
+            if isinstance(each, Buffer):
+                return each._device
+        raise UsageError(f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)")
+
+    def _executable(self, program: Program) -> Executable:
+        unit = program.unit
+        if unit.home not in self._executables:
+            linker = Linker(program.runtime, "a launch")
+            stream = linker.add_stream(unit.compute)
+            with linker.binder():
+                program.record(linker, stream, f"kernel {self.name}")
+            linker.touch(unit.domain, stream.bit)
+            self._executables.setdefault(unit.home, linker.link(core.ORDERED))
+        return self._executables[unit.home]
+
+
+class _Placed(core.Kernel):
+    __slots__ = ("_device", "_kernel")
+
+    def __init__(self, kernel: Kernel, device: "Device") -> None:
+        super().__init__(kernel._executables, device._unit.home)
+        self._kernel = kernel
+        self._device = device
+
+    def _launch(self, configuration: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None) -> None:
+        self._kernel._launch(configuration, args, keywords, self._device)
+
+
+def _check_device(device: Any) -> "Device":
+    if not hasattr(device, "_transfers"):
+        raise UsageError(f"expected one device, such as devices[0], not {type(device).__name__}")
+    return device  # type: ignore[no-any-return]
+
+
+def _read_binary(binary: object) -> bytes:
+    if isinstance(binary, bytes | bytearray | memoryview):
+        return bytes(binary)
+    if not isinstance(binary, str | os.PathLike):
+        raise UsageError(f"a binary is given as bytes or as a path, not {type(binary).__name__}")
+    if isinstance(binary, str) and "\n" in binary:
+        return binary.encode()  # PTX or source, which the parser names
+    try:
+        with Path(binary).expanduser().open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_BINARY_BYTES:
+                raise UsageError(f"it is larger than the limit of {MAX_BINARY_BYTES:,} bytes")
+            return file.read(min(os.fstat(file.fileno()).st_size, MAX_BINARY_BYTES) or 1 << 24)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read the binary {os.fspath(binary)[:200]!r}: {error}") from None
+
+
+def _upload(device: "Device", variant: Variant) -> Allocation:
+    """Once for each binary, so that its kernels share their globals."""
+    modules: weakref.WeakValueDictionary[bytes, Allocation] = device._modules
+    if memory := modules.get(variant.binary):
+        return memory
+    memory = device._runtime.allocate(device._unit, variant.module.nbytes + PAGE)
+    buffer = Buffer(device, memory, (variant.module.nbytes,), BYTE, -memory.address % PAGE)
+    device._transfers.upload_hidden(buffer, variant.module.image(buffer.address))
+    if variant.module.has_state:
+        device._variables.append(memory)
+    return modules.setdefault(variant.binary, memory)

@@ -1,0 +1,212 @@
+"""From a spec to open devices that have been seen to work."""
+
+import contextlib
+import importlib
+import itertools
+import logging
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from hcq.api import work
+from hcq.api.buffer import Buffer
+from hcq.api.copy_kernel import CopyKernel
+from hcq.api.device import Device, Devices
+from hcq.api.transfer import host_bytes
+from hcq.errors import DriverError, UsageError, WaitTimeoutError
+from hcq.hal.backend import VENDORS, Candidate, Driver, Gpu, vendor_module
+from hcq.hal.system import System, linux
+from hcq.native import core
+from hcq.runtime.allocator import exclusive
+from hcq.runtime.executable import Linker
+from hcq.runtime.monitor import check_timeout
+from hcq.runtime.runtime import MAX_GPUS, Runtime, close_abandoned
+
+log = logging.getLogger("hcq")
+
+_ROUND_TRIP_SECONDS = 3.0
+_SPEC = re.compile(r"(amd|nv|nvidia)(?::(\d{1,4}(?:,\d{1,4})*),?)?")
+
+
+class Machine(Protocol):
+    """What opening needs of an `hcq.mock.Machine`."""
+
+    @property
+    def system(self) -> System: ...
+
+    @property
+    def archs(self) -> Sequence[str]: ...
+
+
+def open(spec: str | Machine | None = None, *, timeout: float | None = None) -> Devices:
+    """Open GPUs: `"amd"`, `"nv:0,2"`, `"mock:gfx1100*2,sm_90"`; by default `$HCQ_DEVICES`, else all real ones.
+
+    `timeout` bounds, in seconds, every wait that sees no progress.
+    """
+    work.refuse_in_capture("hcq.open")
+    timeout = check_timeout(timeout)
+    close_abandoned()
+    machine, system, candidates = _choose(os.environ.get("HCQ_DEVICES", "").strip() or None if spec is None else spec)
+    if len(candidates) > MAX_GPUS:
+        raise UsageError(f"at most {MAX_GPUS} GPUs can be open together, not {len(candidates)}")
+    devices = Devices(_connect(system, candidates, timeout), machine)
+    with contextlib.ExitStack() as undo:
+        undo.callback(devices._runtime.close, wait=False)
+        _make_round_trips(devices._runtime)
+        _probe_links(devices)
+        for device in devices:
+            if device._unit.gpu.copies_by_kernel:
+                device._copy_kernel = CopyKernel(device)
+        undo.pop_all()
+    log.debug("opened %s", ", ".join(map(repr, devices)))
+    return devices
+
+
+def survey(system: System, vendors: Sequence[str] = VENDORS) -> tuple[list[Candidate], list[str]]:
+    """The GPUs present, discrete ones first, and why a vendor has none."""
+    candidates: list[Candidate] = []
+    problems = []
+    for vendor in vendors:
+        try:
+            found = vendor_module(vendor, "driver").survey(system)
+        except DriverError as error:
+            problems.append(f"{vendor}: {error}")
+            continue
+        candidates += found
+        if not found:
+            problems.append(f"{vendor}: the driver is loaded, but no GPU is present or left visible by the environment")
+    return sorted(candidates, key=lambda candidate: candidate.integrated), problems
+
+
+def vendor_of(arch: str) -> str:
+    return "amd" if arch.startswith("gfx") else "nv"
+
+
+def _choose(spec: Any) -> tuple[Any, System, list[Candidate]]:
+    if spec is None:
+        return None, linux(), _usable(*survey(linux()))
+    if not isinstance(spec, str):
+        if not isinstance(getattr(spec, "system", None), System):
+            raise UsageError(f'a spec is text such as "nv:0" or an hcq.mock.Machine, not {type(spec).__name__}')
+        return spec, spec.system, _of_machine(spec)
+    text = re.sub(r"\s*([:,*])\s*", r"\1", spec.strip().lower())
+    if text.startswith("mock:"):
+        return _choose(importlib.import_module("hcq.mock").Machine(text.removeprefix("mock:")))
+    if not (match := _SPEC.fullmatch(text)):
+        raise UsageError(f'cannot read the spec {spec!r}; write "amd", "nv", "nv:0,2" or "mock:gfx1100*2,sm_90"')
+    vendor = "amd" if match[1] == "amd" else "nv"
+    return None, linux(), select(linux(), vendor, [int(index) for index in re.findall(r"\d+", match[2] or "")])
+
+
+def select(system: System, vendor: str, indices: Sequence[int]) -> list[Candidate]:
+    candidates, problems = survey(system, [vendor])
+    if not indices or not candidates:
+        return _usable(candidates, problems)
+    if len(set(indices)) < len(indices):
+        raise UsageError(f"the spec names a GPU twice: {list(indices)}")
+    by_index = {candidate.index: candidate for candidate in candidates}
+    for index in indices:
+        if index not in by_index:
+            raise DriverError(f"there is no {vendor}:{index}; the visible GPUs are {sorted(by_index)}")
+        _usable([by_index[index]], [])
+    return [by_index[index] for index in indices]
+
+
+def _of_machine(machine: Machine) -> list[Candidate]:
+    """Each vendor's GPUs keep their driver's order, and take turns as in the machine's spec."""
+    turns = [vendor_of(arch) for arch in machine.archs]
+    candidates, problems = survey(machine.system, list(dict.fromkeys(turns)))
+    waiting = {vendor: iter([each for each in candidates if each.vendor == vendor]) for vendor in turns}
+    ordered = [candidate for vendor in turns if (candidate := next(waiting[vendor], None))]
+    return _usable(sorted(ordered, key=lambda candidate: candidate.integrated), problems)
+
+
+def _usable(candidates: Sequence[Candidate], problems: Sequence[str]) -> list[Candidate]:
+    reasons = [*(f"{each.vendor}:{each.index} ({each.arch}): {each.problem}" for each in candidates), *problems]
+    if usable := [candidate for candidate in candidates if not candidate.problem]:
+        for reason in reasons:
+            log.info("left out %s", reason)
+        return usable
+    raise DriverError(
+        "no usable GPU" + "".join(f"\n  {reason}" for reason in reasons) + "\n"
+        'To work without one, open a mock: "mock:gfx1100,sm_90".'
+    )
+
+
+@exclusive
+def _connect(system: System, candidates: Sequence[Candidate], timeout: float | None) -> Runtime:
+    drivers: list[Driver] = []
+    gpus: dict[Candidate, Gpu] = {}
+    with contextlib.ExitStack() as undo:
+        for vendor in VENDORS:
+            if own := [candidate for candidate in candidates if candidate.vendor == vendor]:
+                drivers.append(vendor_module(vendor, "driver").connect(system, own))
+                undo.callback(drivers[-1].close)
+                gpus.update(zip(own, drivers[-1].gpus, strict=True))
+        runtime = Runtime(system, drivers, [gpus[candidate] for candidate in candidates], timeout)
+        undo.pop_all()
+    return runtime
+
+
+def _make_round_trips(runtime: Runtime) -> None:
+    """A driver can accept a queue that never runs. Better to say so now than to hang in the user's first wait."""
+    for channel in runtime.channels:
+        linker = Linker(runtime, "an empty submission")
+        linker.add_stream(channel)
+        executable = linker.link(core.HIDDEN)
+        executable.persist(executable.submit)
+    _finish(runtime, "the first round trip")
+
+
+def _finish(runtime: Runtime, step: str) -> None:
+    try:
+        runtime.synchronize(_ROUND_TRIP_SECONDS)
+    except WaitTimeoutError as error:
+        raise DriverError(
+            f"opening failed at {step}: a queue was accepted but does not run; try `hcq selftest`\n{error}"
+        ) from None
+
+
+def _probe_links(devices: Devices) -> None:
+    """Trust a peer link only after data has crossed it both ways: some are advertised, yet move nothing."""
+    runtime, count = devices._runtime, len(devices)
+    pairs = [(one, other) for one, other in itertools.permutations(devices, 2) if one.vendor == other.vendor]
+    if not pairs:
+        return
+    # For each pair: a row that the owner writes and the visitor reads, and one the other way round.
+    sent = devices[0].array(
+        np.frombuffer(os.urandom(count * count * 128), np.uint8).reshape(count, count, 2, 64), host=True
+    )
+    received = devices[0].zeros(sent.shape, host=True)
+    remote = {device: device.empty(sent.shape[1:]) for device in devices}
+    pairs = [(visitor, owner) for visitor, owner in pairs if runtime.map_peer(remote[owner]._allocation, visitor._unit)]
+
+    def cells(visitor: Device, owner: Device, row: int) -> tuple[Buffer, Buffer, Buffer]:
+        return (
+            sent[owner.index][visitor.index][row],
+            remote[owner][visitor.index][row],
+            received[owner.index][visitor.index][row],
+        )
+
+    for visitor, owner in pairs:
+        for row, writer in enumerate((owner, visitor)):
+            source, middle, _ = cells(visitor, owner, row)
+            writer._transfers.copy(middle, source, hidden=True)
+    _finish(runtime, "the test of peer links")
+    for visitor, owner in pairs:
+        for row, reader in enumerate((visitor, owner)):
+            _, middle, dest = cells(visitor, owner, row)
+            reader._transfers.copy(dest, middle, hidden=True)
+    _finish(runtime, "the test of peer links")
+
+    for visitor, owner in pairs:
+        if np.array_equal(
+            host_bytes(sent[owner.index][visitor.index]), host_bytes(received[owner.index][visitor.index])
+        ):
+            visitor._unit.links |= owner._unit.bit
+        else:
+            log.info("the link from %r to %r moves no data, so copies will go through the host", visitor, owner)
+            remote[owner]._allocation.segment.reach &= ~visitor._unit.bit

@@ -1,0 +1,1 @@
+"""Packets as relocatable images: symbolic numbers, bit layouts, slots and sites."""

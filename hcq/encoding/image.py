@@ -1,0 +1,205 @@
+"""Relocatable images: words, the sites in them that slots fill, and the program that derives slots from others."""
+
+import functools
+import struct
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from hcq.encoding.expression import Expr, Number, Operand, Slot, are_integers, split_addend, unvisited
+from hcq.encoding.layout import Layout, SemaphorePacket
+from hcq.errors import UsageError
+
+IMAGE_ALIGNMENT = 256
+IMAGE_SLOT = 0  # holds the image's own address
+SITE = struct.Struct("5q")  # bit position, width, slot, addend, shift
+_WORD = 0xFFFFFFFF
+
+
+class ImageAddress(Expr):
+    """Where a GPU finds a byte of the image itself."""
+
+    __slots__ = ("offset",)
+
+    def __init__(self, base: Slot, offset: int) -> None:
+        super().__init__("add", base, offset)
+        self.offset = offset
+
+
+class SlotTable:
+    """Numbers the slots of an image. Slot 0 is the image's own address; each later one uses only earlier ones."""
+
+    def __init__(self) -> None:
+        self.base = Slot("the image's address")
+        self.rows: list[tuple[str, int, int, int]] = []  # an operation and its operands' slots, or a constant's bits
+        self.nodes: list[Expr | None] = []
+        self.scope = 1  # slots before this one belong to finished commands, whose patches would not reach later ones
+        self._by_identity: dict[int, tuple[int, Expr]] = {}
+        self._by_row: dict[tuple[str, int, int, int], int] = {}
+        self.add_input(self.base)
+
+    def add_input(self, slot: Slot) -> int:
+        self._by_identity[id(slot)] = len(self.rows), slot
+        self.rows.append(("input", 0, 0, 0))
+        self.nodes.append(slot)
+        return len(self.rows) - 1
+
+    def index(self, value: Number) -> int:
+        """The slot that holds `value`, added with all it needs if it is new."""
+        if not isinstance(value, Expr):
+            bits = struct.unpack("<Q", struct.pack("<d", value))[0] if isinstance(value, float) else value
+            return self._intern(("constant", bits & (1 << 64) - 1, bits >> 64, 0), None)
+        known = self._by_identity
+        if id(value) in known:
+            return known[id(value)][0]
+        for node in unvisited(value, known):
+            operands = [self.index(operand) for operand in node.operands]
+            if not operands:
+                raise UsageError(f"{node!r} exists only in the capture that made it")
+            if any(slot < self.scope and self.rows[slot][0] != "constant" for slot in operands):
+                raise ValueError(f"{node!r} is derived from a slot that is not this command's")
+            first, second, third, *_ = *operands, 0, 0
+            known[id(node)] = self._intern((node.op, first, second, third), node), node
+        return known[id(value)][0]
+
+    def _intern(self, row: tuple[str, int, int, int], node: Expr | None) -> int:
+        index = self._by_row.setdefault(row, len(self.rows))
+        if index == len(self.rows):
+            self.rows.append(row)
+            self.nodes.append(node)
+        return index
+
+
+class Section:
+    """A growing run of bytes with sites. A bit is set once: a later write does not remove a site."""
+
+    def __init__(self, slots: SlotTable) -> None:
+        self.slots = slots
+        self.content = bytearray()
+        self.sites = bytearray()
+
+    def allocate(self, nbytes: int, alignment: int = 4) -> int:
+        return self.append(bytes(nbytes), alignment)
+
+    def append(self, content: bytes, alignment: int) -> int:
+        """Returns its offset. Alignments up to `IMAGE_ALIGNMENT` hold on the GPU as well."""
+        if padding := -len(self.content) % alignment:
+            self.content += bytes(padding)
+        self.content += content
+        return len(self.content) - len(content)
+
+    def address(self, offset: int) -> ImageAddress:
+        """Where a GPU finds this offset of the data section, which starts the image."""
+        return ImageAddress(self.slots.base, offset)
+
+    def write(self, offset: int, content: bytes) -> None:
+        self.content[offset : offset + len(content)] = content
+
+    def store(self, offset: int, nbytes: int, value: Operand) -> None:
+        """Store an integer, in two's complement if it is negative."""
+        if isinstance(value, Expr):
+            self.add_site(8 * offset, 8 * nbytes, value)
+        else:
+            self.content[offset : offset + nbytes] = value.to_bytes(nbytes, "little", signed=value < 0)
+
+    def put(self, offset: int, layout: Layout, **fields: Operand) -> None:
+        """Set fields of the descriptor at `offset`, and the layout's preset ones; the rest stay as they are."""
+        end = offset + 4 * layout.nwords
+        bits = int.from_bytes(self.content[offset:end], "little") | layout.preset
+        for field, value in fields.items():
+            if isinstance(value, Expr):
+                for position, width, shift in layout.fields[field]:
+                    self.add_site(8 * offset + position, width, value, shift)
+            else:
+                bits = layout.insert(bits, field, value)
+        self.content[offset:end] = bits.to_bytes(end - offset, "little")
+
+    def add_site(self, position: int, width: int, value: Expr, shift: int = 0) -> None:
+        """Have `width` bits (at most 64) at bit `position` follow `value >> shift`. Higher bits are dropped."""
+        if value.op == "rshift":
+            inner, amount = value.operands
+            if isinstance(inner, Expr) and isinstance(amount, int) and 0 <= amount < 64:
+                value, shift = inner, shift + amount
+        base, addend = split_addend(value)
+        if abs(addend) >> 63:
+            base, addend = value, 0
+        self.sites += SITE.pack(position, width, self.slots.index(base), addend, shift)
+
+    def add_sites(self, *columns: npt.ArrayLike) -> None:
+        """Many at once, from the fields of `SITE`. Each is an array, or a number that they share."""
+        rows = np.empty((np.broadcast(*columns).size, len(columns)), np.int64)
+        for index, column in enumerate(columns):
+            rows[:, index] = column
+        self.sites += rows.tobytes()
+
+
+class Recording(Section):
+    """The commands for one ring. What they point to (kernel arguments, QMDs) goes in `data`."""
+
+    def __init__(self, data: Section, piece_words: int = 256) -> None:
+        super().__init__(data.slots)
+        self.data = data
+        self.cuts = [0]  # in words: where the stream may be split, at the ring's end or between indirect buffers
+        self._piece_bytes = self._piece_end = 4 * piece_words
+
+    def __len__(self) -> int:
+        return len(self.content) // 4
+
+    def emit(self, *words: Operand) -> None:
+        """Append one packet given as words. A slot fills its word with its low 32 bits."""
+        start = self._begin_packet(4 * len(words))
+        if are_integers(words):
+            self.content += _words(len(words)).pack(*words)
+            return
+        for index, word in enumerate(words):
+            if isinstance(word, Expr):
+                self.add_site(8 * start + 32 * index, 32, word)
+        self.content += constant_part(words)
+
+    def packet(self, layout: Layout, **fields: Operand) -> None:
+        """Append one packet given as fields."""
+        self.put(self._begin_packet(4 * layout.nwords), layout, **fields)
+
+    def semaphore(self, packet: SemaphorePacket, address: Operand, value: Operand) -> None:
+        """Append a wait or a signal. Each edge between a graph's queues has both, so theirs take a short cut."""
+        start = self._begin_packet(packet.nbytes)
+        if type(address) is ImageAddress and type(value) is int:
+            self.content += packet.with_value(value)
+            for position, width, shift in packet.address_bits:
+                self.sites += SITE.pack(8 * start + position, width, IMAGE_SLOT, address.offset, shift)
+        else:
+            self.put(start, packet.layout, **dict(zip(packet.fields, (address, value), strict=True)))
+
+    def raw(self, words: Sequence[int] | bytes) -> None:
+        """Append constant words, which are never split."""
+        content = words if isinstance(words, bytes) else array("I", words).tobytes()
+        self._begin_packet(len(content))
+        self.content += content
+
+    def _begin_packet(self, nbytes: int) -> int:
+        start = len(self.content)
+        if start + nbytes > self._piece_end and start > 4 * self.cuts[-1]:
+            self.cuts.append(start // 4)
+            self._piece_end = start + self._piece_bytes
+        return start
+
+
+@functools.lru_cache(maxsize=64)
+def _words(count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}I")
+
+
+def constant_part(words: Sequence[Operand]) -> bytes:
+    """With zeros for the words that follow slots."""
+    return _words(len(words)).pack(*[0 if isinstance(word, Expr) else word for word in words])
+
+
+def low(value: Operand) -> Operand:
+    """The low word of an address, for `emit`. It costs no derived slot."""
+    return value if isinstance(value, Expr) else value & _WORD
+
+
+def high(value: Operand) -> Operand:
+    return Expr("rshift", value, 32) if isinstance(value, Expr) else value >> 32

@@ -1,0 +1,1 @@
+"""From a trace to a plan. The passes touch no GPU and allocate nothing."""

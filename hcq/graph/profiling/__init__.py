@@ -1,0 +1,1 @@
+"""Timing work on the GPU."""

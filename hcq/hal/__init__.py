@@ -1,0 +1,1 @@
+"""What a vendor's package provides, and the seam to the operating system."""

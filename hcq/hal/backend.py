@@ -1,0 +1,258 @@
+"""What a vendor package provides. Backends are thin: all that they are given has been validated.
+
+`hcq.amd.driver` and `hcq.nv.driver` each have `survey(system) -> list[Candidate]` and
+`connect(system, candidates) -> Driver`. Addresses are the same on the CPU and on every GPU.
+"""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Literal, NamedTuple, TypeAlias
+
+from hcq.compiler.binary import KernelCode
+from hcq.encoding.expression import Operand
+from hcq.encoding.image import Recording
+
+Engine: TypeAlias = Literal["compute", "copy"]
+Dimensions: TypeAlias = tuple[Operand, Operand, Operand]
+VENDORS = ("amd", "nv")
+
+
+def vendor_module(vendor: str, name: str) -> ModuleType:
+    """Import on first use, so that nobody pays for a vendor they do not have."""
+    return importlib.import_module(f"hcq.{vendor}.{name}")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A GPU that a survey found. `problem` says why it cannot be used, with the remedy."""
+
+    vendor: str
+    index: int  # as in "nv:0,2": among the GPUs that the vendor's environment variables leave visible
+    arch: str
+    name: str
+    integrated: bool = False
+    problem: str | None = None
+    details: dict[str, object] = field(default_factory=dict, compare=False)  # JSON values, for `hcq devices`
+
+
+@dataclass(frozen=True)
+class Limits:
+    block: tuple[int, int, int]
+    grid: tuple[int, int, int]
+    shared_bytes: int  # static and dynamic together, for one block
+    threads_in_dimension: int  # of grid times block
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ring:
+    """A mapped ring of command words. The native core writes it; packets never cross its end."""
+
+    words: int  # address
+    nwords: int  # a power of two
+    write_pointer: int  # address
+    doorbell: int  # address
+    call_words: int  # the longest buffer that the engine can run in place; 0 if commands must be copied to the ring
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectRing(Ring):
+    """The engine reads the words itself. Pointers and doorbell have 64 bits and count `1 << pointer_shift` a word."""
+
+    read_pointer: int  # address; it may wrap at the ring's size
+    pointer_shift: int
+    nop: int  # a one-word packet, for padding
+    alignment: int  # in words: each submission ends on a multiple
+
+
+@dataclass(frozen=True, kw_only=True)
+class FifoRing(Ring):
+    """The engine reads 64-bit entries, `address | nwords << length_shift`, that point at words.
+
+    The 32-bit write pointer is the index of the next entry; it is read back before `token` goes to the doorbell.
+    """
+
+    entries: int  # address
+    nentries: int  # a power of two
+    length_shift: int
+    token: int
+    read_back: bool  # needed when the write pointer is across the BAR
+
+
+class RingWords(NamedTuple):
+    """Addresses of 32-bit words that belong to one ring, and start at zero."""
+
+    progress: int  # see `ComputeEncoder.launch`
+    spare: int  # for a packet that must write somewhere
+
+
+class Launch(NamedTuple):
+    """One kernel launch. A constant grid has no zero; a symbolic one may turn out to, and then nothing may run."""
+
+    code: KernelCode
+    module_address: int
+    grid: Dimensions
+    block: Dimensions
+    shared: Operand  # dynamic bytes
+
+
+def are_constant(grid: Dimensions, block: Dimensions, shared: Operand) -> bool:
+    (grid_x, grid_y, grid_z), (x, y, z) = grid, block
+    return int is type(grid_x) is type(grid_y) is type(grid_z) is type(x) is type(y) is type(z) is type(shared)
+
+
+@dataclass(frozen=True)
+class Fault:
+    description: str  # in the vendor's terms
+    address: int | None = None
+
+
+class Encoder(ABC):
+    """Appends the packets of one engine to `out`. It may remember what it has emitted, to emit less.
+
+    Launches, copies and fills may overlap each other unless a `barrier` stands between them. A recording starts on
+    an idle engine with fresh caches, and knows nothing else of the engine's state. `begin`, `wait`, `call` and
+    `finish` also make the ring's own templates, where an operand can only be offset and shifted.
+    """
+
+    def __init__(self, out: Recording) -> None:
+        self.out = out
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Start a submission: finish all earlier work, drop stale caches (of code too), point at the scratch."""
+
+    @abstractmethod
+    def finish(self, address: Operand, value: Operand) -> None:
+        """End a submission, whatever it held: `signal`, and wake a sleeping host."""
+
+    @abstractmethod
+    def wait(self, address: Operand, value: Operand) -> None:
+        """Hold later commands until the 32 bits at `address` are at least `value`, unsigned."""
+
+    @abstractmethod
+    def acquire(self) -> None:
+        """After waits: let later commands see what the host and other engines wrote."""
+
+    @abstractmethod
+    def signal(self, address: Operand, value: Operand) -> None:
+        """Store exactly 32 bits once all earlier work has ended and is visible to all."""
+
+    @abstractmethod
+    def timestamp(self, address: Operand) -> None:
+        """Once earlier work has ended, store the time within the 16 bytes at `address`, which is aligned to 32."""
+
+    @abstractmethod
+    def barrier(self) -> None:
+        """Later work starts after earlier work and sees its writes. Emits nothing if there is none."""
+
+    @abstractmethod
+    def memory_barrier(self) -> None:
+        """Unconditionally finish earlier work, write caches back and drop them."""
+
+    @abstractmethod
+    def raw(self, words: Sequence[int]) -> None:
+        """The user's own packets. Afterwards nothing is known of the engine's state."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Emit whatever was held back. Nothing is recorded after this."""
+
+
+class ComputeEncoder(Encoder):
+    def expect(self, launches: int) -> None:
+        """A hint, before any command: the recording will have so many launches. It may add constant slots."""
+
+    @abstractmethod
+    def launch(self, launch: Launch) -> int:
+        """Return the offset in `out.data` of the explicit arguments, which the caller stores.
+
+        In a recording of several launches, the 32 bits at the ring's `progress` address tell which one is running:
+        0 before and after the recording, else the count of launches before it (the earliest, where they overlap).
+        """
+
+    @abstractmethod
+    def call(self, address: Operand, nwords: Operand) -> None:
+        """Run commands in place. Emits nothing for a `FifoRing`, whose entries do that."""
+
+
+class CopyEncoder(Encoder):
+    @abstractmethod
+    def copy(self, dest: Operand, src: Operand, nbytes: Operand, most: int) -> None:
+        """Copy disjoint ranges of any alignment. `nbytes` is from 0 to `most`, which fixes the number of pieces."""
+
+    @abstractmethod
+    def fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
+        """Repeat the unsigned `pattern` of 1, 2, 4 or 8 bytes. `dest` and `nbytes` are multiples of `itemsize`."""
+
+
+class Gpu(ABC):
+    """An open GPU. A call that fails for lack of memory raises `OutOfMemoryError` and leaks nothing."""
+
+    vendor: str
+    arch: str
+    name: str
+    limits: Limits
+    finishes_despite_faults = False  # a faulted submission may still signal, so success needs a look at `fault`
+    copies_by_kernel = False  # whether large copies within its VRAM are to be launches
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int:
+        """Return the address of new VRAM that holds data or code. `nbytes` is a multiple of 2 MiB."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Unmap idle VRAM from this GPU and its peers, and give it back."""
+
+    @abstractmethod
+    def map_peer(self, owner: "Gpu", address: int) -> bool:
+        """Map here what `owner`, of the same driver, allocated. False if the two have no link."""
+
+    @abstractmethod
+    def create_ring(self, engine: Engine, nbytes: int) -> Ring:
+        """A hardware queue, ready for submissions. `nbytes` is a power of two, at least 4096."""
+
+    @abstractmethod
+    def compute_encoder(self, out: Recording, own: RingWords) -> ComputeEncoder: ...
+
+    @abstractmethod
+    def copy_encoder(self, out: Recording, own: RingWords) -> CopyEncoder: ...
+
+    @abstractmethod
+    def scratch_bytes(self, code: KernelCode) -> int:
+        """The VRAM that the whole chip needs as scratch to run this kernel; 0 for none."""
+
+    @abstractmethod
+    def use_scratch(self, address: int, code: KernelCode) -> None:
+        """Have later `begin`s point at this block, of `scratch_bytes(code)`. It serves kernels that need less, too."""
+
+    @abstractmethod
+    def read_timestamp(self, address: int) -> int:
+        """What `timestamp` stored there, on the clock of `time.monotonic_ns`."""
+
+    @abstractmethod
+    def sleep(self, seconds: float) -> None:
+        """Release the GIL for at most this long; less if a submission finishes and the GPU can tell."""
+
+    @abstractmethod
+    def fault(self) -> Fault | None:
+        """What has stopped this GPU's queues, if anything has. Cheap, and never blocks."""
+
+
+class Driver(ABC):
+    """One vendor's share of a `Devices`. Calls are serialised by the caller, except a GPU's `sleep` and `fault`."""
+
+    gpus: Sequence[Gpu]  # in the order of the candidates
+
+    @abstractmethod
+    def register(self, address: int, nbytes: int) -> None:
+        """Pin host pages from `System.map_memory`; every GPU can then read, write and fetch them, uncached."""
+
+    @abstractmethod
+    def unregister(self, address: int) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the rings without waiting for their work, then release all: VRAM, registrations and files."""

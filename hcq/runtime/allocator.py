@@ -1,0 +1,265 @@
+"""Caching sub-allocators. A block is handed out again only when every ring that could touch it has passed."""
+
+import bisect
+import functools
+import gc
+import heapq
+import itertools
+import os
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+from hcq.errors import OutOfMemoryError, UsageError
+from hcq.hal.system import align_up
+from hcq.native import core
+
+ALIGNMENT = 256
+SEGMENT_BYTES = 2 << 20
+SMALL_BYTES = 1 << 20  # a larger block gets a segment to itself
+CACHED_BYTES = 256 << 20  # of wholly free segments, for each pool
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def exclusive(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Guards the allocators and the drivers. The collector is off meanwhile, since a finalizer may allocate."""
+
+    @functools.wraps(function)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with _lock:
+            collecting = gc.isenabled()
+            try:
+                if collecting:  # or this could undo the end of another thread's pause, for good
+                    gc.disable()
+                return function(*args, **kwargs)
+            finally:
+                if collecting:
+                    gc.enable()
+
+    return guarded
+
+
+class Segment:
+    """Memory as a driver gave it. `reach` has a bit for each GPU that has it mapped."""
+
+    def __init__(self, address: int, nbytes: int, reach: int) -> None:
+        self.address = address
+        self.nbytes = nbytes
+        self.reach = reach
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Bytes of a segment. It outlives its allocation, until the tickets in `pending` have passed."""
+
+    segment: Segment
+    address: int
+    nbytes: int
+    domain: core.Domain
+    allocation: "Callable[[], Allocation | None]" = lambda: None
+    pending: Sequence[tuple[int, int]] = ()
+
+
+class Allocation(core.Allocation):
+    """What a buffer and all its views share. When its lease goes, the block is handed to `sink`."""
+
+    __slots__ = ("__weakref__", "host", "lease", "nbytes", "pool")
+
+    def __init__(self, pool: "Pool", block: Block, nbytes: int, home: int, sink: Callable[[Block], None]) -> None:
+        super().__init__(block.domain, home, block.segment.reach, block.address)
+        self.pool = pool
+        self.host = pool.owner is None
+        self.nbytes = nbytes
+        self.lease: core.Lease | None = core.Lease(block, block.domain, sink)
+        block.allocation = weakref.ref(self)
+
+    @property
+    def segment(self) -> Segment:
+        """Through the lease alone, so that freed host memory is unmapped even while its buffer has a name."""
+        if (lease := self.lease) is None:
+            raise UsageError("a buffer was freed while it was being used")
+        segment: Segment = lease.block.segment
+        return segment
+
+    def free(self) -> None:
+        self.mark_freed()
+        self.release()
+
+    def release(self) -> None:
+        """For memory that no recording holds. Dropping it is not enough: a traceback may keep the frame."""
+        self.lease = None
+
+
+class Pool:
+    """Best fit among small blocks, which merge when freed; whole segments for large ones."""
+
+    def __init__(
+        self,
+        context: core.Context,
+        owner: int | None,
+        acquire: Callable[[int], Segment],
+        release: Callable[[Segment], None],
+        limit: int | None = None,
+    ) -> None:
+        """`owner` is the GPU whose VRAM this is. A pool with a `limit` is for staging, and keeps one segment."""
+        self.owner = owner
+        self.limit = limit
+        self.nbytes = 0
+        self._dropped: deque[Block] = deque()
+        self._returns = 0
+        self._context = context
+        self._acquire = acquire
+        self._release = release
+        self._segments: dict[int, Segment] = {}
+        self._blocks: dict[int, Block] = {}
+        self._starts: list[int] | None = None  # of the blocks; sorted when wanted, so that allocating pays nothing
+        self._idle: dict[int, Segment] = {}  # wholly free, the oldest first
+        self._holes: list[tuple[int, int]] = []  # (nbytes, address), sorted
+        self._hole_at: dict[int, tuple[int, Segment]] = {}
+        self._hole_ending: dict[tuple[int, int], int] = {}  # by segment too, since segments may adjoin
+        self._retiring: defaultdict[int, list[tuple[int, int, Block]]] = defaultdict(list)  # heaps, by ring
+        self._arrival = itertools.count()
+
+    @exclusive
+    def take(self, nbytes: int, domain: core.Domain, home: int) -> Allocation | None:
+        """Without waiting; None at the pool's limit."""
+        self._collect()
+        size = align_up(nbytes, SEGMENT_BYTES) if nbytes > SMALL_BYTES else align_up(nbytes or 1, ALIGNMENT)
+        place = self._take_hole(size) or self._take_segment(size)
+        if place is None:
+            return None
+        segment, address = place
+        self._starts = None
+        block = self._blocks[address] = Block(segment, address, size, domain)
+        return Allocation(self, block, nbytes, home, self._dropped.append)
+
+    @exclusive
+    def reclaim(self, cached_bytes: int = CACHED_BYTES) -> bool:
+        """Collect, and give idle segments back down to `cached_bytes`. Tells whether the driver got any."""
+        before = self.nbytes
+        self._collect()
+        self._trim(cached_bytes)
+        return self.nbytes < before
+
+    def _collect(self) -> None:
+        """Take back the dropped blocks that no GPU can touch any more."""
+        while self._dropped:
+            self._retire(self._dropped.popleft())
+        for ring, heap in list(self._retiring.items()):
+            completed = self._context.completed(ring)
+            while heap and heap[0][0] <= completed:
+                self._retire(heapq.heappop(heap)[2])
+            if not heap:
+                del self._retiring[ring]
+
+    @property
+    def is_retiring(self) -> bool:
+        return bool(self._dropped or self._retiring)
+
+    @exclusive
+    def could_grow(self, nbytes: int, others: Sequence["Pool"]) -> bool:
+        """Whether a segment of `nbytes` would fit if all that is retiring came back. Only the driver can tell."""
+        blocks = [block for pool in others for heap in pool._retiring.values() for *_, block in heap]
+        blocks += [block for pool in others for block in list(pool._dropped)]
+        lacking = nbytes - sum(segment.nbytes for segment in {block.segment for block in blocks})
+        try:
+            if lacking > 0:
+                self._release(self._acquire(align_up(lacking, SEGMENT_BYTES)))
+        except OutOfMemoryError:
+            return False
+        return True
+
+    @property
+    def turnover(self) -> tuple[int, int]:
+        """Changes whenever a block is dropped or comes back, in any thread."""
+        return len(self._dropped), self._returns
+
+    def _trim(self, cached_bytes: int) -> None:
+        excess = sum(segment.nbytes for segment in self._idle.values()) - cached_bytes
+        while excess > 0 and len(self._segments) > (self.limit is not None):
+            segment = self._idle.pop(next(iter(self._idle)))
+            del self._segments[segment.address]
+            self.nbytes -= segment.nbytes
+            excess -= segment.nbytes
+            self._release(segment)
+
+    def allocations(self, near: int | None = None) -> Iterator[Allocation]:
+        """The live allocations; with `near`, only one that could hold that address."""
+        for block in list(self._blocks.values()) if near is None else [self._block_before(near)]:
+            if block and (allocation := block.allocation()) and not allocation.freed:
+                yield allocation
+
+    @exclusive
+    def _block_before(self, address: int) -> Block | None:
+        if self._starts is None:
+            self._starts = sorted(self._blocks)
+        index = bisect.bisect_right(self._starts, address)
+        return self._blocks.get(self._starts[index - 1]) if index else None
+
+    def forget(self) -> None:
+        """The driver has released everything."""
+        self._blocks.clear()
+        for table in (self._segments, self._idle, self._holes, self._hole_at, self._retiring, self._dropped):
+            table.clear()
+
+    def _take_hole(self, size: int) -> tuple[Segment, int] | None:
+        index = bisect.bisect_left(self._holes, (size, 0))
+        if size > SMALL_BYTES or index == len(self._holes):
+            return None
+        address = self._holes[index][1]
+        nbytes, segment = self._remove_hole(address)
+        self._add_hole(segment, address + size, nbytes - size)
+        return segment, address
+
+    def _take_segment(self, size: int) -> tuple[Segment, int] | None:
+        nbytes = max(size, SEGMENT_BYTES)
+        if idle := next((segment for segment in reversed(self._idle.values()) if segment.nbytes == nbytes), None):
+            segment = self._idle.pop(idle.address)
+        elif self.limit is not None and self.nbytes + nbytes > self.limit:
+            return None
+        else:
+            segment = self._acquire(nbytes)
+            self._segments[segment.address] = segment
+            self.nbytes += nbytes
+        self._add_hole(segment, segment.address + size, nbytes - size)
+        return segment, segment.address
+
+    def _retire(self, block: Block) -> None:
+        for ring, ticket in block.pending:
+            if ticket > self._context.completed(ring):
+                heapq.heappush(self._retiring[ring], (ticket, next(self._arrival), block))
+                return
+        segment, address, end = block.segment, block.address, block.address + block.nbytes
+        del self._blocks[address]
+        self._returns += 1
+        if (before := self._hole_ending.get((segment.address, address))) is not None:
+            self._remove_hole(address := before)
+        if end < segment.address + segment.nbytes and end in self._hole_at:
+            end += self._remove_hole(end)[0]
+        if end - address < segment.nbytes:
+            self._add_hole(segment, address, end - address)
+        else:
+            self._idle[segment.address] = segment
+            self._trim(CACHED_BYTES)
+
+    # Listed last and unlisted first, so that Ctrl-C can at worst leak a hole.
+    def _add_hole(self, segment: Segment, address: int, nbytes: int) -> None:
+        if nbytes:
+            self._hole_at[address] = nbytes, segment
+            self._hole_ending[segment.address, address + nbytes] = address
+            bisect.insort(self._holes, (nbytes, address))
+
+    def _remove_hole(self, address: int) -> tuple[int, Segment]:
+        nbytes, segment = self._hole_at[address]
+        index = bisect.bisect_left(self._holes, (nbytes, address))
+        if self._holes[index : index + 1] == [(nbytes, address)]:
+            del self._holes[index]
+        self._hole_ending.pop((segment.address, address + nbytes), None)
+        return self._hole_at.pop(address)

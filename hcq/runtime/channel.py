@@ -1,0 +1,91 @@
+"""A hardware queue as the rest of hcq sees it: the native ring, and the packets that frame its submissions."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hcq.encoding.expression import Slot
+from hcq.encoding.image import Recording, Section, SlotTable
+from hcq.hal.backend import ComputeEncoder, CopyEncoder, Engine, Gpu, RingWords
+from hcq.hal.system import PAGE, System
+from hcq.native import core
+
+_OWN_WORDS = PAGE // 2  # the timeline's slots fill the first half of the channel's page
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes of host memory for each GPU. All are powers of two."""
+
+    compute: int = 1 << 20
+    copy: int = 2 << 20
+    private: int = 64 << 10
+    # Arenas hold what the commands of eager work and unbound queues point to, such as kernel arguments.
+    compute_arena: int = 2 << 20
+    copy_arena: int = 512 << 10
+
+
+SIZES = Sizes()
+
+
+class Channel:
+    def __init__(
+        self, system: System, gpu: Gpu, gpu_index: int, engine: Engine, nbytes: int, memory: range, role: str
+    ) -> None:
+        """`memory` is zeroed and within every GPU's reach: a page for the timeline, then the arena."""
+        page, arena = memory.start, memory[PAGE:]
+        self.gpu = gpu
+        self.engine = engine
+        self.gpu_index = gpu_index
+        self.name = f"the {role} queue of GPU {gpu_index} ({gpu.arch})"
+        self.layout = gpu.create_ring(engine, nbytes)
+        self.timeline = page  # the address of its first slot
+        self.arena_bytes = len(arena)
+        self._own = RingWords(progress=page + _OWN_WORDS, spare=page + _OWN_WORDS + 64)
+        store, store_context = system.doorbell
+        self.ring = core.Ring(
+            **dataclasses.asdict(self.layout),
+            store=store,
+            store_context=store_context,
+            timeline=page,
+            arena=arena.start,
+            arena_bytes=len(arena),
+        )
+        self._set_template("wait", lambda encoder, address, value: encoder.wait(address, value))
+        self._set_template("finish", lambda encoder, address, value: encoder.finish(address, value))
+        self._set_template("call", _call)
+        self.encode_prologue()
+
+    def encoder(self, out: Recording) -> ComputeEncoder | CopyEncoder:
+        return (self.gpu.compute_encoder if self.engine == "compute" else self.gpu.copy_encoder)(out, self._own)
+
+    def encode_prologue(self) -> None:
+        """Later submissions, also of old recordings, start with the GPU's present state: its scratch."""
+        self._set_template("begin", lambda encoder, _address, _value: encoder.begin())
+
+    def describe_position(self) -> str:
+        """Where the oldest unfinished submission stands."""
+        (what, *launches), gate = self.ring.oldest() or (["its last submission"], None)
+        if gate:
+            return "{}, which waits for the signal at {:#x} to reach {} (it is at {})".format(what, *gate)
+        if not launches:
+            return what
+        running = core.view(self._own.progress, 4).cast("I")[0]
+        return f"{what}, at {launches[running if running < len(launches) else 0]}"
+
+    def _set_template(self, name: str, encode: Callable[[ComputeEncoder | CopyEncoder, Slot, Slot], None]) -> None:
+        slots, address, value = SlotTable(), Slot("address"), Slot("value")
+        slots.add_input(address)
+        slots.add_input(value)
+        out = Recording(Section(slots))
+        encoder = self.encoder(out)
+        encode(encoder, address, value)
+        encoder.close()
+        if len(slots.rows) > 3 or out.data.content:
+            raise ValueError(f"the {name} template of {self.name} derives a slot or has data")
+        self.ring.set_template(name, bytes(out.content), bytes(out.sites))
+
+
+def _call(encoder: ComputeEncoder | CopyEncoder, address: Slot, nwords: Slot) -> None:
+    if isinstance(encoder, ComputeEncoder):
+        encoder.call(address, nwords)

@@ -1,0 +1,289 @@
+"""Linking recordings into something the native core can patch and submit, and the slow side of submitting it."""
+
+import contextlib
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hcq.encoding.expression import Slot, describe_failure
+from hcq.encoding.image import IMAGE_ALIGNMENT, ImageAddress, Recording, Section, SlotTable
+from hcq.errors import OutOfMemoryError, UsageError
+from hcq.hal.backend import ComputeEncoder, CopyEncoder
+from hcq.native import core
+from hcq.runtime.allocator import Allocation
+from hcq.runtime.channel import Channel
+from hcq.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from hcq.native.core import Outcome
+
+IMAGE_BUDGET = 256 << 20  # an executable makes images up to this, and at least two, before it waits for one
+SIGNAL_BYTES = 64
+_PIECE_WORDS = 256
+
+
+class Parameter(NamedTuple):
+    """One node of the pattern that the native core matches arguments against; core.h has the kinds."""
+
+    kind: int
+    slot: int = 0
+    size: int = 0
+    cell: int = -1
+    needs: int = 0
+    exact_type: type | None = None
+    expected: object = None
+
+
+@dataclass(slots=True)
+class Cell:
+    """Memory that an executable touches: fixed, or whatever a parameter is given."""
+
+    what: str
+    streams: int
+    required: bool = False
+    content: core.Allocation | core.Domain | None = None
+
+
+@dataclass(eq=False)
+class Stream:
+    channel: Channel
+    out: Recording
+    encoder: ComputeEncoder | CopyEncoder
+    bit: int
+    launches: list[str] = field(default_factory=list)  # their names, for errors
+
+    @cached_property
+    def compute(self) -> ComputeEncoder:
+        assert isinstance(self.encoder, ComputeEncoder)
+        return self.encoder
+
+    @cached_property
+    def copy(self) -> CopyEncoder:
+        assert isinstance(self.encoder, CopyEncoder)
+        return self.encoder
+
+
+class Linker:
+    """Collects streams, and the binders through which their slots are set."""
+
+    def __init__(self, runtime: Runtime, what: str) -> None:
+        """`what` names the work in errors."""
+        self.runtime = runtime
+        self.what = what
+        self.slots = SlotTable()
+        self.data = Section(self.slots)
+        self.streams: list[Stream] = []
+        self.cells: list[Cell] = []
+        self.held: dict[Allocation, int] = {}  # a graph's own memory, by the streams that use it: the last cells
+        self.kept: set[object] = set()  # what must live as long as the executable
+        self.gates = array("I")  # the slots of each user's wait, its address and its value, for a timeout to name
+        self._binders: list[tuple[Any, ...]] = []
+        self._parameters: list[Parameter] = []
+        self._end_of_inputs = (0, 0)
+        self._signal_bytes = 0
+
+    def add_stream(self, channel: Channel) -> Stream:
+        out = Recording(self.data, min(_PIECE_WORDS, channel.layout.nwords // 16))
+        self.streams.append(Stream(channel, out, channel.encoder(out), 1 << len(self.streams)))
+        return self.streams[-1]
+
+    def add_signal(self) -> ImageAddress:
+        """A word of the image that is zero at the start of each submission. Add these before any other data."""
+        assert len(self.data.content) == self._signal_bytes
+        self._signal_bytes += SIGNAL_BYTES
+        return self.data.address(self.data.allocate(SIGNAL_BYTES))
+
+    def touch(self, content: core.Allocation | core.Domain, streams: int, what: str = "a buffer") -> None:
+        self.cells.append(Cell(what, streams, False, content))
+
+    @contextlib.contextmanager
+    def binder(self, tag: int = 0) -> Iterator[None]:
+        """Declare parameters, then encode what depends on them."""
+        first_slot = self.slots.scope = len(self.slots.rows)
+        first_cell = len(self.cells)
+        self._parameters, self._end_of_inputs = [], (first_slot, first_cell)
+        yield
+        first_derived, end_cell = self._end_of_inputs
+        parameters = tuple(self._parameters)
+        self._binders.append((tag, first_slot, first_derived, len(self.slots.rows), first_cell, end_cell, parameters))
+
+    def declare(self, kind: int, *slots: Slot, cell: Cell | None = None, **details: Any) -> None:
+        first_slot = len(self.slots.rows)
+        for slot in slots:
+            self.slots.add_input(slot)
+        self._parameters.append(Parameter(kind, first_slot, cell=len(self.cells) if cell else -1, **details))
+        if cell:
+            self.cells.append(cell)
+        self._end_of_inputs = len(self.slots.rows), len(self.cells)
+
+    def integer(self, name: str) -> Slot:
+        self.declare(core.INTEGER, slot := Slot(name))
+        return slot
+
+    def dimensions(self, name: str) -> tuple[Slot, Slot, Slot]:
+        slots = Slot(f"{name}.x"), Slot(f"{name}.y"), Slot(f"{name}.z")
+        self.declare(core.DIMENSIONS, *slots)
+        return slots
+
+    def span(self, name: str, exact_type: type, stream: Stream) -> tuple[Slot, Slot]:
+        """A buffer or signal that the stream's GPU must reach: its address and its length."""
+        slots = Slot(name), Slot(f"the length of {name}")
+        needs = 1 << stream.channel.gpu_index
+        self.declare(core.RANGE, *slots, cell=Cell(name, stream.bit, True), needs=needs, exact_type=exact_type)
+        return slots
+
+    def link(self, order: int, *, bound: bool = False) -> "Executable":
+        """Only once. Unless `bound`, commands and data are copied out at each submission, if they are small enough."""
+        for stream in self.streams:
+            stream.encoder.close()
+        self.data.allocate(0, IMAGE_ALIGNMENT)
+        resident = len(self.streams) > 1 or any(self._runs_in_place(stream, bound) for stream in self.streams)
+        sections: list[Section] = [self.data, *(stream.out for stream in self.streams)]
+        data_bytes, content = len(self.data.content), self.data.content  # grown in place, since it can be huge
+        places = [range(data_bytes)]
+        for stream in self.streams:
+            places.append(range(len(content), len(content) + len(stream.out.content)))
+            content += stream.out.content + bytes(-len(stream.out.content) % IMAGE_ALIGNMENT)
+        streams = []
+        for stream, place in zip(self.streams, places[1:], strict=True):
+            called = resident and stream.channel.layout.call_words > 0
+            cuts = _cuts(stream.out, stream.channel.layout.call_words if called else 0)
+            label = (self.what, *stream.launches)
+            streams.append(
+                (stream.channel.ring, label, array("I", [place.start // 4 + at for at in cuts]).tobytes(), called)
+            )
+        return Executable(
+            self,
+            places,
+            content=content,
+            binders=tuple(self._binders),
+            gates=self.gates.tobytes(),
+            order=order,
+            resident=resident,
+            data_bytes=data_bytes,
+            signal_bytes=self._signal_bytes,
+            rows=self.slots.rows,
+            sites=[(place.start, bytes(each.sites)) for place, each in zip(places, sections, strict=True)],
+            cells=[(cell.streams, cell.required, cell.content) for cell in self.cells]
+            + [(streams, False, allocation) for allocation, streams in self.held.items()],
+            streams=streams,
+        )
+
+    def _runs_in_place(self, stream: Stream, bound: bool) -> bool:
+        channel = stream.channel
+        if len(self.data.content) > channel.arena_bytes // 4:
+            return True
+        return channel.layout.call_words > 0 and (bound or len(stream.out) > channel.layout.nwords // 8)
+
+
+def _cuts(out: Recording, longest: int) -> list[int]:
+    """The ends of pieces, merged up to `longest` words. No piece is empty."""
+    cuts = [0]
+    for cut in (*out.cuts[1:], len(out)):
+        if len(cuts) > 1 and cut - cuts[-2] <= longest:
+            cuts[-1] = cut
+        elif cut > cuts[-1]:
+            cuts.append(cut)
+    return cuts
+
+
+class Executable(core.Executable):
+    __slots__ = (
+        "_cells",
+        "_images",
+        "_kept",
+        "_nodes",
+        "_resident",
+        "_usage",
+        "nbinders",
+        "runtime",
+        "sections",
+        "what",
+    )
+
+    def __init__(self, linker: Linker, sections: Sequence[range], **linked: Any) -> None:
+        self.runtime = linker.runtime
+        self.what = linker.what
+        self.sections = sections  # of the image: the data, then each stream's commands
+        self.nbinders = len(linked["binders"])
+        self._resident = linked["resident"]
+        self._usage = core.Domain(self.runtime.context)
+        self._images: list[Allocation] = []
+        self._kept = linker.kept
+        self._nodes = linker.slots.nodes
+        self._cells: list[str | Allocation] = [*(cell.what for cell in linker.cells), *linker.held]
+        super().__init__(context=self.runtime.context, usage=self._usage, **linked)
+
+    def call(self, *arguments: object) -> None:
+        """Bind arguments that have been checked, and submit."""
+        self.persist(lambda: self.run(*arguments))
+
+    def persist(self, attempt: Callable[[], "Outcome"]) -> None:
+        while not self.settle(self.runtime.context.pump()[0], attempt()):
+            pass
+
+    def settle(self, before: int, outcome: "Outcome") -> bool:
+        """Deal with what an attempt met. Tells whether it is submitted. `before` is the rings' state ahead of it."""
+        if outcome is None:
+            return True
+        status = outcome[0]
+        if status == core.BACKLOG:
+            self.drain()
+        elif status == core.FULL:
+            self.runtime.wait_for_progress(before, f"room in a ring for {self.what}, which has not been submitted")
+        elif status != core.NO_IMAGE:
+            raise self.error(outcome)
+        elif not self.grow():
+            self.runtime.wait_for_progress(before, f"an earlier run of {self.what} to end; this one is not submitted")
+        return status == core.BACKLOG
+
+    def drain(self) -> None:
+        """Feed a submission that is longer than its ring. If this is cut short, any later wait goes on with it."""
+        pump = self.runtime.context.pump
+        self.runtime.monitor.wait_for_room(
+            lambda: not pump()[1], f"room in a ring for the rest of {self.what}, which stays queued", pump
+        )
+
+    def prepare(self) -> None:
+        """Make the first image now, if it needs one."""
+        if self._resident and not self._images:
+            self.grow()
+
+    def grow(self) -> bool:
+        """Add an image, if the budget and the host allow it."""
+        runtime, nbytes = self.runtime, self.sections[-1].stop + IMAGE_ALIGNMENT
+        image: Allocation | None = None
+        if not self._images:
+            image = runtime.allocate(runtime.units[0], nbytes, host=True, domain=self._usage)
+        elif len(self._images) < max(2, IMAGE_BUDGET // nbytes):
+            image = runtime.try_allocate(runtime.host, runtime.units[0], nbytes, self._usage)
+        if image is None:
+            return False
+        self._images.append(image)
+        self.add_image(image.address)
+        return True
+
+    def error(self, outcome: tuple[int, int, bytes]) -> Exception:
+        self.runtime.monitor.check()
+        status, index, operands = outcome
+        if status == core.REFUSED:
+            node = self._nodes[index]
+            assert node is not None
+            return UsageError(describe_failure(node.op, node.what, *slot_values(operands)))
+        if status == core.FREED:
+            return UsageError(f"{self._name_cell(index)} has been freed, and {self.what} still uses it")
+        if status == core.UNSET:
+            return UsageError(f"{self._name_cell(index)} is still a placeholder; give it with update_copy first")
+        if status == core.NO_MEMORY:
+            return OutOfMemoryError(f"the host has no memory to queue {self.what}")
+        return UsageError(f"an argument of {self.what} was freed or changed during the call")
+
+    def _name_cell(self, index: int) -> str:
+        cell = self._cells[index]
+        return cell if isinstance(cell, str) else f"a buffer of {cell.nbytes:,} bytes in the function's closure"
+
+
+def slot_values(packed: bytes) -> list[int]:
+    return [int.from_bytes(packed[at : at + 16], "little", signed=True) for at in range(0, len(packed), 16)]

@@ -1,0 +1,217 @@
+"""Waiting for GPUs: spin, then sleep, and meanwhile watch for faults and for a lack of progress."""
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec
+
+import numpy as np
+
+from hcq.errors import DeviceFaultError, Error, UsageError, WaitTimeoutError
+from hcq.hal.backend import Fault, Gpu
+from hcq.hal.system import System
+from hcq.native import core
+from hcq.runtime.channel import Channel
+
+_LONGEST_SLEEP = 2e-3
+_FAULT_POLL_SECONDS = 10e-3
+
+_P = ParamSpec("_P")
+
+
+def check_timeout(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float | np.integer | np.floating) or not timeout >= 0:
+        raise UsageError(f"a timeout is a number of seconds, or None for no bound, not {timeout!r}")
+    return float(timeout) if timeout < 1e18 else math.inf
+
+
+def _inside_drivers(method: Callable[Concatenate["Monitor", _P], None]) -> Callable[Concatenate["Monitor", _P], None]:
+    """Closing waits for such a call. Not a context manager, whose own code Ctrl-C could cut short."""
+
+    @functools.wraps(method)
+    def guarded(self: "Monitor", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        thread = threading.get_ident()
+        try:
+            self._waiting.append(thread)
+            self.check()
+            method(self, *args, **kwargs)
+        except Error as error:
+            self.has_reported |= not isinstance(error, WaitTimeoutError | UsageError)
+            raise
+        finally:
+            self._waiting.remove(thread)
+
+    return guarded
+
+
+class Monitor:
+    """Knows whether the GPUs of one `Devices` can be used, and waits for them."""
+
+    def __init__(
+        self,
+        system: System,
+        context: core.Context,
+        channels: Sequence[Channel],
+        timeout: float | None,
+        describe_address: Callable[[int], str],
+    ) -> None:
+        self.timeout = timeout
+        self.note = ""  # ends the message of a timeout or a fault
+        self.has_reported = False  # a failure that closing need neither wait for nor repeat
+        self.stalled_at: object = None  # the `state` at the last timeout
+        self._system = system
+        self._context = context
+        self._channels = channels
+        self._gpus = list(dict.fromkeys(channel.gpu for channel in channels))
+        self._late_faulting = [gpu for gpu in self._gpus if gpu.finishes_despite_faults]
+        self._describe_address = describe_address
+        self._refusal: tuple[type[Error], str] | None = None
+        self._waiting: list[int] = []  # threads that may be inside a driver
+        self._next_fault_poll = 0.0
+
+    def check(self) -> None:
+        if self._refusal:
+            error, message = self._refusal
+            raise error(message)
+
+    def refuse(self, error: type[Error], message: str) -> None:
+        """From now on every use raises this."""
+        self._refusal = error, message
+        self._context.usable = False
+
+    def wait_for_other_threads(self) -> None:
+        """After `refuse` they leave the drivers within one sleep."""
+        while any(thread != threading.get_ident() for thread in self._waiting):
+            time.sleep(_LONGEST_SLEEP)
+
+    @_inside_drivers
+    def poll(self) -> None:
+        """The host reads a signal, perhaps in a loop that only a fault can end."""
+        self._context.pump()
+        self._system.poll()
+        if time.monotonic() >= self._next_fault_poll:
+            self._next_fault_poll = time.monotonic() + _FAULT_POLL_SECONDS
+            self._raise_faults(self._busy_gpus())
+
+    def wait_for_domain(self, domain: core.Domain, what: str, timeout: float | None = None) -> None:
+        self.wait_for_tickets(domain.pending(), what, timeout)
+
+    @_inside_drivers
+    def wait_for_tickets(self, tickets: list[tuple[int, int]], what: str, timeout: float | None = None) -> None:
+        if not self._context.spin_for_tickets(tickets, self._spin_seconds(timeout)):
+            completed = self._context.completed
+            self._idle_until(lambda: all(completed(ring) >= each for ring, each in tickets), lambda: what, timeout)
+        self._accept_results()
+
+    @_inside_drivers
+    def wait_for_signal(self, address: int, value: int, timeout: float | None) -> None:
+        if not self._context.spin_for_signal(address, value, self._spin_seconds(timeout)):
+            word = core.view(address, 4).cast("I")
+            self._idle_until(
+                lambda: word[0] >= value,
+                lambda: f"the signal at {address:#x} to reach {value} (it is at {word[0]})",
+                timeout,
+                lambda: word[0],
+            )
+        self._accept_results()
+
+    def state(self) -> object:
+        """Changes when work is submitted or advances."""
+        return self._context.pump()[0], self.all_tickets()
+
+    def all_tickets(self) -> list[tuple[int, int]]:
+        return [(channel.ring.index, channel.ring.submitted) for channel in self._channels]
+
+    @_inside_drivers
+    def wait_for_room(self, done: Callable[[], bool], what: str, watched: Callable[[], object] = lambda: None) -> None:
+        """In a ring or in memory. Nobody reads results after this wait."""
+        if not done():
+            self._idle_until(done, lambda: what, None, watched)
+
+    def _spin_seconds(self, timeout: float | None) -> float:
+        """There is no spin if it would outlast the timeout."""
+        timeout, seconds = self.timeout if timeout is None else timeout, self._system.spin_seconds
+        return seconds if timeout is None or timeout > seconds else 0
+
+    def _accept_results(self) -> None:
+        core.fence()
+        self._raise_faults(self._late_faulting)
+
+    def _idle_until(
+        self,
+        done: Callable[[], bool],
+        describe: Callable[[], str],
+        timeout: float | None,
+        watched: Callable[[], object] = lambda: None,
+    ) -> None:
+        """The timeout starts anew whenever `watched()` changes, or work that was queued before the wait finishes."""
+        timeout = self.timeout if timeout is None else timeout
+        context, tickets = self._context, self.all_tickets()
+
+        def pump_and_look() -> bool:
+            context.pump()
+            return done() or not context.usable
+
+        def progress() -> object:
+            return watched(), [min(context.completed(ring), ticket) for ring, ticket in tickets]
+
+        started = last_change = time.monotonic()
+        seen = progress()
+        while True:
+            hopeless = self._idle(pump_and_look)
+            self.check()
+            if done():
+                return
+            busy = self._busy_gpus()
+            self._raise_faults(busy)
+            now = time.monotonic()
+            if seen != (seen := progress()):
+                last_change = now
+            late = timeout is not None and now - last_change >= timeout
+            if (hopeless or late) and not done():
+                self.stalled_at = self.state() if hopeless or timeout else None  # no time at all is only a poll
+                cause = hopeless or f"nothing has advanced for {timeout:g} s"
+                raise WaitTimeoutError(
+                    f"gave up waiting for {describe()}: {cause}{self._describe_channels()}{self.note}"
+                )
+            # A sleep in proportion to the wait so far keeps both the latency and the CPU's load low.
+            (busy or self._gpus)[0].sleep(min((now - started) / 16, _LONGEST_SLEEP))
+
+    def _idle(self, done: Callable[[], bool]) -> str:
+        """Returns the reason if the system knows that the wait cannot end."""
+        try:
+            self._system.idle(done)
+        except WaitTimeoutError as error:
+            return str(error)
+        return ""
+
+    def _busy_channels(self) -> list[Channel]:
+        return [each for each in self._channels if self._context.completed(each.ring.index) < each.ring.submitted]
+
+    def _busy_gpus(self) -> list[Gpu]:
+        return list(dict.fromkeys(channel.gpu for channel in self._busy_channels()))
+
+    def _describe_channels(self, gpu: Gpu | None = None) -> str:
+        return "".join(
+            f"\n  {channel.name} is in {channel.describe_position()}"
+            f" ({channel.ring.submitted - self._context.completed(channel.ring.index):,} unfinished)"
+            for channel in self._busy_channels()
+            if gpu in (None, channel.gpu)
+        )
+
+    def _raise_faults(self, gpus: Sequence[Gpu]) -> None:
+        for gpu in gpus:
+            if fault := gpu.fault():
+                self.refuse(DeviceFaultError, self._describe_fault(gpu, fault))
+                self.check()
+
+    def _describe_fault(self, gpu: Gpu, fault: Fault) -> str:
+        where = "" if fault.address is None else f"\n  the address {self._describe_address(fault.address)}"
+        return (
+            f"GPU {self._gpus.index(gpu)} ({gpu.arch}) faulted: {fault.description}{where}"
+            f"{self._describe_channels(gpu)}\nClose these devices; queued results are lost.{self.note}"
+        )

@@ -1,0 +1,364 @@
+"""What the devices of one `hcq.open` share: drivers, channels, memory and links."""
+
+import contextlib
+import gc
+import itertools
+import logging
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import NoReturn, Protocol
+
+from hcq.compiler.binary import KernelCode
+from hcq.errors import OutOfMemoryError, UsageError, WaitTimeoutError
+from hcq.hal.backend import Driver, Engine, Gpu
+from hcq.hal.system import PAGE, System
+from hcq.native import core
+from hcq.runtime import channel
+from hcq.runtime.allocator import SEGMENT_BYTES, Allocation, Pool, Segment, exclusive
+from hcq.runtime.borrowed import Borrowed
+from hcq.runtime.channel import Channel
+from hcq.runtime.monitor import Monitor
+from hcq.runtime.spares import SpareBudget
+
+log = logging.getLogger("hcq")
+
+MAX_GPUS = 32  # an executable has a bit for each of their two public rings
+STAGING_BYTES = 32 << 20
+_GRACE_SECONDS = 0.1
+
+_homes = itertools.count()
+_open: set["Runtime"] = set()
+
+
+class Resident(Protocol):
+    """Something that outlives the devices it has been loaded on."""
+
+    def _forget(self, home: int) -> None: ...
+
+
+class Cache(Protocol):
+    """Something that holds memory which it can do without."""
+
+    def _make_way(self, pool: Pool) -> bool:
+        """Let go of some of this pool's. False if there is none left."""
+
+
+@dataclass(eq=False)
+class Unit:
+    """One GPU of a runtime."""
+
+    index: int
+    gpu: Gpu
+    compute: Channel
+    copy: Channel
+    private: Channel  # hcq's own copies, which must not queue behind a user's wait
+    domain: core.Domain
+    vram: Pool
+    staging: Pool
+    links: int  # a bit for each GPU whose VRAM this one reaches
+    home: int = field(default_factory=lambda: next(_homes))  # unique in the process
+    scratch: list[Allocation] = field(default_factory=list)
+    scratch_bytes: int = 0
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.gpu.arch})"
+
+    @cached_property
+    def bit(self) -> int:
+        return 1 << self.index
+
+    def reaches(self, owner: "Unit") -> bool:
+        return bool(self.links & owner.bit)
+
+
+class Runtime:
+    def __init__(self, system: System, drivers: Sequence[Driver], gpus: Sequence[Gpu], timeout: float | None) -> None:
+        """Takes over the drivers, unless it raises."""
+        self.system = system
+        self.abandoned = False  # nothing of the user's refers to it any more
+        self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        self.spares = SpareBudget()
+        self.before_release: list[Callable[[], None]] = []
+        self._drivers = drivers
+        self._everyone = (1 << len(gpus)) - 1
+        self._fixed: list[Segment] = []
+        channels = [self._create_channels(index, gpu) for index, gpu in enumerate(gpus)]
+        self.channels = [each for three in channels for each in three]
+        self.context = core.Context(tuple(each.ring for each in self.channels))
+        self.monitor = Monitor(system, self.context, self.channels, timeout, self._describe_address)
+        self.host = Pool(self.context, None, self._pin, self.unregister)
+        self.borrowed = Borrowed(self.context, self.monitor, self.host, self.register, self.unregister, self._everyone)
+        self.units = [
+            Unit(
+                index,
+                gpu,
+                *channels[index],
+                domain=core.Domain(self.context),
+                vram=Pool(self.context, index, partial(_allocate_vram, gpu, index), partial(_free_vram, gpu)),
+                staging=Pool(self.context, None, self._pin, self.unregister, STAGING_BYTES),
+                links=1 << index,
+            )
+            for index, gpu in enumerate(gpus)
+        ]
+        for unit in self.units:  # so that transfers work however little can be pinned later
+            unit.staging.take(1, unit.domain, unit.home)
+        self._pools: list[Pool | Borrowed] = [self.host, self.borrowed]
+        self._pools += [pool for unit in self.units for pool in (unit.vram, unit.staging)]
+        if gpus:
+            _open.add(self)
+
+    def allocate(self, unit: Unit, nbytes: int, *, host: bool = False, domain: core.Domain | None = None) -> Allocation:
+        """VRAM is ordered with its device. Host memory has a domain of its own, unless one is given."""
+        pool = self.host if host else unit.vram
+        domain = domain or (core.Domain(self.context) if host else unit.domain)
+        collected = False
+        while True:
+            before = self._memory_state(pool)
+            try:
+                allocation = self._take(pool, nbytes, domain, unit)
+                assert allocation is not None  # only staging has a limit
+                return allocation
+            except OutOfMemoryError as error:
+                cause = str(error)
+            if not collected:
+                self.spares.trim(0)
+                gc.collect()  # buffers may be caught in reference cycles
+                collected = True
+            elif not self._wait_for_retiring(pool, nbytes, before) and not self._shrink_a_cache(pool):
+                _out_of_memory(unit, nbytes, pool, cause)
+
+    def _shrink_a_cache(self, pool: Pool) -> bool:
+        return any(cache._make_way(pool) for cache in list(self.caches))
+
+    def _wait_for_retiring(self, pool: Pool, nbytes: int, before: object) -> bool:
+        """False if what queued work still holds would not help, or will not come."""
+        siblings = [each for each in self._pools if each.owner == pool.owner]
+        if not any(each.is_retiring for each in siblings):
+            return False
+        if not pool.could_grow(nbytes, [each for each in siblings if isinstance(each, Pool)]):
+            return False
+        try:
+            self._wait_for_memory(pool, before, "freed memory to become idle")
+        except WaitTimeoutError:
+            self.monitor.stalled_at = None  # the user hears of memory, not of this
+            return False
+        return True
+
+    def stage(self, unit: Unit, nbytes: int, *, wait: bool) -> Allocation | None:
+        """A chunk of the staging pool. The caller releases it once its last copy is submitted."""
+        while True:
+            before = self._memory_state(unit.staging)
+            chunk = self.try_allocate(unit.staging, unit, nbytes, core.Domain(self.context))
+            if chunk or not wait:
+                return chunk
+            self._wait_for_memory(unit.staging, before, "room in the staging pool")
+
+    def try_allocate(self, pool: Pool, unit: Unit, nbytes: int, domain: core.Domain) -> Allocation | None:
+        """For memory that is only wanted: a caller without it waits for what it already has."""
+        try:
+            return self._take(pool, nbytes, domain, unit)
+        except OutOfMemoryError:
+            return None
+
+    def wait_for_progress(self, before: int, what: str) -> None:
+        """Wait until some ring has moved on from the state `before`."""
+        self.monitor.wait_for_room(lambda: self.context.pump()[0] != before, what)
+
+    def _memory_state(self, pool: Pool) -> object:
+        return self.context.pump()[0], pool.turnover
+
+    def _wait_for_memory(self, pool: Pool, before: object, what: str) -> None:
+        self.monitor.wait_for_room(lambda: self._memory_state(pool) != before, what)
+
+    def expose(self, allocation: Allocation, unit: Unit, what: str) -> None:
+        """Make sure that `unit` can address the allocation, mapping a peer's memory on first use."""
+        if allocation.reach & unit.bit:
+            return
+        assert allocation.pool.owner is not None
+        owner = self.units[allocation.pool.owner]
+        if not unit.reaches(owner) or not self.map_peer(allocation, unit):
+            refuse_unreachable(what, owner, unit)
+
+    @exclusive
+    def map_peer(self, allocation: Allocation, unit: Unit) -> bool:
+        self.monitor.check()
+        segment = allocation.segment
+        assert allocation.pool.owner is not None
+        if not segment.reach & unit.bit and unit.gpu.map_peer(self.units[allocation.pool.owner].gpu, segment.address):
+            segment.reach |= unit.bit
+        allocation.reach = segment.reach
+        return bool(segment.reach & unit.bit)
+
+    def provide_scratch(self, unit: Unit, code: KernelCode) -> None:
+        """Grow by replacing: queued work keeps the old block, and every later submission gets the new one."""
+        nbytes = unit.gpu.scratch_bytes(code)
+        if nbytes > unit.scratch_bytes:  # a segment to itself has the alignment that the chips want
+            self._replace_scratch(unit, code, nbytes, self.allocate(unit, max(nbytes, SEGMENT_BYTES)))
+
+    @exclusive
+    def _replace_scratch(self, unit: Unit, code: KernelCode, nbytes: int, scratch: Allocation) -> None:
+        if nbytes > unit.scratch_bytes:  # another thread may have been first
+            unit.scratch.append(scratch)  # both are held until the prologue has changed
+            unit.gpu.use_scratch(scratch.address, code)
+            unit.compute.encode_prologue()
+            unit.scratch, unit.scratch_bytes = [scratch], nbytes
+
+    def find(self, address: int) -> Allocation | None:
+        """The live allocation that holds this address."""
+        pools: list[Pool | Borrowed] = [self.host, self.borrowed, *(unit.vram for unit in self.units)]
+        for pool in pools:
+            for allocation in pool.allocations(near=address):
+                if allocation.address <= address < allocation.address + allocation.nbytes:
+                    return allocation
+        return None
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        self.finish(self.monitor.all_tickets(), "all queued work", timeout)
+
+    def finish(self, tickets: list[tuple[int, int]], what: str, timeout: float | None) -> None:
+        """Wait for this work, and take back the dropped memory that it held."""
+        retiring = [pool for pool in self._pools if pool.is_retiring]  # now, while the GPUs are busy anyway
+        self.monitor.wait_for_tickets(tickets, what, timeout)
+        for pool in retiring:
+            if self.context.usable:
+                pool.reclaim()
+
+    def close(self, *, wait: bool) -> None:
+        """Release everything. With `wait`, first finish queued work, unless its failure has been reported."""
+        try:
+            if wait and self.context.usable and not self.monitor.has_reported:
+                self._finish_work()
+            for callback in list(self.before_release):
+                callback()
+        finally:
+            if self in _open:
+                self.monitor.refuse(UsageError, "these devices have been closed")
+                self.monitor.wait_for_other_threads()
+                self._release()
+
+    def _finish_work(self) -> None:
+        if self.monitor.stalled_at != self.monitor.state():
+            self.synchronize()
+            return
+        try:
+            self.synchronize(_GRACE_SECONDS)
+        except WaitTimeoutError:  # the user has heard of this one
+            log.info("closing drops the work that had timed out")
+
+    @exclusive
+    def _release(self) -> None:
+        """Every step can be repeated, so that a close cut short by Ctrl-C can be."""
+        self.context.mapped = False
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._fixed.clear)
+            for pool in self._pools:
+                stack.callback(pool.forget)
+            for driver in self._drivers:
+                stack.callback(driver.close)
+        for resident, unit in itertools.product(list(self.residents), self.units):
+            resident._forget(unit.home)
+        _open.discard(self)
+
+    @exclusive
+    def _take(self, pool: Pool, nbytes: int, domain: core.Domain, unit: Unit) -> Allocation | None:
+        self.monitor.check()
+        try:
+            return pool.take(nbytes, domain, unit.home)
+        except OutOfMemoryError:
+            if not sum(each.reclaim(0) for each in self._pools if each.owner == pool.owner):
+                raise
+        return pool.take(nbytes, domain, unit.home)
+
+    def _create_channels(self, index: int, gpu: Gpu) -> tuple[Channel, Channel, Channel]:
+        def create(engine: Engine, nbytes: int, arena_bytes: int, role: str) -> Channel:
+            self._fixed.append(segment := self._pin(PAGE + arena_bytes))
+            memory = range(segment.address, segment.address + segment.nbytes)
+            return Channel(self.system, gpu, index, engine, nbytes, memory, role)
+
+        sizes = channel.SIZES
+        return (
+            create("compute", sizes.compute, sizes.compute_arena, "compute"),
+            create("copy", sizes.copy, sizes.copy_arena, "copy"),
+            create("copy", sizes.private, sizes.private, "private copy"),
+        )
+
+    def _pin(self, nbytes: int) -> Segment:
+        segment = Segment(self.system.map_memory(nbytes), nbytes, self._everyone)
+        # Not unmapped by close(): an array exported through DLPack may still point here.
+        weakref.finalize(segment, _unmap, self.system, segment.address, nbytes, os.getpid()).atexit = False
+        self.register(segment.address, nbytes)
+        return segment
+
+    def register(self, address: int, nbytes: int) -> None:
+        """Let every GPU reach these pages of the process."""
+        with contextlib.ExitStack() as undo:
+            for driver in self._drivers:
+                driver.register(address, nbytes)
+                undo.callback(driver.unregister, address)
+            undo.pop_all()
+
+    def unregister(self, segment: Segment) -> None:
+        for driver in self._drivers:
+            driver.unregister(segment.address)
+
+    def _describe_address(self, address: int) -> str:
+        def distance(allocation: Allocation) -> int:
+            return max(allocation.address - address, address - allocation.address - allocation.nbytes + 1, 0)
+
+        nearest = min((each for pool in self._pools for each in pool.allocations()), key=distance, default=None)
+        if nearest is None:
+            return f"{address:#x} is in no buffer"
+        place = "in host memory" if nearest.pool.owner is None else f"on {self.units[nearest.pool.owner]}"
+        buffer = f"buffer of {nearest.nbytes:,} bytes at {nearest.address:#x} {place}"
+        if address < nearest.address:
+            return f"{address:#x} is {nearest.address - address:,} bytes before the nearest {buffer}"
+        if distance(nearest):
+            return f"{address:#x} is {distance(nearest) - 1:,} bytes past the end of the nearest {buffer}"
+        return f"{address:#x} is {address - nearest.address:,} bytes into the {buffer}"
+
+
+def refuse_unreachable(what: str, owner: Unit, unit: Unit) -> NoReturn:
+    raise UsageError(
+        f"{what} is on {owner}, which {unit} cannot reach; move it with hcq.copy, or allocate it with host=True"
+    )
+
+
+def _out_of_memory(unit: Unit, nbytes: int, pool: Pool, cause: str) -> NoReturn:
+    place = "of pinned host memory" if pool.owner is None else f"on {unit}"
+    raise OutOfMemoryError(
+        f"cannot allocate {nbytes:,} bytes {place}, where hcq holds {pool.nbytes:,} ({cause}); free buffers or graphs"
+    ) from None
+
+
+def _allocate_vram(gpu: Gpu, index: int, nbytes: int) -> Segment:
+    return Segment(gpu.allocate(nbytes), nbytes, 1 << index)
+
+
+def _free_vram(gpu: Gpu, segment: Segment) -> None:
+    gpu.free(segment.address)
+
+
+def _unmap(system: System, address: int, nbytes: int, pid: int) -> None:
+    if pid == os.getpid():  # a forked child never had these pages
+        system.munmap(address, nbytes)
+
+
+def close_abandoned() -> None:
+    """A finalizer only flags a runtime, since it may run in the middle of anything."""
+    for runtime in list(_open):
+        if runtime.abandoned:
+            runtime.close(wait=False)
+
+
+def _disown_after_fork() -> None:
+    for runtime in _open:
+        runtime.context.mapped = False
+        runtime.monitor.refuse(UsageError, "these devices were opened before a fork; call hcq.open in this process")
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,217 @@
+"""The pure passes, each against a model that is too slow or too plain to be wrong."""
+
+import itertools
+import random
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import hcq
+import hcq.mock
+from hcq.api.work import CopyWork
+from hcq.graph.encode import Builder
+from hcq.graph.passes.dependencies import find_dependencies
+from hcq.graph.passes.memory_plan import Lifetime, plan_memory
+from hcq.graph.passes.plan import Plan
+from hcq.graph.passes.schedule import Step, schedule
+from hcq.runtime.allocator import ALIGNMENT
+from tests.graph.kernels import add, plus, words
+
+Access = namedtuple("Access", "space start stop writes")
+
+
+def reads(start, stop, space="x"):
+    return Access(space, start, stop, False)
+
+
+def writes(start, stop, space="x"):
+    return Access(space, start, stop, True)
+
+
+def dependencies(accesses, lanes):
+    uses = [[(each, each.writes) for each in own] for own in accesses]
+    return find_dependencies(uses, lanes, {each: each[:3] for own in accesses for each in own})
+
+
+def conflict(first, second):
+    return any(
+        a.space == b.space and (a.writes or b.writes) and max(a.start, b.start) < min(a.stop, b.stop)
+        for a, b in itertools.product(first, second)
+    )
+
+
+def random_program(seed):
+    pick = random.Random(seed)
+    size, count = pick.choice([1, 3, 12, 40]), pick.randint(1, 40)
+    accesses = [
+        [
+            Access(pick.choice("xy"), start := pick.randrange(size), pick.randint(start, size), pick.random() < 0.4)
+            for _ in range(pick.randint(0, 3))
+        ]
+        for _ in range(count)
+    ]
+    return accesses, [pick.randrange(1 + seed % 4) for _ in range(count)]
+
+
+def test_only_overlapping_bytes_with_a_writer_conflict():
+    accesses = [[writes(0, 4)], [writes(4, 8)], [reads(3, 5)], [reads(0, 8)], [writes(0, 8, "y")], [writes(7, 7)]]
+    accesses += [[reads(0, 1), writes(0, 1)]]
+    assert dependencies(accesses, range(7)) == [(), (), (1, 0), (1, 0), (), (), (3, 0)]
+
+
+def test_dependencies_are_conflicts_and_include_each_lanes_last():
+    for seed in range(300):
+        accesses, lanes = random_program(seed)
+        for node, after in enumerate(dependencies(accesses, lanes)):
+            conflicts = [earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])]
+            assert set({lanes[earlier]: earlier for earlier in conflicts}.values()) <= set(after) <= set(conflicts)
+            assert list(after) == sorted(after, reverse=True)
+
+
+def ended_before(steps, lanes):
+    """For each node, those that are sure to have ended when it starts."""
+    ended = []
+    for node, step in enumerate(steps):
+        own = [earlier for earlier in range(node) if lanes[earlier] == lanes[node]]
+        sure = set(ended[own[-1]]) if own else set()
+        sure |= set(own) if step.barrier else set()
+        for awaited in step.waits:
+            sure |= ended[awaited] | {each for each in range(awaited + 1) if lanes[each] == lanes[awaited]}
+        ended.append(sure)
+    return ended
+
+
+def test_a_schedule_orders_every_conflict_and_has_nothing_to_spare():
+    for seed in range(120):
+        accesses, lanes = random_program(seed)
+        steps = schedule(dependencies(accesses, lanes), lanes)
+        assert {node for node, step in enumerate(steps) if step.signals} == {w for step in steps for w in step.waits}
+        for node, (step, ended) in enumerate(zip(steps, ended_before(steps, lanes), strict=True)):
+            conflicts = {earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])}
+            assert conflicts <= ended
+            weaker = [Step([each for each in step.waits if each != wait], step.barrier) for wait in step.waits]
+            for other in weaker + [Step(step.waits, False)] * step.barrier:
+                assert not conflicts <= ended_before([*steps[:node], other], lanes)[node]
+
+
+def test_temporaries_that_live_together_never_overlap():
+    for seed in range(200):
+        pick = random.Random(seed)
+        lifetimes = [
+            Lifetime(first := pick.randrange(30), first + pick.randrange(8), pick.choice([0, 1, 300, 5000, 1 << 27]))
+            for _ in range(pick.randint(1, 30))
+        ]
+        offsets, total = plan_memory(lifetimes)
+        placed = list(zip(lifetimes, offsets, strict=True))
+        assert all(offset % ALIGNMENT == 0 and offset + each.nbytes <= total for each, offset in placed)
+        for (one, here), (other, there) in itertools.combinations(placed, 2):
+            if max(one.first, other.first) <= min(one.last, other.last):
+                assert max(here, there) >= min(here + one.nbytes, there + other.nbytes)
+
+
+@pytest.mark.parametrize(("nbytes", "blocks"), [(1024, 3), (1 << 30, 2)])
+def test_a_chain_of_temporaries_needs_few_blocks(nbytes, blocks):
+    assert plan_memory([Lifetime(node, node + 1, nbytes) for node in range(100)])[1] == blocks * nbytes
+
+
+def plan_of(function, *args, overlaps=b""):
+    return Plan(hcq.capture(function, *args)._trace, overlaps)
+
+
+def test_only_dependent_kernels_have_a_barrier_between_them(any_gpu):
+    def step(y, x):
+        for index in range(3):
+            add[1, 1](y[index], x, 1)
+        add[1, 3](x, y, 1)
+
+    y, x = words(any_gpu, 0, 0, 0), words(any_gpu, 0, 0, 0)
+    assert [step.barrier for step in plan_of(step, y, x).steps] == [False, False, False, True]
+    assert [step.barrier for step in plan_of(step, y, x, overlaps=b"\1\1").steps] == [False, True, True, True]
+
+
+def test_an_upload_overlaps_the_kernel_before_it(any_gpu):
+    def step(ys, batches):
+        for y, batch in zip(ys, batches, strict=True):
+            uploaded = any_gpu.empty(1, np.uint32)
+            hcq.copy(uploaded, batch)
+            add[1, 1](y, uploaded, 1)
+
+    plan = plan_of(step, any_gpu.empty((4, 1), np.uint32), any_gpu.empty((4, 1), np.uint32, host=True))
+    assert [step.waits for step in plan.steps] == [[], [0], [], [2], [1], [4], [3], [6]]
+    assert sum(plan.arenas.values()) == 2 * ALIGNMENT
+
+
+@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100*2"])
+def test_gpus_wait_for_each_other_only_where_data_crosses(gpus):
+    def step(here, there):
+        first, second = plus(here, 1), plus(there, 1)
+        hcq.copy(there, first)
+        add[1, 1](second, there, 1)
+
+    plan = plan_of(step, words(gpus[0], 0), words(gpus[1], 0))
+    assert plan.channels == [gpus[0]._unit.compute, gpus[1]._unit.compute, gpus[0]._unit.copy]
+    assert [(step.waits, step.barrier) for step in plan.steps] == [
+        ([], False),
+        ([], False),
+        ([1, 0], False),
+        ([2], False),
+    ]
+
+
+def test_a_copy_without_a_link_takes_turns_with_two_bounce_buffers():
+    with hcq.open(hcq.mock.Machine("gfx1100*2", p2p="off")) as gpus:
+        plan = plan_of(hcq.copy, gpus[1].empty(13 << 20), gpus[0].empty(13 << 20))
+    assert [node.device.index for node in plan.nodes] == [0, 1] * 4
+    assert [node.work.dest.nbytes >> 20 for node in plan.nodes] == [4] * 6 + [1] * 2
+    assert [step.waits for step in plan.steps] == [[], [0], [], [2], [1], [4], [3], [6]]
+
+
+@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100,sm_90"])
+def test_in_an_exchange_through_the_host_both_gpus_send_at_once(gpus):
+    def exchange(here, there, returned):
+        hcq.copy(there[1], here[0])
+        hcq.copy(here[1], there[returned])
+
+    here, there = words(gpus[0], 1, 2), words(gpus[1], 3, 4)
+    plan = plan_of(lambda a, b: exchange(a, b, 0), here, there)
+    assert [(node.origin, step.waits) for node, step in zip(plan.nodes, plan.steps, strict=True)] == [
+        (0, []),
+        (1, []),
+        (0, [0]),
+        (1, [1]),
+    ]
+    hcq.capture(lambda a, b: exchange(a, b, 1), here, there)(here, there)
+    assert (here.numpy().tolist(), there.numpy().tolist()) == ([1, 1], [3, 1])
+
+
+def test_only_a_copy_that_may_overlap_itself_goes_through_a_temporary(any_gpu):
+    def step(a, b, n):
+        hcq.copy(a, a)
+        hcq.copy(a[:2], a[2:])
+        hcq.copy(a[1:], a[:3])
+        hcq.copy(a[n], a[0])
+        hcq.copy(a, b)
+
+    a, b = words(any_gpu, 0, 0, 0, 0), words(any_gpu, 0, 0, 0, 0)
+    for overlaps, origins in [(b"", [1, 2, 2, 3, 3, 4]), (b"\1\1", [1, 2, 2, 3, 3, 4, 4])]:
+        nodes = plan_of(step, a, b, 0, overlaps=overlaps).nodes
+        assert [node.origin for node in nodes] == origins and all(isinstance(node.work, CopyWork) for node in nodes)
+
+
+@pytest.mark.parametrize(("switch", "sent"), [("chain=1", 1), ("chain=0", 5)])
+def test_dependent_kernels_are_chained_on_nvidia_unless_switched_off(monkeypatch, switch, sent):
+    def step(y):
+        for _ in range(5):
+            add[1, 1](y, y, 1)
+
+    monkeypatch.setenv("HCQ_NV", switch)
+    with hcq.open("mock:sm_90") as (gpu,):
+        y = words(gpu, 0)
+        graph = hcq.capture(step, y)
+        graph(y)
+        assert y.numpy().tolist() == [5]
+        executable = Builder(gpu._runtime, Plan(graph._trace), {}).build()
+        commands = executable.sections[1]
+        packets = hcq.decode(np.frombuffer(executable.snapshot()[commands.start : commands.stop], "u4"), "nv", "sm_90")
+    assert [packet.name for packet in packets].count("SEND_PCAS_A") == sent

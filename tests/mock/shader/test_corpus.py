@@ -1,0 +1,34 @@
+"""Every kernel of the corpus gives numpy's answer on every architecture."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import hcq
+from tests.mock.shader.corpus.family import families
+
+QUICK = ("gfx1100", "gfx1200", "sm_80", "sm_90", "sm_120")
+SLOW = ("sm_86", "sm_89", "sm_100")
+
+
+def cases():
+    for (module, _), family in families().items():
+        for arch in filter(family.builds_for, QUICK + SLOW):
+            marks = [pytest.mark.slow] if arch in SLOW else []
+            for name in family.checks:
+                yield pytest.param(arch, family, name, id=f"{module}-{name}-{arch}", marks=marks)
+
+
+def launch(device, kernel, grid, block, *args, shared=0):
+    uploaded = [device.array(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+    kernel[grid, block, shared](*uploaded)
+    for array, buffer in zip(args, uploaded, strict=True):
+        if isinstance(array, np.ndarray):
+            array[...] = buffer.numpy()
+
+
+@pytest.mark.parametrize(("arch", "family", "name"), list(cases()))
+def test_kernel_agrees_with_numpy(arch, family, name):
+    with hcq.open(f"mock:{arch}") as (device,):
+        family.checks[name](partial(launch, device, hcq.Kernel(family.source, name)), np.random.default_rng(1))

@@ -1,0 +1,126 @@
+"""The RDNA decoder and LLVM's disassembler agree on names, lengths and the registers that an instruction uses."""
+
+import ctypes
+import ctypes.util
+import io
+import re
+from itertools import product
+
+import pytest
+from elftools.elf.elffile import ELFFile
+
+import hcq.compiler
+from hcq.mock.shader.builder import Builder
+from hcq.mock.shader.faults import UnsupportedError
+from hcq.mock.shader.rdna.decode import ENCODINGS, decode
+from hcq.mock.shader.rdna.lowering import GENERATIONS, RdnaTarget
+from hcq.mock.shader.rdna.opcodes import OPCODES
+from hcq.mock.shader.rdna.wave import SGPRS
+from tests.mock.shader.corpus.family import families
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", ["gfx1150", "gfx1200"])]
+
+# A different register for every field. LLVM insists on zeros in fields that an opcode lacks, so those are tried too.
+VECTORS = {"vdst": 8, "vsrc1": 16, "vaddr": 24, "vdata": 32, "vdata1": 40, "vsrcy1": 47, "vdsty": 28, "srcy0": 317}
+SCALARS = {"sdst": 16, "sbase": 20, "saddr": 48, "srsrc": 13, "soffset": 60}
+
+
+@pytest.fixture
+def disassemble(arch):
+    path = next(filter(None, (ctypes.util.find_library(f"LLVM-{major}") for major in range(19, 24))), None)
+    if path is None:
+        pytest.skip("needs libLLVM 19 or later")
+    llvm = ctypes.CDLL(path)
+    for part in ("TargetInfo", "TargetMC", "Disassembler"):
+        getattr(llvm, f"LLVMInitializeAMDGPU{part}")()
+    llvm.LLVMCreateDisasmCPU.restype = ctypes.c_void_p
+    context = ctypes.c_void_p(llvm.LLVMCreateDisasmCPU(b"amdgcn-amd-amdhsa", arch.encode(), None, 0, None, None))
+
+    def disassemble(code):
+        text, size = ctypes.create_string_buffer(400), ctypes.c_uint64
+        length = llvm.LLVMDisasmInstruction(context, code, size(len(code)), size(0), text, size(len(text)))
+        return length, text.value.decode().strip()
+
+    return disassemble
+
+
+def registers_used(arch, code):
+    out = Builder()
+    lowering = RdnaTarget(arch, 32, 0xF0, 0, 0, 1).begin(out)
+    out.take_instruction()
+    lowering.lower(code, 0)
+    rows = {row for op in out.take_instruction() for row in (op.guard, *op.results, *op.operands)}
+    files = {"v": lowering.wave.vgprs, "s": map(lowering.wave.sgpr, range(SGPRS))}
+    return {(letter, number) for letter, file in files.items() for number, row in enumerate(file) if row.index in rows}
+
+
+def registers_named(text):
+    found = re.findall(r"\b([sv])(?:(\d+)|\[(\d+):(\d+)\])", text)
+    return {
+        (file, number)
+        for file, only, first, last in found
+        for number in range(int(only or first), int(only or last) + 1)
+    }
+
+
+def compare(arch, code, length, text):
+    """Returns whether the instruction can run."""
+    instruction = decode(code, GENERATIONS[arch])
+    mnemonics = [re.sub("(_e32|_e64)?(_dpp)?$", "", half.split()[0]) for half in text.split("::")]
+    ours = [half.mnemonic for half in (instruction, instruction.partner) if half]
+    if instruction.partner:  # these keep their RDNA3 names here
+        mnemonics = [mnemonic.replace("_num", "") for mnemonic in mnemonics]
+    assert (ours, instruction.length) == (mnemonics, length), text
+    try:
+        used = registers_used(arch, code)
+    except UnsupportedError:
+        return False
+    # Relative moves name only the first of the registers that they may use. The others name some that do not matter.
+    if not re.search("movrel|s_buffer_load|prefetch|atc_probe|waitcnt|sleep|permlane64|mbcnt_hi", text):
+        assert used == registers_named(text), text
+    return True
+
+
+def candidates(prefix, encoding, layout, opcode):
+    base = 256 if encoding.startswith("V") else 0
+    fixed = {"op": opcode, "opy": 4, "segment": 2, "opsel_hi": 3, "opsel_hi2": 1, "format": 1}
+    registers = (
+        VECTORS | SCALARS | {"src0": base + 64, "src1": base + 72, "src2": base + 80, "offen": 1, "glc": 1, "th": 1}
+    )
+    choices = [
+        [fixed[name]] if name in fixed else dict.fromkeys([registers.get(name, 0), registers.get(name, 0) % 256, 0])
+        for name in layout.fields
+    ]
+    for values in product(*choices):
+        bits = sum(value << shift for value, (shift, _) in zip(values, layout.fields.values(), strict=True))
+        yield (bits | int(prefix, 2) << 32 - len(prefix)).to_bytes(16, "little")
+
+
+def test_every_opcode_is_read_as_llvm_reads_it(arch, disassemble):
+    generation, compared = GENERATIONS[arch], 0
+    for prefix, encoding, layout in ENCODINGS[generation]:
+        for opcode in OPCODES[generation]["MEMORY" if encoding in ("FLAT", "BUFFER") else encoding]:
+            for code in candidates(prefix, encoding, layout, opcode):
+                length, text = disassemble(code)
+                if length and "/*" not in text:
+                    compare(arch, code, length, text)
+                    compared += 1
+                    break
+    assert compared > 1150
+
+
+def test_all_code_of_the_corpus_is_read_as_llvm_reads_it_and_can_run(arch, disassemble):
+    seen = set()
+    for family in families().values():
+        if not family.builds_for(arch):
+            continue
+        code = ELFFile(io.BytesIO(hcq.compiler.compile(family.source, arch))).get_section_by_name(".text").data()
+        offset = 0
+        while offset < len(code):
+            window = code[offset : offset + 16]
+            length, text = disassemble(window)
+            if window[:length] not in seen and length and not text.startswith(("s_code_end", "v_illegal")):
+                seen.add(window[:length])
+                assert compare(arch, window, length, text), text
+            offset += length or decode(window, GENERATIONS[arch]).length
+    assert len(seen) > 10000
