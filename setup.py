@@ -28,7 +28,7 @@ class BuildWithKernels(build_ext):
     def run(self) -> None:
         super().run()
         root = os.path.abspath("." if self.inplace else self.build_lib)
-        if subprocess.run([sys.executable, "-B", "-m", "hcq.compiler.prebuild"], cwd=root, check=False).returncode:
+        if subprocess.run([sys.executable, "-B", "-m", "hcq.cli.prebuild"], cwd=root, check=False).returncode:
             self.warn("the built-in kernels were not compiled: collectives and `hcq demo` will need a compiler")
 
 

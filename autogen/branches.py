@@ -1,6 +1,6 @@
 """Splits NVIDIA's tables into what all driver branches share and what each one changes."""
 
-from autogen.model import Bits, Entry, Layout, Table
+from autogen.model import BitField, Entry, Register, Table
 
 
 def split(tables: dict[int, Table]) -> tuple[Table, dict[int, Table]]:
@@ -29,16 +29,16 @@ def split(tables: dict[int, Table]) -> tuple[Table, dict[int, Table]]:
 
 def merge(versions: list[Entry]) -> Entry | None:
     """One entry that is right for all of `versions`, if there is one."""
-    if layouts := [entry for entry in versions if isinstance(entry, Layout)]:
+    if layouts := [entry for entry in versions if isinstance(entry, Register)]:
         return common_fields(layouts)
     if dicts := [entry for entry in versions if isinstance(entry, dict)]:
         return dict(sorted({value: name for names in dicts for value, name in names.items()}.items()))
     return versions[0] if all(entry == versions[0] for entry in versions) else None
 
 
-def common_fields(layouts: list[Layout]) -> Layout:
+def common_fields(layouts: list[Register]) -> Register:
     """Only the fields and values that mean the same to every branch."""
-    common = Layout(layouts[0].name)
+    common = Register(layouts[0].name)
     for name, bits in layouts[0].fields.items():
         versions = [layout.fields[name] for layout in layouts if name in layout.fields]
         if [(other.high, other.low) for other in versions] == [(bits.high, bits.low)] * len(layouts):
@@ -47,5 +47,5 @@ def common_fields(layouts: list[Layout]) -> Layout:
                 for label, value in bits.values.items()
                 if all(other.values.get(label) == value for other in versions)
             }
-            common.fields[name] = Bits(bits.high, bits.low, bits.stride, values)
+            common.fields[name] = BitField(bits.high, bits.low, bits.stride, values)
     return common

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from autogen.allowlist import Section
 from autogen.headers import Headers
-from autogen.model import Array, Bits, ByNumber, CType, GeneratorError, Layout, Struct, Table
+from autogen.model import Array, BitField, ByNumber, CType, GeneratorError, Register, Struct, Table
 
 # From gfx10 on, register headers count from dword 0x1260, and SET_SH_REG counts from 0x2c00.
 SH_REGISTER_BIAS = 0x2C00 - 0x1260
@@ -53,7 +53,7 @@ def opcode_names(section: Section, headers: Headers) -> dict[int, str]:
     return first_names({name: value for name, value in literals.items() if value <= 0xFF})
 
 
-def shifts(section: Section, headers: Headers) -> dict[str, Bits]:
+def shifts(section: Section, headers: Headers) -> dict[str, BitField]:
     if not section.arguments["shift"]:
         return {}
     words = {word.partition(":")[0]: word for word in section.arguments["shift"]}
@@ -63,47 +63,47 @@ def shifts(section: Section, headers: Headers) -> dict[str, Bits]:
         if (one := ones.get(f"{name}(1ull)")) and (width := word.partition(":")[2]).isdigit():
             section.matched.add(word)
             low = one.bit_length() - 1
-            fields[name] = Bits(low + int(width) - 1, low)
+            fields[name] = BitField(low + int(width) - 1, low)
     headers.use(fields)
     return fields
 
 
-def registers(section: Section, headers: Headers) -> dict[str, Layout]:
+def registers(section: Section, headers: Headers) -> dict[str, Register]:
     """Registers are spelt regNAME, and their fields NAME__FIELD_MASK."""
     known = [name[3:] for name in headers.constants if name.startswith("reg") and not name.endswith("_BASE_IDX")]
     names = section.select(section.arguments["registers"], known)
     values = headers.integers(f"reg{name}{suffix}" for name in names for suffix in ("", "_BASE_IDX"))
     if strays := [name for name in names if values[f"reg{name}_BASE_IDX"] != 0]:
         raise GeneratorError(f"SET_SH_REG cannot reach {', '.join(strays)}")
-    found = {name: Layout(name, values[f"reg{name}"] - SH_REGISTER_BIAS) for name in names}
+    found = {name: Register(name, values[f"reg{name}"] - SH_REGISTER_BIAS) for name in names}
     masks = [name for name in headers.constants if name.endswith("_MASK") and name.partition("__")[0] in found]
     for macro, mask in headers.integers(masks).items():
         register, _, field = macro.removesuffix("_MASK").partition("__")
-        found[register].fields[field] = Bits(mask.bit_length() - 1, (mask & -mask).bit_length() - 1)
+        found[register].fields[field] = BitField(mask.bit_length() - 1, (mask & -mask).bit_length() - 1)
     return found
 
 
-def packets(section: Section, headers: Headers) -> dict[str, Layout]:
+def packets(section: Section, headers: Headers) -> dict[str, Register]:
     """An SDMA field is three macros, PACKET_WORD_field_{offset,mask,shift}, and each packet starts with `op`."""
     if not section.arguments["packets"]:
         return {}
     values = headers.integers(name for name in headers.constants if name.endswith(("_offset", "_mask", "_shift")))
-    found: dict[str, Layout] = {}
+    found: dict[str, Register] = {}
     packet = None
     for macro in values:
         if macro.endswith("_HEADER_op_offset"):
             name = macro.removesuffix("_HEADER_op_offset")
-            packet = found[name] = Layout(name)
+            packet = found[name] = Register(name)
         if packet and (match := re.fullmatch(rf"({packet.name}_[A-Z0-9_]+?_([a-z]\w*))_offset", macro)):
             stem, field = match.groups()
             low = 32 * values[macro] + values[f"{stem}_shift"]
             if field in packet.fields:
                 raise GeneratorError(f"{packet.name} has two fields named {field}")
-            packet.fields[field] = Bits(low + values[f"{stem}_mask"].bit_length() - 1, low)
+            packet.fields[field] = BitField(low + values[f"{stem}_mask"].bit_length() - 1, low)
     return {name: found[name] for name in section.select(section.arguments["packets"], found)}
 
 
-def ranges_and_numbers(headers: Headers, names: list[str]) -> dict[str, Bits | tuple[int, int]]:
+def ranges_and_numbers(headers: Headers, names: list[str]) -> dict[str, BitField | tuple[int, int]]:
     """NVIDIA macros as `high:low` ranges, or as (number, stride). Either may take an index."""
     headers.use(names)
     bodies = {name: headers.body(name) for name in names}
@@ -114,17 +114,17 @@ def ranges_and_numbers(headers: Headers, names: list[str]) -> dict[str, Bits | t
         is_range = ":" in body and "?" not in body
         probes[name] = [f"1 ? {first}", f"0 ? {first}", f"0 ? {second}"] if is_range else [first, second]
     values = headers.evaluate({probe: None for group in probes.values() for probe in group})
-    found: dict[str, Bits | tuple[int, int]] = {}
+    found: dict[str, BitField | tuple[int, int]] = {}
     for name, group in probes.items():
         match [values.get(probe) for probe in group]:
             case [int(high), int(low), int(next_low)]:
-                found[name] = Bits(high, low, next_low - low)
+                found[name] = BitField(high, low, next_low - low)
             case [int(number), int(next_number)]:
                 found[name] = number, next_number - number
     return found
 
 
-def add_value(layout: Layout, name: str, value: int) -> bool:
+def add_value(layout: Register, name: str, value: int) -> bool:
     """Give a value to the latest field whose name begins its own, if there is one and the value fits."""
     for field, bits in reversed(layout.fields.items()):
         if name.startswith(f"{field}_") and 0 <= value < 2 << (bits.high - bits.low):
@@ -138,38 +138,38 @@ def without_class(name: str) -> str:
     return re.sub(r"^NVC[0-9A-F]{3}_", "", name)
 
 
-def methods(section: Section, headers: Headers) -> dict[str, Layout]:
+def methods(section: Section, headers: Headers) -> dict[str, Register]:
     """Class headers list a method, then each of its fields, each followed by its values."""
     names = section.select(section.arguments["methods"], headers.constants)
     grouped = tuple(f"{prefix}_" for prefix in section.arguments["layout"])
-    found: dict[str, Layout] = {}
-    method = Layout("")
+    found: dict[str, Register] = {}
+    method = Register("")
     for macro, meaning in ranges_and_numbers(headers, [name for name in names if not name.startswith(grouped)]).items():
         name = without_class(macro)
         member = name.removeprefix(f"{method.name}_")
-        if isinstance(meaning, Bits):
+        if isinstance(meaning, BitField):
             if member == name:
                 raise GeneratorError(f"the field {macro} does not follow its method")
             method.fields[member] = meaning
         elif member == name or not add_value(method, member, meaning[0]):
-            method = found[name] = Layout(name, *meaning)
+            method = found[name] = Register(name, *meaning)
     if len({method.number for method in found.values()}) != len(found):
         raise GeneratorError(f"[{section.name}]: two methods share an address; exclude the macro that is no method")
     return found
 
 
-def layouts(section: Section, headers: Headers) -> dict[str, Layout]:
+def layouts(section: Section, headers: Headers) -> dict[str, Register]:
     prefixes = section.arguments["layout"]
     if not prefixes:
         return {}
     macros = ranges_and_numbers(headers, section.select([f"{prefix}_*" for prefix in prefixes], headers.constants))
     found = {}
     for prefix in prefixes:
-        layout = Layout(without_class(prefix))
+        layout = Register(without_class(prefix))
         for macro, meaning in macros.items():
             if (member := macro.removeprefix(f"{prefix}_")) == macro:
                 continue
-            if isinstance(meaning, Bits):
+            if isinstance(meaning, BitField):
                 layout.fields[member] = meaning
             else:
                 add_value(layout, member, meaning[0])

@@ -31,14 +31,14 @@ class Headers:
     def __init__(self, includes: Sequence[str], roots: Sequence[Path]) -> None:
         self._source = "".join(f"#include <{name}>\n" for name in includes)
         self._roots = roots
-        self._unit = self._parse(self._source, TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD)
-        for problem in self._unit.diagnostics:
+        self._agent = self._parse(self._source, TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD)
+        for problem in self._agent.diagnostics:
             if problem.severity >= Diagnostic.Error:
                 raise GeneratorError(f"{problem}; searched {', '.join(map(str, roots))}")
         self.constants: dict[str, Any] = {}  # Macros and enumerators, in the headers' order.
         self.structs: dict[str, Any] = {}
         self.used_files: set[Path] = set()
-        for cursor in self._unit.cursor.get_children():
+        for cursor in self._agent.cursor.get_children():
             if cursor.kind == CursorKind.MACRO_DEFINITION and cursor.location.file:
                 self.constants[cursor.spelling] = cursor
             elif cursor.kind == CursorKind.ENUM_DECL:

@@ -25,7 +25,7 @@ class Struct:
 
 
 @dataclass
-class Bits:
+class BitField:
     high: int
     low: int
     stride: int = 0
@@ -33,11 +33,11 @@ class Bits:
 
 
 @dataclass
-class Layout:
+class Register:
     name: str
     number: int = 0
     stride: int = 0
-    fields: dict[str, Bits] = field(default_factory=dict)
+    fields: dict[str, BitField] = field(default_factory=dict)
 
 
 class ByNumber:
@@ -45,5 +45,5 @@ class ByNumber:
 
 
 CType: TypeAlias = str | Array | Struct  # A string names an integer type of hcq.encoding.structs.
-Entry: TypeAlias = int | dict[int, str] | Struct | Bits | Layout | ByNumber
+Entry: TypeAlias = int | dict[int, str] | Struct | BitField | Register | ByNumber
 Table: TypeAlias = dict[str, Entry]

@@ -8,10 +8,24 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from autogen.model import Array, Bits, ByNumber, CType, Entry, GeneratorError, Layout, Struct, Table
+from autogen.model import Array, BitField, ByNumber, CType, Entry, GeneratorError, Register, Struct, Table
 
 WIDTH = 120
-RUNTIME_NAMES = ("I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "Array", "Bits", "Layout", "Struct", "by_number")
+RUNTIME_NAMES = (
+    "I8",
+    "I16",
+    "I32",
+    "I64",
+    "U8",
+    "U16",
+    "U32",
+    "U64",
+    "Array",
+    "BitField",
+    "Register",
+    "Struct",
+    "by_number",
+)
 
 
 def number(value: int) -> str:
@@ -42,11 +56,11 @@ def expression(entry: Entry, homes: Mapping[str, str]) -> str:
             return number(entry)
         case dict():
             return "{" + ", ".join(f"{number(value)}: {name!r}" for value, name in entry.items()) + "}"
-        case Bits(high, low, stride, values):
-            return call("Bits", (high, low, stride) if stride else (high, low), values)
-        case Layout(name, address, stride, fields):
+        case BitField(high, low, stride, values):
+            return call("BitField", (high, low, stride) if stride else (high, low), values)
+        case Register(name, address, stride, fields):
             place = [number(address), stride] if stride else [number(address)] if address else []
-            return call("Layout", [repr(name), *place], {field: expression(fields[field], homes) for field in fields})
+            return call("Register", [repr(name), *place], {field: expression(fields[field], homes) for field in fields})
         case Struct(name, size, members):
             named = {field: f"({offset}, {member(ctype, homes)})" for field, (offset, ctype) in members.items()}
             return call("Struct", (repr(name), size), named)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from hcq.api.buffer import Buffer
+from hcq.api.compiler import compile
 from hcq.api.decode import decode
 from hcq.api.device import Device, Devices
 from hcq.api.kernel import Kernel
@@ -12,7 +13,6 @@ from hcq.api.queue import ComputeQueue, CopyQueue
 from hcq.api.signal import Signal
 from hcq.api.transfer import copy, fill
 from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
-from hcq.compiler import compile
 from hcq.encoding.layout import Packet
 from hcq.errors import (
     CompileError,

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import hcq
-from hcq.runtime import channel
+from hcq.runtime import ring
 
 pytest_plugins = ["hcq.mock.plugin"]
 
@@ -51,7 +51,7 @@ def kernels():
 @pytest.fixture
 def tiny_rings(monkeypatch):
     """Name it before `gpu` or `gpus`."""
-    monkeypatch.setattr(channel, "SIZES", channel.Sizes(4096, 4096, 4096, 8192, 4096))
+    monkeypatch.setattr(ring, "SIZES", ring.Sizes(4096, 4096, 4096, 8192, 4096))
 
 
 @pytest.fixture(params=["gfx1100", "sm_90"])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hcq.amd import packets
 from hcq.amd.abi import gfx11, gfx12, pm4, sdma
-from hcq.encoding.layout import Bits, Layout, Packet
+from hcq.encoding.layout import Packet, PacketFormat, Piece
 from hcq.errors import UsageError
 
 UNKNOWN = "UNKNOWN"
@@ -30,7 +30,7 @@ PM4_LAYOUTS = {
         packets.PRED_EXEC,
     )
 }
-PM4_HEADER = Layout("PACKET3", 1, packets.PM4_HEADER)
+PM4_HEADER = PacketFormat("PACKET3", 1, packets.PM4_HEADER)
 
 # Up to this offset the compute registers have not moved since gfx9; nor have the user data.
 LAST_COMMON_REGISTER = gfx11.COMPUTE_THREADGROUP_ID.number
@@ -38,11 +38,11 @@ USER_DATA = range(gfx11.COMPUTE_USER_DATA_0.number, gfx11.COMPUTE_USER_DATA_15.n
 OLDER_PGM_RSRC3 = {9: 0x22D, 10: 0x228}
 
 
-def _sdma(name: str, op: int, sub_op: int = 0, table: str | None = None) -> Layout:
+def _sdma(name: str, op: int, sub_op: int = 0, table: str | None = None) -> PacketFormat:
     return packets.sdma_layout(name, getattr(sdma, f"SDMA_PKT_{table or name}"), op, sub_op)
 
 
-SDMA_NOP = Layout("NOP", 1, {"op": Bits(0, 8), "sub_op": Bits(8, 8), "count": Bits(16, 14)})
+SDMA_NOP = PacketFormat("NOP", 1, {"op": Piece(0, 8), "sub_op": Piece(8, 8), "count": Piece(16, 14)})
 WRITE_LINEAR = _sdma("WRITE_LINEAR", sdma.SDMA_OP_WRITE, table="WRITE_UNTILED")
 COPY_BROADCAST_LINEAR = _sdma("COPY_BROADCAST_LINEAR", sdma.SDMA_OP_COPY)
 SDMA_LAYOUTS = {  # by opcode and sub-opcode
@@ -76,7 +76,7 @@ SDMA_LAYOUTS = {  # by opcode and sub-opcode
 }
 
 
-def decode(words: Sequence[int], engine: str, arch: str) -> list[Packet]:
+def decode(words: Sequence[int], engine: str, arch: str, _read: object = None) -> list[Packet]:
     """Fields hold what is encoded, so a count may be one less than a length. `words` are unsigned 32-bit integers."""
     match = re.fullmatch(r"gfx(9|10|11|12)[0-9][0-9a-f]", arch)
     if not match:
@@ -148,7 +148,7 @@ def _sdma_packet(stream: tuple[int, ...], position: int, generation: int) -> Pac
     return Packet(layout.name, fields, words)
 
 
-def _fields(layout: Layout, words: tuple[int, ...], without: tuple[str, ...]) -> dict[str, object]:
+def _fields(layout: PacketFormat, words: tuple[int, ...], without: tuple[str, ...]) -> dict[str, object]:
     return {field: value for field, value in layout.unpack(words[: layout.nwords]).items() if field not in without}
 
 

@@ -38,7 +38,7 @@ INITIATOR = gfx11.COMPUTE_DISPATCH_INITIATOR.encode(
 _ZEROED = (*range(START_X, START_X + 3), gfx11.COMPUTE_RESOURCE_LIMITS.number, *range(RESTART_X, RESTART_X + 3))
 
 
-class Segment(NamedTuple):
+class KernargSegment(NamedTuple):
     """The memory of one launch: its arguments, and after them the dispatch packet if the kernel reads that."""
 
     content: bytes
@@ -78,7 +78,7 @@ def user_registers(code: AmdKernel) -> dict[str, int]:
     return places
 
 
-def segment(launch: Launch, code: AmdKernel, target: Target) -> Segment:
+def segment(launch: Launch, code: AmdKernel, target: Target) -> KernargSegment:
     # Scalar loads are merged, and so can read past the last argument.
     nbytes, packet = align_up(code.kernarg_size, 16), None
     fields = list(_hidden_arguments(launch, code, target))
@@ -92,7 +92,7 @@ def segment(launch: Launch, code: AmdKernel, target: Target) -> Segment:
             variable.append((offset, size, value))
         else:
             content[offset : offset + size] = value.to_bytes(size, "little")
-    return Segment(bytes(content), variable, packet)
+    return KernargSegment(bytes(content), variable, packet)
 
 
 def _hidden_arguments(launch: Launch, code: AmdKernel, target: Target) -> Iterator[tuple[int, int, Operand]]:

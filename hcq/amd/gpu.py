@@ -17,7 +17,7 @@ from hcq.amd.target import Target
 from hcq.amd.topology import Node
 from hcq.compiler.binary import KernelCode
 from hcq.encoding.image import Recording
-from hcq.hal.backend import Engine, Fault, Gpu, Limits, Ring, RingWords
+from hcq.hal.backend import Engine, Fault, Gpu, Limits, RingSpec, RingWords
 from hcq.hal.system import PAGE
 from hcq.native import core
 
@@ -79,14 +79,14 @@ class AmdGpu(Gpu):
             return False
         return True
 
-    def create_ring(self, engine: Engine, nbytes: int) -> Ring:
+    def create_ring(self, engine: Engine, nbytes: int) -> RingSpec:
         return self._queues.create(engine, nbytes)
 
     def compute_encoder(self, out: Recording, own: RingWords) -> Pm4Encoder:
         return Pm4Encoder(out, self._target, own)
 
     def copy_encoder(self, out: Recording, own: RingWords) -> SdmaEncoder:
-        return SdmaEncoder(out, self._target, own.spare)
+        return SdmaEncoder(out, self._target, own.dummy)
 
     def scratch_bytes(self, code: KernelCode) -> int:
         units = dispatch.scratch_units(code, self._target.generation)

@@ -9,7 +9,7 @@ import msgpack
 from elftools.elf.constants import SH_FLAGS
 
 from hcq.compiler import mangling
-from hcq.compiler.binary import KernelCode, Module, Parameter
+from hcq.compiler.binary import KernelCode, Module, ParameterLayout
 from hcq.compiler.elf import Elf, Field, Image, Relocation, Symbol, refusing_damage, round_up
 from hcq.errors import UsageError
 
@@ -67,7 +67,7 @@ MAX_KERNARG_BYTES = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class AmdKernel(KernelCode):
-    """`name` is the symbol. Parameter offsets count from the start of the argument segment."""
+    """`name` is the symbol. ParameterLayout offsets count from the start of the argument segment."""
 
     descriptor: int  # offset into the image
     rsrc1: int
@@ -77,7 +77,7 @@ class AmdKernel(KernelCode):
     preload: range  # dwords of the argument segment that go into the SGPRs after those
     kernarg_size: int  # explicit and hidden arguments
     kernarg_alignment: int
-    hidden: Mapping[str, Parameter]  # by kind, without the prefix: "block_count_x", "dynamic_lds_size"
+    hidden: Mapping[str, ParameterLayout]  # by kind, without the prefix: "block_count_x", "dynamic_lds_size"
 
 
 class CodeObject(Module):
@@ -206,10 +206,12 @@ def _metadata(elf: Elf) -> dict[str, Any]:
     raise ValueError("it has no kernel metadata")
 
 
-def _arguments(entry: dict[str, Any], kernarg_size: int) -> tuple[tuple[Parameter, ...], dict[str, Parameter]]:
+def _arguments(
+    entry: dict[str, Any], kernarg_size: int
+) -> tuple[tuple[ParameterLayout, ...], dict[str, ParameterLayout]]:
     explicit, hidden = [], {}
     for argument in entry.get(".args", ()):
-        kind, place = str(argument[".value_kind"]), Parameter(int(argument[".offset"]), int(argument[".size"]))
+        kind, place = str(argument[".value_kind"]), ParameterLayout(int(argument[".offset"]), int(argument[".size"]))
         if not 0 <= place.offset <= place.offset + place.size <= kernarg_size:
             raise ValueError(f"an argument of {entry['.symbol']} lies outside its segment")
         if not kind.startswith("hidden_"):

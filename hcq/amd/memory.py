@@ -29,7 +29,7 @@ USERPTR = kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR | _ANY_USE | kfd.KFD_IOC_ALLOC_MEM
 
 
 @dataclass
-class Allocation:
+class BufferObject:
     address: int
     nbytes: int
     handle: int
@@ -43,7 +43,7 @@ class Memory:
     def __init__(self, driver: Kfd) -> None:
         self._kfd = driver
         self._system = driver.system
-        self.allocations: dict[int, Allocation] = {}
+        self.allocations: dict[int, BufferObject] = {}
 
     def vram(self, gpu_id: int, nbytes: int) -> int:
         address = self._system.reserve(nbytes, HUGE_PAGE if nbytes >= HUGE_PAGE else PAGE)
@@ -92,7 +92,7 @@ class Memory:
             if owns_addresses:
                 undo.callback(self._system.munmap, address, nbytes)
             self._kfd.call(kfd.AMDKFD_IOC_ALLOC_MEMORY_OF_GPU, arguments)
-            allocation = Allocation(address, nbytes, arguments.handle, owns_addresses)
+            allocation = BufferObject(address, nbytes, arguments.handle, owns_addresses)
             undo.callback(self._release, allocation)
             if flags == GTT:
                 self._map_to_cpu(allocation, self._kfd.process.render_fds[gpu_ids[0]], arguments.mmap_offset)
@@ -102,7 +102,7 @@ class Memory:
             self.allocations[address] = allocation
             undo.pop_all()
 
-    def _map_to_cpu(self, allocation: Allocation, fd: int, offset: int) -> None:
+    def _map_to_cpu(self, allocation: BufferObject, fd: int, offset: int) -> None:
         try:
             self._system.mmap(
                 allocation.address, allocation.nbytes, READ_WRITE, mmap.MAP_SHARED | MAP_FIXED, fd, offset
@@ -112,7 +112,7 @@ class Memory:
         # A forked child's mapping would keep the memory alive after it is freed here.
         libc().madvise(allocation.address, allocation.nbytes, mmap.MADV_DONTFORK)
 
-    def _release(self, allocation: Allocation) -> None:
+    def _release(self, allocation: BufferObject) -> None:
         if allocation.gpu_ids:
             _change_mapping(self._kfd, kfd.AMDKFD_IOC_UNMAP_MEMORY_FROM_GPU, allocation.handle, allocation.gpu_ids)
         arguments = kfd.kfd_ioctl_free_memory_of_gpu_args(handle=allocation.handle)

@@ -4,14 +4,14 @@ import re
 
 from hcq.amd.abi import pm4, sdma
 from hcq.encoding import structs
-from hcq.encoding.layout import Bits, Layout
+from hcq.encoding.layout import PacketFormat, Piece
 
 PM4_HEADER = {
-    "predicate": Bits(0, 1),
-    "shader_type": Bits(1, 1),
-    "opcode": Bits(8, 8),
-    "count": Bits(16, 14),  # the packet's words, less two
-    "type": Bits(30, 2),
+    "predicate": Piece(0, 1),
+    "shader_type": Piece(1, 1),
+    "opcode": Piece(8, 8),
+    "count": Piece(16, 14),  # the packet's words, less two
+    "type": Piece(30, 2),
 }
 HEADER_ONLY = 0x3FFF  # the count of a one-word NOP
 MAX_INDIRECT_WORDS = 0xFFFFF
@@ -27,26 +27,26 @@ PM4_PADDING = pm4_header(pm4.PACKET3_NOP, HEADER_ONLY)
 SDMA_PADDING = sdma.SDMA_OP_NOP
 
 
-def _word(index: int, field: structs.Bits | None = None) -> Bits:
-    return Bits(32 * index, 32) if field is None else Bits(32 * index + field.low, field.width)
+def _word(index: int, field: structs.BitField | None = None) -> Piece:
+    return Piece(32 * index, 32) if field is None else Piece(32 * index + field.low, field.width)
 
 
-def _bits(index: int, high: int, low: int) -> Bits:
-    return _word(index, structs.Bits(high, low))
+def _bits(index: int, high: int, low: int) -> Piece:
+    return _word(index, structs.BitField(high, low))
 
 
-def _flag(index: int, mask: int) -> Bits:
-    return Bits(32 * index + mask.bit_length() - 1, 1)
+def _flag(index: int, mask: int) -> Piece:
+    return Piece(32 * index + mask.bit_length() - 1, 1)
 
 
-def _address(index: int) -> Bits:
-    return Bits(32 * index, 64)
+def _address(index: int) -> Piece:
+    return Piece(32 * index, 64)
 
 
-def _pm4(name: str, nwords: int, **fields: Bits) -> Layout:
+def _pm4(name: str, nwords: int, **fields: Piece) -> PacketFormat:
     opcode = getattr(pm4, f"PACKET3_{name}")
     preset = {"type": pm4.PACKET_TYPE3, "count": nwords - 2, "opcode": opcode, "shader_type": 1}
-    return Layout(name, nwords, PM4_HEADER | fields, **preset)
+    return PacketFormat(name, nwords, PM4_HEADER | fields, **preset)
 
 
 _EVENT = {"event_type": _word(1, pm4.EVENT_TYPE), "event_index": _word(1, pm4.EVENT_INDEX)}
@@ -57,8 +57,8 @@ _CONDITION = {
     "addr": _address(2),
 }
 _COHERENCE = {
-    "coher_size": Bits(64, 56),
-    "coher_base": Bits(128, 56),
+    "coher_size": Piece(64, 56),
+    "coher_base": Piece(128, 56),
     "poll_interval": _bits(6, 15, 0),
 }
 
@@ -81,7 +81,7 @@ RELEASE_MEM = _pm4(
     int_sel=_word(2, pm4.PACKET3_RELEASE_MEM_INT_SEL),
     data_sel=_word(2, pm4.PACKET3_RELEASE_MEM_DATA_SEL),
     addr=_address(3),
-    data=Bits(160, 64),
+    data=Piece(160, 64),
     int_ctxid=_word(7),
 )
 WAIT_REG_MEM = _pm4(
@@ -97,8 +97,8 @@ WAIT_REG_MEM64 = _pm4(
     "WAIT_REG_MEM64",
     9,
     **_CONDITION,
-    reference=Bits(128, 64),
-    mask=Bits(192, 64),
+    reference=Piece(128, 64),
+    mask=Piece(192, 64),
     poll_interval=_bits(8, 15, 0),
     optimize_ace_offload_mode=_bits(8, 31, 31),
 )
@@ -141,8 +141,8 @@ ATOMIC_MEM = _pm4(
     command=_bits(1, 11, 8),
     cache_policy=_bits(1, 26, 25),
     addr=_address(2),
-    src_data=Bits(128, 64),
-    cmp_data=Bits(192, 64),
+    src_data=Piece(128, 64),
+    cmp_data=Piece(192, 64),
     loop_interval=_bits(8, 12, 0),
 )
 INDIRECT_BUFFER = _pm4(
@@ -158,9 +158,9 @@ INDIRECT_BUFFER = _pm4(
 PRED_EXEC = _pm4("PRED_EXEC", 2, exec_count=_bits(1, 13, 0), virtual_xcc_id_select=_bits(1, 31, 24))
 
 
-def sdma_layout(name: str, table: structs.Layout, op: int, sub_op: int = 0) -> Layout:
+def sdma_layout(name: str, table: structs.Register, op: int, sub_op: int = 0) -> PacketFormat:
     """AMD's header splits a long field into parts such as `src_addr_31_0`; here they are joined."""
-    fields: dict[str, list[Bits]] = {}
+    fields: dict[str, list[Piece]] = {}
     for field, bits in table.fields.items():
         part = re.fullmatch(r"(.+)_\d+_(\d+)", field)
         whole, shift = (part[1], int(part[2])) if part else (field, 0)
@@ -169,8 +169,8 @@ def sdma_layout(name: str, table: structs.Layout, op: int, sub_op: int = 0) -> L
         if last and (last.position + last.width, last.shift + last.width) == (bits.low, shift):
             pieces[-1] = last._replace(width=last.width + bits.width)  # one site patches both
         else:
-            pieces.append(Bits(bits.low, bits.width, shift))
-    return Layout(name, table.dwords, fields, op=op, **({"sub_op": sub_op} if sub_op else {}))
+            pieces.append(Piece(bits.low, bits.width, shift))
+    return PacketFormat(name, table.dwords, fields, op=op, **({"sub_op": sub_op} if sub_op else {}))
 
 
 SDMA_SUBOP_USER_GCR = 1  # sub-opcode 0 names a VMID, and is the kernel's
@@ -189,7 +189,7 @@ TIMESTAMP_GET_GLOBAL = sdma_layout(
 )
 
 
-def prebuilt(layout: Layout, **fields: int) -> bytes:
+def prebuilt(layout: PacketFormat, **fields: int) -> bytes:
     bits = layout.preset
     for field, value in fields.items():
         bits = layout.insert(bits, field, value)

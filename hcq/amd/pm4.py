@@ -61,20 +61,20 @@ SKIPPED_DISPATCH_HEADER = pm4_header(pm4.PACKET3_NOP, 3)
 
 
 @dataclass(eq=False)
-class Program:
+class RegisterState:
     """The registers of a kernel with one block size, and the packets that set them after another program's."""
 
     sizes: tuple[Operand, ...]  # of the block and its dynamic LDS
     registers: dict[int, Operand]
-    changes: dict["Program | None", bytes] = field(default_factory=dict)
+    changes: dict["RegisterState | None", bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class EncodedLaunch:
     """A launch, ready to be appended at any place in a recording."""
 
-    program: Program
-    segment: dispatch.Segment
+    program: RegisterState
+    segment: dispatch.KernargSegment
     alignment: int
     commands: bytes  # the pointers into the segment, and the dispatch
     pointers: list[tuple[int, int]]  # for each, its offset back from the end of `commands`, and where it points
@@ -87,15 +87,15 @@ class Pm4Encoder(ComputeEncoder):
         self._target = target
         # A mark is not confirmed, which would stall the queue for a round trip to the host.
         self._mark = packets.prebuilt(WRITE_DATA, dst_sel=TO_MEMORY, cache_policy=BYPASS_CACHE, addr=own.progress)[:-4]
-        self._spare = own.spare
+        self._dummy = own.dummy
         self._marked = False
         self._launches = 0
         self._busy = False  # a kernel may be running
         self._barrier_due = False
         self._signal_in_flight = False
-        self._program: Program | None = None  # whose values the registers hold
-        self._programs: dict[tuple[object, ...], Program] = {}
-        self._plans: dict[Launch, Plan] = {}
+        self._program: RegisterState | None = None  # whose values the registers hold
+        self._programs: dict[tuple[object, ...], RegisterState] = {}
+        self._plans: dict[Launch, EncodedLaunch] = {}
 
     def begin(self) -> None:
         self.memory_barrier()
@@ -182,7 +182,7 @@ class Pm4Encoder(ComputeEncoder):
         self._busy, self._barrier_due = True, False
         return start
 
-    def _plan(self, launch: Launch) -> Plan:
+    def _plan(self, launch: Launch) -> EncodedLaunch:
         code = launch.code
         assert isinstance(code, AmdKernel)
         segment = dispatch.segment(launch, code, self._target)
@@ -198,7 +198,7 @@ class Pm4Encoder(ComputeEncoder):
             pointers.append((len(words) + 2, offset))
             words += (pm4_header(pm4.PACKET3_SET_SH_REG, 2), register, 0, 0)
         words += (_dispatch_header(launch.grid), *launch.grid, dispatch.INITIATOR)
-        return Plan(
+        return EncodedLaunch(
             self._find_program(launch, code),
             segment,
             code.kernarg_alignment if segment.packet is None else max(code.kernarg_alignment, 64),
@@ -207,15 +207,15 @@ class Pm4Encoder(ComputeEncoder):
             [(4 * (len(words) - index), word) for index, word in enumerate(words) if isinstance(word, Expr)],
         )
 
-    def _find_program(self, launch: Launch, code: AmdKernel) -> Program:
+    def _find_program(self, launch: Launch, code: AmdKernel) -> RegisterState:
         sizes = (*launch.block, launch.shared)
         # The program keeps its sizes alive, so their ids stay theirs.
         key = (code, launch.module_address, *[size if isinstance(size, int) else (id(size),) for size in sizes])
         if key not in self._programs:
-            self._programs[key] = Program(sizes, dispatch.registers(launch, code, self._target))
+            self._programs[key] = RegisterState(sizes, dispatch.registers(launch, code, self._target))
         return self._programs[key]
 
-    def _switch_program(self, program: Program, commands: bytes) -> bytes:
+    def _switch_program(self, program: RegisterState, commands: bytes) -> bytes:
         """Add the registers that differ to `commands`, and return what of it is still to be emitted."""
         previous, self._program = self._program, program
         if previous not in program.changes:
@@ -238,9 +238,9 @@ class Pm4Encoder(ComputeEncoder):
     def _land_signals(self) -> None:
         """RELEASE_MEM holds nothing back, so a wait could see the old value of a signal that this queue has lowered.
 
-        Releases land in order: wait for one more, to the spare word, and clear that for the next run.
+        Releases land in order: wait for one more, to the dummy word, and clear that for the next run.
         """
-        word = self._spare
+        word = self._dummy
         self._release(word, 1)
         self.out.packet(_POLL, function=packets.EQUAL, addr=word, reference=1)
         self.out.packet(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)

@@ -16,7 +16,7 @@ from hcq.amd.memory import Memory
 from hcq.amd.process import IoctlError, Kfd
 from hcq.amd.topology import Node
 from hcq.errors import DriverError
-from hcq.hal.backend import DirectRing, Engine
+from hcq.hal.backend import DirectRingSpec, Engine
 from hcq.hal.system import PAGE, READ_WRITE, align_up
 from hcq.native import core
 
@@ -72,7 +72,7 @@ class Queues:
         self._queue_ids: list[int] = []
         self._doorbells = 0
 
-    def create(self, engine: Engine, nbytes: int) -> DirectRing:
+    def create(self, engine: Engine, nbytes: int) -> DirectRingSpec:
         gpu_id, compute = self._node.gpu_id, engine == "compute"
         with ExitStack() as undo:
 
@@ -115,7 +115,7 @@ class Queues:
                 ) from None
             self._queue_ids.append(arguments.queue_id)
             undo.pop_all()
-        return DirectRing(
+        return DirectRingSpec(
             words=arguments.ring_base_address,
             nwords=nbytes // 4,
             write_pointer=arguments.write_pointer_address,

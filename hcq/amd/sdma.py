@@ -8,7 +8,7 @@ from hcq.amd.packets import CONSTANT_FILL, COPY_LINEAR, FENCE, POLL_REGMEM, TIME
 from hcq.amd.target import Target
 from hcq.encoding.expression import Operand, maximum, minimum, where
 from hcq.encoding.image import Recording, high, low
-from hcq.encoding.layout import Layout, SemaphorePacket
+from hcq.encoding.layout import PacketFormat, SemaphorePacket
 from hcq.hal.backend import CopyEncoder
 
 MAX_PIECE_BYTES = (1 << 30) - 256  # within the 30-bit count, and aligned so that later pieces run as fast as the first
@@ -33,13 +33,13 @@ _NOP_COUNT = sdma.SDMA_PKT_NOP["count"]
 
 
 class SdmaEncoder(CopyEncoder):
-    def __init__(self, out: Recording, target: Target, spare: int) -> None:
+    def __init__(self, out: Recording, target: Target, dummy: int) -> None:
         super().__init__(out)
         self._target = target
         self._busy = False  # a transfer may be under way
         self._dirty = False  # L2 may hold what one wrote
         self._barrier_due = False
-        self._spare = spare
+        self._dummy = dummy
         self._fence_packet = _FENCE_12 if target.generation >= 12 else _FENCE_11
         # AMD's sources disagree on whether a gfx12 poll has a seventh word. A zero is that word, or else a NOP.
         self._end_of_poll = bytes(4 if target.generation >= 12 else 0)
@@ -144,7 +144,7 @@ class SdmaEncoder(CopyEncoder):
 
     def _drain(self) -> None:
         """The engine overlaps transfers, but not across a fence."""
-        self._fence(self._spare, 0)
+        self._fence(self._dummy, 0)
 
     def _fence(self, address: Operand, value: Operand) -> None:
         self.out.semaphore(self._fence_packet, address, value)
@@ -162,6 +162,6 @@ def _part(nbytes: Operand, offset: int, most: int) -> Operand:
     return minimum(maximum(nbytes - offset, 0), most)
 
 
-def _unless_empty(length: Operand, layout: Layout, header: int) -> Operand:
+def _unless_empty(length: Operand, layout: PacketFormat, header: int) -> Operand:
     """A count holds one less than the length, so it cannot say zero: the packet becomes a NOP of its own size."""
     return where(length, header, (layout.nwords - 1) << _NOP_COUNT.low)

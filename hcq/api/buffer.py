@@ -62,7 +62,7 @@ class Buffer(core.Span):
         if isinstance(offset, int) and isinstance(nbytes, int):
             extent = range(offset, offset + nbytes)
             if isinstance(root, Allocation):
-                signature = signature_of(device._unit.home, root.host, dtype, shape)
+                signature = signature_of(device._agent.device_id, root.host, dtype, shape)
                 super().__init__(root, root.address + offset, nbytes, signature)
         elif isinstance(offset, int) and extent is not None:
             extent = range(offset, max(offset, extent.stop))
@@ -107,7 +107,7 @@ class Buffer(core.Span):
         return self._root.address + self._offset
 
     def __repr__(self) -> str:
-        place = "pinned" if self.host else f"on {self._device._unit}"
+        place = "pinned" if self.host else f"on {self._device._agent}"
         return f"<Buffer {self._dtype}{list(self._shape)} {place}{', freed' if self._root.freed else ''}>"
 
     def __len__(self) -> int:
@@ -251,9 +251,9 @@ BYTE = np.dtype(np.uint8)
 
 
 @lru_cache(maxsize=4096)
-def signature_of(home: int, host: bool, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def signature_of(device_id: int, host: bool, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     """What a graph's parameter and its argument must share. Cached, so that equal ones are usually the same object."""
-    return repr((home, host, str(dtype), shape)).encode()
+    return repr((device_id, host, str(dtype), shape)).encode()
 
 
 def check_buffer(value: object, what: str, runtime: object = None) -> Buffer:

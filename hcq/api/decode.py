@@ -7,9 +7,10 @@ import numpy as np
 
 from hcq.encoding.layout import Packet
 from hcq.errors import UsageError
-from hcq.hal.backend import Engine, vendor_module
+from hcq.hal.backend import Engine
+from hcq.hal.vendor import VENDORS, vendor_of
 
-_VENDOR_OF_ENGINE = {"pm4": "amd", "sdma": "amd", "nv": "nv"}
+_VENDOR_OF_ENGINE = {name: vendor for vendor in VENDORS.values() for name in vendor.packet_formats.values()}
 
 
 def decode(words: Any, engine: str, arch: str) -> list[Packet]:
@@ -17,19 +18,17 @@ def decode(words: Any, engine: str, arch: str) -> list[Packet]:
     name = str(engine).strip().lower()
     if name not in _VENDOR_OF_ENGINE:
         raise UsageError(f"there is no engine {engine!r}; the engines are {', '.join(_VENDOR_OF_ENGINE)}")
-    decoder = vendor_module(_VENDOR_OF_ENGINE[name], "decode")
-    return cast(list[Packet], decoder.decode(check_words(words), name, str(arch).strip().lower()))
+    return _VENDOR_OF_ENGINE[name].decode(check_words(words), name, str(arch).strip().lower())
 
 
-def decode_recording(words: Sequence[int], data: bytes, engine: Engine, vendor: str, arch: str) -> list[Packet]:
+def decode_recording(words: Sequence[int], data: bytes, engine: Engine, arch: str) -> list[Packet]:
     """With the QMDs that it points to, in `data`."""
-    if vendor == "amd":
-        return decode(words, "pm4" if engine == "compute" else "sdma", arch)
 
     def read(address: int, nbytes: int) -> bytes | None:
         return data[address : address + nbytes] if address + nbytes <= len(data) else None
 
-    return cast(list[Packet], vendor_module(vendor, "decode").decode(words, "nv", arch, read))
+    vendor = vendor_of(arch)
+    return vendor.decode(words, vendor.packet_formats[engine], arch, read)
 
 
 def check_words(words: Any) -> list[int]:

@@ -19,7 +19,7 @@ from hcq.api.transfer import Transfers, fill_bytes, host_bytes
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.monitor import check_timeout
-from hcq.runtime.runtime import Runtime, Unit
+from hcq.runtime.runtime import Agent, Runtime
 
 _MAX_BYTES = 1 << 44
 
@@ -27,14 +27,14 @@ _MAX_BYTES = 1 << 44
 class Device:
     """One GPU. Get it from `hcq.open`."""
 
-    def __init__(self, devices: "Devices", unit: Unit) -> None:
-        self.vendor = unit.gpu.vendor
-        self.arch = unit.gpu.arch
-        self.name = unit.gpu.name
-        self.index = unit.index  # among its `Devices`
+    def __init__(self, devices: "Devices", agent: Agent) -> None:
+        self.vendor = agent.gpu.vendor
+        self.arch = agent.gpu.arch
+        self.name = agent.gpu.name
+        self.index = agent.index  # among its `Devices`
         self._devices = devices
         self._runtime: Runtime = devices._runtime
-        self._unit = unit
+        self._agent = agent
         self._transfers = Transfers(self)
         self._copy_kernel: CopyKernel | None = None
         self._modules: weakref.WeakValueDictionary[bytes, Allocation] = weakref.WeakValueDictionary()
@@ -78,7 +78,7 @@ class Device:
         if not foreign.nbytes:
             return self.empty(foreign.shape, foreign.dtype, host=True)
         allocation, device = self._runtime.borrowed.take(
-            foreign.address, foreign.nbytes, foreign.capsule, self, self._unit.home
+            foreign.address, foreign.nbytes, foreign.capsule, self, self._agent.device_id
         )
         return Buffer(device, allocation, foreign.shape, foreign.dtype, foreign.address - allocation.address)
 
@@ -86,28 +86,28 @@ class Device:
         return Signal(self, value)
 
     def compute_queue(self) -> ComputeQueue:
-        return ComputeQueue(self, self._unit.compute)
+        return ComputeQueue(self, self._agent.compute)
 
     def copy_queue(self) -> CopyQueue:
-        return CopyQueue(self, self._unit.copy)
+        return CopyQueue(self, self._agent.copy)
 
     def can_reach(self, other: "Device") -> bool:
         """Whether this GPU's kernels and queues can use the other's buffers."""
         if not isinstance(other, Device):
             raise UsageError(f"can_reach takes a device, not {type(other).__name__}")
-        return other._runtime is self._runtime and self._unit.reaches(other._unit)
+        return other._runtime is self._runtime and self._agent.reaches(other._agent)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for all work that runs on this GPU or touches its memory."""
         work.refuse_in_capture("synchronize()")
-        unit = self._unit
-        compute, copy = unit.compute.ring, unit.copy.ring
-        tickets = [*unit.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
-        self._runtime.finish(tickets, f"the work on {unit}", check_timeout(timeout))
+        agent = self._agent
+        compute, copy = agent.compute, agent.copy
+        tickets = [*agent.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
+        self._runtime.finish(tickets, f"the work on {agent}", check_timeout(timeout))
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, host: bool = False) -> Buffer:
         return Buffer(
-            self, self._runtime.allocate(self._unit, math.prod(shape) * dtype.itemsize, host=host), shape, dtype
+            self, self._runtime.allocate(self._agent, math.prod(shape) * dtype.itemsize, host=host), shape, dtype
         )
 
 
@@ -120,7 +120,7 @@ class Devices(Sequence[Device]):
         self.machine = machine  # the hcq.mock.Machine, or None
         self._runtime = runtime
         self._collectives: Any = None  # the graphs of eager collectives
-        self._devices = [Device(self, unit) for unit in runtime.units]
+        self._devices = [Device(self, agent) for agent in runtime.agents]
         weakref.finalize(self, setattr, runtime, "abandoned", True)
 
     def __repr__(self) -> str:

@@ -5,8 +5,7 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from hcq import compiler
-from hcq.api import work
+from hcq.api import compiler, work
 from hcq.api.buffer import BYTE, Buffer
 from hcq.api.program import Program, Variant
 from hcq.compiler.signature import parse as parse_signature
@@ -80,16 +79,16 @@ class Kernel(core.Kernel):
         return self
 
     def _program(self, device: "Device") -> Program:
-        runtime, unit = device._runtime, device._unit
-        if program := self._programs.get(unit.home):
+        runtime, agent = device._runtime, device._agent
+        if program := self._programs.get(agent.device_id):
             return program
         runtime.monitor.check()
         variant = self._variant_for(device.arch)
-        runtime.provide_scratch(unit, variant.code)
-        program = Program(runtime, unit, variant, _upload(device, variant))
+        runtime.provide_scratch(agent, variant.code)
+        program = Program(runtime, agent, variant, _upload(device, variant))
         runtime.system.name_code(program.address + variant.code.entry, self.name)
-        runtime.residents.add(self)
-        return self._programs.setdefault(unit.home, program)
+        runtime.dependents.add(self)
+        return self._programs.setdefault(agent.device_id, program)
 
     def _variant_for(self, arch: str) -> Variant:
         if self._source is not None:
@@ -101,9 +100,9 @@ class Kernel(core.Kernel):
             raise UsageError(f"{self.name} was compiled for {self._variant.module.arch}, and cannot run on {arch}")
         return self._variant
 
-    def _forget(self, home: int) -> None:
-        self._programs.pop(home, None)
-        self._executables.pop(home, None)
+    def _forget(self, device_id: int) -> None:
+        self._programs.pop(device_id, None)
+        self._executables.pop(device_id, None)
 
     def _launch(
         self, configuration: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None, device: "Device | None" = None
@@ -136,22 +135,22 @@ class Kernel(core.Kernel):
         raise UsageError(f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)")
 
     def _executable(self, program: Program) -> Executable:
-        unit = program.unit
-        if unit.home not in self._executables:
+        agent = program.agent
+        if agent.device_id not in self._executables:
             linker = Linker(program.runtime, "a launch")
-            stream = linker.add_stream(unit.compute)
+            commands = linker.add_commands(agent.compute)
             with linker.binder():
-                program.record(linker, stream, f"kernel {self.name}")
-            linker.touch(unit.domain, stream.bit)
-            self._executables.setdefault(unit.home, linker.link(core.ORDERED))
-        return self._executables[unit.home]
+                program.record(linker, commands, f"kernel {self.name}")
+            linker.touch(agent.domain, commands.bit)
+            self._executables.setdefault(agent.device_id, linker.link(core.ORDERED))
+        return self._executables[agent.device_id]
 
 
 class _Placed(core.Kernel):
     __slots__ = ("_device", "_kernel")
 
     def __init__(self, kernel: Kernel, device: "Device") -> None:
-        super().__init__(kernel._executables, device._unit.home)
+        super().__init__(kernel._executables, device._agent.device_id)
         self._kernel = kernel
         self._device = device
 
@@ -186,9 +185,9 @@ def _upload(device: "Device", variant: Variant) -> Allocation:
     modules: weakref.WeakValueDictionary[bytes, Allocation] = device._modules
     if memory := modules.get(variant.binary):
         return memory
-    memory = device._runtime.allocate(device._unit, variant.module.nbytes + PAGE)
+    memory = device._runtime.allocate(device._agent, variant.module.nbytes + PAGE)
     buffer = Buffer(device, memory, (variant.module.nbytes,), BYTE, -memory.address % PAGE)
-    device._transfers.upload_hidden(buffer, variant.module.image(buffer.address))
+    device._transfers.upload_internal(buffer, variant.module.image(buffer.address))
     if variant.module.has_state:
         device._variables.append(memory)
     return modules.setdefault(variant.binary, memory)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,8 +17,9 @@ from hcq.api.copy_kernel import CopyKernel
 from hcq.api.device import Device, Devices
 from hcq.api.transfer import host_bytes
 from hcq.errors import DriverError, UsageError, WaitTimeoutError
-from hcq.hal.backend import VENDORS, Candidate, Driver, Gpu, vendor_module
+from hcq.hal.backend import Candidate, Driver, Gpu
 from hcq.hal.system import System, linux
+from hcq.hal.vendor import VENDORS, vendor_of
 from hcq.native import core
 from hcq.runtime.allocator import exclusive
 from hcq.runtime.executable import Linker
@@ -58,20 +59,20 @@ def open(spec: str | Machine | None = None, *, timeout: float | None = None) -> 
         _make_round_trips(devices._runtime)
         _probe_links(devices)
         for device in devices:
-            if device._unit.gpu.copies_by_kernel:
+            if device._agent.gpu.copies_by_kernel:
                 device._copy_kernel = CopyKernel(device)
         undo.pop_all()
     log.debug("opened %s", ", ".join(map(repr, devices)))
     return devices
 
 
-def survey(system: System, vendors: Sequence[str] = VENDORS) -> tuple[list[Candidate], list[str]]:
+def survey(system: System, vendors: Iterable[str] = VENDORS) -> tuple[list[Candidate], list[str]]:
     """The GPUs present, discrete ones first, and why a vendor has none."""
     candidates: list[Candidate] = []
     problems = []
     for vendor in vendors:
         try:
-            found = vendor_module(vendor, "driver").survey(system)
+            found = VENDORS[vendor].driver.survey(system)
         except DriverError as error:
             problems.append(f"{vendor}: {error}")
             continue
@@ -79,10 +80,6 @@ def survey(system: System, vendors: Sequence[str] = VENDORS) -> tuple[list[Candi
         if not found:
             problems.append(f"{vendor}: the driver is loaded, but no GPU is present or left visible by the environment")
     return sorted(candidates, key=lambda candidate: candidate.integrated), problems
-
-
-def vendor_of(arch: str) -> str:
-    return "amd" if arch.startswith("gfx") else "nv"
 
 
 def _choose(spec: Any) -> tuple[Any, System, list[Candidate]]:
@@ -117,7 +114,7 @@ def select(system: System, vendor: str, indices: Sequence[int]) -> list[Candidat
 
 def _of_machine(machine: Machine) -> list[Candidate]:
     """Each vendor's GPUs keep their driver's order, and take turns as in the machine's spec."""
-    turns = [vendor_of(arch) for arch in machine.archs]
+    turns = [vendor_of(arch).name for arch in machine.archs]
     candidates, problems = survey(machine.system, list(dict.fromkeys(turns)))
     waiting = {vendor: iter([each for each in candidates if each.vendor == vendor]) for vendor in turns}
     ordered = [candidate for vendor in turns if (candidate := next(waiting[vendor], None))]
@@ -143,7 +140,7 @@ def _connect(system: System, candidates: Sequence[Candidate], timeout: float | N
     with contextlib.ExitStack() as undo:
         for vendor in VENDORS:
             if own := [candidate for candidate in candidates if candidate.vendor == vendor]:
-                drivers.append(vendor_module(vendor, "driver").connect(system, own))
+                drivers.append(VENDORS[vendor].driver.connect(system, own))
                 undo.callback(drivers[-1].close)
                 gpus.update(zip(own, drivers[-1].gpus, strict=True))
         runtime = Runtime(system, drivers, [gpus[candidate] for candidate in candidates], timeout)
@@ -153,10 +150,10 @@ def _connect(system: System, candidates: Sequence[Candidate], timeout: float | N
 
 def _make_round_trips(runtime: Runtime) -> None:
     """A driver can accept a queue that never runs. Better to say so now than to hang in the user's first wait."""
-    for channel in runtime.channels:
+    for ring in runtime.rings:
         linker = Linker(runtime, "an empty submission")
-        linker.add_stream(channel)
-        executable = linker.link(core.HIDDEN)
+        linker.add_commands(ring)
+        executable = linker.link(core.INTERNAL)
         executable.persist(executable.submit)
     _finish(runtime, "the first round trip")
 
@@ -182,9 +179,11 @@ def _probe_links(devices: Devices) -> None:
     )
     received = devices[0].zeros(sent.shape, host=True)
     remote = {device: device.empty(sent.shape[1:]) for device in devices}
-    pairs = [(visitor, owner) for visitor, owner in pairs if runtime.map_peer(remote[owner]._allocation, visitor._unit)]
+    pairs = [
+        (visitor, owner) for visitor, owner in pairs if runtime.map_peer(remote[owner]._allocation, visitor._agent)
+    ]
 
-    def cells(visitor: Device, owner: Device, row: int) -> tuple[Buffer, Buffer, Buffer]:
+    def rows_of(visitor: Device, owner: Device, row: int) -> tuple[Buffer, Buffer, Buffer]:
         return (
             sent[owner.index][visitor.index][row],
             remote[owner][visitor.index][row],
@@ -193,20 +192,20 @@ def _probe_links(devices: Devices) -> None:
 
     for visitor, owner in pairs:
         for row, writer in enumerate((owner, visitor)):
-            source, middle, _ = cells(visitor, owner, row)
-            writer._transfers.copy(middle, source, hidden=True)
+            source, middle, _ = rows_of(visitor, owner, row)
+            writer._transfers.copy(middle, source, internal=True)
     _finish(runtime, "the test of peer links")
     for visitor, owner in pairs:
         for row, reader in enumerate((visitor, owner)):
-            _, middle, dest = cells(visitor, owner, row)
-            reader._transfers.copy(dest, middle, hidden=True)
+            _, middle, dest = rows_of(visitor, owner, row)
+            reader._transfers.copy(dest, middle, internal=True)
     _finish(runtime, "the test of peer links")
 
     for visitor, owner in pairs:
         if np.array_equal(
             host_bytes(sent[owner.index][visitor.index]), host_bytes(received[owner.index][visitor.index])
         ):
-            visitor._unit.links |= owner._unit.bit
+            visitor._agent.links |= owner._agent.bit
         else:
             log.info("the link from %r to %r moves no data, so copies will go through the host", visitor, owner)
-            remote[owner]._allocation.segment.reach &= ~visitor._unit.bit
+            remote[owner]._allocation.segment.reach &= ~visitor._agent.bit

@@ -19,8 +19,8 @@ from hcq.hal.backend import Dimensions, Launch, are_constant
 from hcq.hal.system import PAGE, align_up
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
-from hcq.runtime.executable import Cell, Linker, Stream
-from hcq.runtime.runtime import Runtime, Unit, refuse_unreachable
+from hcq.runtime.executable import CommandBuffer, Linker, Resource
+from hcq.runtime.runtime import Agent, Runtime, refuse_unreachable
 
 _POINTER_BYTES = 8
 _REMEMBERED_GEOMETRIES = 1024
@@ -39,11 +39,11 @@ class Variant:
     # What a compiler such as Triton settles, and CUDA C++ leaves to the launch:
     block: int | None = None  # the only number of threads that it works with
     shared: int = 0  # the least dynamic shared memory
-    hidden: int = 0  # the number of last parameters that are always zero
+    trailing_zeros: int = 0  # the number of last parameters that are always zero
     multiples: tuple[int, ...] = ()  # by parameter: what the code takes an address or an integer to be a multiple of
 
 
-class Formal:
+class KernelParameter:
     def __init__(self, what: str, offset: int, size: int, type_: ParameterType | None) -> None:
         self.what = what
         self.offset = offset
@@ -58,16 +58,16 @@ Geometry = tuple[Dimensions, Dimensions, Operand, Sequence[Operand]]
 
 
 class Program:
-    def __init__(self, runtime: Runtime, unit: Unit, variant: Variant, memory: Allocation) -> None:
+    def __init__(self, runtime: Runtime, agent: Agent, variant: Variant, memory: Allocation) -> None:
         """`memory` holds the variant's module, and is shared by the programs of all its kernels."""
         self.runtime = runtime
-        self.unit = unit
+        self.agent = agent
         self.variant = variant
         self.name = variant.name
         self.memory = memory
         self.address = align_up(memory.address, PAGE)
-        self.formals = [
-            Formal(
+        self.parameters = [
+            KernelParameter(
                 f"argument {index} of {self.name}",
                 each.offset,
                 each.size,
@@ -75,21 +75,21 @@ class Program:
             )
             for index, each in enumerate(variant.code.parameters)
         ]
-        self._given = self.formals[: len(self.formals) - variant.hidden]
-        self._buffer_types = tuple(Buffer if formal.may_be_buffer else None for formal in self._given)
+        self._given = self.parameters[: len(self.parameters) - variant.trailing_zeros]
+        self._buffer_types = tuple(Buffer if parameter.may_be_buffer else None for parameter in self._given)
         self.has_state = variant.module.has_state
         self.buffer_positions = [  # each with whether it may be written
-            (index, formal.is_written) for index, formal in enumerate(self.formals) if formal.may_be_buffer
+            (index, parameter.is_written) for index, parameter in enumerate(self.parameters) if parameter.may_be_buffer
         ]
         self.may_hide_addresses = any(
-            formal.size >= _POINTER_BYTES and not formal.is_pointer for formal in self.formals
+            parameter.size >= _POINTER_BYTES and not parameter.is_pointer for parameter in self.parameters
         )
         self._numbers = [
-            (index, formal.type, formal.what)
-            for index, formal in enumerate(self.formals)
-            if formal.type and _is_number(formal.type)
+            (index, parameter.type, parameter.what)
+            for index, parameter in enumerate(self.parameters)
+            if parameter.type and _is_number(parameter.type)
         ]
-        self._packing = _packing(self.formals)
+        self._packing = _packing(self.parameters)
         self._geometries: dict[tuple[Dimensions, Dimensions, Operand], Geometry] = {}  # that have passed
 
     def check_geometry(self, grid: Any, block: Any, shared: Any = 0) -> Geometry:
@@ -108,7 +108,7 @@ class Program:
         return known
 
     def _check_limits(self, grid: Dimensions, block: Dimensions, shared: Operand) -> Geometry:
-        limits, code, name = self.unit.gpu.limits, self.variant.code, self.name
+        limits, code, name = self.agent.gpu.limits, self.variant.code, self.name
         fixed = self.variant.block
         shared = maximum(shared, self.variant.shared) if self.variant.shared else shared
         conditions = [
@@ -135,25 +135,25 @@ class Program:
         if not isinstance(arguments, (tuple, list)):
             raise UsageError(f"the arguments of {self.name} come in a list or tuple, not {type(arguments).__name__}")
         if len(arguments) != len(self._given):
-            listed = ", ".join(str(formal.type or f"{formal.size} bytes") for formal in self._given)
+            listed = ", ".join(str(parameter.type or f"{parameter.size} bytes") for parameter in self._given)
             raise UsageError(f"{self.name}({listed}) takes {len(self._given)} arguments, not {len(arguments)}")
         normalized = list(given := tuple(arguments))
-        for index in self.runtime.context.doubtful(given, self._buffer_types, self.unit.bit):
+        for index in self.runtime.context.doubtful(given, self._buffer_types, self.agent.bit):
             normalized[index] = self._normalize(self._given[index], given[index])
         return tuple(normalized)
 
     def to_bits(self, normalized: tuple[Any, ...]) -> tuple[Argument, ...]:
-        """One for every parameter, the hidden ones too."""
-        if not self._numbers and not self.variant.hidden:
+        """One for every parameter, the trailing zeros too."""
+        if not self._numbers and not self.variant.trailing_zeros:
             return normalized
-        bits = [*normalized, *[0] * self.variant.hidden]
+        bits = [*normalized, *[0] * self.variant.trailing_zeros]
         for index, type_, what in self._numbers:
             bits[index] = to_bits(bits[index], type_, what)
         return tuple(bits)
 
     def encode(
         self,
-        stream: Stream,
+        commands: CommandBuffer,
         label: str,
         grid: Dimensions,
         block: Dimensions,
@@ -161,81 +161,83 @@ class Program:
         bits: Sequence[Operand | bytes],
     ) -> int:
         """Buffers are given by address. Returns the offset of the arguments in the image."""
-        data = stream.out.data
-        start = stream.compute.launch(Launch(self.variant.code, self.address, grid, block, shared))
-        stream.launches.append(label)
+        data = commands.out.data
+        start = commands.compute.launch(Launch(self.variant.code, self.address, grid, block, shared))
+        commands.launches.append(label)
         for condition in self._check_multiples(bits) if self.variant.multiples else ():
             data.slots.index(condition)
         if self._packing and are_integers(bits):
             self._packing.pack_into(data.content, start, *bits)
             return start
-        for formal, value in zip(self.formals, bits, strict=True):
+        for parameter, value in zip(self.parameters, bits, strict=True):
             if isinstance(value, bytes):
-                data.write(start + formal.offset, value)
+                data.write(start + parameter.offset, value)
             else:
-                data.store(start + formal.offset, formal.size, value)
+                data.store(start + parameter.offset, parameter.size, value)
         return start
 
-    def record(self, linker: Linker, stream: Stream, label: str, suffix: str = "") -> None:
+    def record(self, linker: Linker, commands: CommandBuffer, label: str, suffix: str = "") -> None:
         """Encode a launch that is all slots, for the parameters (grid, block, shared, arguments)."""
         geometry = linker.dimensions("grid"), linker.dimensions("block"), linker.integer("shared")
         linker.declare(core.SEQUENCE, size=len(self._given))
-        slots = [self._declare(linker, stream, formal, formal.what + suffix) for formal in self._given]
+        slots = [self._declare(linker, commands, parameter, parameter.what + suffix) for parameter in self._given]
         grid, block, shared, conditions = self.check_geometry(*geometry)
         for condition in (*conditions, *self._check_multiples([chunks[0] for chunks in slots])):
             linker.slots.index(condition)
         bits = [
-            to_bits(chunks[0], formal.type, formal.what) if formal.type and _is_number(formal.type) else b""
-            for formal, chunks in zip(self._given, slots, strict=True)
+            to_bits(chunks[0], parameter.type, parameter.what) if parameter.type and _is_number(parameter.type) else b""
+            for parameter, chunks in zip(self._given, slots, strict=True)
         ]
-        start = self.encode(stream, label, grid, block, shared, [*bits, *[0] * self.variant.hidden])
-        for formal, chunks, value in zip(self._given, slots, bits, strict=True):
+        start = self.encode(commands, label, grid, block, shared, [*bits, *[0] * self.variant.trailing_zeros])
+        for parameter, chunks, value in zip(self._given, slots, bits, strict=True):
             if isinstance(value, bytes):
-                for offset, chunk in zip(range(0, formal.size, 8), chunks, strict=True):
-                    linker.data.store(start + formal.offset + offset, min(8, formal.size - offset), chunk)
+                for offset, chunk in zip(range(0, parameter.size, 8), chunks, strict=True):
+                    linker.data.store(start + parameter.offset + offset, min(8, parameter.size - offset), chunk)
         linker.kept.add(self)
 
     def _check_multiples(self, bits: Sequence[Operand | bytes]) -> list[Expr]:
         """Returns the conditions that could not be settled yet."""
         conditions = [
-            require(less(value % multiple, 1), f"{formal.what} must be a multiple of {multiple}{_advice(formal)}")
-            for formal, multiple, value in zip(self.formals, self.variant.multiples, bits, strict=False)
+            require(less(value % multiple, 1), f"{parameter.what} must be a multiple of {multiple}{_advice(parameter)}")
+            for parameter, multiple, value in zip(self.parameters, self.variant.multiples, bits, strict=False)
             if multiple > 1 and not isinstance(value, bytes)
         ]
         return [condition for condition in conditions if isinstance(condition, Expr)]
 
-    def _declare(self, linker: Linker, stream: Stream, formal: Formal, what: str) -> list[Slot]:
-        type_ = formal.type
+    def _declare(self, linker: Linker, commands: CommandBuffer, parameter: KernelParameter, what: str) -> list[Slot]:
+        type_ = parameter.type
         if type_ and _is_number(type_):
             slots = [Slot(what, is_float=is_floating(type_))]
             linker.declare(core.REAL if is_floating(type_) else core.INTEGER, *slots)
             return slots
-        slots = [Slot(what) for _ in range(0, formal.size, 8)]
+        slots = [Slot(what) for _ in range(0, parameter.size, 8)]
         linker.declare(
-            core.ADDRESS if formal.is_pointer else core.BYTES,
+            core.ADDRESS if parameter.is_pointer else core.BYTES,
             *slots,
-            size=formal.size,
-            cell=Cell(what, stream.bit, formal.is_pointer) if formal.may_be_buffer else None,
-            needs=self.unit.bit,
+            size=parameter.size,
+            resource=Resource(what, commands.bit, parameter.is_pointer) if parameter.may_be_buffer else None,
+            needs=self.agent.bit,
             exact_type=Buffer,
         )
         return slots
 
-    def _normalize(self, formal: Formal, value: Any) -> Any:
-        what = formal.what
-        if formal.may_be_buffer and isinstance(value, Buffer):
+    def _normalize(self, parameter: KernelParameter, value: Any) -> Any:
+        what = parameter.what
+        if parameter.may_be_buffer and isinstance(value, Buffer):
             value._check(what, self.runtime)
-            root, unit = value._root, self.unit
+            root, agent = value._root, self.agent
             if isinstance(root, Allocation):
-                if not root.reach & unit.bit:
-                    self.runtime.expose(root, unit, what)
-            elif not root.host and not unit.reaches(root.device._unit):
-                refuse_unreachable(what, root.device._unit, unit)
+                if not root.reach & agent.bit:
+                    self.runtime.map_for(root, agent, what)
+            elif not root.host and not agent.reaches(root.device._agent):
+                refuse_unreachable(what, root.device._agent, agent)
             return value
-        if formal.is_pointer:
+        if parameter.is_pointer:
             refuse_other_than_buffer(value, what)
         return (
-            to_number(value, formal.type, what) if formal.type and _is_number(formal.type) else _untyped(formal, value)
+            to_number(value, parameter.type, what)
+            if parameter.type and _is_number(parameter.type)
+            else _untyped(parameter, value)
         )
 
 
@@ -243,11 +245,11 @@ def _is_number(type_: ParameterType) -> bool:
     return type_.kind not in ("pointer", "bytes")
 
 
-def _packing(formals: Sequence[Formal]) -> struct.Struct | None:
+def _packing(parameters: Sequence[KernelParameter]) -> struct.Struct | None:
     """Stores all arguments in one step, if each is a pointer or a number of a known type."""
     codes, end = "<", 0
-    for formal in formals:
-        offset, size, type_ = formal.offset, formal.size, formal.type
+    for parameter in parameters:
+        offset, size, type_ = parameter.offset, parameter.size, parameter.type
         if type_ is None or size not in _UNSIGNED_CODES or offset != align_up(end, size):
             return None
         code = _UNSIGNED_CODES[size]
@@ -256,29 +258,34 @@ def _packing(formals: Sequence[Formal]) -> struct.Struct | None:
     return struct.Struct(codes)
 
 
-def _advice(formal: Formal) -> str:
-    if formal.is_pointer:
+def _advice(parameter: KernelParameter) -> str:
+    if parameter.is_pointer:
         return " in its address; copy this view to a new buffer"
     return ", since it was compiled for those"
 
 
-def _untyped(formal: Formal, value: Any) -> bytes | Operand:
+def _untyped(parameter: KernelParameter, value: Any) -> bytes | Operand:
     """A struct, or a scalar whose type only the caller knows."""
-    if isinstance(value, Slot) and value.numpy_type and formal.type is None:
+    if isinstance(value, Slot) and value.numpy_type and parameter.type is None:
         type_ = element_type(np.dtype(value.numpy_type))
-        if type_ and type_.size == formal.size:
+        if type_ and type_.size == parameter.size:
             value.needs_numpy_type = True
-            return to_bits(value, type_, formal.what)
-    is_plain = isinstance(value, np.generic) or (isinstance(value, np.ndarray) and (formal.type or value.dtype.names))
+            return to_bits(value, type_, parameter.what)
+    is_plain = isinstance(value, np.generic) or (
+        isinstance(value, np.ndarray) and (parameter.type or value.dtype.names)
+    )
     if is_plain and not value.dtype.hasobject:
         value = value.astype(value.dtype.newbyteorder("=")).tobytes()
-    if isinstance(value, bytes | bytearray) and len(value) == formal.size:
+    if isinstance(value, bytes | bytearray) and len(value) == parameter.size:
         return bytes(value)
     given = f"{len(value)} bytes" if isinstance(value, bytes | bytearray) else type(value).__name__
-    if formal.type is not None:
-        raise UsageError(f"{formal.what} is a struct of {formal.size} bytes: give bytes or a numpy record, not {given}")
+    if parameter.type is not None:
+        raise UsageError(
+            f"{parameter.what} is a struct of {parameter.size} bytes: give bytes or a numpy record, not {given}"
+        )
+    buffer_or = "a buffer or " if parameter.size == _POINTER_BYTES else ""
     raise UsageError(
-        f"{formal.what} has {formal.size} bytes and no known type: give {'a buffer or ' * (formal.size == 8)}a numpy "
+        f"{parameter.what} has {parameter.size} bytes and no known type: give {buffer_or}a numpy "
         f"scalar of that size, not {given}; or give Kernel.from_binary a signature"
     )
 

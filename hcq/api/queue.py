@@ -20,8 +20,8 @@ from hcq.encoding.expression import Operand, bounded, less, maximum, require, wh
 from hcq.encoding.layout import Packet
 from hcq.errors import UsageError
 from hcq.native import core
-from hcq.runtime.channel import Channel
-from hcq.runtime.executable import Executable, Linker, Stream
+from hcq.runtime.executable import CommandBuffer, Executable, Linker
+from hcq.runtime.ring import Ring
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
@@ -35,7 +35,9 @@ _MAX_COPY_BYTES = 1 << 40
 @dataclass
 class _Command:
     verb: str
-    record: Callable[[Linker, Stream, str], None]  # declares its parameters and encodes; is given its name in errors
+    record: Callable[
+        [Linker, CommandBuffer, str], None
+    ]  # declares its parameters and encodes; is given its name in errors
     arguments: tuple[object, ...]  # until it is linked; from then on the executable has them, as patched
     program: Program | None = None
 
@@ -43,12 +45,12 @@ class _Command:
 class Queue:
     """The verbs of both engines. Each returns the queue, and each recorded command takes one index, from 0."""
 
-    def __init__(self, device: "Device", channel: Channel) -> None:
+    def __init__(self, device: "Device", ring: Ring) -> None:
         device._runtime.monitor.check()
         self.device = device
         self._runtime = device._runtime
-        self._unit = device._unit
-        self._channel = channel
+        self._agent = device._agent
+        self._ring = ring
         self._commands: list[_Command] = []
         self._bound = False
         self._linked: Executable | None = None  # None while it lacks a command
@@ -58,7 +60,7 @@ class Queue:
         return len(self._commands)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {self._unit}: {self._summary()}>"
+        return f"<{type(self).__name__} of {self._agent}: {self._summary()}>"
 
     def __str__(self) -> str:
         return f"{self!r}\n{format_packets(self.packets())}"
@@ -69,45 +71,45 @@ class Queue:
     def signal(self, signal: Signal, value: int) -> Self:
         """Set the signal, once all earlier commands have ended and their writes are visible."""
 
-        def record(linker: Linker, stream: Stream, name: str) -> None:
-            stream.encoder.signal(*_declare_signal(linker, stream, name))
+        def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
+            commands.encoder.signal(*_declare_signal(linker, commands, name))
 
         return self._append("signal", record, check_signal(signal, self._runtime), check_value(value))
 
     def wait(self, signal: Signal, value: int) -> Self:
         """Hold later commands until the signal is at least `value`."""
 
-        def record(linker: Linker, stream: Stream, name: str) -> None:
-            address, value = _declare_signal(linker, stream, name)
-            linker.gates.extend(map(linker.slots.index, (address, value)))
-            stream.encoder.wait(address, value)
-            stream.encoder.acquire()
+        def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
+            address, value = _declare_signal(linker, commands, name)
+            linker.user_waits.extend(map(linker.slots.index, (address, value)))
+            commands.encoder.wait(address, value)
+            commands.encoder.acquire()
 
         return self._append("wait", record, check_signal(signal, self._runtime), check_value(value))
 
     def timestamp(self, signal: Signal) -> Self:
         """Set the signal's `timestamp_ns` once all earlier commands have ended. Its value is left alone."""
 
-        def record(linker: Linker, stream: Stream, name: str) -> None:
-            address, _ = linker.span(f"the signal of {name}", Signal, stream)
-            stream.encoder.timestamp(address + TIMESTAMP_OFFSET)
-            stream.encoder.signal(address + CLOCK_OFFSET, stream.channel.gpu_index + 1)
+        def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
+            address, _ = linker.span(f"the signal of {name}", Signal, commands)
+            commands.encoder.timestamp(address + TIMESTAMP_OFFSET)
+            commands.encoder.signal(address + CLOCK_OFFSET, commands.ring.gpu_index + 1)
 
         return self._append("timestamp", record, check_signal(signal, self._runtime))
 
     def memory_barrier(self) -> Self:
         """Finish earlier commands, and write back and drop the GPU's caches."""
-        return self._append("memory_barrier", lambda _linker, stream, _name: stream.encoder.memory_barrier())
+        return self._append("memory_barrier", lambda _linker, commands, _name: commands.encoder.memory_barrier())
 
     def raw(self, words: npt.ArrayLike) -> Self:
         """Your own packets, unchecked. They must be whole, and are never split at the ring's end."""
         checked = check_words(words)
-        layout = self._channel.layout
-        bounded(len(checked), 0, layout.call_words or layout.nwords // 4, "the number of words in one raw command")
+        spec = self._ring.spec
+        bounded(len(checked), 0, spec.call_words or spec.nwords // 4, "the number of words in one raw command")
 
-        def record(_linker: Linker, stream: Stream, _name: str) -> None:
-            stream.encoder.barrier()
-            stream.encoder.raw(checked)
+        def record(_linker: Linker, commands: CommandBuffer, _name: str) -> None:
+            commands.encoder.barrier()
+            commands.encoder.raw(checked)
 
         return self._append("raw", record)
 
@@ -149,7 +151,7 @@ class Queue:
 
     def packets(self) -> list[Packet]:
         data, words = self._snapshot()
-        return decode_recording(words.tolist(), data, self._channel.engine, self._unit.gpu.vendor, self._unit.gpu.arch)
+        return decode_recording(words.tolist(), data, self._ring.engine, self.device.arch)
 
     def _summary(self) -> str:
         verbs = [command.verb for command in self._commands[:_VERBS_SHOWN]]
@@ -164,7 +166,7 @@ class Queue:
     def _append(
         self,
         verb: str,
-        record: Callable[[Linker, Stream, str], None],
+        record: Callable[[Linker, CommandBuffer, str], None],
         *arguments: object,
         program: Program | None = None,
     ) -> Self:
@@ -187,17 +189,17 @@ class Queue:
     def _encode(self, indices: range, earlier: Executable | None = None) -> Executable:
         """The first of these commands take their arguments from `earlier`."""
         linker = Linker(self._runtime, f"a submission of {self._summary()}")
-        stream = linker.add_stream(self._channel)
-        commands = [self._commands[index] for index in indices]
-        for index, command in zip(indices, commands, strict=True):
+        commands = linker.add_commands(self._ring)
+        recorded = [self._commands[index] for index in indices]
+        for index, command in zip(indices, recorded, strict=True):
             with linker.binder(_VERBS.index(command.verb)):
-                command.record(linker, stream, f"command {index}")
-        linker.touch(self._unit.domain, stream.bit)
+                command.record(linker, commands, f"command {index}")
+        linker.touch(self._agent.domain, commands.bit)
         executable = linker.link(core.SUBMISSION, bound=self._bound)
         if earlier:
             executable.adopt(earlier)
-        for binder in range(earlier.nbinders if earlier else 0, len(commands)):
-            tag, arguments = _VERBS.index(commands[binder].verb), commands[binder].arguments
+        for binder in range(earlier.nbinders if earlier else 0, len(recorded)):
+            tag, arguments = _VERBS.index(recorded[binder].verb), recorded[binder].arguments
             if arguments and (outcome := executable.restore(binder, tag, *arguments)):
                 raise executable.error(outcome)
         return executable
@@ -256,9 +258,9 @@ class ComputeQueue(Queue):
         arguments = program.normalize(args)
         program.to_bits(arguments)
 
-        def record(linker: Linker, stream: Stream, name: str) -> None:
-            stream.encoder.barrier()
-            program.record(linker, stream, f"{name} (kernel {program.name})", f" in {name}")
+        def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
+            commands.encoder.barrier()
+            program.record(linker, commands, f"{name} (kernel {program.name})", f" in {name}")
 
         return self._append("exec", record, *geometry, arguments, program=program)
 
@@ -302,13 +304,13 @@ class CopyQueue(Queue):
         )
         _check_copy(to_address, to_room, source_address, source_room, most, most)
 
-        def record(linker: Linker, stream: Stream, name: str) -> None:
-            dest, dest_room = linker.span(f"the destination of {name}", Buffer, stream)
-            src, src_room = linker.span(f"the source of {name}", Buffer, stream)
+        def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
+            dest, dest_room = linker.span(f"the destination of {name}", Buffer, commands)
+            src, src_room = linker.span(f"the source of {name}", Buffer, commands)
             nbytes = _check_copy(dest, dest_room, src, src_room, linker.integer("nbytes"), most)
             linker.slots.index(nbytes)
-            stream.encoder.barrier()
-            stream.copy.copy(dest, src, nbytes, most)
+            commands.encoder.barrier()
+            commands.copy.copy(dest, src, nbytes, most)
 
         return self._append("copy", record, to, source, most)
 
@@ -319,11 +321,11 @@ class CopyQueue(Queue):
         address, nbytes, allocation = dest.address, dest.nbytes, dest._allocation
         check_fill_alignment(address, itemsize)
 
-        def record(linker: Linker, stream: Stream, name: str) -> None:
-            linker.touch(allocation, stream.bit, f"the destination of {name}")
+        def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
+            linker.touch(allocation, commands.bit, f"the destination of {name}")
             if nbytes:
-                stream.encoder.barrier()
-                stream.copy.fill(address, pattern, itemsize, nbytes, nbytes)
+                commands.encoder.barrier()
+                commands.copy.fill(address, pattern, itemsize, nbytes, nbytes)
 
         return self._append("fill", record)
 
@@ -354,12 +356,12 @@ class CopyQueue(Queue):
             offset = address - found.address
             end = Buffer(self.device, found, (found.nbytes - offset,), BYTE, offset)
         buffer = check_buffer(end, what, self._runtime)
-        self._runtime.expose(buffer._allocation, self._unit, what)
+        self._runtime.map_for(buffer._allocation, self._agent, what)
         return buffer
 
 
-def _declare_signal(linker: Linker, stream: Stream, name: str) -> tuple[Operand, Operand]:
-    address, _ = linker.span(f"the signal of {name}", Signal, stream)
+def _declare_signal(linker: Linker, commands: CommandBuffer, name: str) -> tuple[Operand, Operand]:
+    address, _ = linker.span(f"the signal of {name}", Signal, commands)
     return address, bounded(linker.integer("value"), 0, MAX_VALUE, "a signal's value")
 
 

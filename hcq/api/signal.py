@@ -29,7 +29,7 @@ class Signal(core.Span):
     def __init__(self, device: "Device", value: int) -> None:
         value = check_value(value)
         self._device = device
-        self._allocation = device._runtime.allocate(device._unit, SIGNAL_BYTES, host=True)
+        self._allocation = device._runtime.allocate(device._agent, SIGNAL_BYTES, host=True)
         super().__init__(self._allocation, self._allocation.address, SIGNAL_BYTES, None)
         self._words = core.view(self._allocation.address, SIGNAL_BYTES).cast("I")
         self._words[CLOCK_OFFSET // 4] = 0
@@ -66,7 +66,7 @@ class Signal(core.Span):
         runtime = self._device._runtime
         runtime.monitor.poll()
         clock = self._words[CLOCK_OFFSET // 4]
-        return runtime.units[clock - 1].gpu.read_timestamp(self.address + TIMESTAMP_OFFSET) if clock else 0
+        return runtime.agents[clock - 1].gpu.read_timestamp(self.address + TIMESTAMP_OFFSET) if clock else 0
 
     def wait(self, value: int, timeout: float | None = None) -> None:
         """Until the signal is at least `value`."""

@@ -16,8 +16,8 @@ from hcq.encoding.expression import Expr, Operand, bounded, less, require
 from hcq.errors import UsageError
 from hcq.native import core
 from hcq.runtime.allocator import SMALL_BYTES
-from hcq.runtime.channel import Channel
 from hcq.runtime.executable import Executable, Linker
+from hcq.runtime.ring import Ring
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
@@ -77,9 +77,9 @@ def choose_mover(dest: Buffer, src: Buffer) -> "Device | None":
     receiver, sender = dest._device, src._device
     if src._root.host:
         return receiver
-    if dest._root.host or sender._unit.reaches(receiver._unit):
+    if dest._root.host or sender._agent.reaches(receiver._agent):
         return sender
-    return receiver if receiver._unit.reaches(sender._unit) else None
+    return receiver if receiver._agent.reaches(sender._agent) else None
 
 
 class Transfers:
@@ -88,18 +88,18 @@ class Transfers:
     def __init__(self, device: "Device") -> None:
         self._device = device
         self._runtime = device._runtime
-        self._unit = device._unit
+        self._agent = device._agent
         self._executables: dict[tuple[object, int], Executable] = {}
 
-    def copy(self, dest: Buffer, src: Buffer, *, hidden: bool = False) -> None:
-        """A hidden copy waits for nothing, and comes before all later work on its buffers' devices."""
+    def copy(self, dest: Buffer, src: Buffer, *, internal: bool = False) -> None:
+        """An internal copy waits for nothing, and comes before all later work on its buffers' devices."""
         for buffer in (dest, src):
-            self._runtime.expose(buffer._allocation, self._unit, "a buffer of this copy")
-        if (profiler := work.profiler) and not hidden:
+            self._runtime.map_for(buffer._allocation, self._agent, "a buffer of this copy")
+        if (profiler := work.profiler) and not internal:
             profiler.copy(self._device, dest, src, _size_class(dest.nbytes))
             return
-        channel = self._unit.private if hidden else self._unit.copy
-        key = channel, _size_class(dest.nbytes)
+        ring = self._agent.private if internal else self._agent.copy
+        key = ring, _size_class(dest.nbytes)
         if key not in self._executables:
             self._executables[key] = self._link_copy(*key)
         self._executables[key].call(dest, src)
@@ -133,11 +133,11 @@ class Transfers:
                 host_bytes(chunk)[:] = content[start : start + CHUNK_BYTES]
                 self.copy(piece, chunk)
 
-    def upload_hidden(self, dest: Buffer, content: bytes) -> None:
+    def upload_internal(self, dest: Buffer, content: bytes) -> None:
         """Not through the staging pool, which may be full of uploads that wait for the user."""
         source = self._device._allocate((len(content),), BYTE, host=True)
         host_bytes(source)[:] = np.frombuffer(content, np.uint8)
-        self.copy(dest, source, hidden=True)
+        self.copy(dest, source, internal=True)
 
     def read(self, src: Buffer) -> npt.NDArray[Any]:
         result = np.empty(src.shape, src.dtype)
@@ -179,24 +179,24 @@ class Transfers:
             chunk._allocation.release()
 
     def _take_chunk(self, nbytes: int, *, wait: bool) -> Buffer | None:
-        allocation = self._runtime.stage(self._unit, nbytes, wait=wait)
+        allocation = self._runtime.stage(self._agent, nbytes, wait=wait)
         return Buffer(self._device, allocation, (nbytes,), BYTE) if allocation else None
 
-    def _link_copy(self, channel: Channel, most: int) -> Executable:
+    def _link_copy(self, ring: Ring, most: int) -> Executable:
         linker = Linker(self._runtime, "a copy")
-        stream = linker.add_stream(channel)
+        commands = linker.add_commands(ring)
         with linker.binder():
-            dest, nbytes = linker.span("the destination", Buffer, stream)
-            src, _ = linker.span("the source", Buffer, stream)
-            stream.copy.copy(dest, src, nbytes, most)
-        return linker.link(core.HIDDEN if channel is self._unit.private else core.ORDERED)
+            dest, nbytes = linker.span("the destination", Buffer, commands)
+            src, _ = linker.span("the source", Buffer, commands)
+            commands.copy.copy(dest, src, nbytes, most)
+        return linker.link(core.INTERNAL if ring is self._agent.private else core.ORDERED)
 
     def _link_fill(self, itemsize: int, most: int) -> Executable:
         linker = Linker(self._runtime, "a fill")
-        stream = linker.add_stream(self._unit.copy)
+        commands = linker.add_commands(self._agent.copy)
         with linker.binder():
-            dest, nbytes = linker.span("the destination", Buffer, stream)
-            stream.copy.fill(dest, linker.integer("the pattern"), itemsize, nbytes, most)
+            dest, nbytes = linker.span("the destination", Buffer, commands)
+            commands.copy.fill(dest, linker.integer("the pattern"), itemsize, nbytes, most)
         return linker.link(core.ORDERED)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import hcq
 from hcq.api.decode import format_packets
 from hcq.cli import dumps
+from hcq.hal.vendor import AMD
 
 DEFAULT_ARCHS = {"pm4": "gfx1100", "sdma": "gfx1100", "nv": "sm_90"}
 SAMPLE_WORDS = 256  # tell the engine
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _find_engine(words: Sequence[int], arch: str | None) -> str:
-    if arch and not arch.strip().startswith("gfx"):
+    if arch and not arch.strip().startswith(AMD.arch_prefix):
         return "nv"
     fitting = [engine for engine in (("pm4", "sdma") if arch else DEFAULT_ARCHS) if _fits(words, engine, arch)]
     if len(fitting) != 1:

@@ -6,7 +6,7 @@ import json
 import sys
 
 from hcq.cli import options
-from hcq.cli.inventory import Target, label, size
+from hcq.cli.inventory import Selection, label, size
 from hcq.hal.backend import Candidate
 
 HEADINGS = ("GPU", "ARCH", "NAME", "MEMORY", "PCI", "DRIVER", "STATUS")
@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    target = Target.parse(arguments.devices)
+    target = Selection.parse(arguments.devices)
     inventory = target.survey()
     if arguments.json:
         gpus = [_facts(gpu) for gpu in inventory.gpus]

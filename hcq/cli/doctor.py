@@ -12,15 +12,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import hcq
-from hcq import compiler
+from hcq.api import compiler
 from hcq.cli import options
-from hcq.cli.inventory import Inventory, Target, label, size
+from hcq.cli.inventory import Inventory, Selection, label, size
 from hcq.compiler import cache
-from hcq.hal.backend import Candidate, vendor_module
+from hcq.hal.backend import Candidate
 from hcq.hal.system import System
+from hcq.hal.vendor import VENDORS
 
 PCI_DEVICES = "/sys/bus/pci/devices"
-PCI_VENDORS = {"amd": 0x1002, "nv": 0x10DE}
 DISPLAY_CLASS = 0x03
 VARIABLES = ("HCQ_DEVICES", "HCQ_NV", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 SOURCE = 'extern "C" __global__ void store(int *out) { *out = 1; }'
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     grades: Counter[str] = Counter()
-    for finding in examine(Target.parse(arguments.devices)):
+    for finding in examine(Selection.parse(arguments.devices)):
         grades[finding.grade] += 1
         text = finding.text.replace("\n", "\n" + " " * 19)
         print(f"{finding.grade:8} {finding.subject:9} {text}", flush=True)
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if grades["FAILED"] else 0
 
 
-def examine(target: Target) -> Iterator[Finding]:
+def examine(target: Selection) -> Iterator[Finding]:
     host = f"Python {platform.python_version()}, Linux {platform.release()} on {platform.machine()}"
     yield Finding("ok", "hcq", f"{hcq.__version__} with {host}")
     if target.is_mock:
@@ -72,7 +72,7 @@ def examine(target: Target) -> Iterator[Finding]:
     yield _cache()
 
 
-def _drivers(target: Target, inventory: Inventory) -> Iterator[Finding]:
+def _drivers(target: Selection, inventory: Inventory) -> Iterator[Finding]:
     for vendor in target.vendors:
         versions = {gpu.details.get("driver") for gpu in inventory.gpus if gpu.vendor == vendor} - {None}
         for version in versions:
@@ -94,7 +94,7 @@ def _on_the_bus(system: System, vendor: str) -> list[str]:
     with suppress(OSError):  # a sandbox may hide the bus
         for address in sorted(system.list_directory(PCI_DEVICES)):
             maker, kind = (int(system.read_text(f"{PCI_DEVICES}/{address}/{name}"), 16) for name in ("vendor", "class"))
-            if maker == PCI_VENDORS[vendor] and kind >> 16 == DISPLAY_CLASS:
+            if maker == VENDORS[vendor].pci_id and kind >> 16 == DISPLAY_CLASS:
                 cards.append(address)
     return cards
 
@@ -113,7 +113,7 @@ def _chip(gpu: Candidate, if_unusable: Literal["warning", "FAILED"]) -> Iterator
             yield Finding("note", label(gpu), text)
 
 
-def _opening(target: Target, usable: Sequence[Candidate]) -> Iterator[Finding]:
+def _opening(target: Selection, usable: Sequence[Candidate]) -> Iterator[Finding]:
     try:
         with hcq.open(target.machine or target.spec, timeout=TIMEOUT) as gpus:
             # Within a vendor, opening keeps the survey's order.
@@ -147,8 +147,8 @@ def _links(opened: dict[hcq.Device, Candidate]) -> Iterator[Finding]:
 
 def _compiler(vendor: str, archs: Sequence[str]) -> Finding:
     """Past the cache, which would hide a compiler that no longer runs."""
-    toolchain = vendor_module(vendor, "compiler")
-    arch = (archs or compiler.ARCHITECTURES[vendor])[0]
+    toolchain = VENDORS[vendor].toolchain
+    arch = (archs or VENDORS[vendor].architectures)[0]
     try:
         for each in dict.fromkeys(archs or [arch]):
             compiler.parse(toolchain.compile(SOURCE, each, ()))

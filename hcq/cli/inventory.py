@@ -8,27 +8,28 @@ from functools import cached_property
 from hcq import mock
 from hcq.api import open as opening
 from hcq.errors import UsageError
-from hcq.hal.backend import VENDORS, Candidate
+from hcq.hal.backend import Candidate
 from hcq.hal.system import System, linux
+from hcq.hal.vendor import VENDORS, vendor_of
 from hcq.mock.options import parse_gpus
 
 
 @dataclass(frozen=True)
-class Target:
+class Selection:
     """A spec that has been read. Making one calls no driver."""
 
     spec: str | None
-    vendors: tuple[str, ...] = VENDORS
+    vendors: tuple[str, ...] = tuple(VENDORS)
     indices: tuple[int, ...] = ()
 
     @classmethod
-    def parse(cls, spec: str | None) -> "Target":
+    def parse(cls, spec: str | None) -> "Selection":
         spec = (spec or "").strip() or os.environ.get("HCQ_DEVICES", "").strip() or None
         if spec is None:
             return cls(None)
         text = re.sub(r"\s*([:,*])\s*", r"\1", spec.lower())
         if text.startswith("mock:"):
-            return cls(text, tuple(dict.fromkeys(map(opening.vendor_of, parse_gpus(text)))))
+            return cls(text, tuple(dict.fromkeys(vendor_of(arch).name for arch in parse_gpus(text))))
         if not (match := opening._SPEC.fullmatch(text)):
             raise UsageError(f'cannot read the spec {spec!r}; write "amd", "nv", "nv:0,2" or "mock:gfx1100*2,sm_90"')
         vendor, indices = match[1].removesuffix("idia"), [int(index) for index in re.findall(r"\d+", text)]

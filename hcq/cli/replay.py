@@ -16,7 +16,7 @@ from hcq.errors import UsageError
 from hcq.graph.storage.files import check_path, replacing
 from hcq.graph.tracing.arguments import Keywords
 from hcq.graph.tracing.containers import leaves
-from hcq.graph.tracing.trace import Formal, Trace
+from hcq.graph.tracing.trace import GraphParameter, Trace
 
 _ZEROS = "zeros"
 _SPARE_BYTES = 1 << 16  # for the header of an array in an archive
@@ -72,7 +72,7 @@ def _replay(graph: hcq.Graph, inputs: Sequence[str]) -> dict[str, np.ndarray]:
     """The arguments that the graph writes, and then its result."""
     trace = graph._trace
     values = _gather(inputs, _rebound(trace))
-    args = _build(iter(trace.formals), values)
+    args = _build(iter(trace.parameters), values)
     kwargs = args.pop() if args and type(args[-1]) is Keywords else {}
     outputs = {name: values[name] for name in _written(trace)}
     for name, leaf in _numeric_leaves(graph(*args, **kwargs)):
@@ -94,20 +94,24 @@ def _write_archive(file: BinaryIO, arrays: dict[str, np.ndarray]) -> None:
 def _print_interface(trace: Trace) -> None:
     written = _written(trace)
     print(f"{trace.name}: {len(trace.nodes):,} nodes")
-    for name, formal in _rebound(trace).items():
-        print(f"  takes {name}: {_describe(formal.value)}{', written' * (name in written)}")
+    for name, parameter in _rebound(trace).items():
+        print(f"  takes {name}: {_describe(parameter.value)}{', written' * (name in written)}")
     for name, leaf in _numeric_leaves(trace.result):
         print(f"  gives {name}: {_describe(leaf)}")
 
 
-def _rebound(trace: Trace) -> dict[str, Formal]:
-    return {formal.name: formal for formal in trace.formals if formal.token.kind in ("buffer", "int", "float")}
+def _rebound(trace: Trace) -> dict[str, GraphParameter]:
+    return {
+        parameter.name: parameter
+        for parameter in trace.parameters
+        if parameter.token.kind in ("buffer", "int", "float")
+    }
 
 
 def _written(trace: Trace) -> list[str]:
     uses = (use for index, node in enumerate(trace.nodes) for use in trace.uses(index, node))
     roots = {buffer._root for buffer, writes in uses if writes}
-    return [each.name for each in trace.formals if each.token.kind == "buffer" and each.value._root in roots]
+    return [each.name for each in trace.parameters if each.token.kind == "buffer" and each.value._root in roots]
 
 
 def _numeric_leaves(result: Any) -> list[tuple[str, Any]]:
@@ -120,7 +124,7 @@ def _describe(value: Any) -> str:
     return "a float" if getattr(value, "is_float", isinstance(value, float)) else "an integer"
 
 
-def _gather(inputs: Sequence[str], formals: dict[str, Formal]) -> dict[str, Any]:
+def _gather(inputs: Sequence[str], parameters: dict[str, GraphParameter]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     unnamed = []
 
@@ -128,44 +132,44 @@ def _gather(inputs: Sequence[str], formals: dict[str, Formal]) -> dict[str, Any]
         if name in values:
             raise UsageError(f"{name} is given twice")
         try:
-            values[name] = _convert(source, formals[name])
+            values[name] = _convert(source, parameters[name])
         except UsageError as error:
-            raise UsageError(f"{name} takes {_describe(formals[name].value)}: {error}") from None
+            raise UsageError(f"{name} takes {_describe(parameters[name].value)}: {error}") from None
 
     for word in inputs:
         key, equals, value = word.partition("=")
-        if equals and (name := _find(key, formals)):
+        if equals and (name := _find(key, parameters)):
             give(name, value.strip())
         elif word.lower().endswith(".npz"):
-            for name, array in _read_archive(word, formals):
+            for name, array in _read_archive(word, parameters):
                 give(name, array)
         elif equals and "/" not in key:
-            raise UsageError(f"the graph has no argument {key!r}; it takes {', '.join(formals) or 'none'}")
+            raise UsageError(f"the graph has no argument {key!r}; it takes {', '.join(parameters) or 'none'}")
         else:
             unnamed.append(word)
-    missing = [name for name in formals if name not in values]
+    missing = [name for name in parameters if name not in values]
     if len(unnamed) > len(missing):
         raise UsageError(
-            f"{unnamed[len(missing)]} is one input too many; the graph takes {', '.join(formals) or 'none'}"
+            f"{unnamed[len(missing)]} is one input too many; the graph takes {', '.join(parameters) or 'none'}"
         )
     if len(unnamed) < len(missing):
-        listed = ", ".join(f"{name} ({_describe(formals[name].value)})" for name in missing[len(unnamed) :])
+        listed = ", ".join(f"{name} ({_describe(parameters[name].value)})" for name in missing[len(unnamed) :])
         raise UsageError(f"no input for {listed}; give NAME=FILE.npy, NAME=NUMBER or NAME=zeros")
     for name, word in zip(missing, unnamed, strict=True):
         give(name, word)
     return values
 
 
-def _find(key: str, formals: dict[str, Formal]) -> str | None:
+def _find(key: str, parameters: dict[str, GraphParameter]) -> str | None:
     """The shell takes the quotes out of `state['key']`."""
-    if key.strip() in formals:
+    if key.strip() in parameters:
         return key.strip()
-    found = [name for name in formals if name.replace("'", "") == key.strip().replace("'", "").replace('"', "")]
+    found = [name for name in parameters if name.replace("'", "") == key.strip().replace("'", "").replace('"', "")]
     return found[0] if len(found) == 1 else None
 
 
-def _convert(source: str | np.ndarray, formal: Formal) -> Any:
-    like = formal.value
+def _convert(source: str | np.ndarray, parameter: GraphParameter) -> Any:
+    like = parameter.value
     is_zeros = isinstance(source, str) and source.lower() == _ZEROS
     if isinstance(like, hcq.Buffer):
         buffer = like.device.zeros(like.shape, like.dtype, host=like.host)
@@ -173,7 +177,7 @@ def _convert(source: str | np.ndarray, formal: Formal) -> Any:
             buffer.write(_typed(_read_array(source) if isinstance(source, str) else source, like.dtype))
         return buffer
     number = 0 if is_zeros else _read_number(source)
-    if formal.token.kind == "int" and isinstance(number, float):
+    if parameter.token.kind == "int" and isinstance(number, float):
         if not number.is_integer():
             raise UsageError(f"{number} is not a whole number")
         number = int(number)
@@ -230,13 +234,13 @@ def _read_array(path: str) -> np.ndarray:
         return np.asarray(np.lib.format.open_memmap(check_path(path), "r"))
 
 
-def _read_archive(path: str, formals: dict[str, Formal]) -> Iterator[tuple[str, np.ndarray]]:
+def _read_archive(path: str, parameters: dict[str, GraphParameter]) -> Iterator[tuple[str, np.ndarray]]:
     with _reading(path), zipfile.ZipFile(check_path(path)) as archive:
         for member in archive.infolist():
             key = member.filename.removesuffix(".npy")
-            if not (name := _find(key, formals)):
-                raise UsageError(f"{path} has an array {key!r}, but the graph takes {', '.join(formals) or 'none'}")
-            like = formals[name].value
+            if not (name := _find(key, parameters)):
+                raise UsageError(f"{path} has an array {key!r}, but the graph takes {', '.join(parameters) or 'none'}")
+            like = parameters[name].value
             most = like.size * max(like.dtype.itemsize, _WIDEST_ELEMENT) if isinstance(like, hcq.Buffer) else 0
             if member.file_size > most + _SPARE_BYTES:
                 raise UsageError(f"{key} in {path} has {member.file_size:,} bytes, too many for {_describe(like)}")
@@ -244,9 +248,9 @@ def _read_archive(path: str, formals: dict[str, Formal]) -> Iterator[tuple[str, 
                 yield name, np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _build(formals: Iterator[Formal], values: dict[str, Any]) -> Any:
-    token, name, static = next(formals)
+def _build(parameters: Iterator[GraphParameter], values: dict[str, Any]) -> Any:
+    token, name, static = next(parameters)
     if not token.is_container:
         return static if token.kind == "static" else values[name]
-    items = [_build(formals, values) for _ in range(token.children)]
+    items = [_build(parameters, values) for _ in range(token.children)]
     return items if token.kind == "sequence" else token.detail[0](zip(token.detail[1], items, strict=True))

@@ -28,7 +28,7 @@ def check_ranks(values: object, name: str) -> list[Buffer]:
         what = f"{name}[{rank}]"
         check_buffer(buffer, what, first.device._runtime)
         if (other := ranks.setdefault(buffer.device, rank)) != rank:
-            problem = "the same buffer" if buffer is buffers[other] else f"both on {buffer.device._unit}"
+            problem = "the same buffer" if buffer is buffers[other] else f"both on {buffer.device._agent}"
             raise UsageError(f"{name}[{other}] and {what} are {problem}; a collective takes one buffer for each GPU")
         if buffer.dtype != first.dtype:
             raise UsageError(f"{what} holds {buffer.dtype}, but {name}[0] holds {first.dtype}")
@@ -45,7 +45,7 @@ def check_out(
     for rank, (output, buffer) in enumerate(zip(out, buffers, strict=True)):
         if output.device is not buffer.device:
             check_buffer(output, f"out[{rank}]", buffer.device._runtime)
-            raise UsageError(f"out[{rank}] is on {output.device._unit}, but buffers[{rank}] on {buffer.device._unit}")
+            raise UsageError(f"out[{rank}] is on {output.device._agent}, but buffers[{rank}] on {buffer.device._agent}")
     if out[0].dtype != buffers[0].dtype:
         raise UsageError(f"out holds {out[0].dtype}, but buffers hold {buffers[0].dtype}")
     size = buffers[0].size

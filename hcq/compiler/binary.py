@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ParameterLayout:
     """Where a kernel reads one explicit argument, in bytes from the first."""
 
     offset: int
@@ -18,7 +18,7 @@ class KernelCode:
 
     name: str
     entry: int  # an offset into the module's image, aligned to 256
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[ParameterLayout, ...]
     max_threads: int  # in a block, after launch bounds and register use
     static_shared: int  # bytes that the kernel declares, without any that the chip reserves
     scratch: int  # bytes of private memory for each thread

@@ -19,7 +19,7 @@ MAX_NAME_BYTES = 16384
 
 
 @dataclass(frozen=True)
-class Section:
+class ElfSection:
     index: int
     name: str
     type: str | int
@@ -75,7 +75,7 @@ class Elf:
         names = bytes(self._contents(headers[file.get_shstrndx()]))
         self.sections = [self._section(index, header, names) for index, header in enumerate(headers)]
 
-    def symbols(self, table: Section) -> list[Symbol]:
+    def symbols(self, table: ElfSection) -> list[Symbol]:
         if table.index not in self._symbols:
             names = bytes(self.sections[table.link].data)
             self._symbols[table.index] = [
@@ -90,17 +90,17 @@ class Elf:
             ]
         return self._symbols[table.index]
 
-    def relocations(self, table: Section) -> Iterator[Relocation]:
+    def relocations(self, table: ElfSection) -> Iterator[Relocation]:
         symbols = self.symbols(self.sections[table.link])
         layout = self._structs.Elf_Rela if table.type == "SHT_RELA" else self._structs.Elf_Rel
         for entry in _records(layout, table.data):
             yield Relocation(entry.r_offset, entry.r_info_type, symbols[entry.r_info_sym], entry.get("r_addend"))
 
-    def of_type(self, *types: str) -> list[Section]:
+    def of_type(self, *types: str) -> list[ElfSection]:
         return [section for section in self.sections if section.type in types]
 
-    def _section(self, index: int, header: Any, names: bytes) -> Section:
-        return Section(
+    def _section(self, index: int, header: Any, names: bytes) -> ElfSection:
+        return ElfSection(
             index=index,
             name=_string(names, header.sh_name),
             type=header.sh_type,
@@ -158,7 +158,7 @@ class Image:
         self._contents: list[tuple[int, memoryview]] = []
         self._fixups: list[tuple[int, Field, int]] = []
 
-    def place(self, section: Section, offset: int) -> None:
+    def place(self, section: ElfSection, offset: int) -> None:
         if offset + section.size > MAX_IMAGE_BYTES:
             raise UsageError(
                 f"code and globals take over {MAX_IMAGE_BYTES >> 20} MiB (section {section.name}); "
@@ -168,7 +168,7 @@ class Image:
         self._contents.append((offset, section.data))
         self.nbytes = max(self.nbytes, offset + section.size)
 
-    def append(self, section: Section, alignment: int) -> None:
+    def append(self, section: ElfSection, alignment: int) -> None:
         if section.alignment > MAX_ALIGNMENT:
             raise UsageError(
                 f"section {section.name} is aligned to {section.alignment} bytes; use {MAX_ALIGNMENT} or less"

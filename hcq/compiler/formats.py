@@ -1,10 +1,10 @@
 """Telling GPU binaries from the other files that compilers write, and what to do about each of those."""
 
 import re
+from typing import NoReturn
 
 from hcq.errors import UsageError
 
-VENDORS = {190: "nv", 224: "amd"}  # by e_machine
 ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 
 _CUBIN = "`nvcc -cubin -arch=sm_XX`"
@@ -31,11 +31,11 @@ _OTHERS = (
 )
 
 
-def vendor_of(binary: bytes) -> str:
-    """Refuses all but a cubin or an AMD code object."""
-    machine = int.from_bytes(binary[18:20], "little")
-    if binary.startswith(ELF64_LITTLE_ENDIAN) and machine in VENDORS:
-        return VENDORS[machine]
+def elf_machine(binary: bytes) -> int | None:
+    return int.from_bytes(binary[18:20], "little") if binary.startswith(ELF64_LITTLE_ENDIAN) else None
+
+
+def refuse(binary: bytes) -> NoReturn:
     what, remedy = _identify(binary)
     raise UsageError(f"this binary is {what}, not a cubin or an AMD code object; {remedy}")
 

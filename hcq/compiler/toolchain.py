@@ -1,6 +1,6 @@
 """What a vendor's compiler offers, and the parts of the source dialect that are the same for both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -29,7 +29,7 @@ class RejectedError(CompileError):
     """The compiler ran, and found fault with the source."""
 
 
-class Toolchain(Protocol):
+class Toolchain(Hashable, Protocol):
     """The module `hcq.<vendor>.compiler`. A kernel expression is C++ that names one, like `sum<float>`."""
 
     OPTIONS: Sequence[str]
@@ -38,6 +38,9 @@ class Toolchain(Protocol):
 
     def version(self) -> str:
         """Changes when the compiler does, and does not start it."""
+
+    def describe(self) -> str:
+        """For `hcq doctor`."""
 
     def compile(self, source: str, arch: str, kernels: Sequence[str]) -> bytes:
         """A binary of the source, in which the kernel expressions are instantiated."""

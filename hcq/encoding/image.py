@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from hcq.encoding.expression import Expr, Number, Operand, Slot, are_integers, split_addend, unvisited
-from hcq.encoding.layout import Layout, SemaphorePacket
+from hcq.encoding.layout import PacketFormat, SemaphorePacket
 from hcq.errors import UsageError
 
 IMAGE_ALIGNMENT = 256
@@ -104,7 +104,7 @@ class Section:
         else:
             self.content[offset : offset + nbytes] = value.to_bytes(nbytes, "little", signed=value < 0)
 
-    def put(self, offset: int, layout: Layout, **fields: Operand) -> None:
+    def put(self, offset: int, layout: PacketFormat, **fields: Operand) -> None:
         """Set fields of the descriptor at `offset`, and the layout's preset ones; the rest stay as they are."""
         end = offset + 4 * layout.nwords
         bits = int.from_bytes(self.content[offset:end], "little") | layout.preset
@@ -141,7 +141,7 @@ class Recording(Section):
     def __init__(self, data: Section, piece_words: int = 256) -> None:
         super().__init__(data.slots)
         self.data = data
-        self.cuts = [0]  # in words: where the stream may be split, at the ring's end or between indirect buffers
+        self.cuts = [0]  # in words: where the commands may be split, at the ring's end or between indirect buffers
         self._piece_bytes = self._piece_end = 4 * piece_words
 
     def __len__(self) -> int:
@@ -158,7 +158,7 @@ class Recording(Section):
                 self.add_site(8 * start + 32 * index, 32, word)
         self.content += constant_part(words)
 
-    def packet(self, layout: Layout, **fields: Operand) -> None:
+    def packet(self, layout: PacketFormat, **fields: Operand) -> None:
         """Append one packet given as fields."""
         self.put(self._begin_packet(4 * layout.nwords), layout, **fields)
 

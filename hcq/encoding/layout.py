@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
-class Bits(NamedTuple):
+class Piece(NamedTuple):
     """`width` bits at bit `position` of a packet hold a value's bits from `shift` up."""
 
     position: int
@@ -21,14 +21,14 @@ class Packet(NamedTuple):
     words: tuple[int, ...]
 
 
-class Layout:
+class PacketFormat:
     """A packet or descriptor of a fixed length. A field may be scattered, like an address with its high word first."""
 
-    def __init__(self, name: str, nwords: int, fields: Mapping[str, Bits | Sequence[Bits]], **preset: int) -> None:
+    def __init__(self, name: str, nwords: int, fields: Mapping[str, Piece | Sequence[Piece]], **preset: int) -> None:
         """`preset` gives the fields that every instance has, such as the opcode."""
         self.name = name
         self.nwords = nwords
-        self.fields = {field: (bits,) if isinstance(bits, Bits) else tuple(bits) for field, bits in fields.items()}
+        self.fields = {field: (bits,) if isinstance(bits, Piece) else tuple(bits) for field, bits in fields.items()}
         self._capacity = {
             field: sum(((1 << width) - 1) << shift for _, width, shift in pieces)
             for field, pieces in self.fields.items()
@@ -37,7 +37,7 @@ class Layout:
         for field, value in preset.items():
             self.preset = self.insert(self.preset, field, value)
 
-    def with_preset(self, **preset: int) -> "Layout":
+    def with_preset(self, **preset: int) -> "PacketFormat":
         """For an encoder that always sets these fields alike, and need not encode them again for each packet."""
         layout = copy.copy(self)
         for field, value in preset.items():
@@ -64,7 +64,7 @@ class Layout:
 class SemaphorePacket:
     """A wait or a signal: a layout that is all preset, but for the fields of an address and a 32-bit value."""
 
-    def __init__(self, layout: Layout, address: str = "address", value: str = "value") -> None:
+    def __init__(self, layout: PacketFormat, address: str = "address", value: str = "value") -> None:
         self.layout = layout
         self.fields = address, value
         self.nbytes = 4 * layout.nwords

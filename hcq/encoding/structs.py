@@ -157,8 +157,8 @@ class Record:
         return ctype, memoryview(self.raw)[offset : offset + ctype.size]
 
 
-class Bits:
-    """Bits `high` down to `low` of a run of little-endian dwords, with the vendor's names for their values.
+class BitField:
+    """BitField `high` down to `low` of a run of little-endian dwords, with the vendor's names for their values.
 
     An indexed field repeats every `stride` bits: `field[2]` is its third copy.
     """
@@ -172,10 +172,10 @@ class Bits:
         self.word, self.shift = divmod(low, 32)
         self.mask = (1 << self.width) - 1  # Not shifted.
 
-    def __getitem__(self, index: int) -> Bits:
+    def __getitem__(self, index: int) -> BitField:
         if index < 0 or not self.stride:
             raise IndexError(f"{self} have no copy {index}")
-        return Bits(self.high + index * self.stride, self.low + index * self.stride, **self.values)
+        return BitField(self.high + index * self.stride, self.low + index * self.stride, **self.values)
 
     def encode(self, value: SupportsIndex | str) -> int:
         """A number, or the name of a value, shifted up to bit `low`."""
@@ -200,20 +200,20 @@ class Bits:
         return f"bits {self.high}:{self.low}"
 
 
-class Layout:
+class Register:
     """The bit fields of a register, method, packet, descriptor or flags word.
 
     `number` is what selects it, if anything does: a register's offset, a method's address or a packet's opcode.
     The methods of an array lie `stride` bytes apart.
     """
 
-    def __init__(self, name: str, number: int = 0, stride: int = 0, /, **fields: Bits) -> None:
+    def __init__(self, name: str, number: int = 0, stride: int = 0, /, **fields: BitField) -> None:
         self.name = name
         self.number = number
         self.stride = stride
         self.fields = fields
 
-    def __getitem__(self, field: str) -> Bits:
+    def __getitem__(self, field: str) -> BitField:
         if field not in self.fields:
             raise UsageError(f"{self.name} has no field {field!r}; it has {', '.join(self.fields) or 'none'}")
         return self.fields[field]
@@ -244,6 +244,6 @@ class Layout:
         return f"<layout {self.name}>"
 
 
-def by_number(table: Mapping[str, object]) -> dict[int, Layout]:
+def by_number(table: Mapping[str, object]) -> dict[int, Register]:
     """The layouts among a table's names, for a decoder to look up."""
-    return {entry.number: entry for entry in table.values() if isinstance(entry, Layout)}
+    return {entry.number: entry for entry in table.values() if isinstance(entry, Register)}

@@ -16,30 +16,32 @@ def draw(plan: Plan) -> str:
 
     A dependency that two others imply is left out.
     """
-    names = {formal.value._root: formal.name for formal in plan.trace.formals if formal.token.kind == "buffer"}
+    names = {
+        parameter.value._root: parameter.name for parameter in plan.trace.parameters if parameter.token.kind == "buffer"
+    }
     names |= dict.fromkeys(plan.outputs, "output")
-    boxes: list[list[str]] = [[] for _ in plan.channels]
-    for index, (node, lane) in enumerate(zip(plan.nodes, plan.lanes, strict=True)):
-        boxes[lane].append(f"    n{index} [label={_quoted(_label(node, names))}];")
+    boxes: list[list[str]] = [[] for _ in plan.rings]
+    for index, (node, ring) in enumerate(zip(plan.nodes, plan.ring_of, strict=True)):
+        boxes[ring].append(f"    n{index} [label={_quoted(_label(node, names))}];")
     lines = [
         f"digraph {_quoted([plan.trace.name])} {{",
         '  graph [fontname="Helvetica", fontsize=11, style=rounded, color="#999999", newrank=true];',
         '  node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled"];',
     ]
-    devices = dict(zip(plan.lanes, (node.device for node in plan.nodes), strict=True))
-    for lane, channel in enumerate(plan.channels):
+    devices = dict(zip(plan.ring_of, (node.device for node in plan.nodes), strict=True))
+    for ring, each in enumerate(plan.rings):
         lines += [
-            f"  subgraph cluster_{lane} {{",
-            f"    label={_quoted([f'{devices[lane]._unit} {channel.engine}'])};",
-            f'    node [fillcolor="{_COLOURS[channel.engine]}"];',
-            *boxes[lane],
+            f"  subgraph cluster_{ring} {{",
+            f"    label={_quoted([f'{devices[ring]._agent} {each.engine}'])};",
+            f'    node [fillcolor="{_COLOURS[each.engine]}"];',
+            *boxes[ring],
             "  }",
         ]
     previous: dict[int, int] = {}
-    for index, (after, step, lane) in enumerate(zip(plan.dependencies, plan.steps, plan.lanes, strict=True)):
-        if lane in previous and previous[lane] not in after:
-            lines.append(f"  n{previous[lane]} -> n{index} [style=invis];")
-        previous[lane] = index
+    for index, (after, step, ring) in enumerate(zip(plan.dependencies, plan.steps, plan.ring_of, strict=True)):
+        if ring in previous and previous[ring] not in after:
+            lines.append(f"  n{previous[ring]} -> n{index} [style=invis];")
+        previous[ring] = index
         implied = {each for earlier in after for each in plan.dependencies[earlier]}
         for earlier in sorted(set(after) - implied):
             lines.append(f"  n{earlier} -> n{index}{' [style=bold]' * (earlier in step.waits)};")

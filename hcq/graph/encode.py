@@ -7,68 +7,68 @@ from hcq.api.buffer import BYTE, Buffer, Placeholder, signature_of
 from hcq.api.transfer import check_fill_alignment
 from hcq.api.work import CopyWork, LaunchWork
 from hcq.encoding.expression import Operand, Slot, less, require
-from hcq.graph.passes.plan import Arena, Plan
+from hcq.graph.passes.plan import Heap, Plan
 from hcq.graph.passes.routing import Routed
 from hcq.graph.profiling.stamps import declare_stamps, timed
-from hcq.graph.tracing.trace import Disjoint, Formal, Trace
+from hcq.graph.tracing.trace import Disjoint, GraphParameter, Trace
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
-from hcq.runtime.channel import Channel
-from hcq.runtime.executable import Cell, Executable, Linker, Stream
+from hcq.runtime.executable import CommandBuffer, Executable, Linker, Resource
+from hcq.runtime.ring import Ring
 from hcq.runtime.runtime import Runtime
 
 _PLAIN_VALUES = (int, float, str, bytes, bool, type(None))  # the native core compares these by value
 
 
 class Builder:
-    def __init__(self, runtime: Runtime, plan: Plan, arenas: dict[Arena, Allocation]) -> None:
-        """`arenas` holds the temporaries of the graph's other schedules, which never run at the same time."""
-        self._arenas = arenas
+    def __init__(self, runtime: Runtime, plan: Plan, heaps: dict[Heap, Allocation]) -> None:
+        """`heaps` holds the temporaries of the graph's other schedules, which never run at the same time."""
+        self._heaps = heaps
         self._runtime = runtime
         self._plan = plan
         self._linker = Linker(runtime, f"the graph of {plan.trace.name}")
         self._addresses: dict[object, Operand] = {}  # by root
-        self._lanes_of = dict(plan.lanes_of)
-        gpus_of = {lanes: _gpus(plan.channels, lanes) for lanes in set(self._lanes_of.values())}
-        self.needs = {root: gpus_of[lanes] for root, lanes in self._lanes_of.items()}  # the GPUs that must reach it
+        self._ring_masks = dict(plan.ring_masks)
+        gpus_of = {mask: _gpus(plan.rings, mask) for mask in set(self._ring_masks.values())}
+        self.needs = {root: gpus_of[mask] for root, mask in self._ring_masks.items()}  # the GPUs that must reach it
 
     def build(self, *, stamped: bool = False) -> Executable:
         """If `stamped`, it takes one more parameter: host memory for two timestamps of each node."""
         linker, plan = self._linker, self._plan
-        streams = [linker.add_stream(channel) for channel in plan.channels]
+        command_buffers = [linker.add_commands(ring) for ring in plan.rings]
         with linker.binder():
-            self._addresses |= declare_arguments(linker, plan.trace, self._lanes_of, self.needs)
+            self._addresses |= declare_arguments(linker, plan.trace, self._ring_masks, self.needs)
             stamps = declare_stamps(linker) if stamped else None
             self._place_memory()
             for check in plan.trace.checks:
                 linker.slots.index(check)
             for pair in plan.trace.disjoint:
                 self._require_disjoint(pair)
-            self._encode(streams, stamps)
-        for unit in self._runtime.units:
-            if unit.compute in plan.channels:  # for its scratch and its modules
-                linker.touch(unit.domain, 1 << plan.channels.index(unit.compute))
+            self._encode(command_buffers, stamps)
+        for agent in self._runtime.agents:
+            if agent.compute in plan.rings:  # for its scratch and its modules
+                linker.touch(agent.domain, 1 << plan.rings.index(agent.compute))
         executable = linker.link(core.ORDERED, bound=True)
         executable.prepare()
         return executable
 
     def _place_memory(self) -> None:
         """Allocate the temporaries, and take hold of them and of the closure's buffers."""
-        plan, arenas = self._plan, self._arenas
-        for arena, nbytes in plan.arenas.items():
-            if arena not in arenas or arenas[arena].nbytes < nbytes:
-                arenas[arena] = self._runtime.allocate(arena.device._unit, nbytes, host=arena.host)
-            self._lanes_of[arenas[arena]] = 0
-        for root, (arena, offset) in plan.places.items():
-            self._addresses[root] = arenas[arena].address + offset
-            self._lanes_of[arenas[arena]] |= self._lanes_of[root]
-        for arena in plan.arenas:
-            self.needs[arenas[arena]] = _gpus(plan.channels, self._lanes_of[arenas[arena]])
-        self._linker.held = {root: lanes for root, lanes in self._lanes_of.items() if isinstance(root, Allocation)}
+        plan, heaps = self._plan, self._heaps
+        for heap, nbytes in plan.heaps.items():
+            if heap not in heaps or heaps[heap].nbytes < nbytes:
+                heaps[heap] = self._runtime.allocate(heap.device._agent, nbytes, host=heap.host)
+            self._ring_masks[heaps[heap]] = 0
+        for root, (heap, offset) in plan.places.items():
+            self._addresses[root] = heaps[heap].address + offset
+            self._ring_masks[heaps[heap]] |= self._ring_masks[root]
+        for heap in plan.heaps:
+            self.needs[heaps[heap]] = _gpus(plan.rings, self._ring_masks[heaps[heap]])
+        self._linker.held = {root: mask for root, mask in self._ring_masks.items() if isinstance(root, Allocation)}
         for root in self._linker.held:
             self._addresses[root] = root.address
             if self.needs[root] & ~root.reach:
-                expose(self._runtime, root, self.needs[root])
+                map_for(self._runtime, root, self.needs[root])
 
     def _address(self, buffer: Buffer) -> Operand:
         return self._addresses[buffer._root] + buffer._offset
@@ -90,36 +90,37 @@ class Builder:
         root = buffer._root
         return root.address + buffer._offset if isinstance(root, Allocation) else self._address(buffer)
 
-    def _encode(self, streams: Sequence[Stream], stamps: Operand | None) -> None:
-        """A lane's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
+    def _encode(self, command_buffers: Sequence[CommandBuffer], stamps: Operand | None) -> None:
+        """A ring's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
         plan = self._plan
-        signals = [self._linker.add_signal() for _ in streams] if len(streams) > 1 else []
-        members: list[list[int]] = [[] for _ in streams]
-        for index, lane in enumerate(plan.lanes):
-            members[lane].append(index)
+        signals = [self._linker.add_signal() for _ in command_buffers] if len(command_buffers) > 1 else []
+        members: list[list[int]] = [[] for _ in command_buffers]
+        for index, ring in enumerate(plan.ring_of):
+            members[ring].append(index)
         awaited = ([index for index in own if plan.steps[index].signals] for own in members)
         values = {index: value for own in awaited for value, index in enumerate(own, 1)}
-        for lane, (stream, own) in enumerate(zip(streams, members, strict=True)):  # so that a lane's data lies together
-            encoder = stream.encoder
-            if stream.channel.engine == "compute" and stamps is None:  # what the hint adds would fall between stamps
-                stream.compute.expect(len(own))
+        # Ring by ring, so that each one's data lies together.
+        for ring, (commands, own) in enumerate(zip(command_buffers, members, strict=True)):
+            encoder = commands.encoder
+            if commands.ring.engine == "compute" and stamps is None:  # what the hint adds would fall between stamps
+                commands.compute.expect(len(own))
             for index in own:
                 step = plan.steps[index]
                 for earlier in step.waits:
-                    encoder.wait(signals[plan.lanes[earlier]], values[earlier])
+                    encoder.wait(signals[plan.ring_of[earlier]], values[earlier])
                 if step.barrier:
                     encoder.barrier()
                 if step.waits:
                     encoder.acquire()
                 if stamps is None:
-                    self._encode_node(plan.nodes[index], stream)
+                    self._encode_node(plan.nodes[index], commands)
                 else:
-                    with timed(stream, stamps, index):
-                        self._encode_node(plan.nodes[index], stream)
+                    with timed(commands, stamps, index):
+                        self._encode_node(plan.nodes[index], commands)
                 if step.signals:
-                    encoder.signal(signals[lane], values[index])
+                    encoder.signal(signals[ring], values[index])
 
-    def _encode_node(self, node: Routed, stream: Stream) -> None:
+    def _encode_node(self, node: Routed, commands: CommandBuffer) -> None:
         work = node.work
         if isinstance(work, LaunchWork):
             _device, program, grid, block, shared, arguments = work
@@ -127,7 +128,7 @@ class Builder:
             for position, _ in program.buffer_positions:
                 if isinstance(value := bits[position], Buffer):
                     bits[position] = self._addresses[value._root] + value._offset
-            program.encode(stream, f"node {node.origin} (kernel {program.name})", grid, block, shared, bits)
+            program.encode(commands, f"node {node.origin} (kernel {program.name})", grid, block, shared, bits)
             self._linker.kept.add(program)
         elif isinstance(work, CopyWork):
             dest, src = work
@@ -135,26 +136,26 @@ class Builder:
             most = min(dest._most, src._most)
             # A constant length beyond the other end's extent is refused at every call; it need only encode.
             nbytes = min(nbytes, most) if isinstance(nbytes, int) else nbytes
-            stream.copy.copy(self._address(dest), self._address(src), nbytes, most)
+            commands.copy.copy(self._address(dest), self._address(src), nbytes, most)
         else:
             dest, pattern, itemsize = work
             self._linker.slots.index(check_fill_alignment(self._address(dest), itemsize))
-            stream.copy.fill(self._address(dest), pattern, itemsize, dest.nbytes, dest._most // itemsize * itemsize)
+            commands.copy.fill(self._address(dest), pattern, itemsize, dest.nbytes, dest._most // itemsize * itemsize)
 
 
-def _gpus(channels: Sequence[Channel], lanes: int) -> int:
-    return sum({1 << channel.gpu_index for lane, channel in enumerate(channels) if lanes >> lane & 1})
+def _gpus(rings: Sequence[Ring], mask: int) -> int:
+    return sum({1 << each.gpu_index for ring, each in enumerate(rings) if mask >> ring & 1})
 
 
-def expose(runtime: Runtime, allocation: Allocation, needs: int) -> None:
+def map_for(runtime: Runtime, allocation: Allocation, needs: int) -> None:
     if needs & ~allocation.reach:
-        for unit in runtime.units:
-            if needs & unit.bit:
-                runtime.expose(allocation, unit, "a buffer of this graph")
+        for agent in runtime.agents:
+            if needs & agent.bit:
+                runtime.map_for(allocation, agent, "a buffer of this graph")
 
 
 def declare_arguments(
-    linker: Linker, trace: Trace, lanes_of: Mapping[object, int], needs: Mapping[object, int]
+    linker: Linker, trace: Trace, ring_masks: Mapping[object, int], needs: Mapping[object, int]
 ) -> dict[object, Operand]:
     """Returns the slots for the addresses of arguments and outputs."""
     addresses: dict[object, Operand] = {}
@@ -165,17 +166,17 @@ def declare_arguments(
         linker.declare(
             core.ADDRESS,
             slot,
-            cell=Cell(name, lanes_of.get(root, 0)),
+            resource=Resource(name, ring_masks.get(root, 0)),
             needs=needs.get(root, 0),
             exact_type=Buffer,
-            expected=signature_of(buffer.device._unit.home, buffer.host, buffer.dtype, buffer.shape),
+            expected=signature_of(buffer.device._agent.device_id, buffer.host, buffer.dtype, buffer.shape),
         )
 
-    for formal in trace.formals:
-        if formal.token.kind == "buffer":
-            declare_buffer(formal.value, formal.name)
+    for parameter in trace.parameters:
+        if parameter.token.kind == "buffer":
+            declare_buffer(parameter.value, parameter.name)
         else:
-            _declare_other(linker, formal)
+            _declare_other(linker, parameter)
     outputs = trace.outputs
     linker.declare(core.SEQUENCE, size=len(outputs))
     for root in outputs:
@@ -187,8 +188,8 @@ def whole(like: Placeholder, root: Allocation | Placeholder) -> Buffer:
     return Buffer(like.device, root, (like.nbytes,), BYTE)
 
 
-def _declare_other(linker: Linker, formal: Formal) -> None:
-    token, _, value = formal
+def _declare_other(linker: Linker, parameter: GraphParameter) -> None:
+    token, _, value = parameter
     if token.kind == "sequence":
         linker.declare(core.SEQUENCE, size=token.children)
     elif token.is_plain_record:

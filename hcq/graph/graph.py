@@ -9,14 +9,14 @@ from hcq.api import work
 from hcq.errors import UsageError
 from hcq.graph.collector import uncollected
 from hcq.graph.dot import draw
-from hcq.graph.encode import Builder, expose, whole
-from hcq.graph.passes.plan import Arena, Plan
+from hcq.graph.encode import Builder, map_for, whole
+from hcq.graph.passes.plan import Heap, Plan
 from hcq.graph.result import Result
 from hcq.graph.storage.files import PathLike
 from hcq.graph.storage.save import save
 from hcq.graph.tracing.arguments import Flat, Keywords, Signature, Token, describe, to_number
 from hcq.graph.tracing.substitute import inline
-from hcq.graph.tracing.trace import Formal, Trace, Tracer
+from hcq.graph.tracing.trace import GraphParameter, Trace, Tracer
 from hcq.hal.system import linux
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
@@ -51,13 +51,13 @@ class Graph(core.Replay):
         self._runtime = trace.runtime or Runtime(linux(), [], [], None)
         self._outputs = trace.outputs
         self._schedules: dict[bytes, Executable] = {}
-        self._arenas: dict[Arena, Allocation] = {}
+        self._heaps: dict[Heap, Allocation] = {}
         plan = Plan(trace)
-        builder = Builder(self._runtime, plan, self._arenas)
+        builder = Builder(self._runtime, plan, self._heaps)
         plain = builder.build()
-        roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
+        roots = [parameter.value._root for parameter in trace.parameters if parameter.token.kind == "buffer"]
         self._needs = {root: builder.needs.get(root, 0) for root in (*roots, *self._outputs)}
-        self._result = Result(self._runtime, trace, plan.lanes_of)
+        self._result = Result(self._runtime, trace, plan.ring_masks)
         super().__init__(plain, self._schedules, _closure_ranges(plan), self._result.native, signature.names)
 
     def __len__(self) -> int:
@@ -85,12 +85,12 @@ class Graph(core.Replay):
         if recorder := work.current.recorder:
             return inline(self._trace, self._match(args, kwargs).values, recorder)
         outputs = [
-            whole(root, runtime.allocate(root.device._unit, root.nbytes, host=root.host)) for root in self._outputs
+            whole(root, runtime.allocate(root.device._agent, root.nbytes, host=root.host)) for root in self._outputs
         ]
         for root, output in zip(self._outputs, outputs, strict=True):
-            expose(runtime, output._allocation, self._needs[root])
+            map_for(runtime, output._allocation, self._needs[root])
         if kwargs or self._overlaps(args, outputs) is None:
-            args = self._to_native(zip(self._trace.formals, self._match(args, kwargs).values, strict=True))
+            args = self._to_native(zip(self._trace.parameters, self._match(args, kwargs).values, strict=True))
         result = self._result.build(args, outputs)
         profiler = work.profiler
         if profiler and self._trace.nodes and (overlaps := self._overlaps(args, outputs)) is not None:
@@ -109,36 +109,36 @@ class Graph(core.Replay):
     def _add_schedule(self, overlaps: bytes) -> None:
         for oldest in list(self._schedules)[: 1 - MAX_SCHEDULES]:
             self._schedules.pop(oldest, None)
-        self._schedules[overlaps] = Builder(self._runtime, Plan(self._trace, overlaps), self._arenas).build()
+        self._schedules[overlaps] = Builder(self._runtime, Plan(self._trace, overlaps), self._heaps).build()
 
     def _match(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Flat:
         flat = self._signature.flatten(args, kwargs)
-        for formal, token, value in zip(self._trace.formals, flat.tokens, flat.values, strict=False):
-            if token != formal.token and (formal.token.kind, token.kind) != ("float", "int"):
-                difference = self._describe_difference(flat, formal, token, value)
+        for parameter, token, value in zip(self._trace.parameters, flat.tokens, flat.values, strict=False):
+            if token != parameter.token and (parameter.token.kind, token.kind) != ("float", "int"):
+                difference = self._describe_difference(flat, parameter, token, value)
                 raise UsageError(f"{difference}; hcq.jit captures again for each new signature")
-            if _needs_other_type(formal, value):
+            if _needs_other_type(parameter, value):
                 raise UsageError(
-                    f"{formal.name} goes to a kernel without a signature, so it must stay a numpy."
-                    f"{formal.value.numpy_type.__name__}"
+                    f"{parameter.name} goes to a kernel without a signature, so it must stay a numpy."
+                    f"{parameter.value.numpy_type.__name__}"
                 )
         return flat
 
     def _takes_numpy_types(self, flat: Flat) -> bool:
-        return not any(map(_needs_other_type, self._trace.formals, flat.values))
+        return not any(map(_needs_other_type, self._trace.parameters, flat.values))
 
-    def _describe_difference(self, flat: Flat, formal: Formal, token: Token, value: Any) -> str:
-        captured = _outermost([(each.token, each.name) for each in self._trace.formals])
+    def _describe_difference(self, flat: Flat, parameter: GraphParameter, token: Token, value: Any) -> str:
+        captured = _outermost([(each.token, each.name) for each in self._trace.parameters])
         given = _outermost(list(zip(flat.tokens, flat.names, strict=True)))
         if captured != given:
             return f"the graph of {self._trace.name} was captured with the arguments ({captured}), not ({given})"
         return (
-            f"{formal.name} is {describe(token, value)}, but the graph of {self._trace.name} was captured for "
-            f"{describe(formal.token, formal.value)}"
+            f"{parameter.name} is {describe(token, value)}, but the graph of {self._trace.name} was captured for "
+            f"{describe(parameter.token, parameter.value)}"
         )
 
-    def _to_native(self, pairs: Iterator[tuple[Formal, Any]]) -> Any:
-        (token, name, formal), value = next(pairs)
+    def _to_native(self, pairs: Iterator[tuple[GraphParameter, Any]]) -> Any:
+        (token, name, parameter), value = next(pairs)
         if token.is_container:
             items = tuple([self._to_native(pairs) for _ in range(token.children)])
             if token.is_plain_record:
@@ -146,11 +146,11 @@ class Graph(core.Replay):
                 return dict(zip(keys, items, strict=True)) if kind is dict else tuple.__new__(kind, items)
             return items if token.kind == "sequence" else (token, *items)
         if token.kind == "static":
-            return formal
+            return parameter
         if token.kind == "buffer":
-            expose(self._runtime, value._allocation, self._needs[formal._root])
+            map_for(self._runtime, value._allocation, self._needs[parameter._root])
             return value
-        return value if token.kind == "receiver" or formal.needs_numpy_type else to_number(value, token, name)
+        return value if token.kind == "receiver" or parameter.needs_numpy_type else to_number(value, token, name)
 
 
 def _outermost(nodes: Sequence[tuple[Token, str]]) -> str:
@@ -164,10 +164,10 @@ def _outermost(nodes: Sequence[tuple[Token, str]]) -> str:
     return ", ".join(names)
 
 
-def _needs_other_type(formal: Formal, value: Any) -> bool:
-    if formal.token.kind not in ("int", "float") or not formal.value.needs_numpy_type:
+def _needs_other_type(parameter: GraphParameter, value: Any) -> bool:
+    if parameter.token.kind not in ("int", "float") or not parameter.value.needs_numpy_type:
         return False
-    return getattr(value, "numpy_type", type(value)) is not formal.value.numpy_type
+    return getattr(value, "numpy_type", type(value)) is not parameter.value.numpy_type
 
 
 def _closure_ranges(plan: Plan) -> bytes:

@@ -74,26 +74,26 @@ class Jit(core.Jit):
         trace = tracer.run(self._function, flat)
         keeps_state = tracer.has_leaked_a_temporary()
         graph = self._build(trace)
-        graph._runtime.residents.add(self)
+        graph._runtime.dependents.add(self)
         graph._runtime.caches.add(self)
         if len(key) > 1 and key[1].kind == "receiver":
             self._follow(flat.values[1], graph, key)
         return graph, keeps_state
 
     def _build(self, trace: Trace) -> Graph:
-        """The graph used last, which `_make_way` spares, makes way for its successor."""
+        """The graph used last, which `_evict` spares, makes way for its successor."""
         while True:
             try:
                 return Graph(trace, self._signature)
             except OutOfMemoryError:
-                oldest = next((key for key, graph in self._by_last_use() if graph._arenas), None)
+                oldest = next((key for key, graph in self._by_last_use() if graph._heaps), None)
                 if oldest is None:
                     raise
             self._drop(oldest)
 
-    def _make_way(self, pool: Pool) -> bool:
+    def _evict(self, pool: Pool) -> bool:
         for key, graph in self._by_last_use()[:-1]:
-            if any(arena.pool is pool for arena in graph._arenas.values()):
+            if any(heap.pool is pool for heap in graph._heaps.values()):
                 self._drop(key)
                 return True
         return False
@@ -108,16 +108,16 @@ class Jit(core.Jit):
             watcher = weakref.ref(instance, lambda _: (method := drop()) and method(key))
         except TypeError:  # its class has no weak references, so the graph keeps it
             return
-        graph._trace.formals[1] = graph._trace.formals[1]._replace(value=watcher)
+        graph._trace.parameters[1] = graph._trace.parameters[1]._replace(value=watcher)
 
     def _drop(self, key: tuple[Token, ...]) -> None:
         self._graphs.pop(key, None)
         self._on_probation.pop(key, None)
         self._refresh()
 
-    def _forget(self, home: int) -> None:
+    def _forget(self, device_id: int) -> None:
         for key, graph in [*self._graphs.items(), *self._on_probation.items()]:
-            if any(unit.home == home for unit in graph._runtime.units):
+            if any(agent.device_id == device_id for agent in graph._runtime.agents):
                 self._drop(key)
 
     def _refresh(self) -> None:

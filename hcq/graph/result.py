@@ -10,7 +10,7 @@ from hcq.encoding.expression import Expr
 from hcq.graph.encode import declare_arguments, whole
 from hcq.graph.tracing.containers import leaves, map_leaves, members, rebuild
 from hcq.graph.tracing.substitute import Substitution
-from hcq.graph.tracing.trace import RECEIVER, Formal, Trace
+from hcq.graph.tracing.trace import RECEIVER, GraphParameter, Trace
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import Executable, Linker, slot_values
@@ -44,9 +44,9 @@ class Result:
         buffers = [leaf for leaf in returned if isinstance(leaf, Buffer)]
         roots = {buffer._root for buffer in buffers}
         self._arguments = [
-            (formal.value, path)
-            for formal, path in zip(trace.formals, _paths(trace.formals), strict=True)
-            if formal.token.kind == "buffer" and formal.value._root in roots
+            (parameter.value, path)
+            for parameter, path in zip(trace.parameters, _paths(trace.parameters), strict=True)
+            if parameter.token.kind == "buffer" and parameter.value._root in roots
         ]
         parts = [*returned, *(part for buffer in buffers for part in (buffer._offset, *buffer.shape))]
         self._evaluator: Executable | None = None
@@ -83,11 +83,11 @@ class Result:
             return float(struct.unpack_from("<d", packed)[0]) if expr.is_float else slot_values(packed)[0]
 
         substitute = Substitution(number, dict(zip(self._outputs, outputs, strict=True)).__getitem__)
-        for formal, path in self._arguments:
+        for parameter, path in self._arguments:
             actual: Any = args
             for key in path:
                 actual = actual[key]
-            substitute.bind(formal, actual)
+            substitute.bind(parameter, actual)
         return map_leaves(lambda leaf: args[0] if leaf is RECEIVER else substitute(leaf), self._tree)
 
     def _is_plain(self, buffers: Sequence[Buffer], used: Container[object]) -> bool:
@@ -114,14 +114,14 @@ class Result:
             yield Part(core.ARGUMENT, paths[tree]) if tree in paths else self._view(tree)
 
     def _view(self, buffer: Buffer) -> Part:
-        root, signature = buffer._root, signature_of(buffer.device._unit.home, False, buffer.dtype, buffer.shape)
+        root, signature = buffer._root, signature_of(buffer.device._agent.device_id, False, buffer.dtype, buffer.shape)
         return Part(core.VIEW, buffer, self._places[root], root, buffer._extent.start, buffer.nbytes, signature)
 
 
-def _paths(formals: Sequence[Formal]) -> Iterator[Path]:
-    """Where each formal is among the native arguments."""
+def _paths(parameters: Sequence[GraphParameter]) -> Iterator[Path]:
+    """Where each parameter is among the native arguments."""
     pending: list[Path] = [()]
-    for token, _, _ in formals:
+    for token, _, _ in parameters:
         yield (path := pending.pop())
         skipped = token.kind == "record"
         keys = token.detail[1] if token.is_plain_record else range(skipped, token.children + skipped)

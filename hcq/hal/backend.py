@@ -1,14 +1,11 @@
 """What a vendor package provides. Backends are thin: all that they are given has been validated.
 
-`hcq.amd.driver` and `hcq.nv.driver` each have `survey(system) -> list[Candidate]` and
-`connect(system, candidates) -> Driver`. Addresses are the same on the CPU and on every GPU.
+Addresses are the same on the CPU and on every GPU.
 """
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Literal, NamedTuple, TypeAlias
 
 from hcq.compiler.binary import KernelCode
@@ -17,12 +14,6 @@ from hcq.encoding.image import Recording
 
 Engine: TypeAlias = Literal["compute", "copy"]
 Dimensions: TypeAlias = tuple[Operand, Operand, Operand]
-VENDORS = ("amd", "nv")
-
-
-def vendor_module(vendor: str, name: str) -> ModuleType:
-    """Import on first use, so that nobody pays for a vendor they do not have."""
-    return importlib.import_module(f"hcq.{vendor}.{name}")
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ring:
+class RingSpec:
     """A mapped ring of command words. The native core writes it; packets never cross its end."""
 
     words: int  # address
@@ -58,7 +49,7 @@ class Ring:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DirectRing(Ring):
+class DirectRingSpec(RingSpec):
     """The engine reads the words itself. Pointers and doorbell have 64 bits and count `1 << pointer_shift` a word."""
 
     read_pointer: int  # address; it may wrap at the ring's size
@@ -68,7 +59,7 @@ class DirectRing(Ring):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FifoRing(Ring):
+class FifoRingSpec(RingSpec):
     """The engine reads 64-bit entries, `address | nwords << length_shift`, that point at words.
 
     The 32-bit write pointer is the index of the next entry; it is read back before `token` goes to the doorbell.
@@ -85,7 +76,7 @@ class RingWords(NamedTuple):
     """Addresses of 32-bit words that belong to one ring, and start at zero."""
 
     progress: int  # see `ComputeEncoder.launch`
-    spare: int  # for a packet that must write somewhere
+    dummy: int  # for a packet that must write somewhere
 
 
 class Launch(NamedTuple):
@@ -175,7 +166,7 @@ class ComputeEncoder(Encoder):
 
     @abstractmethod
     def call(self, address: Operand, nwords: Operand) -> None:
-        """Run commands in place. Emits nothing for a `FifoRing`, whose entries do that."""
+        """Run commands in place. Emits nothing for a `FifoRingSpec`, whose entries do that."""
 
 
 class CopyEncoder(Encoder):
@@ -211,7 +202,7 @@ class Gpu(ABC):
         """Map here what `owner`, of the same driver, allocated. False if the two have no link."""
 
     @abstractmethod
-    def create_ring(self, engine: Engine, nbytes: int) -> Ring:
+    def create_ring(self, engine: Engine, nbytes: int) -> RingSpec:
         """A hardware queue, ready for submissions. `nbytes` is a power of two, at least 4096."""
 
     @abstractmethod

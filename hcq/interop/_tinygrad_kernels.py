@@ -11,7 +11,7 @@ from tinygrad.helpers import Target
 from tinygrad.renderer.cstyle import CStyleLanguage, CUDARenderer
 from tinygrad.uop.ops import Ops
 
-from hcq import compiler
+from hcq.api import compiler
 from hcq.api.kernel import Kernel
 from hcq.api.program import Variant
 from hcq.compiler.signature import ParameterType

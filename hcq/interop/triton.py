@@ -10,20 +10,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from hcq import compiler
+from hcq.api import compiler
 from hcq.api.device import Device
 from hcq.api.kernel import Kernel
 from hcq.api.program import Variant
 from hcq.compiler.signature import ParameterType
 from hcq.compiler.signature import parse as parse_signature
 from hcq.errors import CompileError, UsageError
+from hcq.hal.vendor import NVIDIA, vendor_of
 from hcq.interop._triton_access import find_read_only
 from hcq.native import core
 
 __all__ = ["kernel"]
 
 _WARP = 32
-_HIDDEN = (ParameterType("unsigned", 8),) * 2  # where global scratch and the profiler's would be
+_SCRATCH_PARAMETERS = (ParameterType("unsigned", 8),) * 2  # where global scratch and the profiler's would be
 _NUMBERS = ("i1", "i8", "i16", "i32", "i64", "u1", "u8", "u16", "u32", "u64", "fp16", "bf16", "fp32", "fp64")
 _BYTE_FLOATS = ("fp8e4nv", "fp8e4b8", "fp8e4b15", "fp8e5", "fp8e5b16")
 _TYPE = re.compile(r"(?P<pointer>\*k?)?(?P<element>\w+)(?::(?P<multiple>[1-9]\d{0,8}))?")
@@ -78,9 +79,9 @@ class TritonKernel(Kernel):
             return lambda *args, **keywords: self[self._compute_grid(grid, args)](*args, **keywords)
         return core.Kernel.__getitem__(self, (grid, self._block))
 
-    def on(self, device: Device) -> "_Placed":  # type: ignore[override]
+    def on(self, device: Device) -> "_PlacedTritonKernel":  # type: ignore[override]
         """Name the device, as in `k.on(device)[grid](*args)`."""
-        return _Placed(self, super().on(device))
+        return _PlacedTritonKernel(self, super().on(device))
 
     def _compute_grid(self, grid: Callable[[dict[str, Any]], Any], args: Sequence[Any]) -> Any:
         """As in Triton, the function gets all arguments by name."""
@@ -99,17 +100,17 @@ class TritonKernel(Kernel):
                 dataclasses.replace(each.type, const=is_read_only and each.type.kind == "pointer")
                 for each, is_read_only in zip(parameters, find_read_only(compiled), strict=True)
             )
-            if [each.size for each in code.parameters] != [each.size for each in types + _HIDDEN]:
+            if [each.size for each in code.parameters] != [each.size for each in types + _SCRATCH_PARAMETERS]:
                 raise CompileError(f"Triton {triton.__version__} gave {self.name} parameters that hcq does not know")
             self._variants[arch] = Variant(
                 self.name,
                 compiled.kernel,
                 module,
                 code,
-                types + _HIDDEN,
+                types + _SCRATCH_PARAMETERS,
                 block=self._block,
                 shared=compiled.metadata.shared,
-                hidden=len(_HIDDEN),
+                trailing_zeros=len(_SCRATCH_PARAMETERS),
                 multiples=tuple(each.multiple for each in parameters),
             )
         return self._variants[arch]
@@ -142,7 +143,7 @@ class TritonKernel(Kernel):
         return compiled
 
 
-class _Placed:
+class _PlacedTritonKernel:
     def __init__(self, kernel: TritonKernel, placed: core.Kernel) -> None:
         self._kernel = kernel
         self._placed = placed
@@ -154,7 +155,7 @@ class _Placed:
 
 
 def _target(arch: str) -> Any:
-    if arch.startswith("sm_"):
+    if vendor_of(arch) is NVIDIA:
         return GPUTarget("cuda", int(arch.removeprefix("sm_")), _WARP)
     return GPUTarget("hip", arch, _WARP)
 

@@ -1,9 +1,9 @@
-/* From a call's arguments to slots and cells: all of them, or none. */
+/* From a call's arguments to slots and resources: all of them, or none. */
 #include "core.h"
 
 typedef struct {
     Executable *executable;
-    const Parameter *next;
+    const Binding *next;
     Matching how;
 } Matcher;
 
@@ -88,24 +88,24 @@ static bool is_equal(PyObject *object, PyObject *expected) {
 }
 
 /* A signature names its device, and so its context too. */
-static inline bool span_fits(const Executable *self, const Parameter *parameter, const Span *span) {
-    if (parameter->expected == Py_None) return span->allocation->domain->context == self->context;
-    return span->signature == parameter->expected || is_equal(span->signature, parameter->expected);
+static inline bool span_fits(const Executable *self, const Binding *binding, const Span *span) {
+    if (binding->expected == Py_None) return span->allocation->domain->context == self->context;
+    return span->signature == binding->expected || is_equal(span->signature, binding->expected);
 }
 
-static inline bool read_span(Executable *self, const Parameter *parameter, PyObject *object, Matching how) {
-    if ((PyObject *)Py_TYPE(object) != parameter->type) return false;
+static inline bool read_span(Executable *self, const Binding *binding, PyObject *object, Matching how) {
+    if ((PyObject *)Py_TYPE(object) != binding->type) return false;
     Span *span = (Span *)object;
     Allocation *allocation = span->allocation;
-    if (!allocation || (allocation->freed && how != RESTORE) || parameter->needs & ~allocation->reach) return false;
-    if (!span_fits(self, parameter, span)) return false;
+    if (!allocation || (allocation->freed && how != RESTORE) || binding->needs & ~allocation->reach) return false;
+    if (!span_fits(self, binding, span)) return false;
     if (allocation->seen == matches) allocation->seen_twice = self->shared = matches;
     if (allocation->captured) self->shared = matches;
     allocation->seen = matches;
-    Value *staged = self->staged + parameter->slot;
-    if (parameter->kind == RANGE) staged[1] = span->nbytes;
+    Value *staged = self->staged + binding->slot;
+    if (binding->kind == RANGE) staged[1] = span->nbytes;
     staged[0] = span->address;
-    self->cells[parameter->cell].staged = object;
+    self->resources[binding->resource].staged = object;
     return true;
 }
 
@@ -114,7 +114,7 @@ static bool match(Matcher *matcher, PyObject *object);
 static bool match_items(Matcher *matcher, PyObject *sequence) {
     Executable *self = matcher->executable;
     PyObject *(*item_at)(PyObject *, Py_ssize_t) = PyList_CheckExact(sequence) ? PyList_GetItem : PyTuple_GetItem;
-    const Parameter *next = matcher->next;
+    const Binding *next = matcher->next;
     for (Py_ssize_t i = 0, count = Py_SIZE(sequence); i < count; i++) {
         if (next->kind == ADDRESS) { /* a long list of those is worth sparing the recursion */
             if (!read_span(self, next++, item_at(sequence, i), matcher->how)) return false;
@@ -138,37 +138,37 @@ static bool match_dict(Matcher *matcher, PyObject *dict, PyObject *keys) {
 
 static bool match(Matcher *matcher, PyObject *object) {
     Executable *self = matcher->executable;
-    const Parameter *parameter = matcher->next++;
-    Value *value = self->staged + parameter->slot;
-    bool type_fits = parameter->type == Py_None || parameter->type == (PyObject *)Py_TYPE(object);
-    switch (parameter->kind) {
+    const Binding *binding = matcher->next++;
+    Value *value = self->staged + binding->slot;
+    bool type_fits = binding->type == Py_None || binding->type == (PyObject *)Py_TYPE(object);
+    switch (binding->kind) {
     case ADDRESS:
-    case RANGE: return read_span(self, parameter, object, matcher->how);
+    case RANGE: return read_span(self, binding, object, matcher->how);
     case INTEGER: return type_fits && read_integer(object, value);
     case REAL: return type_fits && read_real(object, matcher->how, value);
     case DIMENSIONS: return read_dimensions(object, value);
-    case CONSTANT: return is_equal(object, parameter->expected);
-    case IDENTITY: return (Py_ssize_t)object == parameter->count;
+    case CONSTANT: return is_equal(object, binding->expected);
+    case IDENTITY: return (Py_ssize_t)object == binding->count;
     case RECORD:
         if (!type_fits) return false;
-        if (PyDict_CheckExact(object)) return match_dict(matcher, object, parameter->expected);
-        return Py_SIZE(object) == parameter->count && match_items(matcher, object);
+        if (PyDict_CheckExact(object)) return match_dict(matcher, object, binding->expected);
+        return Py_SIZE(object) == binding->count && match_items(matcher, object);
     case BYTES:
-        if (parameter->cell < 0) return read_bytes(object, parameter->count, value);
-        self->cells[parameter->cell].staged = Py_None;
-        return read_span(self, parameter, object, matcher->how) || read_bytes(object, parameter->count, value);
-    default: return length_of(object) == parameter->count && match_items(matcher, object);
+        if (binding->resource < 0) return read_bytes(object, binding->count, value);
+        self->resources[binding->resource].staged = Py_None;
+        return read_span(self, binding, object, matcher->how) || read_bytes(object, binding->count, value);
+    default: return length_of(object) == binding->count && match_items(matcher, object);
     }
 }
 
 static void skip(Matcher *matcher) {
-    const Parameter *parameter = matcher->next++;
-    for (Py_ssize_t i = 0; parameter->kind == SEQUENCE && i < parameter->count; i++) skip(matcher);
+    const Binding *binding = matcher->next++;
+    for (Py_ssize_t i = 0; binding->kind == SEQUENCE && i < binding->count; i++) skip(matcher);
 }
 
-/* Stage the first `count` parameters. After a match, either commit or abandon. */
+/* Stage the first `count` bindings. After a match, either commit or abandon. */
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how) {
-    Matcher matcher = {self, binder->parameters, how};
+    Matcher matcher = {self, binder->bindings, how};
     matches++;
     for (Py_ssize_t i = 0; i < count; i++) {
         if (matcher.next < binder->end && how >= PATCH && arguments[i] == Py_None) {
@@ -183,7 +183,7 @@ bool bind_match(Executable *self, const Binder *binder, PyObject *const *argumen
 
 void bind_abandon(Executable *self, const Binder *binder) {
     for (int i = binder->first_slot; i < binder->end_slot; i++) self->staged[i] = self->values[i];
-    for (int i = binder->first_cell; i < binder->end_cell; i++) self->cells[i].staged = NULL;
+    for (int i = binder->first_resource; i < binder->end_resource; i++) self->resources[i].staged = NULL;
 }
 
 static void move_to_front(Executable *self, Group *group) {
@@ -213,16 +213,16 @@ void slots_commit(Executable *self, unsigned first, unsigned end) {
 }
 
 /* A kept allocation is left in `dropped`, since its finalizer must not run before the commit is whole. */
-void cell_set(Executable *self, Cell *cell, Allocation *allocation, bool keep) {
+void resource_set(Executable *self, Resource *resource, Allocation *allocation, bool keep) {
     Domain *domain = allocation ? allocation->domain : NULL;
-    if (domain != cell->domain) {
-        Py_XDECREF((PyObject *)cell->domain);
-        cell->domain = (Domain *)Py_XNewRef((PyObject *)domain);
-        self->cells_changed = true;
+    if (domain != resource->domain) {
+        Py_XDECREF((PyObject *)resource->domain);
+        resource->domain = (Domain *)Py_XNewRef((PyObject *)domain);
+        self->resources_changed = true;
     }
-    if (keep && allocation != cell->kept) {
-        cell->dropped = cell->kept;
-        cell->kept = (Allocation *)Py_XNewRef((PyObject *)allocation);
+    if (keep && allocation != resource->kept) {
+        resource->dropped = resource->kept;
+        resource->kept = (Allocation *)Py_XNewRef((PyObject *)allocation);
     }
 }
 
@@ -245,10 +245,10 @@ Outcome bind_commit(Executable *self, Binder *binder, bool keep) {
     }
     binder->derived = true;
     slots_commit(self, binder->first_slot, end);
-    for (Cell *cell = self->cells + binder->first_cell, *last = self->cells + binder->end_cell; cell < last; cell++) {
-        if (cell->staged) cell_set(self, cell, cell->staged == Py_None ? NULL : ((Span *)cell->staged)->allocation, keep);
-        cell->staged = NULL;
+    for (Resource *resource = self->resources + binder->first_resource, *last = self->resources + binder->end_resource; resource < last; resource++) {
+        if (resource->staged) resource_set(self, resource, resource->staged == Py_None ? NULL : ((Span *)resource->staged)->allocation, keep);
+        resource->staged = NULL;
     }
-    for (int i = binder->first_cell; keep && i < binder->end_cell; i++) Py_CLEAR(self->cells[i].dropped);
+    for (int i = binder->first_resource; keep && i < binder->end_resource; i++) Py_CLEAR(self->resources[i].dropped);
     return (Outcome){DONE, 0};
 }

@@ -29,17 +29,17 @@ static inline Value value_of_double(double number) {
     return bits;
 }
 
-#define STATUSES(X)                                                          \
-    X(DONE)                                                                  \
-    X(UNUSABLE)  /* closed, faulted, or inherited through a fork */          \
-    X(MISMATCH)  /* an argument is not what its parameter takes as it is */  \
-    X(REFUSED)   /* the derived slot `index` has no value */                 \
-    X(FREED)     /* the buffer in cell `index` */                            \
-    X(UNSET)     /* cell `index` is still a placeholder */                   \
-    X(OVERLAP)   /* the arguments overlap in a way that has no schedule */   \
-    X(NO_IMAGE)  /* the GPU may still read every image */                    \
-    X(FULL)      /* a ring or its arena */                                   \
-    X(NO_MEMORY)                                                             \
+#define STATUSES(X)                                                        \
+    X(DONE)                                                                \
+    X(UNUSABLE)  /* closed, faulted, or inherited through a fork */        \
+    X(MISMATCH)  /* an argument is not what its binding takes as it is */  \
+    X(REFUSED)   /* the derived slot `index` has no value */               \
+    X(FREED)     /* the buffer in resource `index` */                      \
+    X(UNSET)     /* resource `index` is still a placeholder */             \
+    X(OVERLAP)   /* the arguments overlap in a way that has no schedule */ \
+    X(NO_IMAGE)  /* the GPU may still read every image */                  \
+    X(FULL)      /* a ring or its arena */                                 \
+    X(NO_MEMORY)                                                           \
     X(BACKLOG)   /* accepted whole, but longer than its ring: keep pumping */
 
 #define AS_ENUMERATOR(name) name,
@@ -86,7 +86,7 @@ static inline void site_apply(const Site *site, uint32_t *words, Value value) {
 
 /* ring.c: a hardware queue with its timeline. A submission's ticket is its value on that timeline. */
 
-enum { TEMPLATE_WORDS = 96, TEMPLATE_SITES = 12, MAX_FLIGHTS = 4096, FLIGHT_GATES = 2, MAX_STREAMS = 64 };
+enum { TEMPLATE_WORDS = 96, TEMPLATE_SITES = 12, MAX_PENDING = 4096, NOTED_WAITS = 2, MAX_COMMAND_BUFFERS = 64 };
 
 typedef struct {
     uint32_t words[TEMPLATE_WORDS], nwords, nsites;
@@ -102,13 +102,13 @@ typedef struct {
 typedef struct {
     const volatile uint32_t *signal;
     uint32_t value;
-} Gate;
+} UserWait;
 
 typedef struct {
     Position end;
     PyObject *label;
-    Gate gates[FLIGHT_GATES]; /* the first that were shut when it was submitted, for the message of a timeout */
-} Flight;
+    UserWait user_waits[NOTED_WAITS]; /* the first that were unmet at submission, for a timeout's message */
+} Submission;
 
 typedef struct {
     PyObject_HEAD
@@ -135,7 +135,7 @@ typedef struct {
     char *timeline;
     uint64_t submitted, completed;
     uint64_t *awaited; /* by ring: the last ticket that this ring has been told to wait for */
-    Flight *flights;
+    Submission *submissions;
     Template wait, begin, call, finish;
 } Ring;
 
@@ -153,13 +153,13 @@ typedef struct {
     bool called; /* run in place, not copied */
     Wait *waits;
     int nwaits;
-} Stream;
+} CommandBuffer;
 
 volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket);
 uint64_t ring_completed(Ring *ring);
-Status ring_admit(const Stream *stream, uint64_t data_bytes, size_t *backlog_words);
+Status ring_admit(const CommandBuffer *commands, uint64_t data_bytes, size_t *backlog_words);
 char *ring_take_arena(Ring *ring, uint64_t nbytes);
-uint64_t ring_submit(const Stream *stream, const uint32_t *image, uint32_t *backlog);
+uint64_t ring_submit(const CommandBuffer *commands, const uint32_t *image, uint32_t *backlog);
 void ring_pump(Ring *ring);
 void store_doorbell(void *context, void *doorbell, uint64_t value, int nbytes);
 
@@ -195,7 +195,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Domain *domain;
-    PyObject *home; /* names its device among all that are open */
+    PyObject *device_id; /* names its device among all that are open */
     uint64_t reach; /* a bit for each GPU that has it mapped */
     uint64_t seen, seen_twice; /* the last matches that met it so, for finding arguments that share it */
     char freed, captured;
@@ -229,41 +229,41 @@ bool evaluate(const Step *step, const Value *values, Value *result);
 
 /* bind.c, executable.c: slots, images and submission. */
 
-#define PARAMETER_KINDS(X)                                                                  \
-    X(SEQUENCE)   /* a list or tuple of the next `count` parameters */                      \
-    X(RECORD)     /* likewise a named tuple of `type`, or a dict with keys `expected` */    \
-    X(CONSTANT)   /* equal to `expected` */                                                 \
-    X(IDENTITY)   /* the object whose id is `count` */                                      \
-    X(INTEGER)                                                                              \
-    X(REAL)       /* a float; an integer too, unless the match is strict */                 \
-    X(DIMENSIONS) /* one to three integers, in three slots */                               \
-    X(ADDRESS)    /* a span, of the signature `expected` if that is not None */             \
-    X(RANGE)      /* a span, with its length in a second slot */                            \
-    X(BYTES)      /* `count` bytes, eight to a slot; or a span, if the parameter has a cell */
-typedef enum { PARAMETER_KINDS(AS_ENUMERATOR) } ParameterKind;
+#define BINDING_KINDS(X)                                                                 \
+    X(SEQUENCE)   /* a list or tuple of the next `count` bindings */                     \
+    X(RECORD)     /* likewise a named tuple of `type`, or a dict with keys `expected` */ \
+    X(CONSTANT)   /* equal to `expected` */                                              \
+    X(IDENTITY)   /* the object whose id is `count` */                                   \
+    X(INTEGER)                                                                           \
+    X(REAL)       /* a float; an integer too, unless the match is strict */              \
+    X(DIMENSIONS) /* one to three integers, in three slots */                            \
+    X(ADDRESS)    /* a span, of the signature `expected` if that is not None */          \
+    X(RANGE)      /* a span, with its length in a second slot */                         \
+    X(BYTES)      /* `count` bytes, eight to a slot; or a span, if the binding has a resource */
+typedef enum { BINDING_KINDS(AS_ENUMERATOR) } BindingKind;
 
 typedef struct {
-    int kind, slot, cell;
+    int kind, slot, resource;
     Py_ssize_t count;
     uint64_t needs; /* the GPUs that must reach it */
     PyObject *type, *expected; /* borrowed from the executable's description */
-} Parameter;
+} Binding;
 
-/* The slots and cells that one command, or one graph call, sets. */
+/* The slots and resources that one command, or one graph call, sets. */
 typedef struct {
-    int tag, first_slot, first_derived, end_slot, first_cell, end_cell;
-    Parameter *parameters, *end;
+    int tag, first_slot, first_derived, end_slot, first_resource, end_resource;
+    Binding *bindings, *end;
     bool derived; /* its derived slots follow from its inputs, as they do from the first commit on */
 } Binder;
 
 /* Remembers the memory behind an address, for ordering and lifetime. */
 typedef struct {
     Domain *domain;
-    uint64_t streams; /* a bit for each stream that touches it */
+    uint64_t ring_mask; /* a bit for each command buffer that touches it */
     Allocation *kept, *dropped;
     PyObject *staged; /* borrowed, during a bind: a span, None for no memory, or NULL for no change */
     bool required;
-} Cell;
+} Resource;
 
 typedef struct {
     uint64_t changed; /* by the executable's clock, which ticks at each use of an image */
@@ -285,13 +285,13 @@ typedef struct {
 
 typedef struct {
     Domain *domain;
-    uint64_t streams;
+    uint64_t ring_mask;
 } Touch;
 
-#define ORDERS(X)                                                            \
-    X(ORDERED)    /* after all earlier work on its domains */                \
-    X(SUBMISSION) /* after earlier ordered work on its domains */            \
-    X(HIDDEN)     /* after nothing, but before all later work on its domains */
+#define ORDERS(X)                                                 \
+    X(ORDERED)    /* after all earlier work on its domains */     \
+    X(SUBMISSION) /* after earlier ordered work on its domains */ \
+    X(INTERNAL)   /* after nothing, but before all later work on its domains */
 typedef enum { ORDERS(AS_ENUMERATOR) } Order;
 
 typedef struct {
@@ -299,8 +299,8 @@ typedef struct {
     Context *context;
     Domain *usage; /* sees every submission, and so guards the images' memory */
     PyObject *content, *description;
-    PyObject *gates; /* bytes: for each wait of the user's, the slots of its address and its value */
-    int order, resident;
+    PyObject *user_waits; /* bytes: for each wait of the user's, the slots of its address and its value */
+    int order, in_place;
     Py_ssize_t nbytes, data_bytes, signal_bytes;
 
     int nslots;
@@ -313,17 +313,17 @@ typedef struct {
     uint64_t clock, frees_checked;
     uint64_t shared; /* the last match with an allocation that was met twice, or that some graph has captured */
 
-    int nbinders, ncells, nstreams, ntouches, nimages, last_image;
+    int nbinders, nresources, ncommand_buffers, ntouches, nimages, last_image;
     Binder *binders;
-    Cell *cells;
-    Stream *streams;
+    Resource *resources;
+    CommandBuffer *command_buffers;
     Touch *touches;
-    bool cells_changed;
+    bool resources_changed;
     char *images; /* side by side, in the order of their last use, circularly */
     Value refused[3]; /* the operands of the step that last failed */
 } Executable;
 
-static inline size_t image_size(Executable *self) { return sizeof(Image) + self->nstreams * sizeof(uint64_t); }
+static inline size_t image_size(Executable *self) { return sizeof(Image) + self->ncommand_buffers * sizeof(uint64_t); }
 
 static inline Image *image_at(Executable *self, int index) {
     return (Image *)(self->images + index * image_size(self));
@@ -342,7 +342,7 @@ bool bind_match(Executable *self, const Binder *binder, PyObject *const *argumen
 Outcome bind_commit(Executable *self, Binder *binder, bool keep);
 void bind_abandon(Executable *self, const Binder *binder);
 void slots_commit(Executable *self, unsigned first, unsigned end);
-void cell_set(Executable *self, Cell *cell, Allocation *allocation, bool keep);
+void resource_set(Executable *self, Resource *resource, Allocation *allocation, bool keep);
 void image_fill(Executable *self, uint32_t *words, uint64_t address);
 Outcome executable_submit(Executable *self);
 Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t count);
@@ -350,10 +350,10 @@ PyObject *outcome_to_python(Executable *self, Outcome outcome);
 
 /* result.c: what a graph returns. */
 
-#define PART_KINDS(X)                                                                                 \
-    X(FIXED)     /* `detail` */                                                                       \
-    X(ARGUMENT)  /* the one at the path of keys `detail` */                                           \
-    X(VIEW)      /* like the traced buffer `detail`, in the output `number` */                        \
+#define PART_KINDS(X)                                                          \
+    X(FIXED)     /* `detail` */                                                \
+    X(ARGUMENT)  /* the one at the path of keys `detail` */                    \
+    X(VIEW)      /* like the traced buffer `detail`, in the output `number` */ \
     X(CONTAINER) /* a tuple of the next `number` parts, passed through `detail` unless that is None */
 typedef enum { PART_KINDS(AS_ENUMERATOR) } PartKind;
 

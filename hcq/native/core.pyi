@@ -3,7 +3,7 @@ from typing import Any, TypeAlias
 
 from typing_extensions import Buffer
 
-# None when done; else a status, the slot or cell concerned, and a refused step's three 128-bit operands.
+# None when done; else a status, the slot or resource concerned, and a refused step's three 128-bit operands.
 Outcome: TypeAlias = tuple[int, int, bytes] | None
 
 STORE_DOORBELL: int
@@ -32,7 +32,7 @@ BYTES: int
 
 ORDERED: int
 SUBMISSION: int
-HIDDEN: int
+INTERNAL: int
 
 FIXED: int
 ARGUMENT: int
@@ -81,7 +81,7 @@ class Allocation:
     reach: int
     freed: bool
     captured: bool
-    def __init__(self, domain: Domain, home: int, reach: int, address: int, /) -> None: ...
+    def __init__(self, domain: Domain, device_id: int, reach: int, address: int, /) -> None: ...
     def mark_freed(self) -> None: ...
 
 class Span:
@@ -94,16 +94,16 @@ class Executable:
         context: Context,
         usage: Domain,
         content: bytearray,
-        gates: bytes,
+        user_waits: bytes,
         binders: tuple[tuple[Any, ...], ...],
         order: int,
-        resident: bool,
+        in_place: bool,
         data_bytes: int,
         signal_bytes: int,
         rows: list[tuple[str, int, int, int]],
         sites: list[tuple[int, bytes]],
-        cells: list[tuple[int, bool, Allocation | Domain | None]],
-        streams: list[tuple[Ring, tuple[str, ...], bytes, bool]],
+        resources: list[tuple[int, bool, Allocation | Domain | None]],
+        command_buffers: list[tuple[Ring, tuple[str, ...], bytes, bool]],
     ) -> None: ...
     def run(self, *arguments: object) -> Outcome: ...
     def update(self, index: object, tag: int, /, *arguments: object) -> Outcome: ...
@@ -116,7 +116,7 @@ class Executable:
     def snapshot(self) -> bytearray: ...
 
 class Kernel:
-    def __init__(self, executables: dict[int, Any], home: int | None, /) -> None: ...
+    def __init__(self, executables: dict[int, Any], device_id: int | None, /) -> None: ...
     def __getitem__(self, configuration: tuple[Any, ...], /) -> Callable[..., None]: ...
 
 class Replay:

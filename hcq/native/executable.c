@@ -50,43 +50,43 @@ static bool read_sites(Executable *self, PyObject *sections) {
 }
 
 static bool read_binder(Binder *binder, PyObject *description) {
-    PyObject *parameters;
+    PyObject *bindings;
     if (!PyArg_ParseTuple(description, "iiiiiiO!", &binder->tag, &binder->first_slot, &binder->first_derived,
-                          &binder->end_slot, &binder->first_cell, &binder->end_cell, &PyTuple_Type, &parameters) ||
-        !ALLOCATE(binder->parameters, PyTuple_Size(parameters)))
+                          &binder->end_slot, &binder->first_resource, &binder->end_resource, &PyTuple_Type, &bindings) ||
+        !ALLOCATE(binder->bindings, PyTuple_Size(bindings)))
         return false;
-    binder->end = binder->parameters + PyTuple_Size(parameters);
-    for (Parameter *each = binder->parameters; each < binder->end; each++)
-        if (!PyArg_ParseTuple(PyTuple_GetItem(parameters, each - binder->parameters), "iiniKOO", &each->kind,
-                              &each->slot, &each->count, &each->cell, &each->needs, &each->type, &each->expected))
+    binder->end = binder->bindings + PyTuple_Size(bindings);
+    for (Binding *each = binder->bindings; each < binder->end; each++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(bindings, each - binder->bindings), "iiniKOO", &each->kind,
+                              &each->slot, &each->count, &each->resource, &each->needs, &each->type, &each->expected))
             return false;
     return true;
 }
 
-static bool read_cell(Executable *self, Cell *cell, PyObject *description) {
+static bool read_resource(Executable *self, Resource *resource, PyObject *description) {
     PyObject *content;
     int required;
-    if (!PyArg_ParseTuple(description, "KpO", &cell->streams, &required, &content)) return false;
-    cell->required = required;
-    if (Py_TYPE(content) == domain_type) cell->domain = (Domain *)Py_NewRef(content);
-    else if (content != Py_None) cell_set(self, cell, (Allocation *)content, true);
+    if (!PyArg_ParseTuple(description, "KpO", &resource->ring_mask, &required, &content)) return false;
+    resource->required = required;
+    if (Py_TYPE(content) == domain_type) resource->domain = (Domain *)Py_NewRef(content);
+    else if (content != Py_None) resource_set(self, resource, (Allocation *)content, true);
     return true;
 }
 
-static bool read_stream(Executable *self, Stream *stream, PyObject *description) {
+static bool read_commands(Executable *self, CommandBuffer *commands, PyObject *description) {
     PyObject *label;
     const char *cuts;
     Py_ssize_t nbytes;
     int called;
-    if (!PyArg_ParseTuple(description, "O!Oy#p", ring_type, &stream->ring, &label, &cuts, &nbytes, &called) ||
-        !ALLOCATE(stream->cuts, nbytes / 4) || !ALLOCATE(stream->waits, self->context->nrings))
+    if (!PyArg_ParseTuple(description, "O!Oy#p", ring_type, &commands->ring, &label, &cuts, &nbytes, &called) ||
+        !ALLOCATE(commands->cuts, nbytes / 4) || !ALLOCATE(commands->waits, self->context->nrings))
         return false;
-    stream->label = Py_NewRef(label);
-    stream->called = called;
-    stream->npieces = nbytes / 4 - 1;
-    memcpy(stream->cuts, cuts, nbytes);
-    for (uint32_t *cut = stream->cuts; cut < stream->cuts + stream->npieces; cut++)
-        if (cut[1] - cut[0] > stream->longest_piece) stream->longest_piece = cut[1] - cut[0];
+    commands->label = Py_NewRef(label);
+    commands->called = called;
+    commands->npieces = nbytes / 4 - 1;
+    memcpy(commands->cuts, cuts, nbytes);
+    for (uint32_t *cut = commands->cuts; cut < commands->cuts + commands->npieces; cut++)
+        if (cut[1] - cut[0] > commands->longest_piece) commands->longest_piece = cut[1] - cut[0];
     return true;
 }
 
@@ -106,34 +106,34 @@ static bool add_image(Executable *self, uint32_t *words) {
 }
 
 static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"context", "usage", "content", "binders", "order", "resident", "data_bytes",
-                            "signal_bytes", "rows", "sites", "cells", "streams", "gates", NULL};
-    PyObject *context, *usage, *content, *binders, *rows, *sites, *cells, *streams, *gates;
+    static char *names[] = {"context", "usage", "content", "binders", "order", "in_place", "data_bytes",
+                            "signal_bytes", "rows", "sites", "resources", "command_buffers", "user_waits", NULL};
+    PyObject *context, *usage, *content, *binders, *rows, *sites, *resources, *command_buffers, *user_waits;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!O!YO!ipnnO!O!O!O!S", names, context_type, &context, domain_type,
-                                     &usage, &content, &PyTuple_Type, &binders, &self->order, &self->resident,
+                                     &usage, &content, &PyTuple_Type, &binders, &self->order, &self->in_place,
                                      &self->data_bytes, &self->signal_bytes, &PyList_Type, &rows, &PyList_Type, &sites,
-                                     &PyList_Type, &cells, &PyList_Type, &streams, &gates))
+                                     &PyList_Type, &resources, &PyList_Type, &command_buffers, &user_waits))
         return -1;
     self->context = (Context *)Py_NewRef(context);
     self->usage = (Domain *)Py_NewRef(usage);
     self->content = Py_NewRef(content);
     self->description = Py_NewRef(binders);
-    self->gates = Py_NewRef(gates);
+    self->user_waits = Py_NewRef(user_waits);
     self->nbytes = PyByteArray_Size(content);
     self->clock = 1;
-    self->cells_changed = true;
+    self->resources_changed = true;
     self->frees_checked = UINT64_MAX;
     if (!read_steps(self, rows) || !read_sites(self, sites) || !ALLOCATE(self->binders, PyTuple_Size(binders)) ||
-        !ALLOCATE(self->cells, PyList_Size(cells)) || !ALLOCATE(self->touches, PyList_Size(cells)) ||
-        !ALLOCATE(self->streams, PyList_Size(streams)))
+        !ALLOCATE(self->resources, PyList_Size(resources)) || !ALLOCATE(self->touches, PyList_Size(resources)) ||
+        !ALLOCATE(self->command_buffers, PyList_Size(command_buffers)))
         return -1;
     for (int i = 0; i < PyTuple_Size(binders); i++)
         if (!read_binder(&self->binders[self->nbinders++], PyTuple_GetItem(binders, i))) return -1;
-    for (int i = 0; i < PyList_Size(cells); i++)
-        if (!read_cell(self, &self->cells[self->ncells++], PyList_GetItem(cells, i))) return -1;
-    for (int i = 0; i < PyList_Size(streams); i++)
-        if (!read_stream(self, &self->streams[self->nstreams++], PyList_GetItem(streams, i))) return -1;
-    if (self->resident) return 0;
+    for (int i = 0; i < PyList_Size(resources); i++)
+        if (!read_resource(self, &self->resources[self->nresources++], PyList_GetItem(resources, i))) return -1;
+    for (int i = 0; i < PyList_Size(command_buffers); i++)
+        if (!read_commands(self, &self->command_buffers[self->ncommand_buffers++], PyList_GetItem(command_buffers, i))) return -1;
+    if (self->in_place) return 0;
     uint32_t *words = allocate_array(self->nbytes, 1); /* its one image, which no GPU sees: it is copied out */
     if (words && add_image(self, words)) return 0;
     free(words);
@@ -141,22 +141,22 @@ static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
 }
 
 static void executable_dealloc(Executable *self) {
-    for (int i = 0; i < self->nbinders; i++) free(self->binders[i].parameters);
-    for (int i = 0; i < self->ncells; i++) {
-        Py_XDECREF((PyObject *)self->cells[i].domain);
-        Py_XDECREF((PyObject *)self->cells[i].kept);
+    for (int i = 0; i < self->nbinders; i++) free(self->binders[i].bindings);
+    for (int i = 0; i < self->nresources; i++) {
+        Py_XDECREF((PyObject *)self->resources[i].domain);
+        Py_XDECREF((PyObject *)self->resources[i].kept);
     }
-    for (int i = 0; i < self->nstreams; i++) {
-        Py_XDECREF(self->streams[i].label);
-        free(self->streams[i].cuts);
-        free(self->streams[i].waits);
+    for (int i = 0; i < self->ncommand_buffers; i++) {
+        Py_XDECREF(self->command_buffers[i].label);
+        free(self->command_buffers[i].cuts);
+        free(self->command_buffers[i].waits);
     }
-    if (!self->resident && self->nimages) free(image_at(self, 0)->words);
+    if (!self->in_place && self->nimages) free(image_at(self, 0)->words);
     void *arrays[] = {self->steps, self->values, self->staged, self->is_operand, self->slots,   self->groups,
-                      self->sites, self->cells,  self->images, self->binders,    self->streams, self->touches};
+                      self->sites, self->resources,  self->images, self->binders,    self->command_buffers, self->touches};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
     Py_XDECREF(self->content);
-    Py_XDECREF(self->gates);
+    Py_XDECREF(self->user_waits);
     Py_XDECREF(self->description);
     Py_XDECREF((PyObject *)self->usage);
     Py_XDECREF((PyObject *)self->context);
@@ -206,8 +206,8 @@ static PyObject *method_adopt(Executable *self, PyObject *argument) {
     for (Binder *binder = earlier->binders; binder < earlier->binders + earlier->nbinders; binder++) {
         for (int i = binder->first_slot; i < binder->end_slot; i++) self->staged[i] = earlier->values[i];
         slots_commit(self, binder->first_slot, binder->end_slot);
-        for (int i = binder->first_cell; i < binder->end_cell; i++)
-            cell_set(self, &self->cells[i], earlier->cells[i].kept, true);
+        for (int i = binder->first_resource; i < binder->end_resource; i++)
+            resource_set(self, &self->resources[i], earlier->resources[i].kept, true);
     }
     Py_RETURN_NONE;
 }

@@ -4,7 +4,7 @@
 typedef struct {
     PyObject_HEAD
     PyObject *executables; /* a dict, by device */
-    PyObject *home;        /* the device, if it does not follow from the arguments */
+    PyObject *device_id;        /* the device, if it does not follow from the arguments */
 } Kernel;
 
 typedef struct {
@@ -14,16 +14,16 @@ typedef struct {
 } Launcher;
 
 static int kernel_init(Kernel *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    PyObject *executables, *home;
-    if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &executables, &home)) return -1;
+    PyObject *executables, *device_id;
+    if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &executables, &device_id)) return -1;
     self->executables = Py_NewRef(executables);
-    self->home = home == Py_None ? NULL : Py_NewRef(home);
+    self->device_id = device_id == Py_None ? NULL : Py_NewRef(device_id);
     return 0;
 }
 
 static void kernel_dealloc(Kernel *self) {
     Py_XDECREF(self->executables);
-    Py_XDECREF(self->home);
+    Py_XDECREF(self->device_id);
     free_object(self);
 }
 
@@ -42,14 +42,14 @@ static void launcher_dealloc(Launcher *self) {
 }
 
 static Executable *executable_for(Kernel *kernel, PyObject *args) {
-    PyObject *home = kernel->home;
-    for (Py_ssize_t i = 0; !home && i < Py_SIZE(args); i++) {
+    PyObject *device_id = kernel->device_id;
+    for (Py_ssize_t i = 0; !device_id && i < Py_SIZE(args); i++) {
         PyObject *argument = PyTuple_GetItem(args, i);
         if (!PyType_IsSubtype(Py_TYPE(argument), span_type)) continue;
         if (!((Span *)argument)->allocation) return NULL;
-        home = ((Span *)argument)->allocation->home;
+        device_id = ((Span *)argument)->allocation->device_id;
     }
-    return home && kernel->executables ? (Executable *)PyDict_GetItem(kernel->executables, home) : NULL;
+    return device_id && kernel->executables ? (Executable *)PyDict_GetItem(kernel->executables, device_id) : NULL;
 }
 
 static PyObject *launcher_call(Launcher *self, PyObject *args, PyObject *kwargs) {

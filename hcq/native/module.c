@@ -85,7 +85,7 @@ PyMODINIT_FUNC PyInit_core(void) {
                  ADD_TYPE(lease) && ADD_TYPE(allocation) && ADD_TYPE(span) && ADD_TYPE(executable) && ADD_TYPE(kernel) &&
                  ADD_TYPE(launcher) && ADD_TYPE(replay) && ADD_TYPE(jit) &&
                  PyModule_AddIntConstant(module, "STORE_DOORBELL", (long)store_doorbell) == 0
-                 STATUSES(AND_ADD_CONSTANT) PARAMETER_KINDS(AND_ADD_CONSTANT) ORDERS(AND_ADD_CONSTANT)
+                 STATUSES(AND_ADD_CONSTANT) BINDING_KINDS(AND_ADD_CONSTANT) ORDERS(AND_ADD_CONSTANT)
                  PART_KINDS(AND_ADD_CONSTANT);
     Py_XDECREF(numpy);
     if (!ready) Py_CLEAR(module);

@@ -180,16 +180,16 @@ PyType_Spec lease_spec = {
 };
 
 static int allocation_init(Allocation *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    PyObject *domain, *home;
-    if (!PyArg_ParseTuple(args, "O!OKK", domain_type, &domain, &home, &self->reach, &self->address)) return -1;
+    PyObject *domain, *device_id;
+    if (!PyArg_ParseTuple(args, "O!OKK", domain_type, &domain, &device_id, &self->reach, &self->address)) return -1;
     self->domain = (Domain *)Py_NewRef(domain);
-    self->home = Py_NewRef(home);
+    self->device_id = Py_NewRef(device_id);
     return 0;
 }
 
 static void allocation_dealloc(Allocation *self) {
     Py_XDECREF((PyObject *)self->domain);
-    Py_XDECREF(self->home);
+    Py_XDECREF(self->device_id);
     free_object(self);
 }
 

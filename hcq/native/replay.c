@@ -7,7 +7,7 @@ typedef struct {
 
 typedef struct {
     Range range;
-    int cell;
+    int resource;
 } Suspect;
 
 enum { OVERLAPS_ARGUMENT = 1, OVERLAPS_CLOSURE = 2 };
@@ -51,12 +51,12 @@ static int by_start(const void *left, const void *right) {
 /* Fill `overlaps` for the arguments just matched; false if there is none. */
 static bool find_overlaps(Replay *self) {
     if (self->plain->shared != matches) return false;
-    Cell *cells = self->plain->cells;
-    int count = self->plain->binders->end_cell, nsuspects = 0;
+    Resource *resources = self->plain->resources;
+    int count = self->plain->binders->end_resource, nsuspects = 0;
     bool sorted = true, found = false;
     memset(self->overlaps, 0, count);
     for (int i = 0; i < count; i++) {
-        Span *span = (Span *)cells[i].staged;
+        Span *span = (Span *)resources[i].staged;
         Range range = {span->address, span->address + span->nbytes};
         if (!span->nbytes) continue;
         if (span->allocation->captured && overlaps_closure(self, range)) {
@@ -70,8 +70,8 @@ static bool find_overlaps(Replay *self) {
     if (!sorted) qsort(self->suspects, nsuspects, sizeof(Suspect), by_start);
     for (Suspect *furthest = self->suspects, *each = furthest + 1; each < self->suspects + nsuspects; each++) {
         if (each->range.start < furthest->range.end) {
-            self->overlaps[each->cell] |= OVERLAPS_ARGUMENT;
-            self->overlaps[furthest->cell] |= OVERLAPS_ARGUMENT;
+            self->overlaps[each->resource] |= OVERLAPS_ARGUMENT;
+            self->overlaps[furthest->resource] |= OVERLAPS_ARGUMENT;
             found = true;
         }
         if (each->range.end > furthest->range.end) furthest = each;
@@ -80,7 +80,7 @@ static bool find_overlaps(Replay *self) {
 }
 
 static PyObject *overlaps_key(Replay *self) {
-    return PyBytes_FromStringAndSize(self->overlaps, self->plain->binders->end_cell);
+    return PyBytes_FromStringAndSize(self->overlaps, self->plain->binders->end_resource);
 }
 
 /* Run the schedule that suits the arguments, and leave it in `*used`. */
@@ -167,7 +167,7 @@ static PyObject *method_replay(Replay *self, PyObject *const *arguments, Py_ssiz
 /* _overlaps(arguments, *outputs) gives the key of their schedule, or None if they do not match. */
 static PyObject *method_overlaps(Replay *self, PyObject *const *arguments, Py_ssize_t count) {
     if (!bind_match(self->plain, self->plain->binders, arguments, count, LENIENT)) Py_RETURN_NONE;
-    if (!find_overlaps(self)) memset(self->overlaps, 0, self->plain->binders->end_cell);
+    if (!find_overlaps(self)) memset(self->overlaps, 0, self->plain->binders->end_resource);
     bind_abandon(self->plain, self->plain->binders);
     return overlaps_key(self);
 }
@@ -178,8 +178,8 @@ static int replay_init(Replay *self, PyObject *args, PyObject *Py_UNUSED(kwargs)
     if (!PyArg_ParseTuple(args, "O!O!SOO!", executable_type, &plain, &PyDict_Type, &schedules, &closure, &result,
                           &PyTuple_Type, &names) ||
         (result != Py_None && !result_init(&self->result, result)) ||
-        !(self->suspects = allocate_array(plain->binders->end_cell, sizeof(Suspect))) ||
-        !(self->overlaps = allocate_array(plain->binders->end_cell, 1)))
+        !(self->suspects = allocate_array(plain->binders->end_resource, sizeof(Suspect))) ||
+        !(self->overlaps = allocate_array(plain->binders->end_resource, 1)))
         return -1;
     self->plain = (Executable *)Py_NewRef((PyObject *)plain);
     self->schedules = Py_NewRef(schedules);

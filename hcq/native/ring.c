@@ -41,26 +41,26 @@ static uint64_t free_words_by_read_pointer(Ring *ring) {
 }
 
 static bool has_room(Ring *ring, Position wanted) {
-    Position tail = ring->flights[ring->completed % MAX_FLIGHTS].end;
-    if (ring->submitted - ring->completed >= MAX_FLIGHTS - 2) return false;
+    Position tail = ring->submissions[ring->completed % MAX_PENDING].end;
+    if (ring->submitted - ring->completed >= MAX_PENDING - 2) return false;
     if (ring->head.arena + wanted.arena - tail.arena > ring->arena_bytes) return false;
     if (!ring->entries) return wanted.words <= free_words_by_read_pointer(ring);
     return ring->head.words + wanted.words - tail.words <= ring->nwords &&
            ring->head.entries + wanted.entries - tail.entries < ring->nentries;
 }
 
-/* Whether the stream can be submitted now. One that no ring could hold needs a backlog of `*backlog_words`. */
-Status ring_admit(const Stream *stream, uint64_t data_bytes, size_t *backlog_words) {
-    Ring *ring = stream->ring;
+/* Whether the commands can be submitted now. One that no ring could hold needs a backlog of `*backlog_words`. */
+Status ring_admit(const CommandBuffer *commands, uint64_t data_bytes, size_t *backlog_words) {
+    Ring *ring = commands->ring;
     if (ring->backlog) return FULL;
-    uint64_t body = stream->called ? stream->npieces * ring->call.nwords : stream->cuts[stream->npieces] - stream->cuts[0];
-    uint64_t words = stream->nwaits * ring->wait.nwords + ring->begin.nwords + body + ring->finish.nwords;
-    uint64_t skipped = !stream->called && stream->longest_piece > TEMPLATE_WORDS ? stream->longest_piece : TEMPLATE_WORDS;
+    uint64_t body = commands->called ? commands->npieces * ring->call.nwords : commands->cuts[commands->npieces] - commands->cuts[0];
+    uint64_t words = commands->nwaits * ring->wait.nwords + ring->begin.nwords + body + ring->finish.nwords;
+    uint64_t skipped = !commands->called && commands->longest_piece > TEMPLATE_WORDS ? commands->longest_piece : TEMPLATE_WORDS;
     /* Three entries more: before the calls, after them, and at the ring's end. */
-    Position wanted = {words + skipped + ring->alignment, (stream->called ? stream->npieces : 0) + 3, 2 * data_bytes};
+    Position wanted = {words + skipped + ring->alignment, (commands->called ? commands->npieces : 0) + 3, 2 * data_bytes};
     *backlog_words = 0;
     if (!ring->entries && wanted.words > ring->nwords / 2) {
-        *backlog_words = words + stream->nwaits + stream->npieces + 2;
+        *backlog_words = words + commands->nwaits + commands->npieces + 2;
         wanted.words = 0;
     }
     if (has_room(ring, wanted)) return DONE;
@@ -122,17 +122,17 @@ static void put_template(Ring *ring, Template *template, const volatile void *ad
     put(ring, template->words, template->nwords);
 }
 
-static void put_body(const Stream *stream, const uint32_t *image) {
-    Ring *ring = stream->ring;
-    uint32_t total = stream->cuts[stream->npieces] - stream->cuts[0];
-    if (!stream->called && !ring->backlog && total <= words_to_end(ring)) {
-        write_piece(ring, image + stream->cuts[0], total);
+static void put_body(const CommandBuffer *commands, const uint32_t *image) {
+    Ring *ring = commands->ring;
+    uint32_t total = commands->cuts[commands->npieces] - commands->cuts[0];
+    if (!commands->called && !ring->backlog && total <= words_to_end(ring)) {
+        write_piece(ring, image + commands->cuts[0], total);
         return;
     }
-    for (uint32_t i = 0; i < stream->npieces; i++) {
-        const uint32_t *piece = image + stream->cuts[i];
-        uint32_t nwords = stream->cuts[i + 1] - stream->cuts[i];
-        if (!stream->called) {
+    for (uint32_t i = 0; i < commands->npieces; i++) {
+        const uint32_t *piece = image + commands->cuts[i];
+        uint32_t nwords = commands->cuts[i + 1] - commands->cuts[i];
+        if (!commands->called) {
             put(ring, piece, nwords);
         } else if (ring->entries) {
             end_segment(ring);
@@ -180,59 +180,55 @@ void ring_pump(Ring *ring) {
 }
 
 /* Submit what `ring_admit` admitted, and return its ticket. Takes over `backlog`. */
-uint64_t ring_submit(const Stream *stream, const uint32_t *image, uint32_t *backlog) {
-    Ring *ring = stream->ring;
+uint64_t ring_submit(const CommandBuffer *commands, const uint32_t *image, uint32_t *backlog) {
+    Ring *ring = commands->ring;
     uint64_t ticket = ++ring->submitted;
     if (!(uint32_t)ticket) {
         *timeline_slot(ring, ticket) = 0;
         ticket = ++ring->submitted;
     }
     ring->backlog = backlog;
-    for (Wait *wait = stream->waits; wait < stream->waits + stream->nwaits; wait++) {
+    for (Wait *wait = commands->waits; wait < commands->waits + commands->nwaits; wait++) {
         put_template(ring, &ring->wait, timeline_slot(wait->ring, wait->ticket), (uint32_t)wait->ticket);
         ring->awaited[wait->ring->index] = wait->ticket;
     }
     put(ring, ring->begin.words, ring->begin.nwords);
-    put_body(stream, image);
+    put_body(commands, image);
     put_template(ring, &ring->finish, timeline_slot(ring, ticket), (uint32_t)ticket);
     if (backlog) ring_pump(ring);
     else publish(ring);
 
-    Flight *flight = &ring->flights[ticket % MAX_FLIGHTS];
-    flight->end = ring->head;
-    memset(flight->gates, 0, sizeof flight->gates);
-    if (flight->label != stream->label) {
-        Py_XDECREF(flight->label); /* only tuples and strings: no Python runs */
-        flight->label = Py_NewRef(stream->label);
+    Submission *submission = &ring->submissions[ticket % MAX_PENDING];
+    submission->end = ring->head;
+    memset(submission->user_waits, 0, sizeof submission->user_waits);
+    if (submission->label != commands->label) {
+        Py_XDECREF(submission->label); /* only tuples and strings: no Python runs */
+        submission->label = Py_NewRef(commands->label);
     }
     return ticket;
 }
 
-static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+static int ring_init(Ring *self, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"words", "nwords", "write_pointer", "doorbell", "call_words", "store", "store_context",
                             "timeline", "arena", "arena_bytes", "read_pointer", "pointer_shift", "nop", "alignment",
                             "entries", "nentries", "length_shift", "token", "read_back", NULL};
-    Ring *self = (Ring *)PyType_GenericAlloc(type, 0);
-    if (!self) return NULL;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "KKKKKKKKKK|KIIIKKIIp", names, &self->words, &self->nwords,
                                      &self->write_pointer, &self->doorbell, &self->call_words, &self->store_doorbell,
                                      &self->doorbell_context, &self->timeline, &self->arena, &self->arena_bytes,
                                      &self->read_pointer, &self->pointer_shift, &self->nop, &self->alignment,
                                      &self->entries, &self->nentries, &self->length_shift, &self->token,
                                      &self->read_back) ||
-        !(self->flights = allocate_array(MAX_FLIGHTS, sizeof(Flight)))) {
-        Py_DECREF(self);
-        return NULL;
-    }
+        !(self->submissions = allocate_array(MAX_PENDING, sizeof(Submission))))
+        return -1;
     /* The driver may have used the ring to set it up; those entries retire with the first submission. */
     if (self->entries) self->head.entries = *(volatile uint32_t *)self->write_pointer;
     else self->head.words = *(volatile uint64_t *)self->write_pointer >> self->pointer_shift;
-    return (PyObject *)self;
+    return 0;
 }
 
 static void ring_dealloc(Ring *self) {
-    for (int i = 0; self->flights && i < MAX_FLIGHTS; i++) Py_XDECREF(self->flights[i].label);
-    free(self->flights);
+    for (int i = 0; self->submissions && i < MAX_PENDING; i++) Py_XDECREF(self->submissions[i].label);
+    free(self->submissions);
     free(self->awaited);
     free(self->backlog);
     free_object(self);
@@ -263,11 +259,11 @@ static PyObject *ring_oldest(Ring *self, PyObject *Py_UNUSED(unused)) {
     uint64_t ticket = self->completed + 1;
     ticket += !(uint32_t)ticket;
     if (ticket > self->submitted) Py_RETURN_NONE;
-    const Flight *flight = &self->flights[ticket % MAX_FLIGHTS];
-    for (const Gate *gate = flight->gates; gate < flight->gates + FLIGHT_GATES; gate++)
-        if (gate->signal && *gate->signal < gate->value)
-            return Py_BuildValue("O(KII)", flight->label, gate->signal, gate->value, *gate->signal);
-    return Py_BuildValue("OO", flight->label, Py_None);
+    const Submission *submission = &self->submissions[ticket % MAX_PENDING];
+    for (const UserWait *user_wait = submission->user_waits; user_wait < submission->user_waits + NOTED_WAITS; user_wait++)
+        if (user_wait->signal && *user_wait->signal < user_wait->value)
+            return Py_BuildValue("O(KII)", submission->label, user_wait->signal, user_wait->value, *user_wait->signal);
+    return Py_BuildValue("OO", submission->label, Py_None);
 }
 
 static PyObject *ring_skip_to(Ring *self, PyObject *argument) {
@@ -275,7 +271,7 @@ static PyObject *ring_skip_to(Ring *self, PyObject *argument) {
     if (PyErr_Occurred()) return NULL;
     if (ring_completed(self) != self->submitted || ticket < self->submitted || !(uint32_t)ticket)
         return PyErr_Format(PyExc_ValueError, "only an idle ring can skip, and only forward");
-    self->flights[ticket % MAX_FLIGHTS].end = self->head;
+    self->submissions[ticket % MAX_PENDING].end = self->head;
     *timeline_slot(self, ticket) = (uint32_t)ticket;
     self->submitted = self->completed = ticket;
     Py_RETURN_NONE;
@@ -295,7 +291,7 @@ static PyMemberDef ring_members[] = {
 };
 
 PyType_Spec ring_spec = {
-    "hcq.native.core.Ring", sizeof(Ring), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){{Py_tp_new, ring_new}, {Py_tp_dealloc, ring_dealloc}, {Py_tp_methods, ring_methods},
+    "hcq.native.core.Ring", sizeof(Ring), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    (PyType_Slot[]){{Py_tp_init, ring_init}, {Py_tp_dealloc, ring_dealloc}, {Py_tp_methods, ring_methods},
                     {Py_tp_members, ring_members}, {0}},
 };

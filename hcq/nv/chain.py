@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from hcq.encoding.image import Section
-from hcq.encoding.layout import Layout
+from hcq.encoding.layout import PacketFormat
 from hcq.nv import qmd
 
 ONE_WORD = qmd.TABLES[4]["RELEASE_STRUCTURE_SIZE"].values["SEMAPHORE_ONE_WORD"]
@@ -20,7 +20,7 @@ class Links(list[int]):
         """The QMD at offset `first` is to store `count` and schedule the one at `second`, as found from slot `base`."""
         self += first, second, base, count
 
-    def write(self, data: Section, layout: Layout, action: int, progress: int) -> None:
+    def write(self, data: Section, layout: PacketFormat, action: int, progress: int) -> None:
         first, second, base, count = np.array(self, np.int64).reshape(-1, 4).T
         changed, kept, bits = _changes(layout, action, progress)
         indices = first[:, np.newaxis] // 4 + changed
@@ -33,7 +33,7 @@ class Links(list[int]):
 
 
 @functools.lru_cache(maxsize=64)
-def _changes(layout: Layout, action: int, progress: int) -> tuple[npt.NDArray[np.integer], ...]:
+def _changes(layout: PacketFormat, action: int, progress: int) -> tuple[npt.NDArray[np.integer], ...]:
     """Of the words in a QMD that a link changes: their indices, masks of the bits that stay, and the new bits."""
     fields = {
         "DEPENDENT_QMD_ENABLE": 1,

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from hcq.encoding.structs import Record
-from hcq.hal.backend import Engine, FifoRing
+from hcq.hal.backend import Engine, FifoRingSpec
 from hcq.hal.system import PAGE
 from hcq.native import core
 from hcq.nv.abi import clc56f, rm, uvm
 from hcq.nv.chips import Chip
-from hcq.nv.device import Device
+from hcq.nv.device import RmDevice
 from hcq.nv.memory import AddressSpace
 from hcq.nv.options import Options
 
@@ -45,7 +45,7 @@ class Group:
 class Channels:
     """`stop` ends them all. What they occupy goes back with the address space and with `undo`."""
 
-    def __init__(self, undo: ExitStack, device: Device, chip: Chip, memory: AddressSpace, options: Options) -> None:
+    def __init__(self, undo: ExitStack, device: RmDevice, chip: Chip, memory: AddressSpace, options: Options) -> None:
         self._device = device
         self._client = device.client
         self._chip = chip
@@ -60,7 +60,7 @@ class Channels:
         self._pushbuffers = undo.enter_context(ExitStack())
         self.all: list[Channel] = []
 
-    def create(self, engine: Engine, nbytes: int, set_up: Sequence[int]) -> FifoRing:
+    def create(self, engine: Engine, nbytes: int, set_up: Sequence[int]) -> FifoRingSpec:
         """The words of `set_up` become the first entry, which runs when the first submission rings the doorbell."""
         nentries = min(max(nbytes // BYTES_PER_ENTRY, MIN_ENTRIES), MAX_ENTRIES)
         userd_offset = nentries * ENTRY_BYTES
@@ -99,7 +99,7 @@ class Channels:
 
         write_pointer = userd + USERD.offset("GPPut")
         core.view(write_pointer, 4).cast("I")[0] = 1
-        return FifoRing(
+        return FifoRingSpec(
             words=self._create_pushbuffer(nbytes),
             nwords=nbytes // 4,
             write_pointer=write_pointer,

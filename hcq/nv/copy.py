@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from hcq.encoding.expression import Operand, maximum, minimum, where
 from hcq.encoding.image import ImageAddress, Recording, high, low
-from hcq.encoding.layout import Bits, Layout, SemaphorePacket
+from hcq.encoding.layout import PacketFormat, Piece, SemaphorePacket
 from hcq.hal.backend import CopyEncoder
 from hcq.nv import methods
 from hcq.nv.abi import clc6b5, clc56f
@@ -30,11 +30,11 @@ REMAPPED = LINEAR | _launch(REMAP_ENABLE="TRUE")
 
 
 def _release(semaphore_type: str) -> SemaphorePacket:
-    fields = {"header": Bits(0, 32), "value": Bits(96, 32), "launch": Bits(128, 64)}
-    address = {"address": (Bits(32, 32, shift=32), Bits(64, 32))}
+    fields = {"header": Piece(0, 32), "value": Piece(96, 32), "launch": Piece(128, 64)}
+    address = {"address": (Piece(32, 32, shift=32), Piece(64, 32))}
     launch = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="SYS", SEMAPHORE_TYPE=semaphore_type) << 32 | LAUNCH
     preset = {"header": header(COPY, clc6b5.SET_SEMAPHORE_A, 3), "launch": launch}
-    return SemaphorePacket(Layout("SET_SEMAPHORE", 6, {**fields, **address}, **preset))
+    return SemaphorePacket(PacketFormat("SET_SEMAPHORE", 6, {**fields, **address}, **preset))
 
 
 RELEASE = _release("RELEASE_ONE_WORD_SEMAPHORE")

@@ -105,7 +105,7 @@ class _Decoder:
     def _engine(self, subchannel: int, number: int) -> str:
         return "host" if number < FIRST_ENGINE_METHOD else self._engines.get(subchannel, "unknown")
 
-    def _method(self, subchannel: int, number: int) -> structs.Layout | None:
+    def _method(self, subchannel: int, number: int) -> structs.Register | None:
         return self._methods.get(self._engine(subchannel, number), {}).get(number)
 
     def _packet(self, subchannel: int, writes: list[Write], words: tuple[int, ...]) -> Packet:
@@ -234,7 +234,7 @@ class _Decoder:
         return state[upper] << 32 | state[lower] if upper in state and lower in state else None
 
 
-def _value(bits: structs.Bits, packed: int) -> int | str:
+def _value(bits: structs.BitField, packed: int) -> int | str:
     value = bits.decode(packed)
     return bits.describe(value) if value in bits.values.values() else value
 
@@ -257,8 +257,8 @@ def _describe_qmd(version: int, packed: int) -> Fields:
 
 
 @functools.cache
-def _qmd_fields(version: int) -> dict[str, structs.Bits]:
-    fields: dict[str, structs.Bits] = {}
+def _qmd_fields(version: int) -> dict[str, structs.BitField]:
+    fields: dict[str, structs.BitField] = {}
     for name, bits in qmd.TABLES[version].fields.items():
         if bits.stride:
             copies = next(count for prefix, count in QMD_FIELD_COPIES.items() if name.startswith(prefix))
@@ -269,7 +269,7 @@ def _qmd_fields(version: int) -> dict[str, structs.Bits]:
 
 
 @functools.cache
-def _methods(arch: str) -> dict[str, dict[int, structs.Layout]]:
+def _methods(arch: str) -> dict[str, dict[int, structs.Register]]:
     """Each engine's methods by address. A class without a table of its own is read with its neighbours'."""
     chip = CHIPS[arch]
     if chip.compute_class == rm.AMPERE_COMPUTE_A:
@@ -284,7 +284,7 @@ def _methods(arch: str) -> dict[str, dict[int, structs.Layout]]:
     return {"host": host, "compute": _with_arrays(compute), "copy": copy}
 
 
-def _with_arrays(methods: Mapping[int, structs.Layout]) -> dict[int, structs.Layout]:
+def _with_arrays(methods: Mapping[int, structs.Register]) -> dict[int, structs.Register]:
     """An array of methods is taken to reach up to the next method."""
     expanded = dict(methods)
     for method in methods.values():

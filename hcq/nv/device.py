@@ -11,7 +11,7 @@ from hcq.nv.chips import Geometry
 from hcq.nv.client import Card, Client, StatusError, c_string
 
 COPY_ENGINES = frozenset(getattr(rm, f"NV2080_ENGINE_TYPE_COPY{number}") for number in range(20))
-# Bits of NV2080_CTRL_CE_CAPS, first byte.
+# BitField of NV2080_CTRL_CE_CAPS, first byte.
 CE_GRAPHICS = 0x01
 CE_SHARED = 0x02
 CE_SYSMEM_READ = 0x04
@@ -19,7 +19,7 @@ CE_SYSMEM_WRITE = 0x08
 CE_SYSMEM = 0x20
 
 
-class Device:
+class RmDevice:
     def __init__(self, client: Client, card: Card) -> None:
         self.client = client
         self.card = card

@@ -10,7 +10,7 @@ from hcq.hal.system import System
 from hcq.nv import chips, visibility
 from hcq.nv.abi import rm
 from hcq.nv.client import Card, Client, StatusError, c_string
-from hcq.nv.device import Device
+from hcq.nv.device import RmDevice
 from hcq.nv.gpu import NvGpu
 from hcq.nv.memory import AddressSpace
 from hcq.nv.options import Options
@@ -37,7 +37,7 @@ class NvDriver(Driver):
             client = undo.enter_context(closing(Client(system)))
             cards = {card.pci_address: card for card in client.cards()}
             self._devices = [
-                undo.enter_context(closing(Device(client, cards[str(candidate.details["pci_address"])])))
+                undo.enter_context(closing(RmDevice(client, cards[str(candidate.details["pci_address"])])))
                 for candidate in candidates
             ]
             self._memory = undo.enter_context(closing(AddressSpace(client, options)))
@@ -67,7 +67,7 @@ def _examine(client: Client, index: int, card: Card) -> Candidate:
     }
     arch, name = "unknown", f"NVIDIA GPU at {card.pci_address}"
     try:
-        with closing(Device(client, card)) as device:
+        with closing(RmDevice(client, card)) as device:
             name = device.name()
             vram_bytes = device.vram_bytes()
             details |= {
@@ -88,6 +88,6 @@ def _uuid(client: Client, card: Card) -> str:
     try:
         client.control(client.handle, rm.NV0000_CTRL_CMD_GPU_GET_UUID_FROM_GPU_ID, reply, "tell a GPU's UUID")
     except StatusError:
-        with closing(Device(client, card)) as device:
+        with closing(RmDevice(client, card)) as device:
             return f"GPU-{device.uuid}"
     return c_string(reply.gpuUuid)

@@ -6,7 +6,7 @@ from hcq.errors import DriverError, OutOfMemoryError
 from hcq.hal.backend import Fault
 from hcq.nv.abi import rm
 from hcq.nv.channel import Channel
-from hcq.nv.device import Device
+from hcq.nv.device import RmDevice
 
 XID_MEANINGS = {
     rm.ROBUST_CHANNEL_GR_EXCEPTION: "a kernel raised an exception, or its launch was rejected",
@@ -26,7 +26,7 @@ WARP_ERRORS = {
 SMS_PER_CALL = 100
 
 
-def diagnose(device: Device, channel: Channel, sm_count: int) -> Fault:
+def diagnose(device: RmDevice, channel: Channel, sm_count: int) -> Fault:
     xid = channel.notifier.info32
     description = f"Xid {xid} ({rm.XID_NAMES.get(xid, 'unknown')}) on a {channel.engine} channel"
     if xid in XID_MEANINGS:
@@ -48,13 +48,13 @@ def diagnose(device: Device, channel: Channel, sm_count: int) -> Fault:
     return Fault(description, address)
 
 
-def _fault_address(device: Device, debugger: int) -> int | None:
+def _fault_address(device: RmDevice, debugger: int) -> int | None:
     reply = rm.NV83DE_CTRL_DEBUG_READ_MMU_FAULT_INFO_PARAMS()
     device.client.control(debugger, rm.NV83DE_CTRL_CMD_DEBUG_READ_MMU_FAULT_INFO, reply, "tell a fault's address")
     return int(reply.mmuFaultInfoList[0].faultAddress) if reply.count else None
 
 
-def _warp_error(device: Device, debugger: int, channel: Channel, sm_count: int) -> str:
+def _warp_error(device: RmDevice, debugger: int, channel: Channel, sm_count: int) -> str:
     for first in range(0, sm_count, SMS_PER_CALL):
         reply = rm.NV83DE_CTRL_DEBUG_READ_ALL_SM_ERROR_STATES_PARAMS(
             hTargetChannel=channel.handle, numSMsToRead=min(sm_count - first, SMS_PER_CALL), startingSM=first

@@ -8,11 +8,11 @@ from hcq.compiler.binary import KernelCode
 from hcq.encoding.image import Recording
 from hcq.encoding.structs import Record
 from hcq.errors import DriverError
-from hcq.hal.backend import ComputeEncoder, CopyEncoder, Engine, Fault, Gpu, Ring, RingWords
+from hcq.hal.backend import ComputeEncoder, CopyEncoder, Engine, Fault, Gpu, RingSpec, RingWords
 from hcq.native import core
 from hcq.nv import chips, compute, copy, faults
 from hcq.nv.channel import Channels
-from hcq.nv.device import Device
+from hcq.nv.device import RmDevice
 from hcq.nv.launch import ComputeContext
 from hcq.nv.memory import AddressSpace
 from hcq.nv.methods import TIME_OFFSET
@@ -26,7 +26,7 @@ class NvGpu(Gpu):
     vendor = "nv"
     finishes_despite_faults = True  # after an exception in a kernel, the notifier can lag behind the signal
 
-    def __init__(self, undo: ExitStack, device: Device, memory: AddressSpace, options: Options) -> None:
+    def __init__(self, undo: ExitStack, device: RmDevice, memory: AddressSpace, options: Options) -> None:
         self.device = device
         self.name = device.name()
         geometry = device.geometry()
@@ -58,7 +58,7 @@ class NvGpu(Gpu):
         assert isinstance(owner, NvGpu)
         return self._memory.map_peer(self.device, owner.device, address)
 
-    def create_ring(self, engine: Engine, nbytes: int) -> Ring:
+    def create_ring(self, engine: Engine, nbytes: int) -> RingSpec:
         if engine == "copy":
             return self._channels.create(engine, nbytes, copy.set_up(self._chip))
         self._mirror = self._memory.allocate_vram(self.device, MIRROR_BYTES, low=True).address

@@ -9,8 +9,8 @@ from enum import IntEnum
 from math import prod
 
 from hcq.compiler import mangling
-from hcq.compiler.binary import KernelCode, Module, Parameter
-from hcq.compiler.elf import Elf, Field, Image, Relocation, Section, Symbol, refusing_damage, round_up
+from hcq.compiler.binary import KernelCode, Module, ParameterLayout
+from hcq.compiler.elf import Elf, ElfSection, Field, Image, Relocation, Symbol, refusing_damage, round_up
 from hcq.errors import UsageError
 
 
@@ -78,7 +78,7 @@ class Bank:
 
 @dataclass(frozen=True, eq=False)
 class NvKernel(KernelCode):
-    """`name` is the symbol and `scratch` the stack. Parameter offsets count from `parameter_base`."""
+    """`name` is the symbol and `scratch` the stack. ParameterLayout offsets count from `parameter_base`."""
 
     code_size: int
     registers: int
@@ -160,7 +160,7 @@ class Cubin(Module):
                 for relocation in self._elf.relocations(table):
                     self._relocate(self._elf.sections[table.info], relocation)
 
-    def _relocate(self, section: Section, relocation: Relocation) -> None:
+    def _relocate(self, section: ElfSection, relocation: Relocation) -> None:
         symbol = relocation.symbol
         if symbol.section is None:
             return  # a function of libcuda's: the kernels that call it are refused
@@ -270,7 +270,7 @@ def parse(binary: bytes) -> Cubin:
         return Cubin(Elf(binary))
 
 
-def _records(section: Section | None) -> Iterator[tuple[int, memoryview]]:
+def _records(section: ElfSection | None) -> Iterator[tuple[int, memoryview]]:
     """Each attribute with its value, which is either two bytes or follows them."""
     data = section.data if section else memoryview(b"")
     while data:
@@ -280,16 +280,16 @@ def _records(section: Section | None) -> Iterator[tuple[int, memoryview]]:
         data = data[end:]
 
 
-def _parameters(attributes: dict[int, list[memoryview]]) -> tuple[Parameter, ...]:
+def _parameters(attributes: dict[int, list[memoryview]]) -> tuple[ParameterLayout, ...]:
     found = {}
     for attribute, shift in ((Attribute.KPARAM_INFO, 18), (Attribute.KPARAM_INFO_V2, 0)):
         for value in attributes[attribute]:
             _, ordinal, offset, size = struct.unpack("<IHHI", value)
-            found[ordinal] = Parameter(offset, size >> shift & 0xFFFF)
+            found[ordinal] = ParameterLayout(offset, size >> shift & 0xFFFF)
     return tuple(found[ordinal] for ordinal in range(len(found)))
 
 
-def _bank_number(section: Section) -> int:
+def _bank_number(section: ElfSection) -> int:
     number = section.name.removeprefix(".nv.constant").partition(".")[0]
     return int(number) if number.isdecimal() else 0
 

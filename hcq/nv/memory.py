@@ -8,7 +8,7 @@ from hcq.encoding.structs import Record
 from hcq.hal.system import PAGE
 from hcq.nv.abi import rm, uvm
 from hcq.nv.client import UNANSWERED, Client, StatusError, check, open_node, system_call
-from hcq.nv.device import Device
+from hcq.nv.device import RmDevice
 from hcq.nv.options import Options
 
 UVM_NODE = "/dev/nvidia-uvm"
@@ -25,7 +25,7 @@ ALLOCATION_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Allocation:
+class MemoryObject:
     address: int
     nbytes: int
     handle: int
@@ -37,8 +37,8 @@ class AddressSpace:
         self._client = client
         self._system = client.system
         self._options = options
-        self._allocations: dict[int, Allocation] = {}
-        self._introduced: set[frozenset[Device]] = set()
+        self._allocations: dict[int, MemoryObject] = {}
+        self._introduced: set[frozenset[RmDevice]] = set()
         with ExitStack() as undo:
             self._fd = open_node(self._system, UVM_NODE)
             undo.callback(self._system.close, self._fd)
@@ -66,7 +66,7 @@ class AddressSpace:
         undo.callback(self._system.munmap, address, nbytes)
         return address
 
-    def attach(self, undo: ExitStack, device: Device) -> int:
+    def attach(self, undo: ExitStack, device: RmDevice) -> int:
         """Give UVM a GPU and its page tables. Return the handle of that GPU's view of this address space."""
         client, uuid = self._client, {"uuid": device.uuid.bytes}
         flags = rm.NV_VASPACE_ALLOCATION_FLAGS_IS_EXTERNALLY_OWNED
@@ -89,14 +89,14 @@ class AddressSpace:
         undo.callback(self.call, uvm.UVM_UNREGISTER_GPU_VASPACE, request, "take an address space from UVM")
         return space
 
-    def allocate_vram(self, device: Device, nbytes: int, *, low: bool = False) -> Allocation:
+    def allocate_vram(self, device: RmDevice, nbytes: int, *, low: bool = False) -> MemoryObject:
         """Memory that the CPU never sees, so the size of the BAR does not matter."""
         with ExitStack() as undo:
             page = HUGE_PAGE if self._options.pages == "huge" else PAGE
             handle = self._create(undo, device, nbytes, page, LOCATION="VIDMEM", PHYSICALITY="ALLOW_NONCONTIGUOUS")
             return self._publish(undo, [device], self.reserve(undo, nbytes, HUGE_PAGE, low=low), nbytes, handle)
 
-    def allocate_visible(self, device: Device, nbytes: int, *, host: bool) -> Allocation:
+    def allocate_visible(self, device: RmDevice, nbytes: int, *, host: bool) -> MemoryObject:
         """A few contiguous pages below 2^40 that the CPU can reach too, for a channel's own structures."""
         with ExitStack() as undo:
             place = {"LOCATION": "PCI", "COHERENCY": "CACHED"} if host else {"LOCATION": "VIDMEM"}
@@ -106,14 +106,14 @@ class AddressSpace:
             self._client.map_to_cpu(card, device.handle, handle, address, nbytes, "map a channel's memory")
             return self._publish(undo, [device], address, nbytes, handle)
 
-    def register(self, devices: Sequence[Device], address: int, nbytes: int) -> None:
+    def register(self, devices: Sequence[RmDevice], address: int, nbytes: int) -> None:
         with ExitStack() as undo:
             owner = devices[0]
             handle = self._client.pin(owner.fd, owner.handle, address, nbytes)
             undo.callback(self._client.free, owner.handle, handle)
             self._publish(undo, devices, address, nbytes, handle)
 
-    def map_peer(self, device: Device, owner: Device, address: int) -> bool:
+    def map_peer(self, device: RmDevice, owner: RmDevice, address: int) -> bool:
         if (pair := frozenset((device, owner))) not in self._introduced:
             request = uvm.UVM_ENABLE_PEER_ACCESS_PARAMS(
                 gpuUuidA={"uuid": device.uuid.bytes}, gpuUuidB={"uuid": owner.uuid.bytes}
@@ -139,7 +139,7 @@ class AddressSpace:
             for address in self._allocations:
                 remaining.callback(self.free, address)
 
-    def _create(self, undo: ExitStack, device: Device, nbytes: int, page: int, **attributes: str) -> int:
+    def _create(self, undo: ExitStack, device: RmDevice, nbytes: int, page: int, **attributes: str) -> int:
         in_vram = attributes["LOCATION"] == "VIDMEM"
         persistent = rm.NVOS32_ALLOC_FLAGS_PERSISTENT_VIDMEM if in_vram else 0  # or a suspend would discard it
         parameters = self._client.layouts.NV_MEMORY_ALLOCATION_PARAMS(
@@ -163,17 +163,17 @@ class AddressSpace:
         return handle
 
     def _publish(
-        self, undo: ExitStack, devices: Sequence[Device], address: int, nbytes: int, handle: int
-    ) -> Allocation:
+        self, undo: ExitStack, devices: Sequence[RmDevice], address: int, nbytes: int, handle: int
+    ) -> MemoryObject:
         """Map the memory on these GPUs, and keep all that `undo` holds until it is freed."""
         request = uvm.UVM_CREATE_EXTERNAL_RANGE_PARAMS(base=address, length=nbytes)
         self.call(uvm.UVM_CREATE_EXTERNAL_RANGE, request, f"reserve {nbytes:,} bytes of addresses")
         undo.callback(self._unmap, address, nbytes)
         self._map(devices, address, nbytes, handle)
-        self._allocations[address] = Allocation(address, nbytes, handle, undo.pop_all())
+        self._allocations[address] = MemoryObject(address, nbytes, handle, undo.pop_all())
         return self._allocations[address]
 
-    def _map(self, devices: Sequence[Device], address: int, nbytes: int, handle: int) -> None:
+    def _map(self, devices: Sequence[RmDevice], address: int, nbytes: int, handle: int) -> None:
         request = self._client.layouts.UVM_MAP_EXTERNAL_ALLOCATION_PARAMS(
             base=address,
             length=nbytes,

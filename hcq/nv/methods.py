@@ -1,7 +1,7 @@
 """Method headers, and the host engine's methods, which every channel has."""
 
 from hcq.encoding import structs
-from hcq.encoding.layout import Bits, Layout, SemaphorePacket
+from hcq.encoding.layout import PacketFormat, Piece, SemaphorePacket
 from hcq.nv.abi import clc56f
 
 # Subchannels. The host engine takes its own methods from any.
@@ -9,14 +9,14 @@ HOST, COMPUTE, COPY = 0, 1, 4
 TIME_OFFSET = 8  # in the 16 bytes that a release with a timestamp writes
 
 
-def header(subchannel: int, method: structs.Layout, count: int = 1) -> int:
+def header(subchannel: int, method: structs.Register, count: int = 1) -> int:
     """Send the next `count` words to `method` and the methods after it."""
     return clc56f.DMA.encode(
         SEC_OP="INC_METHOD", METHOD_SUBCHANNEL=subchannel, METHOD_ADDRESS=method.number >> 2, METHOD_COUNT=count
     )
 
 
-def immediate(subchannel: int, method: structs.Layout, **fields: int | str) -> int:
+def immediate(subchannel: int, method: structs.Register, **fields: int | str) -> int:
     """A whole method in one word, for data of up to 13 bits."""
     return clc56f.DMA.encode(
         SEC_OP="IMMD_DATA_METHOD",
@@ -28,10 +28,10 @@ def immediate(subchannel: int, method: structs.Layout, **fields: int | str) -> i
 
 def _semaphore(**operation: str) -> SemaphorePacket:
     """Unlike the engines, the host takes an address's low word first."""
-    fields = {"header": Bits(0, 32), "address": Bits(32, 64), "value": Bits(96, 32), "execute": Bits(160, 32)}
+    fields = {"header": Piece(0, 32), "address": Piece(32, 64), "value": Piece(96, 32), "execute": Piece(160, 32)}
     execute = clc56f.SEM_EXECUTE.encode(PAYLOAD_SIZE="32BIT", **operation)
     return SemaphorePacket(
-        Layout("SEM_EXECUTE", 6, fields, header=header(HOST, clc56f.SEM_ADDR_LO, 5), execute=execute)
+        PacketFormat("SEM_EXECUTE", 6, fields, header=header(HOST, clc56f.SEM_ADDR_LO, 5), execute=execute)
     )
 
 

@@ -4,7 +4,7 @@ A field takes the plain value: an address is whole, and a size is in bytes, what
 """
 
 from hcq.encoding import structs
-from hcq.encoding.layout import Bits, Layout
+from hcq.encoding.layout import PacketFormat, Piece
 from hcq.nv.abi import qmd
 
 BANKS = 8
@@ -27,9 +27,9 @@ _OLD_NAMES = {
 }
 
 
-def _layout(version: int) -> Layout:
+def _layout(version: int) -> PacketFormat:
     table = TABLES[version]
-    fields: dict[str, Bits] = {}
+    fields: dict[str, Piece] = {}
     for name, bits in table.fields.items():
         stem, _, shift = name.partition("_SHIFTED")
         fields[stem] = _bits(bits, int(shift or 0))
@@ -41,11 +41,11 @@ def _layout(version: int) -> Layout:
         upper = fields.get(name.replace("_LOWER", "_UPPER"))
         if upper and upper.position == lower.position + lower.width:
             fields[name.replace("_LOWER", "")] = lower._replace(width=lower.width + upper.width)
-    return Layout(table.name, table.dwords, fields, QMD_MAJOR_VERSION=version)
+    return PacketFormat(table.name, table.dwords, fields, QMD_MAJOR_VERSION=version)
 
 
-def _bits(bits: structs.Bits, shift: int) -> Bits:
-    return Bits(bits.low, bits.width, shift)
+def _bits(bits: structs.BitField, shift: int) -> Piece:
+    return Piece(bits.low, bits.width, shift)
 
 
 LAYOUTS = {version: _layout(version) for version in TABLES}

@@ -72,8 +72,8 @@ class Allocation(core.Allocation):
 
     __slots__ = ("__weakref__", "host", "lease", "nbytes", "pool")
 
-    def __init__(self, pool: "Pool", block: Block, nbytes: int, home: int, sink: Callable[[Block], None]) -> None:
-        super().__init__(block.domain, home, block.segment.reach, block.address)
+    def __init__(self, pool: "Pool", block: Block, nbytes: int, device_id: int, sink: Callable[[Block], None]) -> None:
+        super().__init__(block.domain, device_id, block.segment.reach, block.address)
         self.pool = pool
         self.host = pool.owner is None
         self.nbytes = nbytes
@@ -128,7 +128,7 @@ class Pool:
         self._arrival = itertools.count()
 
     @exclusive
-    def take(self, nbytes: int, domain: core.Domain, home: int) -> Allocation | None:
+    def take(self, nbytes: int, domain: core.Domain, device_id: int) -> Allocation | None:
         """Without waiting; None at the pool's limit."""
         self._collect()
         size = align_up(nbytes, SEGMENT_BYTES) if nbytes > SMALL_BYTES else align_up(nbytes or 1, ALIGNMENT)
@@ -138,7 +138,7 @@ class Pool:
         segment, address = place
         self._starts = None
         block = self._blocks[address] = Block(segment, address, size, domain)
-        return Allocation(self, block, nbytes, home, self._dropped.append)
+        return Allocation(self, block, nbytes, device_id, self._dropped.append)
 
     @exclusive
     def reclaim(self, cached_bytes: int = CACHED_BYTES) -> bool:

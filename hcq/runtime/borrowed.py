@@ -59,11 +59,11 @@ class Borrowed:
         self._dropped: deque[Block] = deque()
         self._retiring: list[Block] = []
 
-    def take(self, address: int, nbytes: int, keeper: object, holder: _T, home: int) -> tuple[Allocation, _T]:
+    def take(self, address: int, nbytes: int, keeper: object, holder: _T, device_id: int) -> tuple[Allocation, _T]:
         """An allocation over these bytes, which `keeper` keeps alive, and the holder that first asked for it."""
         if address + nbytes > _ADDRESS_LIMIT:
             raise UsageError(f"GPUs cannot reach this tensor at {address:#x}, above 2^47; use device.array()")
-        while isinstance(found := self._try_take(address, nbytes, keeper, holder, home), core.Domain):
+        while isinstance(found := self._try_take(address, nbytes, keeper, holder, device_id), core.Domain):
             self._monitor.wait_for_domain(found, "the work on an earlier buffer over this tensor")
         return cast(tuple[Allocation, _T], found)
 
@@ -97,7 +97,7 @@ class Borrowed:
 
     @exclusive
     def _try_take(
-        self, start: int, nbytes: int, keeper: object, holder: object, home: int
+        self, start: int, nbytes: int, keeper: object, holder: object, device_id: int
     ) -> tuple[Allocation, object] | core.Domain:
         """Returns a domain if its work must end first."""
         self._monitor.check()
@@ -112,7 +112,7 @@ class Borrowed:
         lent = _Lent(start, nbytes, self._everyone, keeper)
         domain = busy[0] if busy else core.Domain(self._context)
         block = Block(lent, start, nbytes, domain)
-        allocation = Allocation(self._host, block, nbytes, home, self._dropped.append)
+        allocation = Allocation(self._host, block, nbytes, device_id, self._dropped.append)
         self._register(block, lent)
         self._holders[allocation] = holder
         return allocation, holder

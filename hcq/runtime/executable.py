@@ -13,7 +13,7 @@ from hcq.errors import OutOfMemoryError, UsageError
 from hcq.hal.backend import ComputeEncoder, CopyEncoder
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
-from hcq.runtime.channel import Channel
+from hcq.runtime.ring import Ring
 from hcq.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -24,31 +24,33 @@ SIGNAL_BYTES = 64
 _PIECE_WORDS = 256
 
 
-class Parameter(NamedTuple):
+class Binding(NamedTuple):
     """One node of the pattern that the native core matches arguments against; core.h has the kinds."""
 
     kind: int
     slot: int = 0
     size: int = 0
-    cell: int = -1
+    resource: int = -1
     needs: int = 0
     exact_type: type | None = None
     expected: object = None
 
 
 @dataclass(slots=True)
-class Cell:
+class Resource:
     """Memory that an executable touches: fixed, or whatever a parameter is given."""
 
     what: str
-    streams: int
+    ring_mask: int  # a bit for each command buffer that touches it
     required: bool = False
     content: core.Allocation | core.Domain | None = None
 
 
 @dataclass(eq=False)
-class Stream:
-    channel: Channel
+class CommandBuffer:
+    """The commands of one executable for one ring."""
+
+    ring: Ring
     out: Recording
     encoder: ComputeEncoder | CopyEncoder
     bit: int
@@ -66,7 +68,7 @@ class Stream:
 
 
 class Linker:
-    """Collects streams, and the binders through which their slots are set."""
+    """Collects command buffers, and the binders through which their slots are set."""
 
     def __init__(self, runtime: Runtime, what: str) -> None:
         """`what` names the work in errors."""
@@ -74,20 +76,20 @@ class Linker:
         self.what = what
         self.slots = SlotTable()
         self.data = Section(self.slots)
-        self.streams: list[Stream] = []
-        self.cells: list[Cell] = []
-        self.held: dict[Allocation, int] = {}  # a graph's own memory, by the streams that use it: the last cells
+        self.command_buffers: list[CommandBuffer] = []
+        self.resources: list[Resource] = []
+        self.held: dict[Allocation, int] = {}  # a graph's own memory, by the rings that use it: the last resources
         self.kept: set[object] = set()  # what must live as long as the executable
-        self.gates = array("I")  # the slots of each user's wait, its address and its value, for a timeout to name
+        self.user_waits = array("I")  # the slots of each user's wait, its address and its value, for a timeout to name
         self._binders: list[tuple[Any, ...]] = []
-        self._parameters: list[Parameter] = []
+        self._bindings: list[Binding] = []
         self._end_of_inputs = (0, 0)
         self._signal_bytes = 0
 
-    def add_stream(self, channel: Channel) -> Stream:
-        out = Recording(self.data, min(_PIECE_WORDS, channel.layout.nwords // 16))
-        self.streams.append(Stream(channel, out, channel.encoder(out), 1 << len(self.streams)))
-        return self.streams[-1]
+    def add_commands(self, ring: Ring) -> CommandBuffer:
+        out = Recording(self.data, min(_PIECE_WORDS, ring.spec.nwords // 16))
+        self.command_buffers.append(CommandBuffer(ring, out, ring.encoder(out), 1 << len(self.command_buffers)))
+        return self.command_buffers[-1]
 
     def add_signal(self) -> ImageAddress:
         """A word of the image that is zero at the start of each submission. Add these before any other data."""
@@ -95,28 +97,30 @@ class Linker:
         self._signal_bytes += SIGNAL_BYTES
         return self.data.address(self.data.allocate(SIGNAL_BYTES))
 
-    def touch(self, content: core.Allocation | core.Domain, streams: int, what: str = "a buffer") -> None:
-        self.cells.append(Cell(what, streams, False, content))
+    def touch(self, content: core.Allocation | core.Domain, ring_mask: int, what: str = "a buffer") -> None:
+        self.resources.append(Resource(what, ring_mask, False, content))
 
     @contextlib.contextmanager
     def binder(self, tag: int = 0) -> Iterator[None]:
         """Declare parameters, then encode what depends on them."""
         first_slot = self.slots.scope = len(self.slots.rows)
-        first_cell = len(self.cells)
-        self._parameters, self._end_of_inputs = [], (first_slot, first_cell)
+        first_resource = len(self.resources)
+        self._bindings, self._end_of_inputs = [], (first_slot, first_resource)
         yield
-        first_derived, end_cell = self._end_of_inputs
-        parameters = tuple(self._parameters)
-        self._binders.append((tag, first_slot, first_derived, len(self.slots.rows), first_cell, end_cell, parameters))
+        first_derived, end_resource = self._end_of_inputs
+        bindings = tuple(self._bindings)
+        self._binders.append(
+            (tag, first_slot, first_derived, len(self.slots.rows), first_resource, end_resource, bindings)
+        )
 
-    def declare(self, kind: int, *slots: Slot, cell: Cell | None = None, **details: Any) -> None:
+    def declare(self, kind: int, *slots: Slot, resource: Resource | None = None, **details: Any) -> None:
         first_slot = len(self.slots.rows)
         for slot in slots:
             self.slots.add_input(slot)
-        self._parameters.append(Parameter(kind, first_slot, cell=len(self.cells) if cell else -1, **details))
-        if cell:
-            self.cells.append(cell)
-        self._end_of_inputs = len(self.slots.rows), len(self.cells)
+        self._bindings.append(Binding(kind, first_slot, resource=len(self.resources) if resource else -1, **details))
+        if resource:
+            self.resources.append(resource)
+        self._end_of_inputs = len(self.slots.rows), len(self.resources)
 
     def integer(self, name: str) -> Slot:
         self.declare(core.INTEGER, slot := Slot(name))
@@ -127,55 +131,59 @@ class Linker:
         self.declare(core.DIMENSIONS, *slots)
         return slots
 
-    def span(self, name: str, exact_type: type, stream: Stream) -> tuple[Slot, Slot]:
-        """A buffer or signal that the stream's GPU must reach: its address and its length."""
+    def span(self, name: str, exact_type: type, commands: CommandBuffer) -> tuple[Slot, Slot]:
+        """A buffer or signal that the ring's GPU must reach: its address and its length."""
         slots = Slot(name), Slot(f"the length of {name}")
-        needs = 1 << stream.channel.gpu_index
-        self.declare(core.RANGE, *slots, cell=Cell(name, stream.bit, True), needs=needs, exact_type=exact_type)
+        needs = 1 << commands.ring.gpu_index
+        self.declare(
+            core.RANGE, *slots, resource=Resource(name, commands.bit, True), needs=needs, exact_type=exact_type
+        )
         return slots
 
     def link(self, order: int, *, bound: bool = False) -> "Executable":
         """Only once. Unless `bound`, commands and data are copied out at each submission, if they are small enough."""
-        for stream in self.streams:
-            stream.encoder.close()
+        for commands in self.command_buffers:
+            commands.encoder.close()
         self.data.allocate(0, IMAGE_ALIGNMENT)
-        resident = len(self.streams) > 1 or any(self._runs_in_place(stream, bound) for stream in self.streams)
-        sections: list[Section] = [self.data, *(stream.out for stream in self.streams)]
+        in_place = len(self.command_buffers) > 1 or any(
+            self._runs_in_place(commands, bound) for commands in self.command_buffers
+        )
+        sections: list[Section] = [self.data, *(commands.out for commands in self.command_buffers)]
         data_bytes, content = len(self.data.content), self.data.content  # grown in place, since it can be huge
         places = [range(data_bytes)]
-        for stream in self.streams:
-            places.append(range(len(content), len(content) + len(stream.out.content)))
-            content += stream.out.content + bytes(-len(stream.out.content) % IMAGE_ALIGNMENT)
-        streams = []
-        for stream, place in zip(self.streams, places[1:], strict=True):
-            called = resident and stream.channel.layout.call_words > 0
-            cuts = _cuts(stream.out, stream.channel.layout.call_words if called else 0)
-            label = (self.what, *stream.launches)
-            streams.append(
-                (stream.channel.ring, label, array("I", [place.start // 4 + at for at in cuts]).tobytes(), called)
+        for commands in self.command_buffers:
+            places.append(range(len(content), len(content) + len(commands.out.content)))
+            content += commands.out.content + bytes(-len(commands.out.content) % IMAGE_ALIGNMENT)
+        command_buffers = []
+        for commands, place in zip(self.command_buffers, places[1:], strict=True):
+            called = in_place and commands.ring.spec.call_words > 0
+            cuts = _cuts(commands.out, commands.ring.spec.call_words if called else 0)
+            label = (self.what, *commands.launches)
+            command_buffers.append(
+                (commands.ring, label, array("I", [place.start // 4 + at for at in cuts]).tobytes(), called)
             )
         return Executable(
             self,
             places,
             content=content,
             binders=tuple(self._binders),
-            gates=self.gates.tobytes(),
+            user_waits=self.user_waits.tobytes(),
             order=order,
-            resident=resident,
+            in_place=in_place,
             data_bytes=data_bytes,
             signal_bytes=self._signal_bytes,
             rows=self.slots.rows,
             sites=[(place.start, bytes(each.sites)) for place, each in zip(places, sections, strict=True)],
-            cells=[(cell.streams, cell.required, cell.content) for cell in self.cells]
-            + [(streams, False, allocation) for allocation, streams in self.held.items()],
-            streams=streams,
+            resources=[(resource.ring_mask, resource.required, resource.content) for resource in self.resources]
+            + [(mask, False, allocation) for allocation, mask in self.held.items()],
+            command_buffers=command_buffers,
         )
 
-    def _runs_in_place(self, stream: Stream, bound: bool) -> bool:
-        channel = stream.channel
-        if len(self.data.content) > channel.arena_bytes // 4:
+    def _runs_in_place(self, commands: CommandBuffer, bound: bool) -> bool:
+        ring = commands.ring
+        if len(self.data.content) > ring.arena_bytes // 4:
             return True
-        return channel.layout.call_words > 0 and (bound or len(stream.out) > channel.layout.nwords // 8)
+        return ring.spec.call_words > 0 and (bound or len(commands.out) > ring.spec.nwords // 8)
 
 
 def _cuts(out: Recording, longest: int) -> list[int]:
@@ -191,11 +199,11 @@ def _cuts(out: Recording, longest: int) -> list[int]:
 
 class Executable(core.Executable):
     __slots__ = (
-        "_cells",
         "_images",
+        "_in_place",
         "_kept",
         "_nodes",
-        "_resident",
+        "_resources",
         "_usage",
         "nbinders",
         "runtime",
@@ -206,14 +214,14 @@ class Executable(core.Executable):
     def __init__(self, linker: Linker, sections: Sequence[range], **linked: Any) -> None:
         self.runtime = linker.runtime
         self.what = linker.what
-        self.sections = sections  # of the image: the data, then each stream's commands
+        self.sections = sections  # of the image: the data, then each command buffer
         self.nbinders = len(linked["binders"])
-        self._resident = linked["resident"]
+        self._in_place = linked["in_place"]
         self._usage = core.Domain(self.runtime.context)
         self._images: list[Allocation] = []
         self._kept = linker.kept
         self._nodes = linker.slots.nodes
-        self._cells: list[str | Allocation] = [*(cell.what for cell in linker.cells), *linker.held]
+        self._resources: list[str | Allocation] = [*(resource.what for resource in linker.resources), *linker.held]
         super().__init__(context=self.runtime.context, usage=self._usage, **linked)
 
     def call(self, *arguments: object) -> None:
@@ -248,7 +256,7 @@ class Executable(core.Executable):
 
     def prepare(self) -> None:
         """Make the first image now, if it needs one."""
-        if self._resident and not self._images:
+        if self._in_place and not self._images:
             self.grow()
 
     def grow(self) -> bool:
@@ -256,9 +264,9 @@ class Executable(core.Executable):
         runtime, nbytes = self.runtime, self.sections[-1].stop + IMAGE_ALIGNMENT
         image: Allocation | None = None
         if not self._images:
-            image = runtime.allocate(runtime.units[0], nbytes, host=True, domain=self._usage)
+            image = runtime.allocate(runtime.agents[0], nbytes, host=True, domain=self._usage)
         elif len(self._images) < max(2, IMAGE_BUDGET // nbytes):
-            image = runtime.try_allocate(runtime.host, runtime.units[0], nbytes, self._usage)
+            image = runtime.try_allocate(runtime.host, runtime.agents[0], nbytes, self._usage)
         if image is None:
             return False
         self._images.append(image)
@@ -273,16 +281,20 @@ class Executable(core.Executable):
             assert node is not None
             return UsageError(describe_failure(node.op, node.what, *slot_values(operands)))
         if status == core.FREED:
-            return UsageError(f"{self._name_cell(index)} has been freed, and {self.what} still uses it")
+            return UsageError(f"{self._name_resource(index)} has been freed, and {self.what} still uses it")
         if status == core.UNSET:
-            return UsageError(f"{self._name_cell(index)} is still a placeholder; give it with update_copy first")
+            return UsageError(f"{self._name_resource(index)} is still a placeholder; give it with update_copy first")
         if status == core.NO_MEMORY:
             return OutOfMemoryError(f"the host has no memory to queue {self.what}")
         return UsageError(f"an argument of {self.what} was freed or changed during the call")
 
-    def _name_cell(self, index: int) -> str:
-        cell = self._cells[index]
-        return cell if isinstance(cell, str) else f"a buffer of {cell.nbytes:,} bytes in the function's closure"
+    def _name_resource(self, index: int) -> str:
+        resource = self._resources[index]
+        return (
+            resource
+            if isinstance(resource, str)
+            else f"a buffer of {resource.nbytes:,} bytes in the function's closure"
+        )
 
 
 def slot_values(packed: bytes) -> list[int]:

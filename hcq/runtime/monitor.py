@@ -13,7 +13,7 @@ from hcq.errors import DeviceFaultError, Error, UsageError, WaitTimeoutError
 from hcq.hal.backend import Fault, Gpu
 from hcq.hal.system import System
 from hcq.native import core
-from hcq.runtime.channel import Channel
+from hcq.runtime.ring import Ring
 
 _LONGEST_SLEEP = 2e-3
 _FAULT_POLL_SECONDS = 10e-3
@@ -55,7 +55,7 @@ class Monitor:
         self,
         system: System,
         context: core.Context,
-        channels: Sequence[Channel],
+        rings: Sequence[Ring],
         timeout: float | None,
         describe_address: Callable[[int], str],
     ) -> None:
@@ -65,8 +65,8 @@ class Monitor:
         self.stalled_at: object = None  # the `state` at the last timeout
         self._system = system
         self._context = context
-        self._channels = channels
-        self._gpus = list(dict.fromkeys(channel.gpu for channel in channels))
+        self._rings = rings
+        self._gpus = list(dict.fromkeys(ring.gpu for ring in rings))
         self._late_faulting = [gpu for gpu in self._gpus if gpu.finishes_despite_faults]
         self._describe_address = describe_address
         self._refusal: tuple[type[Error], str] | None = None
@@ -124,7 +124,7 @@ class Monitor:
         return self._context.pump()[0], self.all_tickets()
 
     def all_tickets(self) -> list[tuple[int, int]]:
-        return [(channel.ring.index, channel.ring.submitted) for channel in self._channels]
+        return [(ring.index, ring.submitted) for ring in self._rings]
 
     @_inside_drivers
     def wait_for_room(self, done: Callable[[], bool], what: str, watched: Callable[[], object] = lambda: None) -> None:
@@ -175,9 +175,7 @@ class Monitor:
             if (hopeless or late) and not done():
                 self.stalled_at = self.state() if hopeless or timeout else None  # no time at all is only a poll
                 cause = hopeless or f"nothing has advanced for {timeout:g} s"
-                raise WaitTimeoutError(
-                    f"gave up waiting for {describe()}: {cause}{self._describe_channels()}{self.note}"
-                )
+                raise WaitTimeoutError(f"gave up waiting for {describe()}: {cause}{self._describe_rings()}{self.note}")
             # A sleep in proportion to the wait so far keeps both the latency and the CPU's load low.
             (busy or self._gpus)[0].sleep(min((now - started) / 16, _LONGEST_SLEEP))
 
@@ -189,18 +187,18 @@ class Monitor:
             return str(error)
         return ""
 
-    def _busy_channels(self) -> list[Channel]:
-        return [each for each in self._channels if self._context.completed(each.ring.index) < each.ring.submitted]
+    def _busy_rings(self) -> list[Ring]:
+        return [each for each in self._rings if self._context.completed(each.index) < each.submitted]
 
     def _busy_gpus(self) -> list[Gpu]:
-        return list(dict.fromkeys(channel.gpu for channel in self._busy_channels()))
+        return list(dict.fromkeys(ring.gpu for ring in self._busy_rings()))
 
-    def _describe_channels(self, gpu: Gpu | None = None) -> str:
+    def _describe_rings(self, gpu: Gpu | None = None) -> str:
         return "".join(
-            f"\n  {channel.name} is in {channel.describe_position()}"
-            f" ({channel.ring.submitted - self._context.completed(channel.ring.index):,} unfinished)"
-            for channel in self._busy_channels()
-            if gpu in (None, channel.gpu)
+            f"\n  {ring.name} is in {ring.describe_position()}"
+            f" ({ring.submitted - self._context.completed(ring.index):,} unfinished)"
+            for ring in self._busy_rings()
+            if gpu in (None, ring.gpu)
         )
 
     def _raise_faults(self, gpus: Sequence[Gpu]) -> None:
@@ -213,5 +211,5 @@ class Monitor:
         where = "" if fault.address is None else f"\n  the address {self._describe_address(fault.address)}"
         return (
             f"GPU {self._gpus.index(gpu)} ({gpu.arch}) faulted: {fault.description}{where}"
-            f"{self._describe_channels(gpu)}\nClose these devices; queued results are lost.{self.note}"
+            f"{self._describe_rings(gpu)}\nClose these devices; queued results are lost.{self.note}"
         )

@@ -1,4 +1,4 @@
-"""What the devices of one `hcq.open` share: drivers, channels, memory and links."""
+"""What the devices of one `hcq.open` share: drivers, rings, memory and links."""
 
 import contextlib
 import gc
@@ -16,11 +16,11 @@ from hcq.errors import OutOfMemoryError, UsageError, WaitTimeoutError
 from hcq.hal.backend import Driver, Engine, Gpu
 from hcq.hal.system import PAGE, System
 from hcq.native import core
-from hcq.runtime import channel
+from hcq.runtime import ring
 from hcq.runtime.allocator import SEGMENT_BYTES, Allocation, Pool, Segment, exclusive
 from hcq.runtime.borrowed import Borrowed
-from hcq.runtime.channel import Channel
 from hcq.runtime.monitor import Monitor
+from hcq.runtime.ring import Ring
 from hcq.runtime.spares import SpareBudget
 
 log = logging.getLogger("hcq")
@@ -29,37 +29,37 @@ MAX_GPUS = 32  # an executable has a bit for each of their two public rings
 STAGING_BYTES = 32 << 20
 _GRACE_SECONDS = 0.1
 
-_homes = itertools.count()
+_device_ids = itertools.count()
 _open: set["Runtime"] = set()
 
 
-class Resident(Protocol):
+class Dependent(Protocol):
     """Something that outlives the devices it has been loaded on."""
 
-    def _forget(self, home: int) -> None: ...
+    def _forget(self, device_id: int) -> None: ...
 
 
-class Cache(Protocol):
+class Evictable(Protocol):
     """Something that holds memory which it can do without."""
 
-    def _make_way(self, pool: Pool) -> bool:
+    def _evict(self, pool: Pool) -> bool:
         """Let go of some of this pool's. False if there is none left."""
 
 
 @dataclass(eq=False)
-class Unit:
+class Agent:
     """One GPU of a runtime."""
 
     index: int
     gpu: Gpu
-    compute: Channel
-    copy: Channel
-    private: Channel  # hcq's own copies, which must not queue behind a user's wait
+    compute: Ring
+    copy: Ring
+    private: Ring  # hcq's own copies, which must not queue behind a user's wait
     domain: core.Domain
     vram: Pool
     staging: Pool
     links: int  # a bit for each GPU whose VRAM this one reaches
-    home: int = field(default_factory=lambda: next(_homes))  # unique in the process
+    device_id: int = field(default_factory=lambda: next(_device_ids))  # unique in the process
     scratch: list[Allocation] = field(default_factory=list)
     scratch_bytes: int = 0
 
@@ -70,7 +70,7 @@ class Unit:
     def bit(self) -> int:
         return 1 << self.index
 
-    def reaches(self, owner: "Unit") -> bool:
+    def reaches(self, owner: "Agent") -> bool:
         return bool(self.links & owner.bit)
 
 
@@ -79,24 +79,24 @@ class Runtime:
         """Takes over the drivers, unless it raises."""
         self.system = system
         self.abandoned = False  # nothing of the user's refers to it any more
-        self.residents: weakref.WeakSet[Resident] = weakref.WeakSet()
-        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
+        self.caches: weakref.WeakSet[Evictable] = weakref.WeakSet()
         self.spares = SpareBudget()
         self.before_release: list[Callable[[], None]] = []
         self._drivers = drivers
         self._everyone = (1 << len(gpus)) - 1
         self._fixed: list[Segment] = []
-        channels = [self._create_channels(index, gpu) for index, gpu in enumerate(gpus)]
-        self.channels = [each for three in channels for each in three]
-        self.context = core.Context(tuple(each.ring for each in self.channels))
-        self.monitor = Monitor(system, self.context, self.channels, timeout, self._describe_address)
+        rings = [self._create_rings(index, gpu) for index, gpu in enumerate(gpus)]
+        self.rings = [each for three in rings for each in three]
+        self.context = core.Context(tuple(self.rings))
+        self.monitor = Monitor(system, self.context, self.rings, timeout, self._describe_address)
         self.host = Pool(self.context, None, self._pin, self.unregister)
         self.borrowed = Borrowed(self.context, self.monitor, self.host, self.register, self.unregister, self._everyone)
-        self.units = [
-            Unit(
+        self.agents = [
+            Agent(
                 index,
                 gpu,
-                *channels[index],
+                *rings[index],
                 domain=core.Domain(self.context),
                 vram=Pool(self.context, index, partial(_allocate_vram, gpu, index), partial(_free_vram, gpu)),
                 staging=Pool(self.context, None, self._pin, self.unregister, STAGING_BYTES),
@@ -104,22 +104,24 @@ class Runtime:
             )
             for index, gpu in enumerate(gpus)
         ]
-        for unit in self.units:  # so that transfers work however little can be pinned later
-            unit.staging.take(1, unit.domain, unit.home)
+        for agent in self.agents:  # so that transfers work however little can be pinned later
+            agent.staging.take(1, agent.domain, agent.device_id)
         self._pools: list[Pool | Borrowed] = [self.host, self.borrowed]
-        self._pools += [pool for unit in self.units for pool in (unit.vram, unit.staging)]
+        self._pools += [pool for agent in self.agents for pool in (agent.vram, agent.staging)]
         if gpus:
             _open.add(self)
 
-    def allocate(self, unit: Unit, nbytes: int, *, host: bool = False, domain: core.Domain | None = None) -> Allocation:
+    def allocate(
+        self, agent: Agent, nbytes: int, *, host: bool = False, domain: core.Domain | None = None
+    ) -> Allocation:
         """VRAM is ordered with its device. Host memory has a domain of its own, unless one is given."""
-        pool = self.host if host else unit.vram
-        domain = domain or (core.Domain(self.context) if host else unit.domain)
+        pool = self.host if host else agent.vram
+        domain = domain or (core.Domain(self.context) if host else agent.domain)
         collected = False
         while True:
             before = self._memory_state(pool)
             try:
-                allocation = self._take(pool, nbytes, domain, unit)
+                allocation = self._take(pool, nbytes, domain, agent)
                 assert allocation is not None  # only staging has a limit
                 return allocation
             except OutOfMemoryError as error:
@@ -129,10 +131,10 @@ class Runtime:
                 gc.collect()  # buffers may be caught in reference cycles
                 collected = True
             elif not self._wait_for_retiring(pool, nbytes, before) and not self._shrink_a_cache(pool):
-                _out_of_memory(unit, nbytes, pool, cause)
+                _out_of_memory(agent, nbytes, pool, cause)
 
     def _shrink_a_cache(self, pool: Pool) -> bool:
-        return any(cache._make_way(pool) for cache in list(self.caches))
+        return any(cache._evict(pool) for cache in list(self.caches))
 
     def _wait_for_retiring(self, pool: Pool, nbytes: int, before: object) -> bool:
         """False if what queued work still holds would not help, or will not come."""
@@ -148,19 +150,19 @@ class Runtime:
             return False
         return True
 
-    def stage(self, unit: Unit, nbytes: int, *, wait: bool) -> Allocation | None:
+    def stage(self, agent: Agent, nbytes: int, *, wait: bool) -> Allocation | None:
         """A chunk of the staging pool. The caller releases it once its last copy is submitted."""
         while True:
-            before = self._memory_state(unit.staging)
-            chunk = self.try_allocate(unit.staging, unit, nbytes, core.Domain(self.context))
+            before = self._memory_state(agent.staging)
+            chunk = self.try_allocate(agent.staging, agent, nbytes, core.Domain(self.context))
             if chunk or not wait:
                 return chunk
-            self._wait_for_memory(unit.staging, before, "room in the staging pool")
+            self._wait_for_memory(agent.staging, before, "room in the staging pool")
 
-    def try_allocate(self, pool: Pool, unit: Unit, nbytes: int, domain: core.Domain) -> Allocation | None:
+    def try_allocate(self, pool: Pool, agent: Agent, nbytes: int, domain: core.Domain) -> Allocation | None:
         """For memory that is only wanted: a caller without it waits for what it already has."""
         try:
-            return self._take(pool, nbytes, domain, unit)
+            return self._take(pool, nbytes, domain, agent)
         except OutOfMemoryError:
             return None
 
@@ -174,42 +176,44 @@ class Runtime:
     def _wait_for_memory(self, pool: Pool, before: object, what: str) -> None:
         self.monitor.wait_for_room(lambda: self._memory_state(pool) != before, what)
 
-    def expose(self, allocation: Allocation, unit: Unit, what: str) -> None:
-        """Make sure that `unit` can address the allocation, mapping a peer's memory on first use."""
-        if allocation.reach & unit.bit:
+    def map_for(self, allocation: Allocation, agent: Agent, what: str) -> None:
+        """Make sure that `agent` can address the allocation, mapping a peer's memory on first use."""
+        if allocation.reach & agent.bit:
             return
         assert allocation.pool.owner is not None
-        owner = self.units[allocation.pool.owner]
-        if not unit.reaches(owner) or not self.map_peer(allocation, unit):
-            refuse_unreachable(what, owner, unit)
+        owner = self.agents[allocation.pool.owner]
+        if not agent.reaches(owner) or not self.map_peer(allocation, agent):
+            refuse_unreachable(what, owner, agent)
 
     @exclusive
-    def map_peer(self, allocation: Allocation, unit: Unit) -> bool:
+    def map_peer(self, allocation: Allocation, agent: Agent) -> bool:
         self.monitor.check()
         segment = allocation.segment
         assert allocation.pool.owner is not None
-        if not segment.reach & unit.bit and unit.gpu.map_peer(self.units[allocation.pool.owner].gpu, segment.address):
-            segment.reach |= unit.bit
+        if not segment.reach & agent.bit and agent.gpu.map_peer(
+            self.agents[allocation.pool.owner].gpu, segment.address
+        ):
+            segment.reach |= agent.bit
         allocation.reach = segment.reach
-        return bool(segment.reach & unit.bit)
+        return bool(segment.reach & agent.bit)
 
-    def provide_scratch(self, unit: Unit, code: KernelCode) -> None:
+    def provide_scratch(self, agent: Agent, code: KernelCode) -> None:
         """Grow by replacing: queued work keeps the old block, and every later submission gets the new one."""
-        nbytes = unit.gpu.scratch_bytes(code)
-        if nbytes > unit.scratch_bytes:  # a segment to itself has the alignment that the chips want
-            self._replace_scratch(unit, code, nbytes, self.allocate(unit, max(nbytes, SEGMENT_BYTES)))
+        nbytes = agent.gpu.scratch_bytes(code)
+        if nbytes > agent.scratch_bytes:  # a segment to itself has the alignment that the chips want
+            self._replace_scratch(agent, code, nbytes, self.allocate(agent, max(nbytes, SEGMENT_BYTES)))
 
     @exclusive
-    def _replace_scratch(self, unit: Unit, code: KernelCode, nbytes: int, scratch: Allocation) -> None:
-        if nbytes > unit.scratch_bytes:  # another thread may have been first
-            unit.scratch.append(scratch)  # both are held until the prologue has changed
-            unit.gpu.use_scratch(scratch.address, code)
-            unit.compute.encode_prologue()
-            unit.scratch, unit.scratch_bytes = [scratch], nbytes
+    def _replace_scratch(self, agent: Agent, code: KernelCode, nbytes: int, scratch: Allocation) -> None:
+        if nbytes > agent.scratch_bytes:  # another thread may have been first
+            agent.scratch.append(scratch)  # both are held until the prologue has changed
+            agent.gpu.use_scratch(scratch.address, code)
+            agent.compute.encode_prologue()
+            agent.scratch, agent.scratch_bytes = [scratch], nbytes
 
     def find(self, address: int) -> Allocation | None:
         """The live allocation that holds this address."""
-        pools: list[Pool | Borrowed] = [self.host, self.borrowed, *(unit.vram for unit in self.units)]
+        pools: list[Pool | Borrowed] = [self.host, self.borrowed, *(agent.vram for agent in self.agents)]
         for pool in pools:
             for allocation in pool.allocations(near=address):
                 if allocation.address <= address < allocation.address + allocation.nbytes:
@@ -259,31 +263,30 @@ class Runtime:
                 stack.callback(pool.forget)
             for driver in self._drivers:
                 stack.callback(driver.close)
-        for resident, unit in itertools.product(list(self.residents), self.units):
-            resident._forget(unit.home)
+        for dependent, agent in itertools.product(list(self.dependents), self.agents):
+            dependent._forget(agent.device_id)
         _open.discard(self)
 
     @exclusive
-    def _take(self, pool: Pool, nbytes: int, domain: core.Domain, unit: Unit) -> Allocation | None:
+    def _take(self, pool: Pool, nbytes: int, domain: core.Domain, agent: Agent) -> Allocation | None:
         self.monitor.check()
         try:
-            return pool.take(nbytes, domain, unit.home)
+            return pool.take(nbytes, domain, agent.device_id)
         except OutOfMemoryError:
             if not sum(each.reclaim(0) for each in self._pools if each.owner == pool.owner):
                 raise
-        return pool.take(nbytes, domain, unit.home)
+        return pool.take(nbytes, domain, agent.device_id)
 
-    def _create_channels(self, index: int, gpu: Gpu) -> tuple[Channel, Channel, Channel]:
-        def create(engine: Engine, nbytes: int, arena_bytes: int, role: str) -> Channel:
+    def _create_rings(self, index: int, gpu: Gpu) -> tuple[Ring, Ring, Ring]:
+        def create(engine: Engine, nbytes: int, arena_bytes: int, role: str) -> Ring:
             self._fixed.append(segment := self._pin(PAGE + arena_bytes))
             memory = range(segment.address, segment.address + segment.nbytes)
-            return Channel(self.system, gpu, index, engine, nbytes, memory, role)
+            return Ring(self.system, gpu, index, engine, nbytes, memory, role)
 
-        sizes = channel.SIZES
         return (
-            create("compute", sizes.compute, sizes.compute_arena, "compute"),
-            create("copy", sizes.copy, sizes.copy_arena, "copy"),
-            create("copy", sizes.private, sizes.private, "private copy"),
+            create("compute", ring.SIZES.compute, ring.SIZES.compute_arena, "compute"),
+            create("copy", ring.SIZES.copy, ring.SIZES.copy_arena, "copy"),
+            create("copy", ring.SIZES.private, ring.SIZES.private, "private copy"),
         )
 
     def _pin(self, nbytes: int) -> Segment:
@@ -312,7 +315,7 @@ class Runtime:
         nearest = min((each for pool in self._pools for each in pool.allocations()), key=distance, default=None)
         if nearest is None:
             return f"{address:#x} is in no buffer"
-        place = "in host memory" if nearest.pool.owner is None else f"on {self.units[nearest.pool.owner]}"
+        place = "in host memory" if nearest.pool.owner is None else f"on {self.agents[nearest.pool.owner]}"
         buffer = f"buffer of {nearest.nbytes:,} bytes at {nearest.address:#x} {place}"
         if address < nearest.address:
             return f"{address:#x} is {nearest.address - address:,} bytes before the nearest {buffer}"
@@ -321,14 +324,14 @@ class Runtime:
         return f"{address:#x} is {address - nearest.address:,} bytes into the {buffer}"
 
 
-def refuse_unreachable(what: str, owner: Unit, unit: Unit) -> NoReturn:
+def refuse_unreachable(what: str, owner: Agent, agent: Agent) -> NoReturn:
     raise UsageError(
-        f"{what} is on {owner}, which {unit} cannot reach; move it with hcq.copy, or allocate it with host=True"
+        f"{what} is on {owner}, which {agent} cannot reach; move it with hcq.copy, or allocate it with host=True"
     )
 
 
-def _out_of_memory(unit: Unit, nbytes: int, pool: Pool, cause: str) -> NoReturn:
-    place = "of pinned host memory" if pool.owner is None else f"on {unit}"
+def _out_of_memory(agent: Agent, nbytes: int, pool: Pool, cause: str) -> NoReturn:
+    place = "of pinned host memory" if pool.owner is None else f"on {agent}"
     raise OutOfMemoryError(
         f"cannot allocate {nbytes:,} bytes {place}, where hcq holds {pool.nbytes:,} ({cause}); free buffers or graphs"
     ) from None

@@ -31,8 +31,8 @@ def encode():
             **changes,
         )
         out = Recording(Section(SlotTable()))
-        own = RingWords(progress=0x10_0000_0040, spare=0x10_0000_0080)
-        record(Pm4Encoder(out, target, own) if engine == "pm4" else SdmaEncoder(out, target, own.spare))
+        own = RingWords(progress=0x10_0000_0040, dummy=0x10_0000_0080)
+        record(Pm4Encoder(out, target, own) if engine == "pm4" else SdmaEncoder(out, target, own.dummy))
         return array("I", out.content).tolist()
 
     return words

@@ -61,7 +61,7 @@ def test_dynamic_shared_memory(gpu, kernels):
 def test_a_wrong_launch_is_refused_before_it_reaches_a_ring(gpu, kernels, warm):
     add, y = kernels.add, gpu.zeros(4, np.int32)
     add[1, 4](y, 0, 4) if warm else add.load(gpu)
-    submitted = gpu._unit.compute.ring.submitted
+    submitted = gpu._agent.compute.submitted
     for mistake, message in (
         (lambda: add[1, 4](y, 1), "takes 3 arguments, not 2"),
         (lambda: add[1, 4](y, 1, 4, 5), "takes 3 arguments, not 4"),
@@ -87,7 +87,7 @@ def test_a_wrong_launch_is_refused_before_it_reaches_a_ring(gpu, kernels, warm):
     ):
         with pytest.raises(hcq.UsageError, match=message):
             mistake()
-    assert gpu._unit.compute.ring.submitted == submitted
+    assert gpu._agent.compute.submitted == submitted
 
 
 def test_a_binary_runs_with_or_without_a_signature(gpu, kernels, tmp_path):
@@ -150,9 +150,9 @@ def test_scratch_grows_under_held_work_and_older_recordings(gpu):
     first, second = (gpu.array(np.full(32, 3, np.int32)) for _ in range(2))
     gate = gpu.signal()
     queue = gpu.compute_queue().wait(gate, 1).exec(small, [first, 1], 1, 32).bind().submit()
-    old = gpu._unit.scratch[0].address
+    old = gpu._agent.scratch[0].address
     large[1, 32](second, 1)
-    assert gpu._unit.scratch[0].address != old
+    assert gpu._agent.scratch[0].address != old
     gate.value = 1
     gpu.synchronize()
     queue.submit()

@@ -254,8 +254,8 @@ def test_timelines_pass_2_to_the_32(gpu, kernels):
     state, copied = gpu.zeros(1, np.uint32), gpu.zeros(20, np.uint32)
     for epoch in (1, 128, 129):  # the 128th reuses the first slot
         gpu.synchronize()
-        for channel, lead in ((gpu._unit.compute, 5), (gpu._unit.copy, 12)):
-            channel.ring.skip_to(epoch * 2**32 - lead)
+        for ring, lead in ((gpu._agent.compute, 5), (gpu._agent.copy, 12)):
+            ring.skip_to(epoch * 2**32 - lead)
         hcq.fill(state, 0)
         for index in range(20):
             kernels.hash[1, 1](state, index)

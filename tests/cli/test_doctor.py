@@ -6,6 +6,7 @@ import hcq.mock
 from hcq.api import open as opening
 from hcq.cli import doctor, inventory, main
 from hcq.compiler import toolchain
+from hcq.hal.vendor import vendor_of
 from hcq.nv import compiler as nvrtc
 
 
@@ -62,7 +63,7 @@ def test_a_healthy_mock_passes_every_check(capsys):
 )
 def test_a_problem_fails_with_its_remedy(examine, arch, damage, finding):
     damage(machine := hcq.mock.Machine(arch))
-    code, output = examine(machine, "--devices", opening.vendor_of(arch))
+    code, output = examine(machine, "--devices", vendor_of(arch).name)
     assert code == 1
     assert has(output, f"FAILED +{finding}") and has(output, "Not ready")
 

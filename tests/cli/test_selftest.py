@@ -7,9 +7,9 @@ import time
 import pytest
 
 import hcq.mock
-from hcq import compiler
 from hcq.cli import dumps, main
 from hcq.cli.selftest import rig, stages
+from hcq.hal.vendor import architectures
 from hcq.nv.chain import Links
 from hcq.nv.options import Options
 
@@ -76,7 +76,7 @@ def test_both_vendors_climb_the_ladder_and_leave_a_report(selftest):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [arch for archs in compiler.ARCHITECTURES.values() for arch in archs])
+@pytest.mark.parametrize("arch", list(architectures()))
 def test_every_chip_passes(selftest, arch):
     code, output, summary, _ = selftest(arch)
     assert code == 0, output

@@ -77,8 +77,8 @@ def test_copies_go_on_while_earlier_pieces_are_reduced(spec, small_pieces):
     kernels = [index for index, node in enumerate(plan.nodes) if not isinstance(node.work, CopyWork)]
     for kernel in kernels[: -len(gpus)]:
         # Its GPU's copy engine has work for a later round before anything makes it wait for this kernel.
-        engine = plan.channels.index(plan.nodes[kernel].device._unit.copy)
-        copies = [index for index, each in enumerate(plan.lanes) if each == engine]
+        engine = plan.rings.index(plan.nodes[kernel].device._agent.copy)
+        copies = [index for index, each in enumerate(plan.ring_of) if each == engine]
         blocked = next(index for index in copies if kernel in plan.dependencies[index])
         awaited = max(plan.dependencies[kernel])
         assert any(awaited < index < blocked for index in copies)

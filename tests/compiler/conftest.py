@@ -1,8 +1,8 @@
 import pytest
 
-from hcq import compiler
 from hcq.amd import compiler as clang
-from hcq.compiler import cache
+from hcq.api import compiler
+from hcq.compiler import cache, source
 from hcq.nv import compiler as nvrtc
 
 
@@ -16,8 +16,8 @@ def restart():
     """Forgets what a new process would not know."""
 
     def forget():
-        compiler._recent_program.cache_clear()
-        compiler._recipe.cache_clear()
+        compiler._recent_source.cache_clear()
+        source._recipe.cache_clear()
 
     yield forget
     forget()

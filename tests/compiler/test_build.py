@@ -1,7 +1,9 @@
 import pytest
 
-from hcq import compiler
+from hcq.api import compiler
+from hcq.compiler.source import MAX_SOURCE_LENGTH
 from hcq.errors import CompileError, UsageError
+from hcq.hal.vendor import architectures
 
 SOURCE = """
 #include <cuda_bf16.h>
@@ -132,7 +134,7 @@ def test_letter_case_line_ends_and_a_byte_order_mark_change_nothing(arch):
         (TRIVIAL.encode(), "sm_90", "not bytes"),
         (f"\n\0{TRIVIAL}", "sm_90", "line 2"),
         ('#include "/data/mine.h"', "sm_90", "/data/mine.h"),
-        (" " * (compiler.MAX_SOURCE_LENGTH + 1), "sm_90", "over the limit"),
+        (" " * (MAX_SOURCE_LENGTH + 1), "sm_90", "over the limit"),
     ],
     ids=["architecture", "bytes", "nul", "include", "length"],
 )
@@ -142,7 +144,7 @@ def test_bad_input_reaches_no_compiler(source, arch, message, compiles):
     assert not compiles
 
 
-@pytest.mark.parametrize("arch", [arch for known in compiler.ARCHITECTURES.values() for arch in known])
+@pytest.mark.parametrize("arch", list(architectures()))
 def test_every_architecture_compiles_and_loads(arch):
     module = compiler.parse(compiler.compile(TRIVIAL, arch))
     assert module.arch == arch

@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hcq import compiler
 from hcq.amd import compiler as clang
-from hcq.compiler import cache, prebuild
+from hcq.api import compiler
+from hcq.cli import prebuild
+from hcq.compiler import cache
 from hcq.errors import CompileError
+from hcq.hal.vendor import AMD, NVIDIA
 from hcq.nv import compiler as nvrtc
 
 SOURCE = "__global__ void first(int *p) { *p = 1; }\n__global__ void second(const int *p, float x) {}\n"
@@ -27,7 +29,7 @@ def uninstall(monkeypatch, tmp_path):
 
 @pytest.fixture
 def package(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiler, "ARCHITECTURES", {"amd": ("gfx1100",), "nv": ("sm_90",)})
+    monkeypatch.setattr(prebuild, "architectures", lambda: {"gfx1100": AMD, "sm_90": NVIDIA})
     (tmp_path / "package/inner").mkdir(parents=True)
     (tmp_path / "package/inner/kernels.cu").write_text(SOURCE)
     return tmp_path / "package"

@@ -5,9 +5,10 @@ import tracemalloc
 
 import pytest
 
-from hcq import compiler
 from hcq.amd import compiler as clang
+from hcq.api import compiler
 from hcq.errors import UsageError
+from hcq.hal.vendor import NVIDIA, architectures
 
 ADDRESS = 0x7F12_3456_7000
 
@@ -103,7 +104,7 @@ def test_wave64_is_refused(tmp_path):
 
 
 def test_code_runs_only_on_chips_that_can_execute_it(tmp_path):
-    chips = [arch for known in compiler.ARCHITECTURES.values() for arch in known]
+    chips = list(architectures())
     generic = from_clang(tmp_path, "-mcpu=gfx12-generic", "-mcode-object-version=6")
     assert list(filter(generic.runs_on, chips)) == ["gfx1200", "gfx1201"]
     assert list(filter(load(GLOBALS, "gfx1100").runs_on, chips)) == ["gfx1100"]
@@ -120,7 +121,7 @@ def test_only_the_kernels_that_need_a_runtime_are_refused(arch):
     assert module.kernel("plain").scratch < 1024
 
 
-@pytest.mark.parametrize("arch", ["gfx1100", *compiler.ARCHITECTURES["nv"]])
+@pytest.mark.parametrize("arch", ["gfx1100", *NVIDIA.architectures])
 def test_variables_are_state_and_constants_are_not(arch):
     constants = "".join(f"constexpr int C{i} = {i};" for i in range(5))
     source = f"{constants} __device__ int count; const int D = 8; __global__ void k(float *p) {{ *p *= C3 * D; "

@@ -3,12 +3,14 @@ import struct
 import numpy as np
 import pytest
 
-from hcq.encoding.structs import I32, U8, U16, U64, Array, Bits, Layout, Struct
+from hcq.encoding.structs import I32, U8, U16, U64, Array, BitField, Register, Struct
 from hcq.errors import UsageError
 
 POINT = Struct("point", 8, x=(0, I32), y=(4, U16))
 PATH = Struct("path", 40, address=(0, U64), start=(8, POINT), rest=(16, Array(POINT, 2)), label=(32, Array(U8, 8)))
-PACKET = Layout("PACKET", 0x6C, MODE=Bits(2, 0, WAIT=0, SIGNAL=5), VALID=Bits(8, 8, 4), COUNT=Bits(47, 36))
+PACKET = Register(
+    "PACKET", 0x6C, MODE=BitField(2, 0, WAIT=0, SIGNAL=5), VALID=BitField(8, 8, 4), COUNT=BitField(47, 36)
+)
 
 
 def test_a_record_has_the_bytes_of_its_c_struct():

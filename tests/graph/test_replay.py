@@ -248,11 +248,11 @@ def test_a_graph_follows_scratch_that_grows(gpu):
     y = words(gpu, 0)
     graph = hcq.capture(lambda y: small[1, 1](y), y)
     graph(y)
-    old = gpu._unit.scratch[0].address
+    old = gpu._agent.scratch[0].address
     large[1, 1](y)
     gpu.synchronize()
-    assert gpu._unit.scratch[0].address != old
-    gpu._runtime.units[0].vram.reclaim(0)  # the old block is unmapped, so a graph that still used it would fault
+    assert gpu._agent.scratch[0].address != old
+    gpu._runtime.agents[0].vram.reclaim(0)  # the old block is unmapped, so a graph that still used it would fault
     graph(y)
     assert read(y) == [9]
 

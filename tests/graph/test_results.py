@@ -201,7 +201,7 @@ def test_the_spares_of_many_graphs_share_one_budget():
             results = [step(signature) for _ in range(MAX_CALLS)]
         del results
         gpu.synchronize()
-        assert sum(allocation.nbytes for allocation in gpu._unit.vram.allocations()) == CACHED_BYTES
+        assert sum(allocation.nbytes for allocation in gpu._agent.vram.allocations()) == CACHED_BYTES
 
 
 def test_graphs_that_take_turns_are_charged_only_for_the_results_they_hold():

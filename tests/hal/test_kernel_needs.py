@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import hcq
-from hcq import compiler
 from hcq.amd import compiler as clang
+from hcq.hal.vendor import AMD
 from hcq.nv import compiler as nvrtc
 
 KIB = 1024
 SHARED_LIMITS = {"sm_80": 163 * KIB, "sm_90": 227 * KIB, "sm_100": 227 * KIB, "sm_86": 99 * KIB}
-SHARED_LIMITS |= dict.fromkeys(("sm_89", "sm_120"), 99 * KIB) | dict.fromkeys(compiler.ARCHITECTURES["amd"], 64 * KIB)
+SHARED_LIMITS |= dict.fromkeys(("sm_89", "sm_120"), 99 * KIB) | dict.fromkeys(AMD.architectures, 64 * KIB)
 STATIC_BYTES = 48 * KIB  # the most that CUDA lets a kernel declare
 SIGNATURE = "unsigned*, unsigned, unsigned"
 SOURCE = """

@@ -228,6 +228,6 @@ def test_a_wrong_option_is_refused(monkeypatch, setting, message):
 
 def test_the_users_copies_get_an_engine_that_shares_no_hardware():
     with hcq.open("mock:sm_90") as (gpu,):
-        first, *others = gpu._unit.gpu.device.asynchronous_copy_engines()
+        first, *others = gpu._agent.gpu.device.asynchronous_copy_engines()
         assert first == rm.NV2080_ENGINE_TYPE_COPY4
         assert others[-2:] == [rm.NV2080_ENGINE_TYPE_COPY2, rm.NV2080_ENGINE_TYPE_COPY3]

@@ -183,7 +183,7 @@ def test_no_thread_gets_results_while_another_looks_into_a_late_fault(monkeypatc
     other = threading.Thread(target=wait)
     monkeypatch.setattr(faults, "diagnose", diagnose_beside_another_wait)
     with hcq.open("mock:sm_90") as (gpu,):
-        gpu._unit.gpu._channels.all[0].notifier.status = 0xFFFF
+        gpu._agent.gpu._channels.all[0].notifier.status = 0xFFFF
         wait()
         other.join()
     assert outcomes == ["fault", "fault"]

@@ -40,12 +40,12 @@ def test_a_million_patches_and_submissions_in_constant_memory(gpu):
 @pytest.mark.mock
 def test_a_write_pointer_passes_2_to_the_32(kernels):
     with hcq.open("mock:gfx1100") as (gpu,):
-        channel, y = gpu._unit.copy, gpu.zeros(1, np.int32)
+        ring, y = gpu._agent.copy, gpu.zeros(1, np.int32)
         skipped = 0x3FFF
         long_nops = ([skipped << 16] + [0] * skipped) * 4
         queue = gpu.copy_queue().raw(long_nops).fill(y, 7)
         for _ in range(2**32 // (4 * len(long_nops)) + 10):
             queue.submit()
-        assert hcq.native.core.view(channel.layout.write_pointer, 8).cast("Q")[0] > 2**32
+        assert hcq.native.core.view(ring.spec.write_pointer, 8).cast("Q")[0] > 2**32
         kernels.add[1, 1](y, 1, 1)
         assert y.numpy().tolist() == [8]

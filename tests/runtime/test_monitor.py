@@ -90,8 +90,8 @@ def test_a_timeout_shorter_than_the_spin_does_without_it(gpu, monkeypatch):
 
 
 def test_a_long_wait_sleeps(gpu, monkeypatch):
-    done, sleeps, sleep = gpu.signal(), [], gpu._unit.gpu.sleep
-    monkeypatch.setattr(gpu._unit.gpu, "sleep", lambda seconds: sleeps.append(seconds) or sleep(seconds))
+    done, sleeps, sleep = gpu.signal(), [], gpu._agent.gpu.sleep
+    monkeypatch.setattr(gpu._agent.gpu, "sleep", lambda seconds: sleeps.append(seconds) or sleep(seconds))
     threading.Timer(0.2, setattr, (done, "value", 1)).start()
     done.wait(1)
     assert max(sleeps) >= 1e-3

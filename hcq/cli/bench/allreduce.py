@@ -95,12 +95,12 @@ def bytes_moved(plan: Plan) -> int:
 
 
 def dependent_steps(plan: Plan) -> int:
-    depth_of_lane = [0] * len(plan.channels)
-    depths: list[int] = []  # waiting for a node also waits for those before it on its lane
-    for after, lane in zip(plan.dependencies, plan.lanes, strict=True):
+    depth_of_ring = [0] * len(plan.rings)
+    depths: list[int] = []  # waiting for a node also waits for those before it on its ring
+    for after, ring in zip(plan.dependencies, plan.ring_of, strict=True):
         depth = 1 + max((depths[node] for node in after), default=0)
-        depth_of_lane[lane] = max(depth_of_lane[lane], depth)
-        depths.append(depth_of_lane[lane])
+        depth_of_ring[ring] = max(depth_of_ring[ring], depth)
+        depths.append(depth_of_ring[ring])
     return max(depths, default=0)
 
 

@@ -243,7 +243,7 @@ def measure_import(module: str, times: int) -> Timing:
 def _touch_rings(devices: hcq.Devices) -> None:
     """A real driver has pinned these pages. The mock has not, and a ring's first lap would time page faults."""
     runtime = devices._runtime
-    spans = [(channel.layout.words, 4 * channel.layout.nwords) for channel in runtime.channels]
+    spans = [(ring.spec.words, 4 * ring.spec.nwords) for ring in runtime.rings]
     for address, nbytes in spans + [(segment.address, segment.nbytes) for segment in runtime._fixed]:
         first_bytes = core.view(address, nbytes)[::PAGE]
         first_bytes[:] = bytes(first_bytes)
@@ -253,8 +253,8 @@ def _drop_work(devices: hcq.Devices) -> None:
     """Have the mock pass over what was submitted since it last ran, and move the timelines on in its stead."""
     assert devices.machine
     devices.machine.system.scheduler.pass_over()
-    for channel in devices._runtime.channels:
-        core.view(channel.timeline, 4).cast("I")[0] = channel.ring.submitted
+    for ring in devices._runtime.rings:
+        core.view(ring.timeline, 4).cast("I")[0] = ring.submitted
 
 
 def _loop(function: Callable[..., object]) -> Issue:

@@ -16,10 +16,10 @@ from typing import TextIO
 
 import hcq
 from hcq.cli import options
-from hcq.cli.inventory import Inventory, Target, label
+from hcq.cli.inventory import Inventory, Selection, label
 from hcq.cli.selftest import stages
 from hcq.cli.selftest.isolation import Outcome, isolated
-from hcq.cli.selftest.recorder import Recorder
+from hcq.cli.selftest.recorder import RecordingSystem
 from hcq.cli.selftest.rig import Rig
 from hcq.hal.backend import Candidate
 from hcq.nv.options import VARIABLE, Options
@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    target = Target.parse(arguments.devices)
+    target = Selection.parse(arguments.devices)
     given = Options.from_environment()
     folder: Path = arguments.report or Path(tempfile.mkdtemp(prefix="hcq-selftest-"))
     folder.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 class Ladder:
     """This process never calls a driver, so that every child meets the kernel afresh."""
 
-    def __init__(self, target: Target, settings: Options, folder: Path, limit: float) -> None:
+    def __init__(self, target: Selection, settings: Options, folder: Path, limit: float) -> None:
         self.options = settings  # with the fallbacks that have been needed so far
         self.gpus: list[Candidate] = []
         self._target = target
@@ -87,7 +87,7 @@ class Ladder:
         return passed
 
     def _survey(self, log: TextIO) -> list[Candidate]:
-        inventory: Inventory = self._target.survey(Recorder(self._target.system, log))
+        inventory: Inventory = self._target.survey(RecordingSystem(self._target.system, log))
         print(*inventory.gpus, *inventory.problems, sep="\n", file=log)
         refused = [f"{label(gpu)}: {gpu.problem}" for gpu in inventory.gpus if gpu.problem] + inventory.problems
         if not inventory.usable or (refused and self._target.indices):
@@ -96,7 +96,9 @@ class Ladder:
 
     def _stage(self, stage: stages.Stage, gpus: Sequence[Candidate]) -> bool:
         def body(log: TextIO) -> None:
-            stage.run(Rig(self._target, gpus, Recorder(self._target.system, log), log, self._limit / WAITS_IN_LIMIT))
+            stage.run(
+                Rig(self._target, gpus, RecordingSystem(self._target.system, log), log, self._limit / WAITS_IN_LIMIT)
+            )
 
         subject = f"{label(gpus[0])} {gpus[0].arch}" if len(gpus) == 1 else f"{len(gpus)} GPUs"
         fallbacks = stage.fallbacks if gpus[0].vendor == "nv" else ()

@@ -20,7 +20,7 @@ UVM_CALLS = {
 }
 
 
-class Recorder(System):
+class RecordingSystem(System):
     """A call's line is begun before the call, so that one which never returns is the last in the log."""
 
     def __init__(self, inner: System, log: TextIO) -> None:

@@ -12,9 +12,9 @@ import numpy.typing as npt
 
 import hcq
 from hcq.api import open as opening
-from hcq.cli.inventory import Target
+from hcq.cli.inventory import Selection
 from hcq.cli.selftest import rings
-from hcq.cli.selftest.recorder import Recorder
+from hcq.cli.selftest.recorder import RecordingSystem
 from hcq.hal.backend import Candidate
 
 
@@ -24,9 +24,9 @@ class WrongResultError(hcq.Error):
 
 @dataclass(frozen=True)
 class Rig:
-    target: Target
+    target: Selection
     candidates: Sequence[Candidate]
-    system: Recorder
+    system: RecordingSystem
     log: TextIO
     timeout: float
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hcq.api.decode import decode, format_packets
-from hcq.cli.selftest.recorder import Recorder
+from hcq.cli.selftest.recorder import RecordingSystem
 from hcq.encoding.layout import Packet
-from hcq.hal.backend import DirectRing, FifoRing
+from hcq.hal.backend import DirectRingSpec, FifoRingSpec
 from hcq.native import core
 from hcq.nv import decode as nv
 from hcq.nv.gpu import NvGpu
-from hcq.runtime.channel import Channel
+from hcq.runtime.ring import Ring
 from hcq.runtime.runtime import Runtime
 
 LAST_ENTRIES = 12
@@ -22,28 +22,28 @@ MOST_QMDS = 4  # for each entry, which may start a long chain
 ADDRESS_MASK = (1 << 40) - 4  # of a GPFIFO entry
 
 
-def describe(runtime: Runtime, memory: Recorder) -> Iterator[str]:
-    for unit in runtime.units:
-        if isinstance(unit.gpu, NvGpu):
-            for engine, notifier in unit.gpu.notifiers():
-                yield f"error notifier of a {engine} channel of {unit}: {notifier!r}"
-        yield f"fault of {unit}: {unit.gpu.fault()}"
-    for channel in runtime.channels:
-        layout, ring = channel.layout, channel.ring
-        yield f"{channel.name}: {runtime.context.completed(ring.index)} of {ring.submitted} finished, in {layout}"
-        if isinstance(layout, FifoRing):
-            yield from _fifo(channel, layout, memory)
-        elif isinstance(layout, DirectRing):
-            yield from _direct(channel, layout, memory)
+def describe(runtime: Runtime, memory: RecordingSystem) -> Iterator[str]:
+    for agent in runtime.agents:
+        if isinstance(agent.gpu, NvGpu):
+            for engine, notifier in agent.gpu.notifiers():
+                yield f"error notifier of a {engine} channel of {agent}: {notifier!r}"
+        yield f"fault of {agent}: {agent.gpu.fault()}"
+    for ring in runtime.rings:
+        spec = ring.spec
+        yield f"{ring.name}: {runtime.context.completed(ring.index)} of {ring.submitted} finished, in {spec}"
+        if isinstance(spec, FifoRingSpec):
+            yield from _fifo(ring, spec, memory)
+        elif isinstance(spec, DirectRingSpec):
+            yield from _direct(ring, spec, memory)
 
 
-def _fifo(channel: Channel, layout: FifoRing, memory: Recorder) -> Iterator[str]:
-    put = core.view(layout.write_pointer, 4).cast("I")[0]
-    entries = core.view(layout.entries, 8 * layout.nentries).cast("Q")
+def _fifo(ring: Ring, spec: FifoRingSpec, memory: RecordingSystem) -> Iterator[str]:
+    put = core.view(spec.write_pointer, 4).cast("I")[0]
+    entries = core.view(spec.entries, 8 * spec.nentries).cast("Q")
     yield f"GPPut {put}"
-    for index in range(max(put - LAST_ENTRIES, 0), min(put, layout.nentries)):
+    for index in range(max(put - LAST_ENTRIES, 0), min(put, spec.nentries)):
         entry = entries[index]
-        address, nwords = entry & ADDRESS_MASK, entry >> layout.length_shift & layout.call_words
+        address, nwords = entry & ADDRESS_MASK, entry >> spec.length_shift & spec.call_words
         yield f"entry {index} = {entry:#018x}: {nwords} words at {address:#x}"
         words = _words(memory, address, nwords)
         qmds: dict[int, bytes] = {}
@@ -52,27 +52,27 @@ def _fifo(channel: Channel, layout: FifoRing, memory: Recorder) -> Iterator[str]
             content = memory.peek(address, nbytes) if len(qmds) < MOST_QMDS else None
             return content and qmds.setdefault(address, content)
 
-        yield from _show(nv.decode(words, "nv", channel.gpu.arch, read))
+        yield from _show(nv.decode(words, "nv", ring.gpu.arch, read))
         for place, content in qmds.items():
             yield f"QMD at {place:#x}:"
             yield from _rows(array("I", content))
 
 
-def _direct(channel: Channel, layout: DirectRing, memory: Recorder) -> Iterator[str]:
-    written, read = (core.view(address, 8).cast("Q")[0] for address in (layout.write_pointer, layout.read_pointer))
+def _direct(ring: Ring, spec: DirectRingSpec, memory: RecordingSystem) -> Iterator[str]:
+    written, read = (core.view(address, 8).cast("Q")[0] for address in (spec.write_pointer, spec.read_pointer))
     yield f"write pointer {written:#x}, read pointer {read:#x}"
     # No packet crosses the end of a ring, so one begins at its start.
-    nwords = ((written >> layout.pointer_shift) - 1) % layout.nwords + 1 if written else 0
-    engine = "pm4" if channel.engine == "compute" else "sdma"
-    packets = decode(bytes(core.view(layout.words, 4 * nwords)), engine, channel.gpu.arch)[-LAST_PACKETS:]
+    nwords = ((written >> spec.pointer_shift) - 1) % spec.nwords + 1 if written else 0
+    engine = "pm4" if ring.engine == "compute" else "sdma"
+    packets = decode(bytes(core.view(spec.words, 4 * nwords)), engine, ring.gpu.arch)[-LAST_PACKETS:]
     yield from _show(packets)
     calls: list[dict[str, Any]] = [packet.fields for packet in packets if packet.name == "INDIRECT_BUFFER"]
     for call in calls[-1:]:
         yield f"indirect buffer at {call['addr']:#x}:"
-        yield from _show(decode(_words(memory, call["addr"], call["ib_size"]), engine, channel.gpu.arch))
+        yield from _show(decode(_words(memory, call["addr"], call["ib_size"]), engine, ring.gpu.arch))
 
 
-def _words(memory: Recorder, address: int, nwords: int) -> list[int]:
+def _words(memory: RecordingSystem, address: int, nwords: int) -> list[int]:
     return array("I", memory.peek(address, 4 * min(nwords, MOST_WORDS)) or b"").tolist()
 
 

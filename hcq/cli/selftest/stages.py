@@ -14,8 +14,8 @@ import numpy as np
 import hcq
 from hcq.api import open as opening
 from hcq.cli.selftest.rig import Rig, WrongResultError, expect, kernel
-from hcq.hal.backend import vendor_module
-from hcq.runtime import channel
+from hcq.hal.vendor import VENDORS
+from hcq.runtime import ring
 from hcq.runtime.allocator import SEGMENT_BYTES
 
 WORD = np.uint32
@@ -33,12 +33,12 @@ class Stage:
 
 def address_space(rig: Rig) -> None:
     (gpu,) = rig.candidates
-    vendor_module(gpu.vendor, "driver").connect(rig.system, [gpu]).close()
+    VENDORS[gpu.vendor].driver.connect(rig.system, [gpu]).close()
 
 
 def memory(rig: Rig) -> None:
     (gpu,) = rig.candidates
-    with closing(vendor_module(gpu.vendor, "driver").connect(rig.system, [gpu])) as driver:
+    with closing(VENDORS[gpu.vendor].driver.connect(rig.system, [gpu])) as driver:
         for nbytes in (SEGMENT_BYTES, 16 * SEGMENT_BYTES):
             driver.gpus[0].free(driver.gpus[0].allocate(nbytes))
             address = rig.system.map_memory(nbytes)
@@ -106,7 +106,7 @@ def grid(rig: Rig) -> None:
 def shared_memory(rig: Rig) -> None:
     with rig.open() as (gpu,):
         blocks = rig.scaled(400)
-        for nbytes in (FIXED_SHARED_BYTES, 48 << 10, gpu._unit.gpu.limits.shared_bytes):
+        for nbytes in (FIXED_SHARED_BYTES, 48 << 10, gpu._agent.gpu.limits.shared_bytes):
             out, rows = gpu.zeros((blocks, 64), WORD), (nbytes - FIXED_SHARED_BYTES) // 256
             kernel("shared")[blocks, 64, 256 * rows](out, 64 * rows)
             own = np.arange(blocks)[:, None] + np.arange(63, -1, -1)
@@ -141,7 +141,7 @@ def graph_replay(rig: Rig) -> None:
 
 
 def endurance(rig: Rig) -> None:
-    channel.SIZES = channel.Sizes(4096, 4096, 4096, 8192, 4096)  # so that rings wrap; the process is this stage's own
+    ring.SIZES = ring.Sizes(4096, 4096, 4096, 8192, 4096)  # so that rings wrap; the process is this stage's own
     for _ in range(2):
         with rig.open() as (gpu,):
             first, second = gpu.zeros(1, WORD), gpu.zeros(1, WORD)

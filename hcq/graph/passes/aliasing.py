@@ -17,7 +17,7 @@ class Aliasing:
 
     def __init__(self, trace: Trace, overlaps: bytes = b"") -> None:
         """`overlaps` has a byte of flags for each buffer argument."""
-        roots = [formal.value._root for formal in trace.formals if formal.token.kind == "buffer"]
+        roots = [parameter.value._root for parameter in trace.parameters if parameter.token.kind == "buffer"]
         flagged = [(root, flags) for root, flags in zip(roots, overlaps, strict=False) if flags]
         self._arguments = {root for root, _ in flagged}
         self.has_classes = bool(flagged)

@@ -8,7 +8,7 @@ from typing import TypeVar
 Extent = tuple[Hashable, int, int]  # a space, and the start and stop of some of its bytes. Spaces never overlap
 _Key = TypeVar("_Key", bound=Hashable)
 
-# Segment trees by lane and role. For each vertex: the last node that touched all of it, and the last that touched any.
+# Segment trees by ring and role. For each vertex: the last node that touched all of it, and the last that touched any.
 _Trees = dict[tuple[int, bool], tuple[list[int], list[int]]]
 
 
@@ -18,16 +18,16 @@ class _Separate:
     __slots__ = ("_users", "_writers")
 
     def __init__(self) -> None:
-        self._users: dict[int, int] = {}  # the last, by lane
+        self._users: dict[int, int] = {}  # the last, by ring
         self._writers: dict[int, int] = {}
 
     def add_conflicts(self, found: set[int], writes: bool) -> None:
         found.update((self._users if writes else self._writers).values())
 
-    def note(self, writes: bool, node: int, lane: int) -> None:
-        self._users[lane] = node
+    def note(self, writes: bool, node: int, ring: int) -> None:
+        self._users[ring] = node
         if writes:
-            self._writers[lane] = node
+            self._writers[ring] = node
 
 
 class _Overlapping:
@@ -62,10 +62,10 @@ class _Overlapping:
                 if last >= 0:
                     found.add(last)
 
-    def note(self, writes: bool, node: int, lane: int) -> None:
-        if (lane, writes) not in self._trees:
-            self._trees[lane, writes] = [-1] * self._vertices, [-1] * self._vertices
-        wholly, partly = self._trees[lane, writes]
+    def note(self, writes: bool, node: int, ring: int) -> None:
+        if (ring, writes) not in self._trees:
+            self._trees[ring, writes] = [-1] * self._vertices, [-1] * self._vertices
+        wholly, partly = self._trees[ring, writes]
         for vertex in self._inside:
             wholly[vertex] = partly[vertex] = node
         for vertex in self._above:
@@ -76,23 +76,23 @@ _History = _Separate | _Overlapping
 
 
 def find_dependencies(
-    uses: Sequence[Sequence[tuple[_Key, bool]]], lanes: Sequence[int], extents: Mapping[_Key, Extent]
+    uses: Sequence[Sequence[tuple[_Key, bool]]], ring_of: Sequence[int], extents: Mapping[_Key, Extent]
 ) -> list[tuple[int, ...]]:
     """For each node, earlier ones that it conflicts with, the latest first. A use tells whether it writes.
 
-    A lane is a ring. Waiting for one of its nodes waits for all before it, so only its last conflict must be listed.
+    Waiting for one of a ring's nodes waits for all before it, so only its last conflict must be listed.
     """
     written = {extents[key][0] for own in uses for key, writes in own if writes}
     histories = _histories({key: each for key, each in extents.items() if each[0] in written and each[1] < each[2]})
     dependencies = []
-    for node, (own, lane) in enumerate(zip(uses, lanes, strict=True)):
+    for node, (own, ring) in enumerate(zip(uses, ring_of, strict=True)):
         found: set[int] = set()
         for key, writes in own:
             if history := histories.get(key):
                 history.add_conflicts(found, writes)
         for key, writes in own:
             if history := histories.get(key):
-                history.note(writes, node, lane)
+                history.note(writes, node, ring)
         dependencies.append(tuple(sorted(found, reverse=True) if len(found) > 1 else found))
     return dependencies
 

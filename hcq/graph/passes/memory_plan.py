@@ -58,7 +58,7 @@ class _Holes:
 
     def take(self, nbytes: int) -> int:
         index = bisect.bisect_left(self._by_size, (nbytes, 0))
-        # If none fits, grow the arena from the hole at its end.
+        # If none fits, grow the heap from the hole at its end.
         start = self._by_size[index][1] if index < len(self._by_size) else self._start_of.get(self.total, self.total)
         stop = self._remove(start) if start in self._stop_of else start
         self.total = max(self.total, start + nbytes)

@@ -13,10 +13,10 @@ from hcq.graph.passes.memory_plan import Lifetime, plan_memory
 from hcq.graph.passes.routing import route
 from hcq.graph.passes.schedule import schedule
 from hcq.graph.tracing.trace import Trace
-from hcq.runtime.channel import Channel
+from hcq.runtime.ring import Ring
 
 
-class Arena(NamedTuple):
+class Heap(NamedTuple):
     """Where temporaries live: a device's VRAM, or host memory on its behalf."""
 
     device: Device
@@ -33,31 +33,33 @@ class Plan:
         self.nodes = route(trace.nodes, self.aliasing)
         self.uses = [trace.uses(node.origin, node.work) for node in self.nodes]
 
-        lane_of: dict[Channel, int] = {}
-        self.lanes = [lane_of.setdefault(node.channel, len(lane_of)) for node in self.nodes]
-        self.channels = list(lane_of)
-        self.lanes_of = self._find_lanes()  # by allocation or placeholder: a bit for each lane that uses it
+        index_of: dict[Ring, int] = {}
+        self.ring_of = [index_of.setdefault(node.ring, len(index_of)) for node in self.nodes]
+        self.rings = list(index_of)
+        self.ring_masks = self._find_ring_masks()  # by allocation or placeholder: a bit for each ring that uses it
 
-        self.arenas: dict[Arena, int] = {}  # their sizes
-        self.places: dict[object, tuple[Arena, int]] = {}  # of the temporaries
+        self.heaps: dict[Heap, int] = {}  # their sizes
+        self.places: dict[object, tuple[Heap, int]] = {}  # of the temporaries
         self._place_temporaries()
 
         self.extents = self._locate_buffers()
         self.dependencies = self._find_dependencies()
-        self.steps = schedule(self.dependencies, self.lanes)
+        self.steps = schedule(self.dependencies, self.ring_of)
 
-    def _find_lanes(self) -> dict[object, int]:
-        lanes_of: dict[object, int] = {}
-        for uses, lane in zip(self.uses, self.lanes, strict=True):
-            bit = 1 << lane
+    def _find_ring_masks(self) -> dict[object, int]:
+        ring_masks: dict[object, int] = {}
+        for uses, ring in zip(self.uses, self.ring_of, strict=True):
+            bit = 1 << ring
             for buffer, _ in uses:
-                lanes_of[buffer._root] = lanes_of.get(buffer._root, 0) | bit
-        return lanes_of
+                ring_masks[buffer._root] = ring_masks.get(buffer._root, 0) | bit
+        return ring_masks
 
     def _place_temporaries(self) -> None:
         outputs = set(self.outputs)
         temporaries = [
-            root for root in self.lanes_of if type(root) is Placeholder and not root.is_argument and root not in outputs
+            root
+            for root in self.ring_masks
+            if type(root) is Placeholder and not root.is_argument and root not in outputs
         ]
         if not temporaries:
             return
@@ -67,18 +69,18 @@ class Plan:
         for root in temporaries:
             lifetimes[root.device, root.host][root] = Lifetime(first[root], last[root], root.nbytes)
         for key, own in lifetimes.items():
-            arena = Arena(*key)
-            offsets, self.arenas[arena] = plan_memory(list(own.values()))
-            self.places |= {root: (arena, offset) for root, offset in zip(own, offsets, strict=True)}
+            heap = Heap(*key)
+            offsets, self.heaps[heap] = plan_memory(list(own.values()))
+            self.places |= {root: (heap, offset) for root, offset in zip(own, offsets, strict=True)}
 
     def _locate_buffers(self) -> dict[Hashable, Extent]:
-        """Temporaries by their place in the arena, so that one which reuses memory follows its last user."""
+        """Temporaries by their place in the heap, so that one which reuses memory follows its last user."""
         extents: dict[Hashable, Extent] = {}
         for buffer in {buffer: None for uses in self.uses for buffer, _ in uses}:
             root, extent = buffer._root, buffer._extent
             if root in self.places:
-                arena, offset = self.places[root]
-                extents[buffer] = arena, offset + extent.start, offset + extent.stop
+                heap, offset = self.places[root]
+                extents[buffer] = heap, offset + extent.start, offset + extent.stop
             else:
                 extents[buffer] = root, extent.start, extent.stop
         return extents
@@ -100,4 +102,4 @@ class Plan:
         for index, node in enumerate(self.nodes):
             if type(work := node.work) is LaunchWork and work.program.has_state:
                 add_use(index, work.program.memory, True)
-        return find_dependencies(uses, self.lanes, extents)
+        return find_dependencies(uses, self.ring_of, extents)

@@ -11,7 +11,7 @@ from hcq.api.work import CopyWork, FillWork, LaunchWork, Work
 from hcq.encoding.expression import same
 from hcq.graph.passes.aliasing import Aliasing
 from hcq.hal.backend import Dimensions
-from hcq.runtime.channel import Channel
+from hcq.runtime.ring import Ring
 
 _BOUNCE_BYTES = 4 << 20
 
@@ -20,7 +20,7 @@ _BOUNCE_BYTES = 4 << 20
 class Routed:
     work: Work
     device: Device  # whose engine runs it
-    channel: Channel
+    ring: Ring
     origin: int  # the captured node that it is, or is part of
 
 
@@ -37,7 +37,7 @@ def route(nodes: Sequence[Work], aliasing: Aliasing) -> list[Routed]:
         if isinstance(node, LaunchWork):
             if _is_empty(node.grid):
                 continue
-            parts = [Routed(node, node.device, node.device._unit.compute, origin)]
+            parts = [Routed(node, node.device, node.device._agent.compute, origin)]
         elif isinstance(node, FillWork):
             if not node.dest._most:
                 continue
@@ -63,8 +63,8 @@ def route(nodes: Sequence[Work], aliasing: Aliasing) -> list[Routed]:
 
 def _transfer(work: CopyWork | FillWork, device: Device, origin: int) -> Routed:
     if (kernel := device._copy_kernel) and isinstance(work, CopyWork) and kernel.suits(*work):
-        return Routed(kernel.node(*work), device, device._unit.compute, origin)
-    return Routed(work, device, device._unit.copy, origin)
+        return Routed(kernel.node(*work), device, device._agent.compute, origin)
+    return Routed(work, device, device._agent.copy, origin)
 
 
 def _is_empty(grid: Dimensions) -> bool:

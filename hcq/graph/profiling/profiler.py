@@ -21,9 +21,9 @@ from hcq.graph.profiling.stamps import PAIR_BYTES, STAMP_BYTES, declare_stamps, 
 from hcq.graph.profiling.timeline import Event, Track, write_timeline
 from hcq.graph.storage.files import PathLike, replacing
 from hcq.native import core
-from hcq.runtime.channel import Channel
-from hcq.runtime.executable import Executable, Linker, Stream
-from hcq.runtime.runtime import Runtime, Unit
+from hcq.runtime.executable import CommandBuffer, Executable, Linker
+from hcq.runtime.ring import Ring
+from hcq.runtime.runtime import Agent, Runtime
 
 _lock = threading.RLock()  # reentrant, since a finalizer may submit
 
@@ -59,14 +59,14 @@ def profile(path: PathLike) -> Iterator[None]:
 class _Label(NamedTuple):
     """What one pair of timestamps is around."""
 
-    unit: Unit
-    channel: Channel
+    agent: Agent
+    ring: Ring
     name: str
     category: str
     details: dict[str, Any]
 
 
-class _Flight(NamedTuple):
+class _Submission(NamedTuple):
     stamps: Buffer
     labels: Sequence[_Label]
 
@@ -74,53 +74,53 @@ class _Flight(NamedTuple):
 class Profiler:
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._flights: dict[Runtime, deque[_Flight]] = {}
+        self._submissions: dict[Runtime, deque[_Submission]] = {}
         self._eager: dict[Hashable, Executable] = {}
         self._graphs: weakref.WeakKeyDictionary[Graph, dict[bytes, tuple[Executable, list[_Label]]]]
         self._graphs = weakref.WeakKeyDictionary()
 
     def launch(self, device: Device, program: Program, *arguments: Any) -> None:
-        def record(linker: Linker, stream: Stream) -> None:
-            program.record(linker, stream, f"kernel {program.name}")
-            linker.touch(device._unit.domain, stream.bit)
+        def record(linker: Linker, commands: CommandBuffer) -> None:
+            program.record(linker, commands, f"kernel {program.name}")
+            linker.touch(device._agent.domain, commands.bit)
 
         if all(arguments[0]):
             details = {"grid": list(arguments[0]), "block": list(arguments[1])}
-            label = _Label(device._unit, device._unit.compute, program.name, "kernel", details)
+            label = _Label(device._agent, device._agent.compute, program.name, "kernel", details)
             self._run_eagerly(device, label, program, record, arguments)
 
     def copy(self, device: Device, dest: Buffer, src: Buffer, most: int) -> None:
-        def record(linker: Linker, stream: Stream) -> None:
-            to, nbytes = linker.span("the destination", Buffer, stream)
-            stream.copy.copy(to, linker.span("the source", Buffer, stream)[0], nbytes, most)
+        def record(linker: Linker, commands: CommandBuffer) -> None:
+            to, nbytes = linker.span("the destination", Buffer, commands)
+            commands.copy.copy(to, linker.span("the source", Buffer, commands)[0], nbytes, most)
 
-        label = _Label(device._unit, device._unit.copy, "copy", "copy", _describe_copy(dest, src))
-        self._run_eagerly(device, label, (device._unit, most), record, (dest, src))
+        label = _Label(device._agent, device._agent.copy, "copy", "copy", _describe_copy(dest, src))
+        self._run_eagerly(device, label, (device._agent, most), record, (dest, src))
 
     def fill(self, device: Device, dest: Buffer, pattern: int, itemsize: int, most: int) -> None:
-        def record(linker: Linker, stream: Stream) -> None:
-            to, nbytes = linker.span("the destination", Buffer, stream)
-            stream.copy.fill(to, linker.integer("the pattern"), itemsize, nbytes, most)
+        def record(linker: Linker, commands: CommandBuffer) -> None:
+            to, nbytes = linker.span("the destination", Buffer, commands)
+            commands.copy.fill(to, linker.integer("the pattern"), itemsize, nbytes, most)
 
-        label = _Label(device._unit, device._unit.copy, "fill", "fill", {"bytes": dest.nbytes})
-        self._run_eagerly(device, label, (device._unit, most, itemsize), record, (dest, pattern))
+        label = _Label(device._agent, device._agent.copy, "fill", "fill", {"bytes": dest.nbytes})
+        self._run_eagerly(device, label, (device._agent, most, itemsize), record, (dest, pattern))
 
     def submit(self, queue: Queue, patched: Executable) -> None:
         """Link the queue's commands anew with timestamps between them, and give them the values of `patched`."""
         device, labels = queue.device, list[_Label]()
         stamps = self._stamps(device, len(queue))
         linker = Linker(device._runtime, patched.what)
-        stream = linker.add_stream(queue._channel)
+        commands = linker.add_commands(queue._ring)
         for index, command in enumerate(queue._commands):
             is_timed = command.verb not in ("signal", "timestamp", "raw")  # raw packets may span commands
-            around = timed(stream, stamps.address, len(labels)) if is_timed else contextlib.nullcontext()
+            around = timed(commands, stamps.address, len(labels)) if is_timed else contextlib.nullcontext()
             with linker.binder(), around:
-                command.record(linker, stream, f"command {index}")
+                command.record(linker, commands, f"command {index}")
             if is_timed:
                 name, category = (command.program.name, "kernel") if command.program else (command.verb,) * 2
-                labels.append(_Label(device._unit, queue._channel, name, category, {"command": index}))
-        linker.touch(device._unit.domain, stream.bit)
-        linker.touch(stamps._allocation, stream.bit)
+                labels.append(_Label(device._agent, queue._ring, name, category, {"command": index}))
+        linker.touch(device._agent.domain, commands.bit)
+        linker.touch(stamps._allocation, commands.bit)
         executable = linker.link(core.SUBMISSION)
         assert len(executable._nodes) == len(patched._nodes)  # constant timestamps add no slots
         executable.adopt(patched)
@@ -131,20 +131,20 @@ class Profiler:
         schedules = self._graphs.setdefault(graph, {})
         if overlaps not in schedules:
             plan = Plan(graph._trace, overlaps)
-            schedules[overlaps] = Builder(graph._runtime, plan, graph._arenas).build(stamped=True), _labels_of(plan)
+            schedules[overlaps] = Builder(graph._runtime, plan, graph._heaps).build(stamped=True), _labels_of(plan)
         executable, labels = schedules[overlaps]
         stamps = self._stamps(graph._trace.first_device, len(labels))
         executable.call(args, outputs, stamps)
         self._follow(stamps, labels)
 
     def wait(self) -> None:
-        for runtime, flights in list(self._flights.items()):
-            for stamps, _ in list(flights) if runtime.context.usable else ():
+        for runtime, submissions in list(self._submissions.items()):
+            for stamps, _ in list(submissions) if runtime.context.usable else ():
                 runtime.monitor.wait_for_domain(stamps._allocation.domain, "the work in a profile")
 
     def finish(self) -> list[Event]:
         with _lock:
-            for runtime in self._flights:
+            for runtime in self._submissions:
                 runtime.before_release.remove(self._collect_all)
         self._collect_all()
         return self._events
@@ -154,14 +154,14 @@ class Profiler:
         device: Device,
         label: _Label,
         key: Hashable,
-        record: Callable[[Linker, Stream], None],
+        record: Callable[[Linker, CommandBuffer], None],
         arguments: Sequence[Any],
     ) -> None:
         if key not in self._eager:
             linker = Linker(device._runtime, f"a {'launch' if label.category == 'kernel' else label.category}")
-            stream = linker.add_stream(label.channel)
-            with linker.binder(), timed(stream, declare_stamps(linker), 0):
-                record(linker, stream)
+            commands = linker.add_commands(label.ring)
+            with linker.binder(), timed(commands, declare_stamps(linker), 0):
+                record(linker, commands)
             self._eager[key] = linker.link(core.ORDERED)
         stamps = self._stamps(device, 1)
         self._eager[key].call(stamps, *arguments)
@@ -174,31 +174,31 @@ class Profiler:
         """Also reads the timestamps of work that has ended, so that a long profile pins little memory."""
         runtime = stamps.device._runtime
         with _lock:
-            if runtime not in self._flights:
-                self._flights[runtime] = deque()
+            if runtime not in self._submissions:
+                self._submissions[runtime] = deque()
                 runtime.before_release.append(self._collect_all)
-            flights = self._flights[runtime]
-            flights.append(_Flight(stamps, labels))
-            while flights and not flights[0].stamps._allocation.domain.pending():
-                self._collect(flights.popleft())
+            submissions = self._submissions[runtime]
+            submissions.append(_Submission(stamps, labels))
+            while submissions and not submissions[0].stamps._allocation.domain.pending():
+                self._collect(submissions.popleft())
 
     def _collect_all(self) -> None:
         with _lock:
-            for flights in self._flights.values():
-                for flight in [flights.popleft() for _ in range(len(flights))]:
-                    if flight.stamps._allocation.domain.pending():
-                        flights.append(flight)
+            for submissions in self._submissions.values():
+                for submission in [submissions.popleft() for _ in range(len(submissions))]:
+                    if submission.stamps._allocation.domain.pending():
+                        submissions.append(submission)
                     else:
-                        self._collect(flight)
+                        self._collect(submission)
 
-    def _collect(self, flight: _Flight) -> None:
-        if not flight.stamps.device._runtime.context.usable:
+    def _collect(self, submission: _Submission) -> None:
+        if not submission.stamps.device._runtime.context.usable:
             return
-        first = flight.stamps.address
-        for index, (unit, channel, *description) in enumerate(flight.labels):
+        first = submission.stamps.address
+        for index, (agent, ring, *description) in enumerate(submission.labels):
             address = first + index * PAIR_BYTES
-            track = Track(unit.home, str(unit), int(channel is unit.copy), f"{channel.engine} queue")
-            times = unit.gpu.read_timestamp(address), unit.gpu.read_timestamp(address + STAMP_BYTES)
+            track = Track(agent.device_id, str(agent), int(ring is agent.copy), f"{ring.engine} queue")
+            times = agent.gpu.read_timestamp(address), agent.gpu.read_timestamp(address + STAMP_BYTES)
             self._events.append(Event._make((track, *times, *description)))
 
 
@@ -217,7 +217,7 @@ def _labels_of(plan: Plan) -> list[_Label]:
         else:
             name = category = "fill"
             details |= _describe_size(node.dest)
-        labels.append(_Label(routed.device._unit, routed.channel, name, category, details))
+        labels.append(_Label(routed.device._agent, routed.ring, name, category, details))
     return labels
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from hcq.api.buffer import Buffer
 from hcq.encoding.expression import Operand, Slot
 from hcq.native import core
-from hcq.runtime.executable import Cell, Linker, Stream
+from hcq.runtime.executable import CommandBuffer, Linker, Resource
 
 STAMP_BYTES = 32
 PAIR_BYTES = 2 * STAMP_BYTES
@@ -14,15 +14,15 @@ PAIR_BYTES = 2 * STAMP_BYTES
 
 def declare_stamps(linker: Linker) -> Slot:
     """A parameter for that memory. Each submission gets memory of its own, so it orders nothing."""
-    address, every_stream = Slot("the timestamps"), (1 << len(linker.streams)) - 1
-    linker.declare(core.ADDRESS, address, cell=Cell("the timestamps", every_stream), exact_type=Buffer)
+    address, every_ring = Slot("the timestamps"), (1 << len(linker.command_buffers)) - 1
+    linker.declare(core.ADDRESS, address, resource=Resource("the timestamps", every_ring), exact_type=Buffer)
     return address
 
 
 @contextlib.contextmanager
-def timed(stream: Stream, stamps: Operand, index: int) -> Iterator[None]:
+def timed(commands: CommandBuffer, stamps: Operand, index: int) -> Iterator[None]:
     """A timestamp tells when all earlier work on its queue has ended, so timed commands run one at a time."""
-    stream.encoder.barrier()
-    stream.encoder.timestamp(stamps + index * PAIR_BYTES)
+    commands.encoder.barrier()
+    commands.encoder.timestamp(stamps + index * PAIR_BYTES)
     yield
-    stream.encoder.timestamp(stamps + index * PAIR_BYTES + STAMP_BYTES)
+    commands.encoder.timestamp(stamps + index * PAIR_BYTES + STAMP_BYTES)

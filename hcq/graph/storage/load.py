@@ -9,12 +9,11 @@ from typing import Any, get_args
 
 import numpy as np
 
-from hcq import compiler
-from hcq.api import transfer, work
+from hcq.api import compiler, transfer, work
 from hcq.api.buffer import BYTE, Buffer
 from hcq.api.device import Device
 from hcq.api.kernel import MAX_BINARY_BYTES
-from hcq.api.program import Formal, Program, Variant
+from hcq.api.program import KernelParameter, Program, Variant
 from hcq.compiler.signature import Kind, ParameterType
 from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require, same, where
 from hcq.errors import UsageError
@@ -99,16 +98,16 @@ class _Reader:
         module = compiler.parse(binary)
         if not module.runs_on(device.arch):
             raise UsageError(
-                f"its kernels were compiled for {module.arch}, and cannot run on {device._unit}; "
+                f"its kernels were compiled for {module.arch}, and cannot run on {device._agent}; "
                 "give it GPUs like those it was saved on, or capture and save it on these"
             )
         changes = np.frombuffer(self._read(row["changes"], 2 * module.nbytes + 1), np.uint64).reshape(-1, 2)
-        memory = device._runtime.allocate(device._unit, module.nbytes + PAGE)
+        memory = device._runtime.allocate(device._agent, module.nbytes + PAGE)
         image = Buffer(device, memory, (module.nbytes,), BYTE, -memory.address % PAGE)
         words = np.frombuffer(module.image(image.address), np.uint64).copy()
         natural(int(changes[:, 0].max(initial=0)), len(words))
         words[changes[:, 0]] = changes[:, 1]
-        device._transfers.upload_hidden(image, words.tobytes())
+        device._transfers.upload_internal(image, words.tobytes())
         return device, binary, image
 
     def _allocate(self, row: Any, nbytes: int) -> Buffer:
@@ -123,9 +122,9 @@ class _Reader:
         return buffer
 
     def _issue(self, /, *_: object, **__: object) -> Any:
-        """The function that is captured. It finds its arguments among the trace's formals."""
-        manifest, formals = self._manifest, self._tracer.trace.formals
-        inputs = [formal.value for formal in formals if formal.token.kind in ("int", "float")]
+        """The function that is captured. It finds its arguments among the trace's parameters."""
+        manifest, parameters = self._manifest, self._tracer.trace.parameters
+        inputs = [parameter.value for parameter in parameters if parameter.token.kind in ("int", "float")]
         for slot in inputs:
             slot.needs_numpy_type = slot.numpy_type is not None
         for row in manifest["numbers"]:
@@ -133,7 +132,7 @@ class _Reader:
         for index in manifest["checks"]:
             self._tracer.check(self._integer(index))
 
-        arguments = [formal.value for formal in formals if formal.token.kind == "buffer"]
+        arguments = [parameter.value for parameter in parameters if parameter.token.kind == "buffer"]
         memory = [
             pick(arguments, row["argument"])
             if "argument" in row
@@ -194,12 +193,12 @@ class _Reader:
         for condition in conditions:
             self._tracer.check(condition)
         bits = tuple(map(self._value, arguments))
-        given = len(program.formals) - program.variant.hidden
-        if len(bits) != len(program.formals) or not all(same(value, 0) for value in bits[given:]):
+        given = len(program.parameters) - program.variant.trailing_zeros
+        if len(bits) != len(program.parameters) or not all(same(value, 0) for value in bits[given:]):
             raise ValueError(f"{program.name} has the wrong arguments")
-        for formal, value in zip(program.formals[:given], bits, strict=False):
+        for parameter, value in zip(program.parameters[:given], bits, strict=False):
             _check_link(device, program, value)
-            _check_argument(program, formal, value)
+            _check_argument(program, parameter, value)
         self._tracer.add(work.LaunchWork(device, program, grid, block, shared, bits))
 
     def _copy(self, dest: Any, src: Any) -> None:
@@ -244,33 +243,33 @@ def _program(row: Any, device: Device, binary: bytes, image: Buffer) -> tuple[De
             sizes = {"pointer": [8] * (parameter.size == 8), "bytes": [0, parameter.size]}
             if type_.kind not in get_args(Kind) or type_.size not in sizes.get(type_.kind, [parameter.size]):
                 raise ValueError(f"{type_} does not fit a parameter of {parameter.size} bytes")
-    device._runtime.provide_scratch(device._unit, code)
-    hidden = natural(row["hidden"], len(code.parameters) + 1)
+    device._runtime.provide_scratch(device._agent, code)
+    zeros = natural(row["hidden"], len(code.parameters) + 1)
     multiples = tuple(natural(each) for each in row["multiples"])
-    variant = Variant(expect(row["name"], str), binary, module, code, types, hidden=hidden, multiples=multiples)
+    variant = Variant(expect(row["name"], str), binary, module, code, types, trailing_zeros=zeros, multiples=multiples)
     device._runtime.system.name_code(image.address + code.entry, variant.name)
-    return device, Program(device._runtime, device._unit, variant, image._allocation)
+    return device, Program(device._runtime, device._agent, variant, image._allocation)
 
 
 def _check_link(device: Device, program: Program, value: Any) -> None:
     if isinstance(value, Buffer) and not value.host and not device.can_reach(value.device):
         raise UsageError(
-            f"its kernel {program.name} on {device._unit} uses the memory of {value.device._unit}, and these two have "
-            "no peer link; give it linked GPUs, or capture and save it on these"
+            f"its kernel {program.name} on {device._agent} uses the memory of {value.device._agent}, and these two "
+            "have no peer link; give it linked GPUs, or capture and save it on these"
         )
 
 
-def _check_argument(program: Program, formal: Formal, value: Any) -> None:
+def _check_argument(program: Program, parameter: KernelParameter, value: Any) -> None:
     """A number is stored as its bits."""
     is_number = not isinstance(value, Buffer | bytes)
-    if formal.type and is_number == (formal.type.kind in ("pointer", "bytes")):
-        raise ValueError(f"{formal.what} is not a {formal.type}")
+    if parameter.type and is_number == (parameter.type.kind in ("pointer", "bytes")):
+        raise ValueError(f"{parameter.what} is not a {parameter.type}")
     if not is_number:
-        program._normalize(formal, value)
+        program._normalize(parameter, value)
         return
-    bits = 8 * natural(formal.size, 17)
+    bits = 8 * natural(parameter.size, 17)
     if isinstance(_operand(value), int):
-        bounded(value, -(1 << bits >> 1), (1 << bits) - 1, formal.what)
+        bounded(value, -(1 << bits >> 1), (1 << bits) - 1, parameter.what)
 
 
 def _shape(encoded: Any) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from hcq.graph.storage.files import PathLike, replacing
 from hcq.graph.storage.values import encode_dtype, encode_value
 from hcq.graph.tracing.arguments import Keywords, Signature
 from hcq.graph.tracing.pointers import Pointers
-from hcq.graph.tracing.trace import Formal, Trace
+from hcq.graph.tracing.trace import GraphParameter, Trace
 from hcq.runtime.allocator import Allocation
 
 
@@ -59,19 +59,21 @@ class _Writer:
         self._devices, self._memory, self._views = _Table(), _Table(), _Table()
         self._binaries, self._modules, self._kernels, self._numbers = _Table(), _Table(), _Table(), _Table()
         self._number_of: dict[int, int] = {}  # by the id of an expression
-        buffers = [formal.value for formal in trace.formals if formal.token.kind == "buffer"]
+        buffers = [parameter.value for parameter in trace.parameters if parameter.token.kind == "buffer"]
         for position, buffer in enumerate(buffers):
             self._memory.indices[buffer._root] = position
             self._memory.rows.append({"argument": position})
-        inputs = [formal.value for formal in trace.formals if formal.token.kind in ("int", "float")]
+        inputs = [parameter.value for parameter in trace.parameters if parameter.token.kind in ("int", "float")]
         for position, slot in enumerate(inputs):
             self._number_of[id(slot)] = self._row("input", position)
 
     def manifest(self, signature: Signature) -> dict[str, Any]:
         trace = self._trace
-        formals = iter(trace.formals[1:])
-        arguments = [self._formal(formals) for _ in range(trace.formals[0].token.children)]
-        has_keywords = any(each.token.kind == "record" and each.token.detail[0] is Keywords for each in trace.formals)
+        parameters = iter(trace.parameters[1:])
+        arguments = [self._parameter(parameters) for _ in range(trace.parameters[0].token.children)]
+        has_keywords = any(
+            each.token.kind == "record" and each.token.detail[0] is Keywords for each in trace.parameters
+        )
         return {
             "name": trace.name,
             "parameters": [[each.name, each.kind.name, each.default is None] for each in signature.parameters],
@@ -104,15 +106,15 @@ class _Writer:
         self.data_bytes += len(content)
         return [self.data_bytes - len(content), len(content)]
 
-    def _formal(self, formals: Iterator[Formal]) -> Any:
-        token, name, value = next(formals)
+    def _parameter(self, parameters: Iterator[GraphParameter]) -> Any:
+        token, name, value = next(parameters)
         match token.kind:
             case "sequence":
-                return {"list": [self._formal(formals) for _ in range(token.children)]}
+                return {"list": [self._parameter(parameters) for _ in range(token.children)]}
             case "record" if issubclass(token.detail[0], list | tuple):
-                return {"list": [self._formal(formals) for _ in range(token.children)]}
+                return {"list": [self._parameter(parameters) for _ in range(token.children)]}
             case "record":
-                return {"dict": [[encode_value(key), self._formal(formals)] for key in token.detail[1]]}
+                return {"dict": [[encode_value(key), self._parameter(parameters)] for key in token.detail[1]]}
             case "buffer":
                 check_limit(value.nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
                 return {"buffer": [self._device(value.device), value.host, encode_dtype(value.dtype), value.shape]}
@@ -146,7 +148,7 @@ class _Writer:
             "name": variant.name,
             "symbol": variant.code.name,
             "multiples": variant.multiples,
-            "hidden": variant.hidden,
+            "hidden": variant.trailing_zeros,
             "types": variant.types and [[each.kind, each.size, each.const] for each in variant.types],
         }
 

@@ -151,7 +151,7 @@ def _leaf(value: Any, name: str) -> Token:
         if any(isinstance(length, Expr) for length in value.shape):
             raise UsageError(f"the argument {name} has a symbolic length, which a graph cannot take; use hcq.jit")
     if isinstance(value, Buffer | BufferSpec):
-        return Token("buffer", (value.device._unit.home, value.host, value.dtype, value.shape))
+        return Token("buffer", (value.device._agent.device_id, value.host, value.dtype, value.shape))
     if value is None or isinstance(value, str | bool | np.bool_ | enum.Enum):
         return _static(value, name)
     if isinstance(value, Expr):

@@ -37,7 +37,7 @@ class Pointers:
 
 
 def _reaches(device: Device, allocation: Allocation) -> bool:
-    return bool(allocation.segment.reach & device._unit.bit)
+    return bool(allocation.segment.reach & device._agent.bit)
 
 
 def _whole(user: Device, allocation: Allocation) -> Buffer:

@@ -8,7 +8,7 @@ from hcq.api.buffer import Buffer, Placeholder
 from hcq.encoding.expression import Expr, Slot, to_float, unvisited
 from hcq.graph.tracing.arguments import to_number
 from hcq.graph.tracing.containers import map_leaves
-from hcq.graph.tracing.trace import RECEIVER, Formal, Trace
+from hcq.graph.tracing.trace import RECEIVER, GraphParameter, Trace
 
 
 class Substitution:
@@ -19,8 +19,8 @@ class Substitution:
         self._roots: dict[object, Buffer] = {}
         self._buffers: dict[Buffer, Buffer] = {}
 
-    def bind(self, formal: Buffer, actual: Buffer) -> None:
-        self._roots[formal._root] = self._buffers[formal] = actual
+    def bind(self, parameter: Buffer, actual: Buffer) -> None:
+        self._roots[parameter._root] = self._buffers[parameter] = actual
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, Expr):
@@ -46,16 +46,16 @@ class Substitution:
 
 
 def inline(trace: Trace, values: Sequence[Any], recorder: work.Recorder) -> Any:
-    """Issue the trace's work into another capture. `values` has an entry for each of its formals."""
+    """Issue the trace's work into another capture. `values` has an entry for each of its parameters."""
     numbers: dict[int, Expr] = {}
     substitute = Substitution(
         lambda expr: _rewrite(expr, numbers), lambda root: root.device.empty(root.nbytes, host=root.host)
     )
-    for formal, value in zip(trace.formals, values, strict=True):
-        if formal.token.kind == "buffer":
-            substitute.bind(formal.value, value)
-        elif formal.token.kind in ("int", "float"):
-            numbers[id(formal.value)] = _as_expr(value, formal)
+    for parameter, value in zip(trace.parameters, values, strict=True):
+        if parameter.token.kind == "buffer":
+            substitute.bind(parameter.value, value)
+        elif parameter.token.kind in ("int", "float"):
+            numbers[id(parameter.value)] = _as_expr(value, parameter)
 
     for check in trace.checks:
         recorder.check(substitute(check))
@@ -73,12 +73,12 @@ def inline(trace: Trace, values: Sequence[Any], recorder: work.Recorder) -> Any:
     return map_leaves(lambda leaf: values[1] if leaf is RECEIVER else substitute(leaf), trace.result)
 
 
-def _as_expr(value: Any, formal: Formal) -> Expr:
+def _as_expr(value: Any, parameter: GraphParameter) -> Expr:
     """A constant stays an expression, so that the trace's own checks come before anything is encoded from it."""
-    is_float = formal.value.is_float
+    is_float = parameter.value.is_float
     if not isinstance(value, Expr):
-        return Expr("identity", to_number(value, formal.token, formal.name), is_float=is_float)
-    if isinstance(value, Slot) and formal.value.needs_numpy_type:
+        return Expr("identity", to_number(value, parameter.token, parameter.name), is_float=is_float)
+    if isinstance(value, Slot) and parameter.value.needs_numpy_type:
         value.needs_numpy_type = True
     return cast(Expr, to_float(value)) if is_float else value
 

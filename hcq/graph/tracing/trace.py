@@ -22,7 +22,7 @@ from hcq.runtime.runtime import Runtime
 RECEIVER = object()  # stands for a method's object in its result, which must not keep that object alive
 
 
-class Formal(NamedTuple):
+class GraphParameter(NamedTuple):
     """One node of a graph's arguments. `value` is the symbolic buffer or number for it, or its static value."""
 
     token: Token
@@ -44,7 +44,7 @@ class Trace:
     """All that a graph is: plain data, which the later passes only read."""
 
     name: str
-    formals: list[Formal] = field(default_factory=list)
+    parameters: list[GraphParameter] = field(default_factory=list)
     nodes: list[work.Work] = field(default_factory=list)
     checks: list[Expr] = field(default_factory=list)
     disjoint: list[Disjoint] = field(default_factory=list)
@@ -90,8 +90,8 @@ class Tracer:
         core.divert(True)
         try:
             work.current.recorder = self
-            self.trace.formals = list(map(self._formal, *flat))
-            call = SymbolicCall(flat, [formal.value for formal in self.trace.formals])
+            self.trace.parameters = list(map(self._parameter, *flat))
+            call = SymbolicCall(flat, [parameter.value for parameter in self.trace.parameters])
             self.trace.result = map_leaves(self._returned, function(*call.args, **call.kwargs), self._receiver)
             call.refuse_changes()
         finally:
@@ -124,7 +124,7 @@ class Tracer:
     def snapshot(self, device: Device, array: np.ndarray) -> Buffer:
         runtime = self._join(device)
         self._snapshots = self._snapshots or core.Domain(runtime.context)
-        allocation = runtime.allocate(device._unit, array.nbytes, host=True, domain=self._snapshots)
+        allocation = runtime.allocate(device._agent, array.nbytes, host=True, domain=self._snapshots)
         buffer = Buffer(device, allocation, array.shape, array.dtype)
         host_bytes(buffer)[:] = as_bytes(array)
         return buffer
@@ -142,18 +142,18 @@ class Tracer:
             yield from holder.arguments if isinstance(holder, work.LaunchWork) else holder
         yield from (leaf for _, leaf in leaves(self.trace.result))
 
-    def _formal(self, token: Token, example: Any, name: str) -> Formal:
+    def _parameter(self, token: Token, example: Any, name: str) -> GraphParameter:
         match token.kind:
             case "buffer":
                 root = self.allocate(example.device, example.nbytes, example.host)
                 root.is_argument = True
-                return Formal(token, name, Buffer(example.device, root, example.shape, example.dtype))
+                return GraphParameter(token, name, Buffer(example.device, root, example.shape, example.dtype))
             case "int" | "float":
                 numpy_type = type(example) if isinstance(example, np.generic) else None
-                return Formal(token, name, Slot(name, is_float=token.kind == "float", numpy_type=numpy_type))
+                return GraphParameter(token, name, Slot(name, is_float=token.kind == "float", numpy_type=numpy_type))
             case "receiver":
                 self._receiver = example
-        return Formal(token, name, None if token.is_container else example)
+        return GraphParameter(token, name, None if token.is_container else example)
 
     def _returned(self, leaf: Any) -> Any:
         if leaf is self._receiver:

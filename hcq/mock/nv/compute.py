@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from hcq.encoding.structs import Layout
+from hcq.encoding.structs import Register
 from hcq.mock.errors import RuleError
 from hcq.mock.nv.descriptors import BANKS, RELEASE_BYTES, Format, Shape, format_of, sked_error
 from hcq.mock.nv.methods import Action, ChannelError, Registers, Release, Unit, named, reduction_name, unsupported
@@ -27,7 +27,7 @@ KEPT_LAUNCHES = 4096
 
 
 @functools.lru_cache(256)
-def _report(method: Layout, word: int) -> tuple[Release, bool]:
+def _report(method: Register, word: int) -> tuple[Release, bool]:
     """The form of a report semaphore, and whether a memory barrier comes first."""
     fields = named(method, word)
     if fields["OPERATION"] != "RELEASE":
@@ -49,7 +49,7 @@ class ComputeEngine(Unit):
         if chip.compute_class >= rm.AMPERE_COMPUTE_B:
             methods |= WIDE_REPORTS
         refused = (clc6c0.NOTIFY, clc6c0.SEND_PCAS_B, clc6c0.LOAD_INLINE_QMD_DATA, clc6c0.LAUNCH_DMA)
-        actions: dict[Layout, Action] = {
+        actions: dict[Register, Action] = {
             clc6c0.SET_OBJECT: self._set_object,
             clc6c0.WAIT_FOR_IDLE: lambda word: pipeline.drain_engine(),
             clc6c0.INVALIDATE_SHADER_CACHES: self._drain_and_invalidate,
@@ -68,7 +68,7 @@ class ComputeEngine(Unit):
         self._launched: dict[int, int] = {}  # by a QMD's address, the count of commands at its last launch
         self._cached: dict[int, int] = {}  # by address: the QMDs that the scheduler may still hold
 
-    def _pair(self, upper: Layout) -> int:
+    def _pair(self, upper: Register) -> int:
         return self.registers[upper.number] << 32 | self.registers[upper.number + 4]
 
     def _set_object(self, word: int) -> None:

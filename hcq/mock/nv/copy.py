@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from hcq.encoding.structs import Layout
+from hcq.encoding.structs import Register
 from hcq.mock.errors import RuleError
 from hcq.mock.nv.methods import Action, ChannelError, Release, Unit, named, reduction_name, unsupported
 from hcq.mock.nv.pipeline import Pipeline
@@ -76,7 +76,7 @@ class CopyEngine(Unit):
         methods = {clc56f.SET_OBJECT.number: clc56f.SET_OBJECT, **(clc8b5 if chip.hopper_or_later else clc6b5).METHODS}
         if self._wide_payloads:
             methods[PAYLOAD_UPPER.number] = PAYLOAD_UPPER
-        actions: dict[Layout, Action] = {
+        actions: dict[Register, Action] = {
             clc56f.SET_OBJECT: self._set_object,
             clc6b5.LAUNCH_DMA: self._launch,
             clc6b5.SET_RENDER_ENABLE_C: unsupported(clc6b5.SET_RENDER_ENABLE_C),
@@ -89,7 +89,7 @@ class CopyEngine(Unit):
         if (wanted := clc56f.SET_OBJECT["NVCLASS"].decode(word)) != self._pipeline.card.chip.copy_class:
             raise ChannelError(rm.ROBUST_CHANNEL_PBDMA_ERROR, f"SET_OBJECT names class {wanted:X}, not {self.name}")
 
-    def _address(self, upper: Layout) -> int:
+    def _address(self, upper: Register) -> int:
         return (self.registers[upper.number] << 32 | self.registers[upper.number + 4]) & self._address_mask
 
     def _launch(self, word: int) -> Steps:

@@ -6,7 +6,7 @@ import functools
 from math import prod
 from typing import NamedTuple
 
-from hcq.encoding.structs import Bits
+from hcq.encoding.structs import BitField
 from hcq.hal.system import align_up
 from hcq.mock.errors import RuleError
 from hcq.mock.nv.chips import Chip
@@ -76,7 +76,7 @@ class Format:
             (*self._halves("CONSTANT_BUFFER_ADDR", bank), self._layout["CONSTANT_BUFFER_SIZE_SHIFTED4"][bank])
             for bank in range(BANKS)
         ]
-        varying = [*self._grid, *(bits for bank in self._banks for bits in bank if isinstance(bits, Bits))]
+        varying = [*self._grid, *(bits for bank in self._banks for bits in bank if isinstance(bits, BitField))]
         varying += [
             bits
             for name, bits in self._layout.fields.items()
@@ -117,7 +117,7 @@ class Format:
             raise RuleError(f"the mock cannot follow dependent QMD {slot} of version {self._chip.qmd_version}")
         return self._layout[name].decode(descriptor) << 8
 
-    def _locate(self, name: str, index: int | None = None) -> tuple[Bits, int]:
+    def _locate(self, name: str, index: int | None = None) -> tuple[BitField, int]:
         """A field, and by how much it is shifted."""
         for spelling, shift in [
             (name, 0),
@@ -130,7 +130,7 @@ class Format:
         prefix = "RELEASE" if name.startswith("RELEASE") else "DEPENDENT_QMD"
         return self._layout[f"{prefix}{index}{name.removeprefix(prefix)}"], 0
 
-    def _halves(self, name: str, index: int | None = None) -> tuple[Bits, Bits, int]:
+    def _halves(self, name: str, index: int | None = None) -> tuple[BitField, BitField, int]:
         (lower, shift), (upper, _) = self._locate(f"{name}_LOWER", index), self._locate(f"{name}_UPPER", index)
         return lower, upper, shift
 

@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable
 
-from hcq.encoding.structs import Layout
+from hcq.encoding.structs import Register
 from hcq.mock.nv.methods import Action, ChannelError, Release, Unit, named, reduction_name, unsupported
 from hcq.mock.nv.pipeline import Pipeline
 from hcq.mock.queue import Steps
@@ -45,7 +45,7 @@ def _semaphore_operation(word: int) -> tuple[Condition | None, Release, bool]:
 
 class Host(Unit):
     def __init__(self, pipeline: Pipeline) -> None:
-        actions: dict[Layout, Action] = {
+        actions: dict[Register, Action] = {
             clc56f.SEM_EXECUTE: self._semaphore,
             clc56f.WFI: self._wait_for_idle,
             clc56f.SET_REFERENCE: unsupported(clc56f.SET_REFERENCE),

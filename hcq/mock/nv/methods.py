@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from hcq.encoding.structs import Layout
+from hcq.encoding.structs import Register
 from hcq.mock.errors import RuleError
 from hcq.mock.queue import Steps
 
@@ -41,8 +41,8 @@ class Unit:
     def __init__(
         self,
         name: str,
-        methods: Mapping[int, Layout],
-        actions: Mapping[Layout, Action],
+        methods: Mapping[int, Register],
+        actions: Mapping[Register, Action],
         registers: Registers,
         illegal_method_xid: int,
     ) -> None:
@@ -58,7 +58,7 @@ class Unit:
         return self._actions.get(method)
 
 
-def named(layout: Layout, word: int) -> dict[str, str]:
+def named(layout: Register, word: int) -> dict[str, str]:
     """Each field by the name of its value, or else its hexadecimal digits."""
     return {field: bits.describe(bits.decode(word)) for field, bits in layout.fields.items()}
 
@@ -71,7 +71,7 @@ def reduction_name(name: str) -> str:
     return plain
 
 
-def unsupported(method: Layout) -> Action:
+def unsupported(method: Register) -> Action:
     def refuse(data: int) -> None:
         raise RuleError(f"the mock cannot run {method.name}")
 

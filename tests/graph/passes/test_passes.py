@@ -29,9 +29,9 @@ def writes(start, stop, space="x"):
     return Access(space, start, stop, True)
 
 
-def dependencies(accesses, lanes):
+def dependencies(accesses, ring_of):
     uses = [[(each, each.writes) for each in own] for own in accesses]
-    return find_dependencies(uses, lanes, {each: each[:3] for own in accesses for each in own})
+    return find_dependencies(uses, ring_of, {each: each[:3] for own in accesses for each in own})
 
 
 def conflict(first, second):
@@ -60,39 +60,39 @@ def test_only_overlapping_bytes_with_a_writer_conflict():
     assert dependencies(accesses, range(7)) == [(), (), (1, 0), (1, 0), (), (), (3, 0)]
 
 
-def test_dependencies_are_conflicts_and_include_each_lanes_last():
+def test_dependencies_are_conflicts_and_include_each_rings_last():
     for seed in range(300):
-        accesses, lanes = random_program(seed)
-        for node, after in enumerate(dependencies(accesses, lanes)):
+        accesses, ring_of = random_program(seed)
+        for node, after in enumerate(dependencies(accesses, ring_of)):
             conflicts = [earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])]
-            assert set({lanes[earlier]: earlier for earlier in conflicts}.values()) <= set(after) <= set(conflicts)
+            assert set({ring_of[earlier]: earlier for earlier in conflicts}.values()) <= set(after) <= set(conflicts)
             assert list(after) == sorted(after, reverse=True)
 
 
-def ended_before(steps, lanes):
+def ended_before(steps, ring_of):
     """For each node, those that are sure to have ended when it starts."""
     ended = []
     for node, step in enumerate(steps):
-        own = [earlier for earlier in range(node) if lanes[earlier] == lanes[node]]
+        own = [earlier for earlier in range(node) if ring_of[earlier] == ring_of[node]]
         sure = set(ended[own[-1]]) if own else set()
         sure |= set(own) if step.barrier else set()
         for awaited in step.waits:
-            sure |= ended[awaited] | {each for each in range(awaited + 1) if lanes[each] == lanes[awaited]}
+            sure |= ended[awaited] | {each for each in range(awaited + 1) if ring_of[each] == ring_of[awaited]}
         ended.append(sure)
     return ended
 
 
 def test_a_schedule_orders_every_conflict_and_has_nothing_to_spare():
     for seed in range(120):
-        accesses, lanes = random_program(seed)
-        steps = schedule(dependencies(accesses, lanes), lanes)
+        accesses, ring_of = random_program(seed)
+        steps = schedule(dependencies(accesses, ring_of), ring_of)
         assert {node for node, step in enumerate(steps) if step.signals} == {w for step in steps for w in step.waits}
-        for node, (step, ended) in enumerate(zip(steps, ended_before(steps, lanes), strict=True)):
+        for node, (step, ended) in enumerate(zip(steps, ended_before(steps, ring_of), strict=True)):
             conflicts = {earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])}
             assert conflicts <= ended
             weaker = [Step([each for each in step.waits if each != wait], step.barrier) for wait in step.waits]
             for other in weaker + [Step(step.waits, False)] * step.barrier:
-                assert not conflicts <= ended_before([*steps[:node], other], lanes)[node]
+                assert not conflicts <= ended_before([*steps[:node], other], ring_of)[node]
 
 
 def test_temporaries_that_live_together_never_overlap():
@@ -139,7 +139,7 @@ def test_an_upload_overlaps_the_kernel_before_it(any_gpu):
 
     plan = plan_of(step, any_gpu.empty((4, 1), np.uint32), any_gpu.empty((4, 1), np.uint32, host=True))
     assert [step.waits for step in plan.steps] == [[], [0], [], [2], [1], [4], [3], [6]]
-    assert sum(plan.arenas.values()) == 2 * ALIGNMENT
+    assert sum(plan.heaps.values()) == 2 * ALIGNMENT
 
 
 @pytest.mark.parametrize("hcq_spec", ["mock:gfx1100*2"])
@@ -150,7 +150,7 @@ def test_gpus_wait_for_each_other_only_where_data_crosses(gpus):
         add[1, 1](second, there, 1)
 
     plan = plan_of(step, words(gpus[0], 0), words(gpus[1], 0))
-    assert plan.channels == [gpus[0]._unit.compute, gpus[1]._unit.compute, gpus[0]._unit.copy]
+    assert plan.rings == [gpus[0]._agent.compute, gpus[1]._agent.compute, gpus[0]._agent.copy]
     assert [(step.waits, step.barrier) for step in plan.steps] == [
         ([], False),
         ([], False),

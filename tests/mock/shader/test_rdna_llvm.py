@@ -9,7 +9,7 @@ from itertools import product
 import pytest
 from elftools.elf.elffile import ELFFile
 
-import hcq.compiler
+import hcq
 from hcq.mock.shader.builder import Builder
 from hcq.mock.shader.faults import UnsupportedError
 from hcq.mock.shader.rdna.decode import ENCODINGS, decode
@@ -114,7 +114,7 @@ def test_all_code_of_the_corpus_is_read_as_llvm_reads_it_and_can_run(arch, disas
     for family in families().values():
         if not family.builds_for(arch):
             continue
-        code = ELFFile(io.BytesIO(hcq.compiler.compile(family.source, arch))).get_section_by_name(".text").data()
+        code = ELFFile(io.BytesIO(hcq.compile(family.source, arch))).get_section_by_name(".text").data()
         offset = 0
         while offset < len(code):
             window = code[offset : offset + 16]

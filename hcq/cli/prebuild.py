@@ -1,14 +1,16 @@
-"""`python -m hcq.compiler.prebuild` compiles hcq's own kernels ahead of time, so that they run without a compiler."""
+"""`python -m hcq.cli.prebuild` compiles hcq's own kernels ahead of time, so that they run without a compiler."""
 
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hcq import compiler
+from hcq.api import compiler
 from hcq.compiler import cache
+from hcq.compiler.source import Source
 from hcq.compiler.toolchain import CompilerMissingError
 from hcq.errors import CompileError
+from hcq.hal.vendor import Vendor, architectures
 
 
 def prebuild(package: Path) -> None:
@@ -16,13 +18,13 @@ def prebuild(package: Path) -> None:
     prefill = cache.Prefill()
     missing: dict[str, CompileError] = {}
 
-    def fill(path: Path, vendor: str, arch: str) -> None:
+    def fill(path: Path, vendor: Vendor, arch: str) -> None:
         try:
-            program = compiler.Program(path.read_text("utf-8"), arch, prefill)
-            for symbol in compiler.parse(program.binary).symbols:
-                program.build(symbol)
+            source = Source(path.read_text("utf-8"), arch, vendor.toolchain, compiler.parse, prefill)
+            for symbol in compiler.parse(source.binary).symbols:
+                source.build(symbol)
         except CompilerMissingError as error:
-            missing[vendor] = error
+            missing[vendor.name] = error
         except CompileError as error:
             raise CompileError(f"{path}: {error}") from None
 
@@ -31,8 +33,7 @@ def prebuild(package: Path) -> None:
         jobs = [
             pool.submit(fill, path, vendor, arch)
             for path in sorted(package.rglob("*.cu"))
-            for vendor, architectures in compiler.ARCHITECTURES.items()
-            for arch in architectures
+            for arch, vendor in architectures().items()
         ]
         for job in jobs:
             job.result()

@@ -1,4 +1,4 @@
-"""A hardware queue as the rest of hcq sees it: the native ring, and the packets that frame its submissions."""
+"""A ring is a hardware queue. The native core writes it; this adds the packets that frame its submissions."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from hcq.hal.backend import ComputeEncoder, CopyEncoder, Engine, Gpu, RingWords
 from hcq.hal.system import PAGE, System
 from hcq.native import core
 
-_OWN_WORDS = PAGE // 2  # the timeline's slots fill the first half of the channel's page
+_OWN_WORDS = PAGE // 2  # the timeline's slots fill the first half of the ring's page
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Sizes:
 SIZES = Sizes()
 
 
-class Channel:
+class Ring(core.Ring):
     def __init__(
         self, system: System, gpu: Gpu, gpu_index: int, engine: Engine, nbytes: int, memory: range, role: str
     ) -> None:
@@ -38,22 +38,22 @@ class Channel:
         self.engine = engine
         self.gpu_index = gpu_index
         self.name = f"the {role} queue of GPU {gpu_index} ({gpu.arch})"
-        self.layout = gpu.create_ring(engine, nbytes)
+        self.spec = gpu.create_ring(engine, nbytes)
         self.timeline = page  # the address of its first slot
         self.arena_bytes = len(arena)
-        self._own = RingWords(progress=page + _OWN_WORDS, spare=page + _OWN_WORDS + 64)
+        self._own = RingWords(progress=page + _OWN_WORDS, dummy=page + _OWN_WORDS + 64)
         store, store_context = system.doorbell
-        self.ring = core.Ring(
-            **dataclasses.asdict(self.layout),
+        super().__init__(
+            **dataclasses.asdict(self.spec),
             store=store,
             store_context=store_context,
             timeline=page,
             arena=arena.start,
             arena_bytes=len(arena),
         )
-        self._set_template("wait", lambda encoder, address, value: encoder.wait(address, value))
-        self._set_template("finish", lambda encoder, address, value: encoder.finish(address, value))
-        self._set_template("call", _call)
+        self._encode_template("wait", lambda encoder, address, value: encoder.wait(address, value))
+        self._encode_template("finish", lambda encoder, address, value: encoder.finish(address, value))
+        self._encode_template("call", _call)
         self.encode_prologue()
 
     def encoder(self, out: Recording) -> ComputeEncoder | CopyEncoder:
@@ -61,19 +61,19 @@ class Channel:
 
     def encode_prologue(self) -> None:
         """Later submissions, also of old recordings, start with the GPU's present state: its scratch."""
-        self._set_template("begin", lambda encoder, _address, _value: encoder.begin())
+        self._encode_template("begin", lambda encoder, _address, _value: encoder.begin())
 
     def describe_position(self) -> str:
         """Where the oldest unfinished submission stands."""
-        (what, *launches), gate = self.ring.oldest() or (["its last submission"], None)
-        if gate:
-            return "{}, which waits for the signal at {:#x} to reach {} (it is at {})".format(what, *gate)
+        (what, *launches), user_wait = self.oldest() or (["its last submission"], None)
+        if user_wait:
+            return "{}, which waits for the signal at {:#x} to reach {} (it is at {})".format(what, *user_wait)
         if not launches:
             return what
         running = core.view(self._own.progress, 4).cast("I")[0]
         return f"{what}, at {launches[running if running < len(launches) else 0]}"
 
-    def _set_template(self, name: str, encode: Callable[[ComputeEncoder | CopyEncoder, Slot, Slot], None]) -> None:
+    def _encode_template(self, name: str, encode: Callable[[ComputeEncoder | CopyEncoder, Slot, Slot], None]) -> None:
         slots, address, value = SlotTable(), Slot("address"), Slot("value")
         slots.add_input(address)
         slots.add_input(value)
@@ -83,7 +83,7 @@ class Channel:
         encoder.close()
         if len(slots.rows) > 3 or out.data.content:
             raise ValueError(f"the {name} template of {self.name} derives a slot or has data")
-        self.ring.set_template(name, bytes(out.content), bytes(out.sites))
+        self.set_template(name, bytes(out.content), bytes(out.sites))
 
 
 def _call(encoder: ComputeEncoder | CopyEncoder, address: Slot, nwords: Slot) -> None:

@@ -1,0 +1,51 @@
+"""Compiling source and parsing binaries, with the vendor that the architecture or the binary calls for."""
+
+from functools import lru_cache
+
+from hcq.compiler import formats
+from hcq.compiler.binary import Module
+from hcq.compiler.cache import Cache
+from hcq.compiler.source import Built, Source
+from hcq.errors import UsageError
+from hcq.hal.vendor import VENDORS, architectures
+
+
+def compile(source: str, arch: str) -> bytes:
+    """Compile CUDA C++ device code to a cubin or an AMD code object, cached on disk."""
+    return _source(source, arch).binary
+
+
+def build(source: str, name: str, arch: str) -> Built:
+    """Compile one kernel and learn its types. All that are not templates come from the one binary of their source."""
+    return _source(source, arch).build(name)
+
+
+def parse(binary: bytes) -> Module:
+    """Equal bytes give the same module, as long as it is among those used lately."""
+    return _parse(bytes(binary))
+
+
+@lru_cache(maxsize=256)
+def _parse(binary: bytes) -> Module:
+    machine = formats.elf_machine(binary)
+    vendor = next((vendor for vendor in VENDORS.values() if vendor.elf_machine == machine), None)
+    if vendor is None:
+        formats.refuse(binary)
+    return vendor.parse(binary)
+
+
+def _source(text: str, arch: str) -> Source:
+    if not isinstance(text, str) or not isinstance(arch, str):
+        raise UsageError(
+            f"source and architecture are both text, not {type(text).__name__} and {type(arch).__name__}; "
+            "read a file of source first, and give compiled code to Kernel.from_binary"
+        )
+    return _recent_source(text, arch.strip().lower())
+
+
+@lru_cache(maxsize=128)
+def _recent_source(text: str, arch: str) -> Source:
+    known = architectures()
+    if arch not in known:
+        raise UsageError(f"hcq does not compile for {arch!r}; the architectures are {', '.join(known)}")
+    return Source(text, arch, known[arch].toolchain, parse, Cache())
