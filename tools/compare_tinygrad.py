@@ -14,9 +14,6 @@ median with no mock running, and is held against hcq's warm one.
 import argparse
 import contextlib
 import itertools
-import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
@@ -56,7 +53,6 @@ TARGETS = {
     "build-4-gpus": 5,
     "import": None,
 }
-HCQ2_TARGET, HCQ2_RECORDED = 300, 6800  # microseconds, from a source checkout of August 2026 on another machine
 WIDTHS = (10, 21, 10, 21, 8)
 
 
@@ -220,21 +216,6 @@ def _flatten(call: Call) -> Call:
     return tuple(item for each in call for item in (each if isinstance(each, list) else [each]))
 
 
-def judge_against_hcq2(own: Timing) -> str:
-    command = [sys.executable, "-c", "import tinygrad.runtime.ops_amd"]
-    attempt = subprocess.run(command, env=os.environ | {"HCQ2": "1"}, capture_output=True, text=True, check=False)
-    state = (
-        f"does not run ({attempt.stderr.splitlines()[-1]})" if attempt.returncode else "is not measured by this tool"
-    )
-    ratio, evicted = (HCQ2_RECORDED / each.median for each in (own.time, own.evicted))
-    return (
-        f"# tinygrad's HCQ2 {state}.\n"
-        f"# Against its {show_time(HCQ2_RECORDED)} for 1,000 inputs on another machine, hcq is "
-        f"{ratio:.0f} times faster ({evicted:.0f} evicted); "
-        f"{show_verdict(f'target {HCQ2_TARGET}', ratio >= HCQ2_TARGET)}"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("arch", type=str.lower, help="such as gfx1100 or sm_89")
@@ -265,8 +246,6 @@ def main() -> None:
             cells = [cell for side in sides for cell in (show_time(side.median), show_spread(side.low, side.high))]
             verdict = show_verdict(f"target {target}", ratio >= target) if target else ""
             print_row(title, (*cells, f"{ratio:.1f}"), WIDTHS, verdict)
-    if "replay-inputs" in own:
-        print(judge_against_hcq2(own["replay-inputs"]))
 
 
 if __name__ == "__main__":

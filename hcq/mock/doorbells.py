@@ -72,10 +72,6 @@ class Doorbells:
                 self._polled += 1
                 ring(value, False)
 
-    def discard(self) -> None:
-        while self.logged:
-            library.hcq_doorbell_take(self._log, self._batch, BATCH)
-
     def _deliver_store(self, address: int, nbytes: int, value: int) -> None:
         register = self._registers.get(self._to_host(address) or 0)
         if register is None:

@@ -101,10 +101,6 @@ class Queue(ABC):
     def report_fault(self, fault: PageFaultError | ShaderFaultError) -> None:
         """Tell the driver the way the kernel does, and `halt` the queues that the fault takes with it."""
 
-    @abstractmethod
-    def pass_over(self) -> None:
-        """Move an idle queue on to its write pointer."""
-
     def unannounced(self) -> bool:
         """Whether the write pointer in memory is ahead of the doorbell. It helps to explain a deadlock."""
         return False

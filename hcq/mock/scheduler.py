@@ -86,13 +86,6 @@ class Scheduler:
         """Run queues until `done()`. False if they all came to a stop before that, and before the budget ran out."""
         return self.atomically(self._advance, done, budget, forced)
 
-    def pass_over(self) -> None:
-        """For benchmarks of the host: consume, unread, what hcq has submitted since the machine was last called."""
-        assert not self.busy, "some of the work has been fetched"
-        self._doorbells.discard()
-        for queue in self.queues:
-            queue.pass_over()
-
     def on_call(self) -> None:
         """The host calls into the machine for something other than a wait."""
         self.deliver_doorbells()

@@ -30,7 +30,6 @@ def small(monkeypatch):
             workload = partial(workload.func, *(min(size, 10) for size in workload.args))
         monkeypatch.setitem(bench_host.ROWS, name, row._replace(workload=workload, batch=3, batches=1))
     monkeypatch.setattr(bench_timing, "_EVICTED_BYTES", 1 << 10)
-    monkeypatch.setattr(bench_timing, "COMPARED_REHEARSALS", 3)
     monkeypatch.setattr(bench_mock, "ADD_ELEMENTS", 1000)
     monkeypatch.setattr(bench_mock, "MATMUL_SIDE", 20)
     monkeypatch.setattr(bench_mock, "COPY_BYTES", 1 << 20)
@@ -60,7 +59,7 @@ def test_every_row_is_verified_and_replays_ring_each_queue_once_without_an_ioctl
 
 
 @pytest.mark.parametrize("arch", ["gfx1100", "sm_90"])
-def test_timed_batches_run_and_rehearsals_do_not(arch):
+def test_every_timed_batch_runs(arch):
     row = bench_host.ROWS["replay-10"]
     kernels = []
     with hcq.open(f"mock:{arch}") as devices:
@@ -68,7 +67,7 @@ def test_timed_batches_run_and_rehearsals_do_not(arch):
             before = devices.machine.stats.kernels
             timing = bench_host.Bench(devices, arch).measure(row, batches).timing
             kernels.append(devices.machine.stats.kernels - before)
-            assert timing.time.samples == timing.evicted.samples == batches
+            assert timing.time.samples == batches
     assert kernels[1] - kernels[0] == 10 * (1 + row.batch)
 
 

@@ -202,8 +202,7 @@ class Bench:
 
     def _sampler(self, row: Row, work: Work, issued: list[int]) -> Sampler:
         issue, held = getattr(self, row.mode)(work), partial(self._held, row.gpus)
-        drop = partial(_drop_work, self.devices) if self.devices.machine else None
-        return Sampler(issue, work.calls, self._drain, held, drop, issued)
+        return Sampler(issue, work.calls, self._drain, held, issued)
 
     def _drain(self) -> None:
         self.devices.synchronize()
@@ -247,14 +246,6 @@ def _touch_rings(devices: hcq.Devices) -> None:
     for address, nbytes in spans + [(segment.address, segment.nbytes) for segment in runtime._fixed]:
         first_bytes = core.view(address, nbytes)[::PAGE]
         first_bytes[:] = bytes(first_bytes)
-
-
-def _drop_work(devices: hcq.Devices) -> None:
-    """Have the mock pass over what was submitted since it last ran, and move the timelines on in its stead."""
-    assert devices.machine
-    devices.machine.system.scheduler.pass_over()
-    for ring in devices._runtime.rings:
-        core.view(ring.timeline, 4).cast("I")[0] = ring.submitted
 
 
 def _loop(function: Callable[..., object]) -> Issue:

@@ -16,8 +16,6 @@ import hcq
 from hcq.cli.bench.workloads import Call
 
 COLD_CALLS = 3
-REHEARSALS = 4  # enough batches of replays to go through all their arguments
-COMPARED_REHEARSALS = 1001
 _EVICTED_BYTES = 256 << 20  # more than a core can cache
 
 Issue = Callable[[Sequence[Call]], object]  # makes the calls in a plain loop
@@ -62,16 +60,14 @@ class Sampler:
         calls: Sequence[Call],
         drain: Callable[[], object],
         held: Callable[[], AbstractContextManager[object]] = nullcontext,
-        drop: Callable[[], object] | None = None,
         issued: list[int] | None = None,
     ) -> None:
-        """Inside `held` the GPUs stand still. `drop` has mock GPUs count their queued work as done, unrun."""
+        """Inside `held` the GPUs stand still."""
         self.issued = [] if issued is None else issued
         self._issue = issue
         self._calls = calls
         self._drain = drain
         self._held = held
-        self._drop = drop
         self._order = itertools.cycle(range(len(calls)))
 
     def time(self, count: int, before: Callable[[], object] = bool) -> float:
@@ -86,25 +82,19 @@ class Sampler:
         return elapsed / count / 1000
 
     def measure(self, batch: int, batches: int) -> Timing:
-        first, evicted, warm = self._start(batch), [], []
-        for _ in range(batches):
-            # A mock computes on this core, for up to seconds, and a GPU does not. These batches refill the caches.
-            evicted += [self._rehearse(batch) for _ in range(REHEARSALS if self._drop else 0)][:1]
-            warm.append(self.sample(batch))
+        first = self._start(batch)
+        samples = [self.sample(batch) for _ in range(batches)]
         ballast, cold = np.zeros(_EVICTED_BYTES, np.uint8), []
         for _ in range(min(batches, COLD_CALLS)):
             cold.append(self.time(1, lambda: np.add(ballast, 1, ballast)))
             self._drain()
-        return Timing(Spread.of(warm), first, Spread.of(cold).median, Spread.of(evicted) if evicted else None)
+        return Timing(Spread.of(samples), first, Spread.of(cold).median)
 
     def compare(self, control: "Sampler", batch: int, batches: int) -> Pair:
-        """After `measure`. The two take turns, since a machine's speed wanders by more than they differ.
-
-        That takes more batches than a mock could run, so there they are all rehearsals.
-        """
+        """After `measure`. The two take turns, since a machine's speed wanders by more than they differ."""
         control._start(batch)
-        take, turns = (Sampler._rehearse, COMPARED_REHEARSALS) if self._drop else (Sampler.sample, batches)
-        return Pair(*np.median([(take(self, batch), take(control, batch)) for _ in range(turns)], axis=0).tolist())
+        turns = [(self.sample(batch), control.sample(batch)) for _ in range(batches)]
+        return Pair(*np.median(turns, axis=0).tolist())
 
     def _start(self, batch: int) -> float:
         """Time the very first call, and build all the images that a batch can need."""
@@ -115,17 +105,9 @@ class Sampler:
         return first
 
     def sample(self, batch: int) -> float:
-        with nullcontext() if self._drop else self._held():  # a mock stands still until the host waits
+        with self._held():
             microseconds = self._time_batch(batch)
         self._drain()
-        return microseconds
-
-    def _rehearse(self, batch: int) -> float:
-        """Time a batch that the mock does not run."""
-        assert self._drop
-        issued, microseconds = len(self.issued), self._time_batch(batch)
-        self._drop()
-        del self.issued[issued:]
         return microseconds
 
     def _time_batch(self, batch: int) -> float:

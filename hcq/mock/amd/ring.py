@@ -115,10 +115,6 @@ class RingQueue(Queue):
         else:  # with no trap handler installed, KFD's own skips a trap and halts any other wave, and tells nobody
             self.refuse(fault)
 
-    def pass_over(self) -> None:
-        self._announced = self._written() // self.pointer_units
-        self._consume(self._announced)
-
     def unannounced(self) -> bool:
         return self._written() > self._announced * self.pointer_units
 

@@ -119,9 +119,6 @@ class Fifo(Pipeline):
         elif self.blocker == NOT_SCHEDULED and not self.gpu.stalled:
             self.blocker = None
 
-    def pass_over(self) -> None:
-        self._put = self._read_put()
-
     def unannounced(self) -> bool:
         return bool(self._physical.overlapping(GP_PUT, 4)) and self._read_put() != self._put
 
