@@ -10,7 +10,7 @@ from hcq.amd.loader import AmdKernel
 from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
 from hcq.amd.target import Target
 from hcq.encoding.expression import Expr, Operand, are_integers, minimum, where
-from hcq.encoding.image import IMAGE_SLOT, SITE, ImageAddress, Recording, constant_part
+from hcq.encoding.image import IMAGE_SLOT, ImageAddress, Recording, constant_part
 from hcq.encoding.layout import SemaphorePacket
 from hcq.hal.backend import ComputeEncoder, Dimensions, Launch, RingWords, are_constant
 
@@ -174,7 +174,7 @@ class Pm4Encoder(ComputeEncoder):
         out.raw(commands + plan.commands)
         end = len(out.content)
         for back, offset in plan.pointers:
-            out.sites += SITE.pack(8 * (end - back), 64, IMAGE_SLOT, start + offset, 0)
+            out.relocate(bit=8 * (end - back), width=64, slot=IMAGE_SLOT, addend=start + offset)
         for back, value in plan.variable:
             out.store(end - back, 4, value)
 

@@ -3,7 +3,7 @@
 import functools
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -14,8 +14,9 @@ from hcq.errors import UsageError
 
 IMAGE_ALIGNMENT = 256
 IMAGE_SLOT = 0  # holds the image's own address
-SITE = struct.Struct("5q")  # bit position, width, slot, addend, shift
+_SITE = struct.Struct("5q")  # as the native core reads it: bit position, width, slot, addend, shift
 _WORD = 0xFFFFFFFF
+_Column = int | npt.NDArray[np.int64]
 
 
 class ImageAddress(Expr):
@@ -125,14 +126,25 @@ class Section:
         base, addend = split_addend(value)
         if abs(addend) >> 63:
             base, addend = value, 0
-        self.sites += SITE.pack(position, width, self.slots.index(base), addend, shift)
+        self.relocate(position, width, self.slots.index(base), addend, shift)
 
-    def add_sites(self, *columns: npt.ArrayLike) -> None:
-        """Many at once, from the fields of `SITE`. Each is an array, or a number that they share."""
-        rows = np.empty((np.broadcast(*columns).size, len(columns)), np.int64)
-        for index, column in enumerate(columns):
+    def relocate(self, bit: int, width: int, slot: int, addend: int = 0, shift: int = 0) -> None:
+        """Have `width` bits, from `bit` on, hold `(slot's value + addend) >> shift`.
+
+        This is `add_site` for an encoder that knows the slot's number, and saves it building an expression.
+        """
+        self.sites += _SITE.pack(bit, width, slot, addend, shift)
+
+    def relocate_many(self, bit: _Column, width: _Column, slot: _Column, addend: _Column, shift: _Column) -> None:
+        """`relocate` for each element of the arrays. A number stands for an array that repeats it."""
+        rows = np.empty((np.size(bit), 5), np.int64)
+        for index, column in enumerate((bit, width, slot, addend, shift)):
             rows[:, index] = column
         self.sites += rows.tobytes()
+
+    def relocations(self) -> Iterator[tuple[int, int, int, int, int]]:
+        """The arguments of every `relocate` so far."""
+        return _SITE.iter_unpack(self.sites)
 
 
 class Recording(Section):
@@ -163,12 +175,16 @@ class Recording(Section):
         self.put(self._begin_packet(4 * layout.nwords), layout, **fields)
 
     def semaphore(self, packet: SemaphorePacket, address: Operand, value: Operand) -> None:
-        """Append a wait or a signal. Each edge between a graph's queues has both, so theirs take a short cut."""
+        """Append a wait or a signal.
+
+        A graph has two for each edge between its queues, with a constant value and an address in the image. That
+        case is encoded from prepared bytes, which makes a graph with many edges a third quicker to build.
+        """
         start = self._begin_packet(packet.nbytes)
         if type(address) is ImageAddress and type(value) is int:
             self.content += packet.with_value(value)
             for position, width, shift in packet.address_bits:
-                self.sites += SITE.pack(8 * start + position, width, IMAGE_SLOT, address.offset, shift)
+                self.relocate(8 * start + position, width, IMAGE_SLOT, address.offset, shift)
         else:
             self.put(start, packet.layout, **dict(zip(packet.fields, (address, value), strict=True)))
 

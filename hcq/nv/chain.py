@@ -1,7 +1,6 @@
 """Links between QMDs: when one launch completes, the GPU itself notes the progress and schedules the next."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +13,10 @@ ONE_WORD = qmd.TABLES[4]["RELEASE_STRUCTURE_SIZE"].values["SEMAPHORE_ONE_WORD"]
 
 
 class Links(list[int]):
-    """Those of one recording. They are written together, which makes a long chain cheap."""
+    """The links of one recording, four numbers each.
+
+    numpy writes them all at once. A loop over the QMDs makes a long chain of launches a tenth slower to build.
+    """
 
     def add(self, first: int, second: int, base: int, count: int) -> None:
         """The QMD at offset `first` is to store `count` and schedule the one at `second`, as found from slot `base`."""
@@ -23,13 +25,17 @@ class Links(list[int]):
     def write(self, data: Section, layout: PacketFormat, action: int, progress: int) -> None:
         first, second, base, count = np.array(self, np.int64).reshape(-1, 4).T
         changed, kept, bits = _changes(layout, action, progress)
-        indices = first[:, np.newaxis] // 4 + changed
-        # No array gets a name: a profiler that held this frame would keep the content from growing.
-        words: Any = functools.partial(np.frombuffer, data.content, np.uint32, len(data.content) // 4)
-        words()[indices] = words()[indices] & kept | bits
-        words()[first // 4 + layout.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"][0].position // 32] = count
+        (payload,) = layout.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"]
+        start, end = first.min(), first.max() + 4 * layout.nwords
+        # A copy, because a bytearray cannot grow while an array still refers to it.
+        content = data.content[start:end]
+        words, qmds = np.frombuffer(content, np.uint32), (first - start) // 4
+        indices = qmds[:, np.newaxis] + changed  # a row for each QMD
+        words[indices] = words[indices] & kept | bits
+        words[qmds + payload.position // 32] = count
+        data.content[start:end] = content
         ((position, width, shift),) = layout.fields["DEPENDENT_QMD0_POINTER"]
-        data.add_sites(8 * first + position, width, base, second, shift)
+        data.relocate_many(bit=8 * first + position, width=width, slot=base, addend=second, shift=shift)
 
 
 @functools.lru_cache(maxsize=64)

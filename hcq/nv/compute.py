@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from hcq.encoding.expression import Expr, Operand, minimum, where
-from hcq.encoding.image import IMAGE_SLOT, SITE, Recording, constant_part, high, low
+from hcq.encoding.image import IMAGE_SLOT, Recording, constant_part, high, low
 from hcq.encoding.layout import SemaphorePacket
 from hcq.hal.backend import ComputeEncoder, Launch
 from hcq.nv import copy, methods
@@ -166,13 +166,14 @@ class NvComputeEncoder(ComputeEncoder):
 
     def _send(self, qmd: int, unless_empty: Launch | None = None) -> None:
         out = self.out
+        address_word = len(out) + 1
         if unless_empty is None:
             out.raw(self._send_words)
         else:
             sizes: list[Operand] = [size for size in unless_empty.grid if isinstance(size, Expr)]
             smallest = functools.reduce(minimum, sizes)
             out.emit(SEND_QMD, 0, SEND_ACTION, where(smallest, self._context.options.launch_action, NO_ACTION))
-        out.sites += SITE.pack(8 * len(out.content) - 3 * 32, 32, self._base, qmd, QMD_ADDRESS_SHIFT)
+        out.relocate(bit=32 * address_word, width=32, slot=self._base, addend=qmd, shift=QMD_ADDRESS_SHIFT)
 
     def _link_held(self) -> None:
         """Whatever comes next waits for the held launch, so that launch can be the tail's only successor."""

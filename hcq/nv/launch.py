@@ -5,7 +5,7 @@ import struct
 
 from hcq.compiler.binary import KernelCode
 from hcq.encoding.expression import Expr, Operand, less, maximum, minimum, where
-from hcq.encoding.image import SITE, Section, SlotTable
+from hcq.encoding.image import Section, SlotTable
 from hcq.hal.backend import Dimensions, Launch, are_constant
 from hcq.hal.system import align_up
 from hcq.nv import qmd
@@ -65,10 +65,7 @@ class ComputeContext:
         return align_up(self.local_bytes_per_tpc(code) * self._geometry.tpcs, 0x20000)
 
     def describe(self, data: Section, launch: Launch, base: int) -> int:
-        """Append the QMD and the bank to `data`, and return the QMD's offset. The GPU finds `data` at slot `base`.
-
-        Sites are written out here, because making an expression for each would double the cost of a launch.
-        """
+        """Append the QMD and the bank to `data`, and return the QMD's offset. The GPU finds `data` at slot `base`."""
         code, module_address, grid, block, shared = launch
         assert isinstance(code, NvKernel)
         if are_constant(grid, block, shared):
@@ -77,9 +74,9 @@ class ComputeContext:
             offset = self._append_symbolic(data, code, launch)
         area, bank = self._area, offset + self.bank_offset
         position, width, shift = self._bank_address
-        data.sites += SITE.pack(8 * offset + position, width, base, bank, shift)
+        data.relocate(bit=8 * offset + position, width=width, slot=base, addend=bank, shift=shift)
         own_address = bank if area.own_address_is_bank else bank + code.parameter_base
-        data.sites += SITE.pack(8 * (bank + area.own_address), 64, base, own_address, 0)
+        data.relocate(bit=8 * (bank + area.own_address), width=64, slot=base, addend=own_address)
         return offset
 
     def _append_symbolic(self, data: Section, code: NvKernel, launch: Launch) -> int:
@@ -94,7 +91,7 @@ class ComputeContext:
             if isinstance(size, Expr):
                 slot = data.slots.index(size)
                 for place, nbytes in places:
-                    data.sites += SITE.pack(8 * (offset + place), 8 * nbytes, slot, 0, 0)
+                    data.relocate(bit=8 * (offset + place), width=8 * nbytes, slot=slot)
         return offset
 
     def _places_of_grid(self, axis: int) -> list[tuple[int, int]]:

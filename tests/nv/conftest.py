@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from hcq.encoding.expression import Slot
-from hcq.encoding.image import SITE, Recording, Section, SlotTable
+from hcq.encoding.image import Recording, Section, SlotTable
 from hcq.hal.backend import Launch
 from hcq.nv.chips import CHIPS, Geometry
 from hcq.nv.compute import NvComputeEncoder
@@ -51,7 +51,7 @@ class Image:
 
 def patched(section, values):
     bits = int.from_bytes(section.content, "little")
-    for position, width, slot, addend, shift in SITE.iter_unpack(section.sites):
+    for position, width, slot, addend, shift in section.relocations():
         bits |= (values[slot] + addend >> shift & (1 << width) - 1) << position
     return bits.to_bytes(len(section.content), "little")
 
