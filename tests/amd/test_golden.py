@@ -1,10 +1,9 @@
 """Checks against what AMD's own software emits: kfdtest's packet builders, and ROCR's queue and scratch sizes.
 
-HCQ_AMD_PACKETS names a JSON file of those, with the lists "packets", "scratch" and "queue_sizes".
+vendor_packets.json holds those, and says where each comes from.
 """
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -15,8 +14,6 @@ from hcq.amd.decode import decode
 from hcq.amd.queues import save_area
 from hcq.amd.topology import Node
 from hcq.compiler.binary import KernelCode
-
-pytestmark = pytest.mark.slow
 
 # How the decoder gives a field of the file, where the name or the unit differs.
 READERS = {
@@ -53,9 +50,10 @@ def with_numbers(value):
 
 @pytest.fixture(scope="module")
 def golden():
-    if not (path := os.environ.get("HCQ_AMD_PACKETS")):
-        pytest.skip("HCQ_AMD_PACKETS is not set")
-    return with_numbers(json.loads(Path(path).read_text()))
+    content = with_numbers(json.loads(Path(__file__).with_name("vendor_packets.json").read_text()))
+    for entry in content["packets"]:
+        entry["dwords"] = [int(word, 16) for word in entry["dwords"].split()]
+    return content
 
 
 def as_list(value):
@@ -77,7 +75,7 @@ def entry_for(golden, name, arch="gfx1100", **fields):
 
 
 def test_decoder_finds_the_fields_of_every_packet(golden):
-    entries = [entry for entry in golden["packets"] if entry["packet"].isupper() and "chunk" not in entry["fields"]]
+    entries = [entry for entry in golden["packets"] if entry["packet"].isupper()]
     assert entries
     for entry in entries:
         for arch in entry["targets"]:
