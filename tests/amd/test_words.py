@@ -58,10 +58,9 @@ def after_launch(encode):
     return words
 
 
-def test_repeated_dependent_launch_takes_24_words(after_launch):
+def test_repeated_dependent_launch_is_a_light_barrier_a_mark_and_a_dispatch(after_launch):
     words = after_launch(lambda queue: (queue.barrier(), queue.launch(LAUNCH)))
     assert words == [*CS_PARTIAL_FLUSH, *ACQUIRE_MEM, 0x380, *MARK, 1, *KERNARG_POINTER, *DISPATCH]
-    assert len(words) == 24
 
 
 def test_independent_launch_writes_only_the_registers_that_changed(after_launch):

@@ -233,8 +233,10 @@ def test_a_dropped_machine_frees_its_memory(schedule):
     machine.system.spaces.add(space := machine.system.gpus[0].address_space())
     space.map(1 << 30, 1 << 30, vram)
     del machine, vram, space
-    while gone():
+    deadline = time.monotonic() + 10  # a background scheduler holds the machine during each of its turns
+    while gone() and time.monotonic() < deadline:
         gc.collect()
+    assert gone() is None
     assert not is_mapped(host, 1 << 30)
 
 
