@@ -21,7 +21,7 @@ SCRATCH_UNIT = 256
 DISPATCH_PACKET_BYTES = 64
 KERNARG_ADDRESS_OFFSET = 40  # in the dispatch packet
 KERNEL_DISPATCH_HEADER = 2 | 1 << 8 | 2 << 9 | 2 << 11  # the type, a barrier, and fences of system scope
-DIMENSIONS = 3  # as HIP always says
+DIMENSIONS = 3  # HIP puts 3 in every dispatch packet
 TMPRING_SIZES = {11: gfx11.COMPUTE_TMPRING_SIZE, 12: gfx12.COMPUTE_TMPRING_SIZE}
 
 # The registers and fields used here are at the same places on gfx12.

@@ -26,13 +26,13 @@ class Events:
         event = _create(driver, event_type=kfd.KFD_IOC_EVENT_SIGNAL, auto_reset=1)
         self.event_id: int = event.event_id
         self.slot: int = driver.process.event_page + SLOT_BYTES * event.event_slot_index
-        self._age = 1  # of a new event
+        self._age = 1  # KFD counts an event's firings from 1
         # The kernel sets bits here through the CPU, so the word needs no GPU mapping and can outlive the queues.
         self._queue_errors = array("Q", [0])
         self.queue_error_address: int = core.address_of(self._queue_errors)
 
     def sleep(self, seconds: float) -> None:
-        """Giving the age that was seen last lets one interrupt wake every thread."""
+        """KFD returns at once if the event has fired since `last_event_age`, so one interrupt wakes every thread."""
         event = kfd.kfd_event_data(event_id=self.event_id)
         event.signal_event_data.last_event_age = self._age
         try:
@@ -92,7 +92,7 @@ def _reset(report: Record) -> Fault:
 def _prepare_process(driver: Kfd, gpu_id: int) -> None:
     process = driver.process
     if not process.event_page:
-        memory = Memory(driver)  # not an open's, since KFD refuses to free the page
+        memory = Memory(driver)  # apart from any open's memory, since KFD refuses to free the event page
         with ExitStack() as undo:
             undo.callback(memory.close)
             page = memory.gtt(gpu_id, SLOT_BYTES * kfd.KFD_SIGNAL_EVENT_LIMIT)
@@ -110,7 +110,7 @@ def _prepare_process(driver: Kfd, gpu_id: int) -> None:
 
 
 def _new_fault_events(driver: Kfd) -> bytearray:
-    """They do not reset themselves, since one that fired just as a poll gave up would be lost."""
+    """Without `auto_reset`, which would lose a fault that is reported just as a poll times out."""
     types = (kfd.KFD_IOC_EVENT_MEMORY, kfd.KFD_IOC_EVENT_HW_EXCEPTION)
     events = [_create(driver, event_type=event_type) for event_type in types]
     return bytearray().join(kfd.kfd_event_data(event_id=event.event_id).raw for event in events)

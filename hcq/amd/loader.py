@@ -67,7 +67,7 @@ MAX_KERNARG_BYTES = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class AmdKernel(KernelCode):
-    """`name` is the symbol. ParameterLayout offsets count from the start of the argument segment."""
+    """`name` is the symbol. Parameter offsets count from the start of the argument segment."""
 
     descriptor: int  # offset into the image
     rsrc1: int
@@ -228,7 +228,7 @@ def _lacking(kernel: AmdKernel, entry: dict[str, Any], symbols: dict[str, Symbol
     if kernel.preload or {"private_segment_buffer", "flat_scratch_init"}.intersection(kernel.user_sgprs):
         return "asks for initial registers that RDNA 3 and 4 do not have; compile it for one of those"
     needs = [service for kind, service in RUNTIME_SERVICES.items() if kind in kernel.hidden]
-    # A compiler that cannot see every callee lists all services in case; then only the functions present tell.
+    # A compiler that cannot see every callee asks for every service. Then the module's symbols show what is needed.
     if "completion_action" in kernel.hidden and not any(name.startswith(RUNTIME_FUNCTIONS) for name in symbols):
         needs = []
     if has_formats and "printf_buffer" in kernel.hidden:

@@ -19,7 +19,7 @@ SEND_32_BITS, SEND_GPU_CLOCK = 1, 3  # data_sel
 INTERRUPT_AFTER_CONFIRM, CONFIRM = 2, 3  # int_sel
 MEMORY_SPACE = 1
 TO_MEMORY = 5  # dst_sel
-BYPASS_CACHE = 2  # kfdtest's name and value; to PAL it is only a hint, but these pages are uncached anyway
+BYPASS_CACHE = 2  # cache_policy, as kfdtest sets it; the pages that it is used on are uncached anyway
 POLL_INTERVAL = 4
 ALL_MEMORY = (1 << 40) - 1
 
@@ -62,7 +62,7 @@ SKIPPED_DISPATCH_HEADER = pm4_header(pm4.PACKET3_NOP, 3)
 
 @dataclass(eq=False)
 class RegisterState:
-    """The registers of a kernel with one block size, and the packets that set them after another program's."""
+    """The registers of a kernel with one block size, and the packets that lead to them from each earlier state."""
 
     sizes: tuple[Operand, ...]  # of the block and its dynamic LDS
     registers: dict[int, Operand]
@@ -78,7 +78,7 @@ class EncodedLaunch:
     alignment: int
     commands: bytes  # the pointers into the segment, and the dispatch
     pointers: list[tuple[int, int]]  # for each, its offset back from the end of `commands`, and where it points
-    variable: list[tuple[int, Expr]]  # likewise, the words that follow slots
+    variable: list[tuple[int, Expr]]  # for each word that follows a slot, its offset back and its value
 
 
 class Pm4Encoder(ComputeEncoder):
@@ -122,7 +122,7 @@ class Pm4Encoder(ComputeEncoder):
 
     def signal(self, address: Operand, value: Operand) -> None:
         self.out.semaphore(_SIGNAL, address, value)
-        self._signal_in_flight |= not isinstance(address, ImageAddress)  # an image's own words only rise
+        self._signal_in_flight |= not isinstance(address, ImageAddress)  # a graph's edges are never lowered
 
     def timestamp(self, address: Operand) -> None:
         self._release(address, 0, data_sel=SEND_GPU_CLOCK)
@@ -209,7 +209,7 @@ class Pm4Encoder(ComputeEncoder):
 
     def _find_program(self, launch: Launch, code: AmdKernel) -> RegisterState:
         sizes = (*launch.block, launch.shared)
-        # The program keeps its sizes alive, so their ids stay theirs.
+        # Symbolic sizes are keyed by identity. The RegisterState keeps them alive, so no id is reused.
         key = (code, launch.module_address, *[size if isinstance(size, int) else (id(size),) for size in sizes])
         if key not in self._programs:
             self._programs[key] = RegisterState(sizes, dispatch.registers(launch, code, self._target))
@@ -228,7 +228,7 @@ class Pm4Encoder(ComputeEncoder):
         return commands + program.changes[previous]
 
     def _hand_over(self) -> None:
-        """Packets follow that may do anything."""
+        """Before packets that the encoder cannot see into: emit what is held back, and forget the registers."""
         if self._signal_in_flight:
             self._land_signals()
         if self._barrier_due:

@@ -119,7 +119,7 @@ class Kfd:
         try:
             self.call(kfd.AMDKFD_IOC_RUNTIME_ENABLE, arguments)
         except IoctlError as error:
-            if error.errno not in (errno.EBUSY, errno.EEXIST):  # done before; too late, as a queue exists
+            if error.errno not in (errno.EBUSY, errno.EEXIST):  # it is enabled already, or a queue exists
                 raise
 
 

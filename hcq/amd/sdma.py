@@ -96,7 +96,7 @@ class SdmaEncoder(CopyEncoder):
             upper, lower = divmod(pattern, 1 << 4 * itemsize)
             if upper != lower:
                 break
-            pattern, itemsize = lower, itemsize // 2  # zero, above all
+            pattern, itemsize = lower, itemsize // 2  # equal halves, as in zero, are a fill of narrower elements
         if itemsize == 2:
             self._fill_halfwords(dest, pattern, nbytes, most)
         elif itemsize == 8:

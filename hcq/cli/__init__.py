@@ -48,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.verbose:
             raise
         first, *rest = (line.strip() for line in str(error).splitlines() or [type(error).__name__])
-        print(f"hcq {arguments.command}: {first}{': ' * bool(rest)}{'; '.join(rest)}", file=sys.stderr)
+        message = f"{first}: {'; '.join(rest)}" if rest else first
+        print(f"hcq {arguments.command}: {message}", file=sys.stderr)
         return 2 if isinstance(error, hcq.UsageError) else 1
     return code

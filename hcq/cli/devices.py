@@ -52,7 +52,7 @@ def _row(gpu: Candidate, status: str) -> tuple[str, ...]:
     return (
         label(gpu),
         gpu.arch,
-        gpu.name + " (integrated)" * gpu.integrated,
+        f"{gpu.name} (integrated)" if gpu.integrated else gpu.name,
         size(gpu.details.get("vram_bytes")),
         str(gpu.details.get("pci_address", "-")),
         str(gpu.details.get("driver", "-")),

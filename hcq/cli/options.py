@@ -28,4 +28,5 @@ def spec_or_mock(spec: str | None, mock: str) -> str | None:
 
 def describe(devices: hcq.Devices) -> str:
     kind = "real" if devices.machine is None else "mock"
-    return f"{len(devices)} {kind} GPU{'s' * (len(devices) > 1)} ({', '.join(device.arch for device in devices)})"
+    noun = "GPUs" if len(devices) > 1 else "GPU"
+    return f"{len(devices)} {kind} {noun} ({', '.join(device.arch for device in devices)})"

@@ -64,12 +64,12 @@ class Ordering:
         self.published = self.merge(self.published, clock)
 
     def observe(self, host: int, value: int) -> None:
-        """Notice a store by the host, which a later one might make look like the last release."""
+        """Drop a semaphore's history once the host has stored to it, even if the host later restores the value."""
         if host in self._semaphores and self._semaphores[host].values[-1] != value:
             del self._semaphores[host]
 
     def acquire(self, host: int, value: int, least: int) -> Clock:
-        """What a satisfied wait orders before the waiter: only what the first value from `least` up would have."""
+        """The clock of the first release that reached `least`. The wait did not depend on later ones."""
         releases = self._semaphores.get(host)
         if releases is None or releases.values[-1] != value:
             return self.published

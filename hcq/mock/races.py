@@ -114,7 +114,7 @@ class RaceChecker:
                 del self._starts[index], self._accesses[index]
 
     def _split(self, host: int) -> int:
-        """Make a range start here, and return its index. Lists of accesses are shared, and so never changed."""
+        """Make a range start here, and return its index. Both parts share one list, so lists are never edited."""
         index = bisect_right(self._starts, host)
         if self._starts[index - 1] == host:
             return index - 1

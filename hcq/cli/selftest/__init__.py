@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     ladder = Ladder(target, given, folder, arguments.limit)
     passed = ladder.climb()
     if passed and ladder.options == given:
-        print("Every stage passed" + " on the mock" * target.is_mock)
+        print("Every stage passed on the mock" if target.is_mock else "Every stage passed")
         if arguments.report is None:
             shutil.rmtree(folder)
         else:

@@ -41,7 +41,7 @@ class Device:
         self.gpu = gpu
         self.chip = CHIPS[gpu.arch]
         self.node = position + 1  # the CPU is node 0
-        self.gpu_id = 0x4000 + (0x2F1B * self.node) % 0xBFFF  # the kernel's is a hash: nothing follows from it
+        self.gpu_id = 0x4000 + (0x2F1B * self.node) % 0xBFFF  # arbitrary, like the kernel's hash
         self.render_minor = FIRST_RENDER_MINOR + position
         self.space = gpu.address_space()
         self.doorbells = OwnedMemory(DOORBELL_PAGE_BYTES)

@@ -34,7 +34,7 @@ class Registers:
         self._chip = chip
         self._table = gfx11 if chip.generation == 11 else gfx12
         self._values = [-1] * COMPUTE_REGISTERS.stop
-        # Compilers pad the count of user SGPRs, so nobody can tell which of them must be set.
+        # Compilers pad the count of user SGPRs, so an unset one is no error; it holds a value that shows if it is used.
         self._values[USER_DATA : USER_DATA + USER_DATA_COUNT] = [UNSET_USER_DATA] * USER_DATA_COUNT
 
     def set(self, first: int, values: tuple[int, ...]) -> None:

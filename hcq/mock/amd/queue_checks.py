@@ -81,7 +81,7 @@ def _check_user_addresses(*addresses: int) -> None:
 
 
 def _whole(device: Device, address: int, nbytes: int) -> Memory:
-    """The address must be in the first page of a mapping that has exactly this many whole pages, if any."""
+    """KFD wants the address in a mapping's first page, and the mapping of exactly this size, unless under a page."""
     for mapping in device.space.overlapping(address, 1):
         if address - mapping.start < PAGE and nbytes // PAGE in (0, (mapping.end - mapping.start) // PAGE):
             return mapping.memory

@@ -79,7 +79,7 @@ class RingQueue(Queue):
                 raise RuleError(
                     f"the ring was overwritten at dword {start % self.nwords}, before the engine had read it"
                 )
-            # The read pointer only frees room in the ring. It moves early, to expose a client that takes it for more.
+            # The read pointer moves before the work runs, which exposes a client that takes it to mean completion.
             self._consume(end)
             self.begin_submission(before_doorbell)
             yield from self.execute(words_of(data), self.nwords - start % self.nwords if self.cautious else 0)

@@ -128,7 +128,7 @@ class Builder:
         return Row(results[0]) if len(results) == 1 else tuple(map(Row, results))
 
     def write(self, target: Row | Sequence[Row], value: Value, guard: Word = TRUE) -> None:
-        """Set registers. At the end of an instruction this is free: the op before writes them itself."""
+        """Set registers. At the end of an instruction it adds no op: the previous one is made to write them."""
         targets = [target] if isinstance(target, Row) else list(target)
         words = list(words_of(value, len(targets)))
         if any(word in targets[:position] for position, word in enumerate(words)):
@@ -154,7 +154,7 @@ class Builder:
         An `aligned` access faults unless its size divides its address. A `coherent` one counts as atomic. A
         `uniform` one promises that all lanes have the same address, which makes it quicker.
         """
-        flags = signed * library.SIGNED | aligned * library.ALIGNED | coherent * library.COHERENT
+        flags = _flags(signed=signed, aligned=aligned, coherent=coherent)
         if uniform or (space == Space.CONSTANT and all(isinstance(word, int) for word in words_of(address, 2))):
             flags |= library.UNIFORM
         loaded = self.emit(f"load_{size}", address, immediate=offset, guard=guard, space=space, size=size, flags=flags)
@@ -172,7 +172,7 @@ class Builder:
         aligned: bool = False,
         coherent: bool = False,
     ) -> None:
-        flags = aligned * library.ALIGNED | coherent * library.COHERENT
+        flags = _flags(aligned=aligned, coherent=coherent)
         self.emit(f"store_{size}", address, value, immediate=offset, guard=guard, space=space, size=size, flags=flags)
 
     def atomic(
@@ -213,7 +213,7 @@ class Builder:
         return ops
 
     def fold(self) -> None:
-        """Give up all temporaries, which lets the op that made the last values written write them itself."""
+        """Free all temporaries. Where the last op's result is only copied to registers, it writes them instead."""
         ops, self._temporaries_used = self._ops, 0
         for count in range(1, min(len(ops), 5)):
             producer, moves = ops[-count - 1], ops[-count:]
@@ -254,3 +254,8 @@ def words_of(value: Value, count: int) -> Sequence[Word]:
     if len(words) > count:
         raise TypeError(f"a value of {len(words)} rows was given for an operand of {count}")
     return words + [0] * (count - len(words))
+
+
+def _flags(*, signed: bool = False, aligned: bool = False, coherent: bool = False) -> int:
+    chosen = ((library.SIGNED, signed), (library.ALIGNED, aligned), (library.COHERENT, coherent))
+    return sum(flag for flag, is_set in chosen if is_set)

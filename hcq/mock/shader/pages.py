@@ -31,7 +31,8 @@ class PageTable:
         executable: bool = True,
     ) -> None:
         """Replace whatever is mapped in the range. With no host address it is void: it reads zeros and drops writes."""
-        permissions = readable * library.READABLE | writable * library.WRITABLE | executable * library.EXECUTABLE
+        chosen = ((library.READABLE, readable), (library.WRITABLE, writable), (library.EXECUTABLE, executable))
+        permissions = sum(permission for permission, is_given in chosen if is_given)
         if host is None:
             permissions |= library.VOID
         allocated(library.hcq_pages_map(self.handle, address, address + size, host or 0, permissions))

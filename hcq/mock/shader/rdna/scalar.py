@@ -185,7 +185,7 @@ def lower_scalar(wave: Wave, instruction: Instruction, name: str, offset: int) -
     elif name.startswith("sendmsg_rtn") and instruction["src0"] == GET_REALTIME:
         wave.write_scalar(target, out.clock()[: kind.rows], kind.rows)
     elif name == "barrier_signal" and instruction["src0"] != M0 and source(0) == WORKGROUP_BARRIER % 2**32:
-        pass  # The wait that must follow does both halves.
+        pass  # The barrier wait that must follow both arrives and waits.
     elif name == "sleep_var":
         out.yield_lanes()
     else:

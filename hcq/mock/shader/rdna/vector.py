@@ -20,7 +20,7 @@ def lower_vector(wave: Wave, instruction: Instruction, name: str, offset: int) -
         halves = (instruction, instruction.partner)
         values = [VectorInstruction(wave, half).compute(OPERATIONS[half.name]) for half in halves]
         wave.out.write([wave.vector(half["vdst"])[0] for half in halves], values, wave.exec)
-    elif name not in ("nop", "pipeflush", "permlane64_b32"):  # The last does nothing to 32 lanes.
+    elif name not in ("nop", "pipeflush", "permlane64_b32"):  # permlane64 does nothing in wave32.
         VectorInstruction(wave, instruction).lower(name)
     return True
 
@@ -223,7 +223,8 @@ class VectorInstruction:
         out, instruction = self.out, self.instruction
         if name.endswith(("u8", "u4")):
             # The neg bits say which operands are signed.
-            options = int(name[-1]) | (instruction["neg"] & 3) << 4 | ("i32" in name) << 6 | instruction["clamp"] << 7
+            signed_result = 1 << 6 if "i32" in name else 0
+            options = int(name[-1]) | (instruction["neg"] & 3) << 4 | signed_result | instruction["clamp"] << 7
             self._write(out.rdna_integer_dot(self.bits(0), self.bits(1), self.bits(2), immediate=options))
             return
         if not name.endswith("f16") or (name.endswith("bf16") and set(self.numbers[:2]) & set(INLINE_FLOATS)):

@@ -135,7 +135,7 @@ class Wave:
         return value
 
     def limit(self, value: Word, largest: float) -> Any:
-        """In one mode, narrow floats overflow to their largest value and not to infinity."""
+        """With FP16_OVFL set, narrow floats overflow to their largest value and not to infinity."""
         if self.mode & NARROW_FLOATS_SATURATE:
             return self.out.rdna_limit_finite(value, int.from_bytes(struct.pack("<f", largest), "little"))
         return value

@@ -79,7 +79,7 @@ def space_of(inst: Instruction) -> Space:
 @opcode("ATOMG", 0x3A3, 0x9A3, sms=FROM_HOPPER)
 def update_and_return(inst: Instruction) -> None:
     old = apply_widely(inst, space_of(inst), returns=True)
-    inst.set_predicate(81, TRUE)  # it was done, so the code needs no loop of its own
+    inst.set_predicate(81, TRUE)  # success, so the kernel skips its compare-and-swap fallback
     inst.set(old, len(old))
 
 

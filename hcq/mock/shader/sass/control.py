@@ -187,7 +187,7 @@ def synchronize_warp(inst: Instruction) -> None:
     mask = kept(inst, "warp mask", mask)
     if collective:
         out.write(collective_end(inst), out.code_address(immediate=relative_target(inst)), inst.guard)
-    out.converge(mask, immediate=PATIENT + collective, guard=taking_lanes(inst))
+    out.converge(mask, immediate=PATIENT + 1 if collective else PATIENT, guard=taking_lanes(inst))
     if exclusive or collective:
         inst.expect(12, 4, TRUE_PREDICATE)
         inst.expect(87, 4, TRUE_PREDICATE)
@@ -207,7 +207,7 @@ def yield_lanes(inst: Instruction) -> None:
 @opcode("NANOSLEEP", 0x35D, 0x95D, 0xD5D)
 @opcode("NANOSLEEP", 0xB5D, sms=BEFORE_BLACKWELL)
 def sleep(inst: Instruction) -> None:
-    inst.source(WIDE)  # any time up to twice this is allowed, so also none
+    inst.source(WIDE)  # a sleep may last from zero to twice this long, so the mock does not sleep
     yield_lanes(inst)
 
 

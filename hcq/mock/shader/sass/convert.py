@@ -87,7 +87,7 @@ def integer_to_float(inst: Instruction) -> None:
     if name not in HALVES:
         inst.set(out.emit(f"{source}_to_{name}", value, rounding=rounding(inst)), 2 if name == "f64" else 1)
         return
-    # Of the doubles on either side the odd one rounds again without error.
+    # Round to odd: narrowing that double then gives the same result as rounding once.
     below, above = (out.emit(f"{source}_to_f64", value, rounding=way) for way in (Rounding.DOWN, Rounding.UP))
     is_odd = out.i32_extract(below[0], 0, 1)
     set_float(inst, [out.select(is_odd, *pair) for pair in zip(below, above, strict=True)], "f64", name)
@@ -158,7 +158,7 @@ def pack_floats(inst: Instruction) -> None:
             pair = bytes_.pack(inst, [narrowed(inst, fraction_bits, value) for value in values])
             inst.set(out.pack_halves(pair, merged_half(inst)))
         case 2 | 3, 0, 2:  # UNPACK_B, from E5M2 or E4M3
-            first = 2 * inst.flag(88)
+            first = 2 if inst.flag(88) else 0
             values = [out.sass_from_f8(bytes_.element(inst, b, first + index), immediate=source) for index in (0, 1)]
             inst.set(out.pack_halves(*(narrowed(inst, F16, value) for value in values)))
         case _:

@@ -12,7 +12,7 @@ opcode = Opcodes()
 
 SATURATE, FLUSH = 77, 80  # .SAT and .FTZ
 ONE = 0x3F80_0000
-NAN = 0x7FFF_FFFF  # the only one that single-precision arithmetic gives
+NAN = 0x7FFF_FFFF  # single-precision arithmetic gives no other NaN
 
 
 def rounding(inst: Instruction) -> int:
@@ -43,7 +43,7 @@ def maybe_half(inst: Instruction, slot: Slot, upper: int) -> Word:
     if inst.sm < 100 or inst.is_immediate(WIDE) or not inst.flag(81):
         return single(inst, slot)
     inst.name = inst.name.replace("FADD", "FHADD").replace("FFMA", "FHFMA")
-    bits = inst.out.u32_shift_right(inst.source(slot), 16 * inst.flag(upper))
+    bits = inst.out.u32_shift_right(inst.source(slot), 16 if inst.flag(upper) else 0)
     return inst.signs_applied(slot, inst.out.emit("bf16_to_f32" if inst.flag(82) else "f16_to_f32", bits))
 
 

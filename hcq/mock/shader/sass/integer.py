@@ -42,8 +42,8 @@ class Integer(NamedTuple):
 
     def saturate(self, inst: Instruction, value: Word) -> Word:
         """Clamp a signed word to a narrower type."""
-        limit = 1 << self.bits - self.signed
-        return inst.row(inst.out.i32_max(inst.out.i32_min(value, limit - 1), -limit * self.signed))
+        least = -(1 << self.bits - 1) if self.signed else 0
+        return inst.row(inst.out.i32_max(inst.out.i32_min(value, least + (1 << self.bits) - 1), least))
 
 
 class Sum:
@@ -101,7 +101,7 @@ def add_three(inst: Instruction) -> None:
 
 @opcode.forms("IADD", 0x035, VARIED_B, sms=[120])
 def add_two(inst: Instruction) -> None:
-    total = Sum(inst, words=1 + inst.flag(73))
+    total = Sum(inst, words=2 if inst.flag(73) else 1)
     total.add_source(A)
     total.add_source(WIDE)
     inst.set(total.finish(), total.words)

@@ -137,10 +137,10 @@ def funnel_shift(inst: Instruction) -> None:
     count = bit_count(inst, inst.source(inst.b), 32 if inst.flag(74) else 64)
     if isinstance(count, int) and count < 32 and rightward == upper:
         name = "shift_left" if not rightward else "i32_shift_right" if signed else "u32_shift_right"
-        inst.set(inst.out.emit(name, pair[upper], count))
+        inst.set(inst.out.emit(name, pair[1 if upper else 0], count))
     else:
         name = "sass_shift_left" if not rightward else "sass_i64_shift_right" if signed else "sass_u64_shift_right"
-        inst.set(inst.out.emit(name, pair, count)[upper])
+        inst.set(inst.out.emit(name, pair, count)[1 if upper else 0])
 
 
 def low_mask(inst: Instruction, width: Word) -> Word:

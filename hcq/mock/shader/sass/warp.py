@@ -86,7 +86,7 @@ def vote(inst: Instruction) -> None:
 @opcode("MATCH", 0x3A1)
 def match(inst: Instruction) -> None:
     out, lanes = inst.out, inst.out.ballot(TRUE, inst.guard)
-    peers = out.sass_match(inst.registers(24, 1 + inst.flag(73)), lanes)
+    peers = out.sass_match(inst.registers(24, 2 if inst.flag(73) else 1), lanes)
     if inst.flag(79):  # .ANY
         inst.expect(81, 3, TRUE_PREDICATE)
         inst.set(peers)
