@@ -5,6 +5,7 @@ import errno
 import struct
 
 from hcq.amd import dispatch
+from hcq.amd.abi import kfd
 from hcq.amd.chips import CHIPS
 from hcq.amd.clock import Clock
 from hcq.amd.events import Events
@@ -40,6 +41,7 @@ class AmdGpu(Gpu):
         self.arch = chip.arch
         self.name = chip.name
         self.node = node
+        self._kfd = driver
         self._memory = memory
         driver.acquire(node)
         self._clock = Clock(driver, node)
@@ -66,6 +68,11 @@ class AmdGpu(Gpu):
 
     def free(self, address: int) -> None:
         self._memory.free(address)
+
+    def memory_info(self) -> tuple[int, int]:
+        """The free and the total bytes of VRAM. KFD counts the compute buffers of every process."""
+        arguments = kfd.kfd_ioctl_get_available_memory_args(gpu_id=self.node.gpu_id)
+        return self._kfd.call(kfd.AMDKFD_IOC_AVAILABLE_MEMORY, arguments).available, self.node.vram_bytes
 
     def map_peer(self, owner: Gpu, address: int) -> bool:
         # The kernel checks no link for an integrated GPU. Lacking one, it moves the owner's buffer out of VRAM.

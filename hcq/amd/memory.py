@@ -3,14 +3,15 @@
 import errno
 import mmap
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hcq.amd.abi import kfd
 from hcq.amd.process import IoctlError, Kfd
+from hcq.encoding.structs import Record
 from hcq.errors import DriverError, OutOfMemoryError
-from hcq.hal.system import MAP_FIXED, PAGE, READ_WRITE, libc
+from hcq.hal.system import MAP_FIXED, PAGE, READ_WRITE, System, libc
 from hcq.native import core
 
 HUGE_PAGE = 2 << 20  # VRAM aligned to this takes one TLB entry for each
@@ -30,15 +31,21 @@ USERPTR = kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR | _ANY_USE | kfd.KFD_IOC_ALLOC_MEM
 
 @dataclass
 class BufferObject:
-    address: int
-    nbytes: int
-    handle: int
+    """Each step is noted here before it is taken, so that whatever Ctrl-C cuts short can be undone."""
+
+    request: Record  # of ALLOC_MEMORY_OF_GPU; the kernel itself writes the handle into it
     owns_addresses: bool  # and so unmaps them from the CPU when it is freed
-    gpu_ids: list[int] = field(default_factory=list)  # where it is mapped
+    gpu_ids: list[int] = field(default_factory=list)  # where it may be mapped
+    may_be_freed: bool = False
+
+    @property
+    def handle(self) -> int:
+        """Zero until the kernel has allocated it."""
+        return int(self.request.handle)
 
 
 class Memory:
-    """The allocations of one open, by address. A call that fails leaves nothing behind."""
+    """The allocations of one open, by address. A call that fails leaves nothing behind that `close` would miss."""
 
     def __init__(self, driver: Kfd) -> None:
         self._kfd = driver
@@ -46,15 +53,11 @@ class Memory:
         self.allocations: dict[int, BufferObject] = {}
 
     def vram(self, gpu_id: int, nbytes: int) -> int:
-        address = self._system.reserve(nbytes, HUGE_PAGE if nbytes >= HUGE_PAGE else PAGE)
-        self._allocate(address, nbytes, VRAM, [gpu_id], owns_addresses=True)
-        return address
+        return self._allocate_anywhere(gpu_id, nbytes, VRAM, HUGE_PAGE if nbytes >= HUGE_PAGE else PAGE)
 
     def gtt(self, gpu_id: int, nbytes: int) -> int:
         """Zeroed host memory that belongs to the kernel, and so never moves under a queue."""
-        address = self._system.reserve(nbytes)
-        self._allocate(address, nbytes, GTT, [gpu_id], owns_addresses=True)
-        return address
+        return self._allocate_anywhere(gpu_id, nbytes, GTT)
 
     def host(self, gpu_id: int, nbytes: int) -> int:
         """Zeroed pages of this process, which a gfx12 may cache."""
@@ -63,81 +66,117 @@ class Memory:
         return address
 
     def register(self, gpu_ids: Sequence[int], address: int, nbytes: int) -> None:
-        self._allocate(address, nbytes, USERPTR | _UNCACHED, gpu_ids, owns_addresses=False)
+        self._allocate(address, nbytes, USERPTR | _UNCACHED, gpu_ids)
 
     def map(self, address: int, gpu_id: int) -> None:
-        allocation = self.allocations[address]
-        if gpu_id not in allocation.gpu_ids:
-            with _needing_room(f"the page tables of {allocation.nbytes:,} bytes"):
-                map_handle(self._kfd, allocation.handle, gpu_id)
-            allocation.gpu_ids.append(gpu_id)
+        buffer = self.allocations[address]
+        if gpu_id not in buffer.gpu_ids:
+            buffer.gpu_ids.append(gpu_id)
+        try:
+            map_handle(self._kfd, buffer.handle, gpu_id)
+        except IoctlError as error:
+            buffer.gpu_ids.remove(gpu_id)
+            _raise_if_out_of_room(error, f"the page tables of {buffer.request.size:,} bytes")
+            raise
 
     def free(self, address: int) -> None:
-        allocation = self.allocations.pop(address)
-        self._release(allocation)
-        if allocation.owns_addresses:
-            self._system.munmap(address, allocation.nbytes)
+        try:
+            self._release(address)
+        except IoctlError:
+            raise
+        except BaseException:  # Ctrl-C: finish now, before the kernel can give the handle to another buffer
+            with suppress(IoctlError):
+                self._release(address)
+            raise
 
     def close(self) -> None:
         for address in list(self.allocations):
             with suppress(IoctlError):  # what a queue that would not stop still uses stays until the process ends
                 self.free(address)
 
-    def _allocate(self, address: int, nbytes: int, flags: int, gpu_ids: Sequence[int], *, owns_addresses: bool) -> None:
-        arguments = kfd.kfd_ioctl_alloc_memory_of_gpu_args(va_addr=address, size=nbytes, gpu_id=gpu_ids[0], flags=flags)
-        if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR:
-            arguments.mmap_offset = address
-        kind = "VRAM" if flags == VRAM else "pinned host memory"
-        with ExitStack() as undo, _needing_room(f"{nbytes:,} bytes of {kind}"):
-            if owns_addresses:
-                undo.callback(self._system.munmap, address, nbytes)
-            self._kfd.call(kfd.AMDKFD_IOC_ALLOC_MEMORY_OF_GPU, arguments)
-            allocation = BufferObject(address, nbytes, arguments.handle, owns_addresses)
-            undo.callback(self._release, allocation)
-            if flags == GTT:
-                self._map_to_cpu(allocation, self._kfd.process.render_fds[gpu_ids[0]], arguments.mmap_offset)
-            for gpu_id in gpu_ids:
-                map_handle(self._kfd, allocation.handle, gpu_id)
-                allocation.gpu_ids.append(gpu_id)
-            self.allocations[address] = allocation
-            undo.pop_all()
-
-    def _map_to_cpu(self, allocation: BufferObject, fd: int, offset: int) -> None:
+    def _allocate_anywhere(self, gpu_id: int, nbytes: int, flags: int, alignment: int = PAGE) -> int:
+        address = 0
         try:
-            self._system.mmap(
-                allocation.address, allocation.nbytes, READ_WRITE, mmap.MAP_SHARED | MAP_FIXED, fd, offset
-            )
-        except OSError as error:
-            raise DriverError(f"cannot map an AMD GPU's memory: {error.strerror}; `dmesg` may say why") from None
-        # A forked child's mapping would keep the memory alive after it is freed here.
-        libc().madvise(allocation.address, allocation.nbytes, mmap.MADV_DONTFORK)
+            address = self._system.reserve(nbytes, alignment)
+            self._allocate(address, nbytes, flags, [gpu_id])
+            self.allocations[address].owns_addresses = True
+            return address
+        except BaseException:
+            if buffer := self.allocations.get(address):
+                buffer.owns_addresses = True
+                self.free(address)
+            elif address:
+                self._system.munmap(address, nbytes)
+            raise
 
-    def _release(self, allocation: BufferObject) -> None:
-        if allocation.gpu_ids:
-            _change_mapping(self._kfd, kfd.AMDKFD_IOC_UNMAP_MEMORY_FROM_GPU, allocation.handle, allocation.gpu_ids)
-        arguments = kfd.kfd_ioctl_free_memory_of_gpu_args(handle=allocation.handle)
-        self._kfd.call(kfd.AMDKFD_IOC_FREE_MEMORY_OF_GPU, arguments)
+    def _allocate(
+        self, address: int, nbytes: int, flags: int, gpu_ids: Sequence[int], *, owns_addresses: bool = False
+    ) -> None:
+        self.free(address)  # an interrupted caller may have lost track of an earlier registration
+        request = kfd.kfd_ioctl_alloc_memory_of_gpu_args(va_addr=address, size=nbytes, gpu_id=gpu_ids[0], flags=flags)
+        if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR:
+            request.mmap_offset = address
+        try:
+            self.allocations[address] = BufferObject(request, owns_addresses)
+            self._kfd.call(kfd.AMDKFD_IOC_ALLOC_MEMORY_OF_GPU, request)
+            if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT:
+                _map_to_cpu(
+                    self._system, address, nbytes, self._kfd.process.render_fds[gpu_ids[0]], request.mmap_offset
+                )
+            for gpu_id in gpu_ids:
+                self.map(address, gpu_id)
+        except BaseException as error:
+            self.free(address)
+            _raise_if_out_of_room(error, f"{nbytes:,} bytes of {'VRAM' if flags == VRAM else 'pinned host memory'}")
+            raise
+
+    def _release(self, address: int) -> None:
+        """It can be repeated from any point."""
+        if (buffer := self.allocations.get(address)) is None:
+            return
+        while buffer.gpu_ids:
+            try:
+                _change_mapping(self._kfd, kfd.AMDKFD_IOC_UNMAP_MEMORY_FROM_GPU, buffer.handle, buffer.gpu_ids[-1])
+            except IoctlError as error:
+                if error.errno != errno.EINVAL:  # which means that it was not mapped there
+                    raise
+            buffer.gpu_ids.pop()
+        is_repeat, buffer.may_be_freed = buffer.may_be_freed, True
+        try:
+            if buffer.handle:
+                arguments = kfd.kfd_ioctl_free_memory_of_gpu_args(handle=buffer.handle)
+                self._kfd.call(kfd.AMDKFD_IOC_FREE_MEMORY_OF_GPU, arguments)
+        except IoctlError:
+            if not is_repeat:
+                raise
+        if buffer.owns_addresses:
+            self._system.munmap(address, self.allocations.pop(address).request.size)
+        else:
+            del self.allocations[address]
+
+
+def _map_to_cpu(system: System, address: int, nbytes: int, fd: int, offset: int) -> None:
+    try:
+        system.mmap(address, nbytes, READ_WRITE, mmap.MAP_SHARED | MAP_FIXED, fd, offset)
+    except OSError as error:
+        raise DriverError(f"cannot map an AMD GPU's memory: {error.strerror}; `dmesg` may say why") from None
+    # A forked child's mapping would keep the memory alive after it is freed here.
+    libc().madvise(address, nbytes, mmap.MADV_DONTFORK)
 
 
 def map_handle(driver: Kfd, handle: int, gpu_id: int) -> None:
+    _change_mapping(driver, kfd.AMDKFD_IOC_MAP_MEMORY_TO_GPU, handle, gpu_id)
+
+
+def _change_mapping(driver: Kfd, request: int, handle: int, gpu_id: int) -> None:
     """One GPU a call, so that a failure leaves no doubt about where the memory is mapped."""
-    _change_mapping(driver, kfd.AMDKFD_IOC_MAP_MEMORY_TO_GPU, handle, [gpu_id])
-
-
-def _change_mapping(driver: Kfd, request: int, handle: int, gpu_ids: Sequence[int]) -> None:
-    """Mapping and unmapping take the same arguments."""
-    ids = array("I", gpu_ids)
+    ids = array("I", [gpu_id])
     arguments = kfd.kfd_ioctl_map_memory_to_gpu_args(
-        handle=handle, device_ids_array_ptr=core.address_of(ids), n_devices=len(ids)
+        handle=handle, device_ids_array_ptr=core.address_of(ids), n_devices=1
     )
     driver.call(request, arguments)
 
 
-@contextmanager
-def _needing_room(what: str) -> Iterator[None]:
-    try:
-        yield
-    except IoctlError as error:
-        if error.errno != errno.ENOMEM:
-            raise
+def _raise_if_out_of_room(error: BaseException, what: str) -> None:
+    if isinstance(error, IoctlError) and error.errno == errno.ENOMEM:
         raise OutOfMemoryError(f"the amdgpu driver has no room for {what}; free some buffers") from None

@@ -10,7 +10,7 @@ from functools import partial
 
 from hcq.amd.abi import kfd
 from hcq.encoding.structs import Record, Struct
-from hcq.hal.system import PAGE
+from hcq.hal.system import HUGE_PAGE, PAGE
 from hcq.mock.amd import queue_checks
 from hcq.mock.amd.allocations import GPU_ADDRESSES, Allocations
 from hcq.mock.amd.chips import RESERVED_SDMA_QUEUES_PER_ENGINE, SDMA_QUEUES_PER_ENGINE
@@ -159,7 +159,9 @@ class Process:
 
     @answers(kfd.AMDKFD_IOC_AVAILABLE_MEMORY, kfd.kfd_ioctl_get_available_memory_args)
     def _available_memory(self, request: Record) -> None:
-        request.available = self._system.options.vram - self.device(request.gpu_id).gpu.vram_bytes
+        device = self.device(request.gpu_id)
+        unit = PAGE if device.chip.integrated else HUGE_PAGE
+        request.available = (self._system.options.vram - device.gpu.vram_bytes) // unit * unit
 
     @answers(kfd.AMDKFD_IOC_ALLOC_MEMORY_OF_GPU, kfd.kfd_ioctl_alloc_memory_of_gpu_args)
     def _allocate(self, request: Record) -> None:
