@@ -155,6 +155,9 @@ typedef struct {
     int nwaits;
 } CommandBuffer;
 
+/* Engines compare 32 bits, and AMD does not say whether with a sign, so a timeline leaves the top one clear. */
+enum { TIMELINE_BITS = 31 };
+static inline uint32_t timeline_value(uint64_t ticket) { return ticket & ((1u << TIMELINE_BITS) - 1); }
 volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket);
 uint64_t ring_completed(Ring *ring);
 Status ring_admit(const CommandBuffer *commands, uint64_t data_bytes, size_t *backlog_words);

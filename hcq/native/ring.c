@@ -1,11 +1,11 @@
 /* Writing submissions into a ring, and knowing when their space is free again. */
 #include "core.h"
 
-/* Engines compare 32 bits. Each run of 2^32 tickets has its own timeline slot, so waits on the last stay true. */
+/* Each run of 2^31 tickets has its own timeline slot, so waits on the last stay true. */
 enum { TIMELINE_SLOTS = 128, TIMELINE_STRIDE = 16 };
 
 volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket) {
-    return (volatile uint32_t *)(ring->timeline + (ticket >> 32) % TIMELINE_SLOTS * TIMELINE_STRIDE);
+    return (volatile uint32_t *)(ring->timeline + (ticket >> TIMELINE_BITS) % TIMELINE_SLOTS * TIMELINE_STRIDE);
 }
 
 /* Orders stores to host memory and to write-combined BAR memory before those that follow. */
@@ -29,8 +29,8 @@ uint64_t ring_completed(Ring *ring) {
     while (ring->completed < ring->submitted) {
         uint64_t next = ring->completed + 1;
         uint32_t reached = __atomic_load_n(timeline_slot(ring, next), __ATOMIC_ACQUIRE);
-        if (reached) ring->completed = next >> 32 << 32 | reached;
-        if (reached != UINT32_MAX) break;
+        if (reached) ring->completed = next - timeline_value(next) + reached;
+        if (reached != timeline_value(UINT64_MAX)) break;
     }
     return ring->completed;
 }
@@ -183,18 +183,18 @@ void ring_pump(Ring *ring) {
 uint64_t ring_submit(const CommandBuffer *commands, const uint32_t *image, uint32_t *backlog) {
     Ring *ring = commands->ring;
     uint64_t ticket = ++ring->submitted;
-    if (!(uint32_t)ticket) {
+    if (!timeline_value(ticket)) {
         *timeline_slot(ring, ticket) = 0;
         ticket = ++ring->submitted;
     }
     ring->backlog = backlog;
     for (Wait *wait = commands->waits; wait < commands->waits + commands->nwaits; wait++) {
-        put_template(ring, &ring->wait, timeline_slot(wait->ring, wait->ticket), (uint32_t)wait->ticket);
+        put_template(ring, &ring->wait, timeline_slot(wait->ring, wait->ticket), timeline_value(wait->ticket));
         ring->awaited[wait->ring->index] = wait->ticket;
     }
     put(ring, ring->begin.words, ring->begin.nwords);
     put_body(commands, image);
-    put_template(ring, &ring->finish, timeline_slot(ring, ticket), (uint32_t)ticket);
+    put_template(ring, &ring->finish, timeline_slot(ring, ticket), timeline_value(ticket));
     if (backlog) ring_pump(ring);
     else publish(ring);
 
@@ -257,7 +257,7 @@ static PyObject *ring_set_template(Ring *self, PyObject *args) {
 
 static PyObject *ring_oldest(Ring *self, PyObject *Py_UNUSED(unused)) {
     uint64_t ticket = self->completed + 1;
-    ticket += !(uint32_t)ticket;
+    ticket += !timeline_value(ticket);
     if (ticket > self->submitted) Py_RETURN_NONE;
     const Submission *submission = &self->submissions[ticket % MAX_PENDING];
     for (const UserWait *user_wait = submission->user_waits; user_wait < submission->user_waits + NOTED_WAITS; user_wait++)
@@ -269,10 +269,10 @@ static PyObject *ring_oldest(Ring *self, PyObject *Py_UNUSED(unused)) {
 static PyObject *ring_skip_to(Ring *self, PyObject *argument) {
     uint64_t ticket = PyLong_AsUnsignedLongLong(argument);
     if (PyErr_Occurred()) return NULL;
-    if (ring_completed(self) != self->submitted || ticket < self->submitted || !(uint32_t)ticket)
+    if (ring_completed(self) != self->submitted || ticket < self->submitted || !timeline_value(ticket))
         return PyErr_Format(PyExc_ValueError, "only an idle ring can skip, and only forward");
     self->submissions[ticket % MAX_PENDING].end = self->head;
-    *timeline_slot(self, ticket) = (uint32_t)ticket;
+    *timeline_slot(self, ticket) = timeline_value(ticket);
     self->submitted = self->completed = ticket;
     Py_RETURN_NONE;
 }

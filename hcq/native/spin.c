@@ -54,7 +54,7 @@ PyObject *context_spin_for_tickets(Context *self, PyObject *args) {
         Ring *ring = self->rings[index];
         if (!self->mapped) Py_RETURN_FALSE;
         if (ring_passed(ring, ticket)) continue;
-        if (!spin(self, timeline_slot(ring, ticket), (uint32_t)ticket, deadline)) Py_RETURN_FALSE;
+        if (!spin(self, timeline_slot(ring, ticket), timeline_value(ticket), deadline)) Py_RETURN_FALSE;
     }
     Py_RETURN_TRUE;
 }

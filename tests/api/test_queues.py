@@ -250,12 +250,12 @@ def test_a_held_ring_pushes_back_and_overwrites_nothing(tiny_rings, gpu, hcq_dev
     assert out.numpy()[: accepted + 200].tolist() == [*range(1, accepted + 1), 0, *range(accepted + 2, accepted + 201)]
 
 
-def test_timelines_pass_2_to_the_32(gpu, kernels):
+def test_timelines_pass_2_to_the_31(gpu, kernels):
     state, copied = gpu.zeros(1, np.uint32), gpu.zeros(20, np.uint32)
     for epoch in (1, 128, 129):  # the 128th reuses the first slot
         gpu.synchronize()
         for ring, lead in ((gpu._agent.compute, 5), (gpu._agent.copy, 12)):
-            ring.skip_to(epoch * 2**32 - lead)
+            ring.skip_to(epoch * 2**31 - lead)
         hcq.fill(state, 0)
         for index in range(20):
             kernels.hash[1, 1](state, index)
