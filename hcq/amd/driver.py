@@ -19,6 +19,7 @@ from hcq.hal.system import System
 
 class AmdDriver(Driver):
     gpus: list[AmdGpu]
+    has_own_pages = True
 
     def __init__(self, driver: Kfd, nodes: Sequence[Node]) -> None:
         self._memory = Memory(driver)
@@ -31,6 +32,9 @@ class AmdDriver(Driver):
 
     def register(self, address: int, nbytes: int) -> None:
         self._memory.register([gpu.node.gpu_id for gpu in self.gpus], address, nbytes)
+
+    def register_own(self, address: int, nbytes: int) -> None:
+        self._memory.replace_with_gtt([gpu.node.gpu_id for gpu in self.gpus], address, nbytes)
 
     def unregister(self, address: int) -> None:
         self._memory.free(address)

@@ -26,7 +26,8 @@ _UNCACHED = kfd.KFD_IOC_ALLOC_MEM_FLAGS_COHERENT | kfd.KFD_IOC_ALLOC_MEM_FLAGS_U
 # Never PUBLIC, which a small BAR refuses: the CPU does not touch VRAM.
 VRAM = kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM | _ANY_USE
 GTT = kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT | _ANY_USE | _UNCACHED
-USERPTR = kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR | _ANY_USE | kfd.KFD_IOC_ALLOC_MEM_FLAGS_COHERENT
+SAVE_AREA = kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT | _ANY_USE | kfd.KFD_IOC_ALLOC_MEM_FLAGS_COHERENT  # a gfx12 may cache it
+USERPTR = kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR | _ANY_USE | _UNCACHED
 
 
 @dataclass
@@ -34,7 +35,7 @@ class BufferObject:
     """Each step is noted here before it is taken, so that whatever Ctrl-C cuts short can be undone."""
 
     request: Record  # of ALLOC_MEMORY_OF_GPU; the kernel itself writes the handle into it
-    owns_addresses: bool  # and so unmaps them from the CPU when it is freed
+    owns_addresses: bool = False  # and so unmaps them from the CPU when it is freed
     gpu_ids: list[int] = field(default_factory=list)  # where it may be mapped
     may_be_freed: bool = False
 
@@ -59,14 +60,17 @@ class Memory:
         """Zeroed host memory that belongs to the kernel, and so never moves under a queue."""
         return self._allocate_anywhere(gpu_id, nbytes, GTT)
 
-    def host(self, gpu_id: int, nbytes: int) -> int:
-        """Zeroed pages of this process, which a gfx12 may cache."""
-        address = self._system.map_memory(nbytes)
-        self._allocate(address, nbytes, USERPTR, [gpu_id], owns_addresses=True)
-        return address
+    def save_area(self, gpu_id: int, nbytes: int) -> int:
+        return self._allocate_anywhere(gpu_id, nbytes, SAVE_AREA)
+
+    def replace_with_gtt(self, gpu_ids: Sequence[int], address: int, nbytes: int) -> None:
+        """At addresses that stay the caller's. Its mapping keeps the pages alive after they are freed."""
+        self._allocate(address, nbytes, GTT, gpu_ids)
+        core.view(address, nbytes)[::PAGE].tobytes()  # take the page faults now, and not in the middle of launches
 
     def register(self, gpu_ids: Sequence[int], address: int, nbytes: int) -> None:
-        self._allocate(address, nbytes, USERPTR | _UNCACHED, gpu_ids)
+        """Pages of this process. Linux may move them, and KFD stops all of the process's queues when it does."""
+        self._allocate(address, nbytes, USERPTR, gpu_ids)
 
     def map(self, address: int, gpu_id: int) -> None:
         buffer = self.allocations[address]
@@ -109,15 +113,13 @@ class Memory:
                 self._system.munmap(address, nbytes)
             raise
 
-    def _allocate(
-        self, address: int, nbytes: int, flags: int, gpu_ids: Sequence[int], *, owns_addresses: bool = False
-    ) -> None:
+    def _allocate(self, address: int, nbytes: int, flags: int, gpu_ids: Sequence[int]) -> None:
         self.free(address)  # an interrupted caller may have lost track of an earlier registration
         request = kfd.kfd_ioctl_alloc_memory_of_gpu_args(va_addr=address, size=nbytes, gpu_id=gpu_ids[0], flags=flags)
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR:
             request.mmap_offset = address
         try:
-            self.allocations[address] = BufferObject(request, owns_addresses)
+            self.allocations[address] = BufferObject(request)
             self._kfd.call(kfd.AMDKFD_IOC_ALLOC_MEMORY_OF_GPU, request)
             if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT:
                 _map_to_cpu(

@@ -138,7 +138,7 @@ class Queues:
 
     def _new_save_area(self, area: SaveArea) -> int:
         """In host memory, because the kernel reads from its header where to report the queue's errors."""
-        address = self._memory.host(self._node.gpu_id, area.nbytes)
+        address = self._memory.save_area(self._node.gpu_id, area.nbytes)
         header = kfd.kfd_context_save_area_header.view(core.view(address, PAGE))
         header.debug_offset = area.context_bytes
         header.debug_size = area.debug_bytes

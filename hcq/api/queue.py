@@ -14,7 +14,7 @@ from hcq.api.decode import check_words, decode_recording, format_packets
 from hcq.api.kernel import Kernel
 from hcq.api.program import Program
 from hcq.api.scalars import check_integer, fill_pattern
-from hcq.api.signal import CLOCK_OFFSET, MAX_VALUE, TIMESTAMP_OFFSET, Signal, check_signal, check_value
+from hcq.api.signal import CLOCK_OFFSET, TIMESTAMP_OFFSET, Signal, check_signal, check_value
 from hcq.api.transfer import check_fill_alignment
 from hcq.encoding.expression import Operand, bounded, less, maximum, require, where
 from hcq.encoding.layout import Packet
@@ -74,7 +74,7 @@ class Queue:
         def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
             commands.encoder.signal(*_declare_signal(linker, commands, name))
 
-        return self._append("signal", record, check_signal(signal, self._runtime), check_value(value))
+        return self._append("signal", record, check_signal(signal, self._runtime), check_value(value, self._runtime))
 
     def wait(self, signal: Signal, value: int) -> Self:
         """Hold later commands until the signal is at least `value`."""
@@ -85,7 +85,7 @@ class Queue:
             commands.encoder.wait(address, value)
             commands.encoder.acquire()
 
-        return self._append("wait", record, check_signal(signal, self._runtime), check_value(value))
+        return self._append("wait", record, check_signal(signal, self._runtime), check_value(value, self._runtime))
 
     def timestamp(self, signal: Signal) -> Self:
         """Set the signal's `timestamp_ns` once all earlier commands have ended. Its value is left alone."""
@@ -229,7 +229,7 @@ class Queue:
     def _update_signal(self, index: int, verb: str, signal: object, value: object) -> None:
         self._command(index, verb)
         signal = None if signal is None else check_signal(signal, self._runtime)
-        self._update(index, verb, signal, None if value is None else check_value(value))
+        self._update(index, verb, signal, None if value is None else check_value(value, self._runtime))
 
 
 def _patch(executable: Executable, binder: int, verb: str, values: Sequence[object]) -> None:
@@ -362,7 +362,7 @@ class CopyQueue(Queue):
 
 def _declare_signal(linker: Linker, commands: CommandBuffer, name: str) -> tuple[Operand, Operand]:
     address, _ = linker.span(f"the signal of {name}", Signal, commands)
-    return address, bounded(linker.integer("value"), 0, MAX_VALUE, "a signal's value")
+    return address, bounded(linker.integer("value"), 0, linker.runtime.max_signal_value, "a signal's value")
 
 
 def _check_copy(

@@ -8,17 +8,17 @@ from hcq.errors import UsageError
 from hcq.native import core
 from hcq.runtime.executable import SIGNAL_BYTES
 from hcq.runtime.monitor import check_timeout
+from hcq.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
 
-MAX_VALUE = (1 << 32) - 1  # all that an SDMA engine can compare
 CLOCK_OFFSET = 16  # one more than the index of the GPU whose clock the timestamp is on
 TIMESTAMP_OFFSET = 32
 
 
-def check_value(value: object) -> int:
-    return check_integer(value, 0, MAX_VALUE, "a signal's value")
+def check_value(value: object, runtime: Runtime) -> int:
+    return check_integer(value, 0, runtime.max_signal_value, "a signal's value")
 
 
 class Signal(core.Span):
@@ -27,9 +27,9 @@ class Signal(core.Span):
     __slots__ = ("__weakref__", "_allocation", "_device", "_words")
 
     def __init__(self, device: "Device", value: int) -> None:
-        value = check_value(value)
+        value = check_value(value, device._runtime)
         self._device = device
-        self._allocation = device._runtime.allocate(device._agent, SIGNAL_BYTES, host=True)
+        self._allocation = device._runtime.allocate(device._agent, SIGNAL_BYTES, host=True, own=True)
         super().__init__(self._allocation, self._allocation.address, SIGNAL_BYTES, None)
         self._words = core.view(self._allocation.address, SIGNAL_BYTES).cast("I")
         self._words[CLOCK_OFFSET // 4] = 0
@@ -57,7 +57,7 @@ class Signal(core.Span):
         self._device._runtime.monitor.check()
         self._device._runtime.monitor.stalled_at = None
         core.fence()
-        self._words[0] = check_value(value)
+        self._words[0] = check_value(value, self._device._runtime)
 
     @property
     def timestamp_ns(self) -> int:
@@ -71,7 +71,8 @@ class Signal(core.Span):
     def wait(self, value: int, timeout: float | None = None) -> None:
         """Until the signal is at least `value`."""
         work.refuse_in_capture("waiting")
-        self._device._runtime.monitor.wait_for_signal(self.address, check_value(value), check_timeout(timeout))
+        runtime = self._device._runtime
+        runtime.monitor.wait_for_signal(self.address, check_value(value, runtime), check_timeout(timeout))
 
 
 def check_signal(value: object, runtime: object) -> Signal:

@@ -188,6 +188,7 @@ class Gpu(ABC):
     limits: Limits
     finishes_despite_faults = False  # a faulted submission may still signal, so success needs a look at `fault`
     copies_by_kernel = False  # whether large copies within its VRAM are to be launches
+    max_signal_value = 2**32 - 1  # the largest that its waits compare correctly
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -236,10 +237,18 @@ class Driver(ABC):
     """One vendor's share of a `Devices`. Calls are serialised by the caller, except a GPU's `sleep` and `fault`."""
 
     gpus: Sequence[Gpu]  # in the order of the candidates
+    has_own_pages = False  # whether `register_own` differs from `register`
 
     @abstractmethod
     def register(self, address: int, nbytes: int) -> None:
         """Pin host pages from `System.map_memory`; every GPU can then read, write and fetch them, uncached."""
+
+    def register_own(self, address: int, nbytes: int) -> None:
+        """`register`, for fresh pages that only hcq and this driver will use. It may swap in pages of its own.
+
+        Those stay mapped for the CPU after `unregister` and `close`, until the caller unmaps them.
+        """
+        self.register(address, nbytes)
 
     @abstractmethod
     def unregister(self, address: int) -> None: ...

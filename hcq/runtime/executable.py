@@ -264,9 +264,9 @@ class Executable(core.Executable):
         runtime, nbytes = self.runtime, self.sections[-1].stop + IMAGE_ALIGNMENT
         image: Allocation | None = None
         if not self._images:
-            image = runtime.allocate(runtime.agents[0], nbytes, host=True, domain=self._usage)
+            image = runtime.allocate(runtime.agents[0], nbytes, host=True, own=True, domain=self._usage)
         elif len(self._images) < max(2, IMAGE_BUDGET // nbytes):
-            image = runtime.try_allocate(runtime.host, runtime.agents[0], nbytes, self._usage)
+            image = runtime.try_allocate(runtime.own, runtime.agents[0], nbytes, self._usage)
         if image is None:
             return False
         self._images.append(image)

@@ -86,11 +86,15 @@ class Runtime:
         self._drivers = drivers
         self._everyone = (1 << len(gpus)) - 1
         self._fixed: list[Segment] = []
+        self._has_own_pages = len(drivers) == 1 and drivers[0].has_own_pages
+        self.max_signal_value = min((gpu.max_signal_value for gpu in gpus), default=0)
         rings = [self._create_rings(index, gpu) for index, gpu in enumerate(gpus)]
         self.rings = [each for three in rings for each in three]
         self.context = core.Context(tuple(self.rings))
         self.monitor = Monitor(system, self.context, self.rings, timeout, self._describe_address)
         self.host = Pool(self.context, None, self._pin, self.unregister)
+        # Signals and commands, which no other library sees, can be in pages that the kernel never moves.
+        self.own = Pool(self.context, None, self._pin_own, self.unregister) if self._has_own_pages else self.host
         self.borrowed = Borrowed(self.context, self.monitor, self.host, self.register, self.unregister, self._everyone)
         self.agents = [
             Agent(
@@ -99,23 +103,26 @@ class Runtime:
                 *rings[index],
                 domain=core.Domain(self.context),
                 vram=Pool(self.context, index, partial(_allocate_vram, gpu, index), partial(_free_vram, gpu)),
-                staging=Pool(self.context, None, self._pin, self.unregister, STAGING_BYTES),
+                staging=Pool(self.context, None, self._pin_own, self.unregister, STAGING_BYTES),
                 links=1 << index,
             )
             for index, gpu in enumerate(gpus)
         ]
         for agent in self.agents:  # so that transfers work however little can be pinned later
             agent.staging.take(1, agent.domain, agent.device_id)
-        self._pools: list[Pool | Borrowed] = [self.host, self.borrowed]
+        self._pools: list[Pool | Borrowed] = [*dict.fromkeys((self.host, self.own)), self.borrowed]
         self._pools += [pool for agent in self.agents for pool in (agent.vram, agent.staging)]
         if gpus:
             _open.add(self)
 
     def allocate(
-        self, agent: Agent, nbytes: int, *, host: bool = False, domain: core.Domain | None = None
+        self, agent: Agent, nbytes: int, *, host: bool = False, own: bool = False, domain: core.Domain | None = None
     ) -> Allocation:
-        """VRAM is ordered with its device. Host memory has a domain of its own, unless one is given."""
-        pool = self.host if host else agent.vram
+        """VRAM is ordered with its device. Host memory has a domain of its own, unless one is given.
+
+        Host memory that is hcq's `own` never becomes a user's buffer.
+        """
+        pool = (self.own if own else self.host) if host else agent.vram
         domain = domain or (core.Domain(self.context) if host else agent.domain)
         collected = False
         while True:
@@ -213,7 +220,7 @@ class Runtime:
 
     def find(self, address: int) -> Allocation | None:
         """The live allocation that holds this address."""
-        pools: list[Pool | Borrowed] = [self.host, self.borrowed, *(agent.vram for agent in self.agents)]
+        pools: list[Pool | Borrowed] = [self.host, self.own, self.borrowed, *(agent.vram for agent in self.agents)]
         for pool in pools:
             for allocation in pool.allocations(near=address):
                 if allocation.address <= address < allocation.address + allocation.nbytes:
@@ -279,7 +286,7 @@ class Runtime:
 
     def _create_rings(self, index: int, gpu: Gpu) -> tuple[Ring, Ring, Ring]:
         def create(engine: Engine, nbytes: int, arena_bytes: int, role: str) -> Ring:
-            self._fixed.append(segment := self._pin(PAGE + arena_bytes))
+            self._fixed.append(segment := self._pin_own(PAGE + arena_bytes))
             memory = range(segment.address, segment.address + segment.nbytes)
             return Ring(self.system, gpu, index, engine, nbytes, memory, role)
 
@@ -289,11 +296,14 @@ class Runtime:
             create("copy", ring.SIZES.private, ring.SIZES.private, "private copy"),
         )
 
-    def _pin(self, nbytes: int) -> Segment:
+    def _pin_own(self, nbytes: int) -> Segment:
+        return self._pin(nbytes, self._drivers[0].register_own if self._has_own_pages else None)
+
+    def _pin(self, nbytes: int, register: Callable[[int, int], None] | None = None) -> Segment:
         segment = Segment(self.system.map_memory(nbytes), nbytes, self._everyone)
         # Not unmapped by close(): an array exported through DLPack may still point here.
         weakref.finalize(segment, _unmap, self.system, segment.address, nbytes, os.getpid()).atexit = False
-        self.register(segment.address, nbytes)
+        (register or self.register)(segment.address, nbytes)
         return segment
 
     def register(self, address: int, nbytes: int) -> None:

@@ -87,11 +87,11 @@ class Allocations:
     def _memory(self, device: Device, nbytes: int, flags: int, client_address: int) -> Memory:
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM:
             return self._system.allocate_vram(device.gpu, nbytes)
+        # Only uncached pages, which the host and the GPU share all the time, count as pinned. Save areas do not.
+        shared = bool(flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_UNCACHED)
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT:
-            return self._system.allocate_pinned(nbytes)
+            return self._system.allocate_pinned(nbytes) if shared else OwnedMemory(nbytes)
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR and client_address and not client_address % PAGE:
-            # KFD pins no client pages. Those that the host and the GPU share all the time count as if it did.
-            shared = bool(flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_UNCACHED)
             return self._system.register(client_address, nbytes, pinned=shared)
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_DOORBELL and nbytes == DOORBELL_PAGE_BYTES:
             return Memory(device.doorbells.host, nbytes)
