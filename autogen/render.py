@@ -130,7 +130,7 @@ def one_line_per_holder(notices: set[str]) -> list[str]:
 
 def module(heading: str, summary: str, code: str, imports: str = "") -> str:
     if used := [name for name in RUNTIME_NAMES if re.search(rf"\b{name}[(,)]", code)]:
-        imports += f"from hcq.encoding.structs import {', '.join(used)}\n"
+        imports = f"from hcq.encoding.structs import {', '.join(used)}\n{imports}"
     # Passing the settings keeps the output the same in any working directory.
     ruff = [sys.executable, "-m", "ruff", "format", "--isolated", f"--line-length={WIDTH}", "-"]
     text = f'{heading}"""{summary}"""\n\n{imports}\n{code}'

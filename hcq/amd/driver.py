@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 
 from hcq.amd import visibility
@@ -45,7 +45,7 @@ class AmdDriver(Driver):
         self._memory.close()
 
 
-def survey(system: System) -> list[Candidate]:
+def survey(system: System, wanted: Collection[int] = (), awake: ExitStack | None = None) -> list[Candidate]:
     """The visible GPUs, numbered as ROCm numbers them, and then those that a container withholds."""
     driver = Kfd(system)
     nodes, forbidden = read_nodes(system)

@@ -50,10 +50,12 @@ def open(spec: str | Machine | None = None, *, timeout: float | None = None) -> 
     work.refuse_in_capture("hcq.open")
     timeout = check_timeout(timeout)
     close_abandoned()
-    machine, system, candidates = _choose(os.environ.get("HCQ_DEVICES", "").strip() or None if spec is None else spec)
-    if len(candidates) > MAX_GPUS:
-        raise UsageError(f"at most {MAX_GPUS} GPUs can be open together, not {len(candidates)}")
-    devices = Devices(_connect(system, candidates, timeout), machine)
+    spec = os.environ.get("HCQ_DEVICES", "").strip() or None if spec is None else spec
+    with contextlib.ExitStack() as awake:
+        machine, system, candidates = _choose(spec, awake)
+        if len(candidates) > MAX_GPUS:
+            raise UsageError(f"at most {MAX_GPUS} GPUs can be open together, not {len(candidates)}")
+        devices = Devices(_connect(system, candidates, timeout), machine)
     with contextlib.ExitStack() as undo:
         undo.callback(devices._runtime.close, wait=False)
         _make_round_trips(devices._runtime)
@@ -66,13 +68,18 @@ def open(spec: str | Machine | None = None, *, timeout: float | None = None) -> 
     return devices
 
 
-def survey(system: System, vendors: Iterable[str] = VENDORS) -> tuple[list[Candidate], list[str]]:
+def survey(
+    system: System,
+    vendors: Iterable[str] = VENDORS,
+    wanted: Sequence[int] = (),
+    awake: contextlib.ExitStack | None = None,
+) -> tuple[list[Candidate], list[str]]:
     """The GPUs present, discrete ones first, and why a vendor has none."""
     candidates: list[Candidate] = []
     problems = []
     for vendor in vendors:
         try:
-            found = VENDORS[vendor].driver.survey(system)
+            found = VENDORS[vendor].driver.survey(system, wanted, awake)
         except DriverError as error:
             problems.append(f"{vendor}: {error}")
             continue
@@ -82,24 +89,26 @@ def survey(system: System, vendors: Iterable[str] = VENDORS) -> tuple[list[Candi
     return sorted(candidates, key=lambda candidate: candidate.integrated), problems
 
 
-def _choose(spec: Any) -> tuple[Any, System, list[Candidate]]:
+def _choose(spec: Any, awake: contextlib.ExitStack) -> tuple[Any, System, list[Candidate]]:
     if spec is None:
-        return None, linux(), _usable(*survey(linux()))
+        return None, linux(), _usable(*survey(linux(), awake=awake))
     if not isinstance(spec, str):
         if not isinstance(getattr(spec, "system", None), System):
             raise UsageError(f'a spec is text such as "nv:0" or an hcq.mock.Machine, not {type(spec).__name__}')
-        return spec, spec.system, _of_machine(spec)
+        return spec, spec.system, _of_machine(spec, awake)
     text = re.sub(r"\s*([:,*])\s*", r"\1", spec.strip().lower())
     if text.startswith("mock:"):
-        return _choose(importlib.import_module("hcq.mock").Machine(text.removeprefix("mock:")))
+        return _choose(importlib.import_module("hcq.mock").Machine(text.removeprefix("mock:")), awake)
     if not (match := _SPEC.fullmatch(text)):
         raise UsageError(f'cannot read the spec {spec!r}; write "amd", "nv", "nv:0,2" or "mock:gfx1100*2,sm_90"')
     vendor = "amd" if match[1] == "amd" else "nv"
-    return None, linux(), select(linux(), vendor, [int(index) for index in re.findall(r"\d+", match[2] or "")])
+    return None, linux(), select(linux(), vendor, [int(index) for index in re.findall(r"\d+", match[2] or "")], awake)
 
 
-def select(system: System, vendor: str, indices: Sequence[int]) -> list[Candidate]:
-    candidates, problems = survey(system, [vendor])
+def select(
+    system: System, vendor: str, indices: Sequence[int], awake: contextlib.ExitStack | None = None
+) -> list[Candidate]:
+    candidates, problems = survey(system, [vendor], indices, awake)
     if not indices or not candidates:
         return _usable(candidates, problems)
     if len(set(indices)) < len(indices):
@@ -112,10 +121,10 @@ def select(system: System, vendor: str, indices: Sequence[int]) -> list[Candidat
     return [by_index[index] for index in indices]
 
 
-def _of_machine(machine: Machine) -> list[Candidate]:
+def _of_machine(machine: Machine, awake: contextlib.ExitStack) -> list[Candidate]:
     """Each vendor's GPUs keep their driver's order, and take turns as in the machine's spec."""
     turns = [vendor_of(arch).name for arch in machine.archs]
-    candidates, problems = survey(machine.system, list(dict.fromkeys(turns)))
+    candidates, problems = survey(machine.system, list(dict.fromkeys(turns)), awake=awake)
     waiting = {vendor: iter([each for each in candidates if each.vendor == vendor]) for vendor in turns}
     ordered = [candidate for vendor in turns if (candidate := next(waiting[vendor], None))]
     return _usable(sorted(ordered, key=lambda candidate: candidate.integrated), problems)

@@ -98,7 +98,7 @@ class Transfers:
         if (profiler := work.profiler) and not internal:
             profiler.copy(self._device, dest, src, _size_class(dest.nbytes))
             return
-        ring = self._agent.private if internal else self._agent.copy
+        ring = self._agent.private if internal else self._agent.copy_ring_to(dest._device._agent, host=dest.host)
         key = ring, _size_class(dest.nbytes)
         if key not in self._executables:
             self._executables[key] = self._link_copy(*key)

@@ -51,7 +51,7 @@ class Selection:
         return linux() if self.machine is None else self.machine.system
 
     def survey(self, system: System | None = None) -> "Inventory":
-        found, problems = opening.survey(system or self.system, self.vendors)
+        found, problems = opening.survey(system or self.system, self.vendors, self.indices)
         if self.indices and found:
             by_index = {candidate.index: candidate for candidate in found}
             found = [by_index[index] for index in self.indices if index in by_index]

@@ -189,6 +189,7 @@ class Gpu(ABC):
     finishes_despite_faults = False  # a faulted submission may still signal, so success needs a look at `fault`
     copies_by_kernel = False  # whether large copies within its VRAM are to be launches
     max_signal_value = 2**32 - 1  # the largest that its waits compare correctly
+    has_peer_engine = False  # whether writes to its peers' VRAM are best made on a ring from `create_peer_ring`
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -205,6 +206,10 @@ class Gpu(ABC):
     @abstractmethod
     def create_ring(self, engine: Engine, nbytes: int) -> RingSpec:
         """A hardware queue, ready for submissions. `nbytes` is a power of two, at least 4096."""
+
+    def create_peer_ring(self, nbytes: int) -> RingSpec:
+        """A copy ring on the engine that serves the links to peers."""
+        return self.create_ring("copy", nbytes)
 
     @abstractmethod
     def compute_encoder(self, out: Recording, own: RingWords) -> ComputeEncoder: ...

@@ -13,7 +13,7 @@ from typing import Any
 
 from hcq.errors import OutOfMemoryError
 
-PAGE = 4096
+PAGE = 4096  # of a GPU. The host's may be larger: see `System.page_size`
 HUGE_PAGE = 2 << 20
 PROT_NONE = 0
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -39,6 +39,8 @@ class System(ABC):
     doorbell: tuple[int, int]
     # For how long a wait only watches memory, before it calls `idle`. That suits GPUs which run by themselves.
     spin_seconds = 0.0
+    # The host maps and pins memory in whole pages of this size. Kernels for Grace usually have 64 KiB.
+    page_size = mmap.PAGESIZE
 
     @abstractmethod
     def open(self, path: str) -> int:
@@ -84,7 +86,7 @@ class System(ABC):
 
     def reserve(self, nbytes: int, alignment: int = PAGE, *, low: bool = False) -> int:
         """Set addresses aside, so that a GPU mapping there collides with nothing. `low` keeps them below 2^40."""
-        flags = PRIVATE_MEMORY | MAP_NORESERVE
+        flags, alignment = PRIVATE_MEMORY | MAP_NORESERVE, max(alignment, self.page_size)
         for _ in range(64):
             if low:
                 places = range(align_up(LOW_ADDRESSES.start, alignment), LOW_ADDRESSES.stop - nbytes, alignment)

@@ -1,7 +1,8 @@
 """The vendors, and the one way to find one: by name, architecture, packet format or ELF machine."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
@@ -17,7 +18,11 @@ ReadMemory = Callable[[int, int], bytes | None]  # from an address and a length;
 class KernelDriver(Protocol):
     """The module `hcq.<vendor>.driver`."""
 
-    def survey(self, system: System) -> list[Candidate]: ...
+    def survey(self, system: System, wanted: Collection[int] = (), awake: ExitStack | None = None) -> list[Candidate]:
+        """List the GPUs. If indices are `wanted`, the other GPUs may be left unexamined, and so unusable.
+
+        A driver that has to start a GPU to examine it keeps it running until `awake` closes, ready for `connect`.
+        """
 
     def connect(self, system: System, candidates: Sequence[Candidate]) -> Driver: ...
 
@@ -65,7 +70,7 @@ AMD = Vendor(
 NVIDIA = Vendor(
     name="nv",
     arch_prefix="sm_",
-    architectures=("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"),
+    architectures=("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121"),
     packet_formats={"compute": "nv", "copy": "nv"},
     elf_machine=190,
     pci_id=0x10DE,

@@ -48,7 +48,16 @@ def checked(result: int) -> int:
 def is_mapped(address: int, nbytes: int) -> bool:
     """Whether this process has anything at all at these addresses."""
     asynchronously = 1
-    return bool(libc.msync(address - address % PAGE, nbytes + address % PAGE, asynchronously) == 0)
+    within_page = address % mmap.PAGESIZE
+    return bool(libc.msync(address - within_page, nbytes + within_page, asynchronously) == 0)
+
+
+def are_pages_mapped(address: int, nbytes: int, page_size: int) -> bool:
+    """For whole pages that may be larger than the real ones. One at either end counts if any part of it is mapped."""
+    ends = {address, address + nbytes - page_size}
+    if not all(any(is_mapped(part, 1) for part in range(page, page + page_size, mmap.PAGESIZE)) for page in ends):
+        return False
+    return nbytes <= 2 * page_size or is_mapped(address + page_size, nbytes - 2 * page_size)
 
 
 def repeat(host: int, nbytes: int, pattern: bytes) -> None:

@@ -1,5 +1,6 @@
 """Reads and checks the description of a mock machine."""
 
+import mmap
 import operator
 import re
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ ARCHS = {
         *("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201"),
         *("gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx1010", "gfx1030", "gfx1036"),
     ),
-    "nv": ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "sm_70", "sm_75"),
+    "nv": ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121", "sm_70", "sm_75"),
 }
 
 
@@ -27,6 +28,8 @@ class Options:
     small_bar: bool
     p2p: str
     nv_driver: str
+    page_size: int
+    high_memory: bool
 
 
 def parse_gpus(spec: str) -> tuple[str, ...]:
@@ -65,6 +68,15 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     if least is not None and number < least:
         raise UsageError(f"{name} is at least {least}, not {number}")
     return number
+
+
+def host_page_size(value: Any) -> int:
+    """The mock's memory is this process's, so its pages cannot be smaller than the real ones."""
+    sizes = [size for size in (4 << 10, 16 << 10, 64 << 10) if size >= mmap.PAGESIZE]
+    size = mmap.PAGESIZE if value is None else integer("page_size", value)
+    if size not in sizes:
+        raise UsageError(f"page_size is one of {', '.join(map(str, sizes))}, not {size}")
+    return size
 
 
 def driver_version(value: Any) -> str:

@@ -26,7 +26,7 @@ from hcq.hal.system import (
 from hcq.mock.address_space import AddressSpace
 from hcq.mock.doorbells import Doorbells
 from hcq.mock.errors import RuleError, refusal
-from hcq.mock.memory import Memory, OwnedMemory, Vram, checked, is_mapped, libc
+from hcq.mock.memory import Memory, OwnedMemory, Vram, are_pages_mapped, checked, libc
 from hcq.mock.options import Options
 from hcq.mock.ordering import Ordering
 from hcq.mock.races import RaceChecker
@@ -79,6 +79,7 @@ class Gpu:
         self.arch = arch
         self.vram_bytes = 0
         self.stalled = False
+        self.boots = 0  # how often its kernel driver has started it
         self.kernels = 0
         self.mishaps: dict[int, Literal["fault", "hang"]] = {}  # by the count of kernels
 
@@ -100,11 +101,15 @@ class MockSystem(System):
 
     def __init__(self, archs: tuple[str, ...], options: Options) -> None:
         self.options = options
+        self.page_size = options.page_size
         self.gpus = [Gpu(self, index, arch) for index, arch in enumerate(archs)]
         self.nodes: dict[str, Callable[[], File]] = {}
         self.sysfs: dict[str, str] = {}
+        self.live_files: dict[str, Callable[[], str]] = {}  # those whose text changes
         self.denied: dict[str, int] = {}  # the errno, by path
         self.refused_by_gvisor: set[str] = set()  # the calls so far that its nvproxy would not have forwarded
+        self.wasteful: set[str] = set()  # what has been asked for so far that works, but slows real GPUs down
+        self.unready_fabric_attempts = 0
         self.failing_allocations = range(0)
         self.allocations = 0
         self.files: dict[int, File] = {}
@@ -136,13 +141,14 @@ class MockSystem(System):
 
     def allocate_pinned(self, nbytes: int) -> OwnedMemory:
         """Zeroed host memory that the kernel driver owns."""
-        memory = OwnedMemory(nbytes)
+        memory = OwnedMemory(align_up(nbytes, self.page_size))
         self._pin(memory)
         return memory
 
     def register(self, address: int, nbytes: int, *, pinned: bool = True) -> Memory:
         """The client's own pages. Once it unmaps them, a GPU's access is a fault."""
-        if not is_mapped(address, nbytes):
+        self._check_pages(address, nbytes)
+        if not are_pages_mapped(address, nbytes, self.page_size):
             raise refusal(errno.EFAULT)
         memory = Memory(address, nbytes)
         if pinned:
@@ -187,17 +193,27 @@ class MockSystem(System):
             self._call(file.ioctl, request, argument)
 
     def mmap(self, address: int, nbytes: int, protection: int, flags: int, fd: int = -1, offset: int = 0) -> int:
+        nbytes = align_up(nbytes, self.page_size)
+        self._check_pages(offset)
+        if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE):
+            self._check_pages(address)
+        elif self.page_size > mmap.PAGESIZE:  # the real kernel would choose an address within one of the mock's pages
+            address, flags = self.reserve(nbytes), flags | MAP_FIXED
         if flags & mmap.MAP_ANONYMOUS and (self._inherited or not flags & MAP_FIXED):
             return checked(libc.mmap(address, nbytes, protection, flags, -1, 0))
         return int(self._call(self._mmap, address, nbytes, protection, flags, fd, offset))
 
     def munmap(self, address: int, nbytes: int) -> None:
+        self._check_pages(address)
+        nbytes = align_up(nbytes, self.page_size)
         if not self._inherited:
             self._call(self._forget_client_range, address, nbytes)
         checked(libc.munmap(address, nbytes))
 
     def read_text(self, path: str) -> str:
         self._check_access(path)
+        if path in self.live_files:
+            return self.live_files[path]()
         if path not in self.sysfs:
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         return self.sysfs[path]
@@ -246,6 +262,10 @@ class MockSystem(System):
         except RuleError as error:
             raise self.scheduler.with_seed(error) from None
 
+    def _check_pages(self, *multiples: int) -> None:
+        if any(number % self.page_size for number in multiples):
+            raise refusal(errno.EINVAL)
+
     def _check_access(self, path: str) -> None:
         if path in self.denied:
             raise OSError(self.denied[path], os.strerror(self.denied[path]), path)
@@ -269,7 +289,6 @@ class MockSystem(System):
         if flags & mmap.MAP_ANONYMOUS:
             self._forget_client_range(address, nbytes)
             return checked(libc.mmap(address, nbytes, protection, flags, -1, 0))
-        nbytes = align_up(nbytes, PAGE)
         memory, start = self.file(fd).mmap(offset, nbytes)
         if not flags & mmap.MAP_SHARED or start + nbytes > align_up(memory.nbytes, PAGE):
             raise refusal(errno.EINVAL)

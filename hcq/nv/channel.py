@@ -1,7 +1,9 @@
 """A GPU's channels: rings of GPFIFO entries that the host engine fetches and hands to an engine."""
 
+import itertools
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -11,8 +13,9 @@ from hcq.hal.system import PAGE
 from hcq.native import core
 from hcq.nv.abi import clc56f, rm, uvm
 from hcq.nv.chips import Chip
+from hcq.nv.client import StatusError
 from hcq.nv.device import RmDevice
-from hcq.nv.memory import AddressSpace
+from hcq.nv.memory import AddressSpace, MemoryObject
 from hcq.nv.options import Options
 
 ENTRY_BYTES = 8
@@ -30,7 +33,7 @@ class Channel:
     handle: int
     engine_object: int
     notifier: Record  # where RM reports the error that stopped the channel
-    status: memoryview  # the notifier's, since every wait reads it and a record's field takes microseconds
+    status: memoryview  # of the notifier; every wait reads it, which would take microseconds through the record
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Group:
 
 
 class Channels:
-    """`stop` ends them all. What they occupy goes back with the address space and with `undo`."""
+    """One GPU's channels. `stop` ends them all; their memory is freed with the address space and by `undo`."""
 
     def __init__(self, undo: ExitStack, device: RmDevice, chip: Chip, memory: AddressSpace, options: Options) -> None:
         self._device = device
@@ -54,37 +57,36 @@ class Channels:
         self._context = memory.reserve(undo, CONTEXT_BYTES, 2 << 20, low=True)
         self._space = memory.attach(undo, device)
         self._doorbell = self._map_usermode(undo) + rm.NVC361_NOTIFY_CHANNEL_PENDING
-        self._copy_engines = device.asynchronous_copy_engines() if options.copy == "async" else []
+        self._copy_engines: Iterator[int] = iter(())
+        self._rings_in_host = options.ring == "host" or not device.has_vram
         self._graphics: Group | None = None
         self._running = ExitStack()
         self._pushbuffers = undo.enter_context(ExitStack())
+        self.peer_engine: int | None = None
         self.all: list[Channel] = []
 
-    def create(self, engine: Engine, nbytes: int, set_up: Sequence[int]) -> FifoRingSpec:
+    def choose_copy_engines(self, peers: Sequence[RmDevice]) -> None:
+        """Peer writes get the engine that RM recommends for most NVLink peers. Other rings take the rest in turn."""
+        if self._options.copy != "async":
+            return
+        recommended = Counter(engine for peer in peers if (engine := self._device.nvlink_engine(peer)) is not None)
+        engines = self._device.asynchronous_copy_engines(spare_nvlink=bool(recommended))
+        if len(engines) > 1:
+            self.peer_engine = next((engine for engine, _ in recommended.most_common() if engine in engines), None)
+        self._copy_engines = itertools.cycle(engine for engine in engines if engine != self.peer_engine)
+
+    def create(self, engine: Engine, nbytes: int, set_up: Sequence[int], *, for_peers: bool = False) -> FifoRingSpec:
         """The words of `set_up` become the first entry, which runs when the first submission rings the doorbell."""
         nentries = min(max(nbytes // BYTES_PER_ENTRY, MIN_ENTRIES), MAX_ENTRIES)
-        userd_offset = nentries * ENTRY_BYTES
-        in_host = self._options.ring == "host"
-        fifo = self._memory.allocate_visible(self._device, userd_offset + PAGE, host=in_host)
-        userd = fifo.address + userd_offset
-        _write(userd, bytes(USERD.size) + array("I", set_up).tobytes())
-        first_entry = userd + USERD.size | len(set_up) << LENGTH_SHIFT
-        _write(fifo.address, first_entry.to_bytes(ENTRY_BYTES, "little"))
         errors = self._memory.allocate_visible(self._device, PAGE, host=True)
         _write(errors.address, bytes(PAGE))
+        group = self._group_for(engine, for_peers)
+        handle, fifo = self._create_channel(engine, group, nentries, errors)
+        userd = fifo.address + nentries * ENTRY_BYTES
+        _write(userd + USERD.size, array("I", set_up).tobytes())
+        first_entry = userd + USERD.size | len(set_up) << LENGTH_SHIFT
+        _write(fifo.address, first_entry.to_bytes(ENTRY_BYTES, "little"))
 
-        group = self._group_for(engine)
-        parameters = self._client.layouts.NV_CHANNEL_ALLOC_PARAMS(
-            hObjectError=errors.handle,
-            hObjectBuffer=fifo.handle,
-            gpFifoOffset=fifo.address,
-            gpFifoEntries=nentries,
-            hContextShare=group.context_share,
-            hUserdMemory=[fifo.handle],
-            userdOffset=[userd_offset],
-            engineType=group.engine_type,
-        )
-        handle = self._client.allocate(group.handle, self._chip.channel_class, parameters, f"create a {engine} channel")
         engine_object = self._bind_engine(handle, engine, group)
         if engine == "compute":
             self._bind_engine(handle, "copy", group)
@@ -109,7 +111,7 @@ class Channels:
             nentries=nentries,
             length_shift=LENGTH_SHIFT,
             token=reply.workSubmitToken,
-            read_back=not in_host,
+            read_back=not self._rings_in_host,
         )
 
     def stop(self) -> None:
@@ -127,11 +129,37 @@ class Channels:
         self._client.map_to_cpu(device.card, device.subdevice, handle, address, nbytes, "map the doorbell")
         return address
 
-    def _group_for(self, engine: Engine) -> Group:
-        if engine == "copy" and self._copy_engines:
-            # A group of its own on an engine of its own, where there are enough: nothing else can hold it up.
-            taken = sum(channel.engine == "copy" for channel in self.all)
-            engine_type = self._copy_engines[taken % len(self._copy_engines)]
+    def _create_channel(
+        self, engine: Engine, group: Group, nentries: int, errors: MemoryObject
+    ) -> tuple[int, MemoryObject]:
+        """Return its handle, and the memory of its entries. A page follows those, which starts with USERD."""
+        userd_offset = nentries * ENTRY_BYTES
+        fifo = self._memory.allocate_visible(self._device, userd_offset + PAGE, host=self._rings_in_host)
+        _write(fifo.address + userd_offset, bytes(USERD.size))
+        parameters = self._client.layouts.NV_CHANNEL_ALLOC_PARAMS(
+            hObjectError=errors.handle,
+            hObjectBuffer=fifo.handle,
+            gpFifoOffset=fifo.address,
+            gpFifoEntries=nentries,
+            hContextShare=group.context_share,
+            hUserdMemory=[fifo.handle],
+            userdOffset=[userd_offset],
+            engineType=group.engine_type,
+        )
+        purpose = f"create a {engine} channel"
+        try:
+            return self._client.allocate(group.handle, self._chip.channel_class, parameters, purpose), fifo
+        except StatusError as error:
+            if error.status != rm.NV_ERR_INVALID_ADDRESS or not (self._rings_in_host and self._device.has_vram):
+                raise
+        # Before Hopper, USERD's physical address has 40 bits, and RM does not pick host pages that fit. VRAM does fit.
+        self._memory.free(fifo.address)
+        self._rings_in_host = False
+        return self._create_channel(engine, group, nentries, errors)
+
+    def _group_for(self, engine: Engine, for_peers: bool) -> Group:
+        # A group of its own on an engine of its own, where there are enough: nothing else can hold it up.
+        if engine == "copy" and (engine_type := self.peer_engine if for_peers else next(self._copy_engines, None)):
             return Group(self._create_group(engine_type, self._space), engine_type)
         if self._graphics is None:
             handle = self._create_group(rm.NV2080_ENGINE_TYPE_GRAPHICS, space=0)  # the context share has it

@@ -1,9 +1,10 @@
 """The chips that hcq drives, one row each."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hcq.hal.backend import Limits
+from hcq.hal.vendor import NVIDIA
 from hcq.nv.abi import rm
 
 RESERVED_SHARED_BYTES = 1024  # of every block
@@ -12,7 +13,7 @@ V100_SM_VERSION = 0x701
 
 @dataclass(frozen=True, kw_only=True)
 class DriverArea:
-    """Where compiled code expects the driver's values in constant bank 0, as byte offsets. None is never read."""
+    """Where compiled code expects the driver's values in constant bank 0, as byte offsets. None: not on this chip."""
 
     nbytes: int
     block: int
@@ -98,7 +99,8 @@ class Chip:
     copy_class: int
     qmd_version: int
     driver_area: DriverArea
-    carveouts: tuple[int, ...]  # the KiB of an SM's L1 cache that can be shared memory; libcuda starts at 32, too
+    carveouts: tuple[int, ...]  # the KiB of an SM's L1 cache that can be shared memory; like libcuda, from 32 up
+    blocks_per_sm: int
 
     @property
     def limits(self) -> Limits:
@@ -122,6 +124,7 @@ _ROWS = (
         qmd_version=3,
         driver_area=AMPERE_AREA,
         carveouts=(32, 64, 100, 132, 164),
+        blocks_per_sm=32,
     ),
     Chip(
         arch="sm_86",
@@ -133,6 +136,7 @@ _ROWS = (
         qmd_version=3,
         driver_area=AMPERE_AREA,
         carveouts=(32, 64, 100),
+        blocks_per_sm=16,
     ),
     Chip(
         arch="sm_89",
@@ -144,6 +148,7 @@ _ROWS = (
         qmd_version=3,
         driver_area=AMPERE_AREA,
         carveouts=(32, 64, 100),
+        blocks_per_sm=24,
     ),
     Chip(
         arch="sm_90",
@@ -155,6 +160,7 @@ _ROWS = (
         qmd_version=4,
         driver_area=HOPPER_AREA,
         carveouts=(32, 64, 100, 132, 164, 196, 228),
+        blocks_per_sm=32,
     ),
     Chip(
         arch="sm_100",
@@ -166,6 +172,7 @@ _ROWS = (
         qmd_version=5,
         driver_area=BLACKWELL_AREA,
         carveouts=(32, 64, 100, 132, 164, 196, 228),
+        blocks_per_sm=32,
     ),
     Chip(
         arch="sm_120",
@@ -177,20 +184,24 @@ _ROWS = (
         qmd_version=5,
         driver_area=BLACKWELL_AREA,
         carveouts=(32, 64, 100),
+        blocks_per_sm=24,
     ),
 )
 CHIPS = {chip.arch: chip for chip in _ROWS}
+# These have the classes and the limits of their family's first chip.
+CHIPS["sm_103"] = replace(CHIPS["sm_100"], arch="sm_103", sm_versions=(0xA03,))
+CHIPS["sm_121"] = replace(CHIPS["sm_120"], arch="sm_121", sm_versions=(0xC01,))
 
 
 def arch_of(sm_version: int) -> str:
     unlisted = "sm_70" if sm_version == V100_SM_VERSION else f"sm_{sm_version >> 8}{sm_version & 0xFF}"
-    return next((chip.arch for chip in _ROWS if sm_version in chip.sm_versions), unlisted)
+    return next((chip.arch for chip in CHIPS.values() if sm_version in chip.sm_versions), unlisted)
 
 
 def problem_with(arch: str, classes: Collection[int]) -> str | None:
     """Why hcq cannot drive a GPU that offers these classes."""
     if arch not in CHIPS:
-        return f"{arch} is not supported; use a GPU of {', '.join(CHIPS)}"
+        return f"{arch} is not supported; use a GPU of {', '.join(NVIDIA.architectures)}"
     chip = CHIPS[arch]
     needed = (chip.usermode_class, chip.channel_class, chip.compute_class, chip.copy_class)
     if missing := [f"{number:#x}" for number in needed if number not in classes]:

@@ -4,25 +4,25 @@ import errno
 import itertools
 import mmap
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from hcq.encoding.structs import Record
 from hcq.errors import DriverError, OutOfMemoryError
 from hcq.hal.system import MAP_FIXED, READ_WRITE, System
 from hcq.native import core
+from hcq.nv import versions
 from hcq.nv.abi import rm
-from hcq.nv.abi.branches import BRANCHES
 
 CONTROL_NODE = "/dev/nvidiactl"
-MAX_CARDS = 32
+USUAL_CARDS, MOST_CARDS = 32, 128  # the kernel refuses a table that is too short for all its GPUs
 FIRST_HANDLE = 0x5C000001  # far from the handles that RM makes up itself
-UNANSWERED = 0xDEADBEEF  # a status that stays when the kernel has another layout in mind
-SLACK_BYTES = 256  # for a release whose struct has grown at the end
-UNLIKE_THEIR_BRANCH = ("550.40.07",)  # UVM's struct for mappings grew after it
+UNANSWERED = 0xDEADBEEF  # a preset status: it survives a call if the kernel expects the field at another offset
+SLACK_BYTES = 256  # of zeros after a struct, in case the running driver has appended fields to it
 
 REMEDIES = {
     rm.NV_ERR_INSUFFICIENT_PERMISSIONS: "check that this process may use the GPU's node in /dev",
+    rm.NV_ERR_INVALID_PARAM_STRUCT: "this driver's structs are not those that hcq knows, so update hcq",
     rm.NV_ERR_STATE_IN_USE: "if the GPU is in exclusive compute mode, stop the process that holds it",
     rm.NV_ERR_NVLINK_FABRIC_NOT_READY: "start nvidia-fabricmanager, or give it time to finish",
     rm.NV_ERR_FABRIC_MANAGER_NOT_PRESENT: "start nvidia-fabricmanager",
@@ -46,6 +46,16 @@ def check(status: int, purpose: str) -> None:
         raise OutOfMemoryError(f"NVIDIA's kernel driver has no room to {purpose} ({name})")
     remedy = REMEDIES.get(status, GENERAL_REMEDY)
     raise StatusError(f"NVIDIA's kernel driver refused to {purpose} ({name}); {remedy}", status)
+
+
+@contextmanager
+def tolerating(*statuses: int) -> Iterator[None]:
+    """Leave the block without an error if a call in it is refused with one of these."""
+    try:
+        yield
+    except StatusError as error:
+        if error.status not in statuses:
+            raise
 
 
 @contextmanager
@@ -96,15 +106,7 @@ class Client:
             self.fd = open_node(system, CONTROL_NODE)
             undo.callback(system.close, self.fd)
             self.version = self._read_version()
-            branch = next((branch for branch in BRANCHES if self.version.startswith(f"{branch}.")), None)
-            if branch is None:
-                raise DriverError(
-                    f"NVIDIA driver {self.version} is not one whose calls hcq knows; "
-                    f"install one of {', '.join(map(str, BRANCHES))}, or a newer hcq"
-                )
-            if self.version in UNLIKE_THEIR_BRANCH:
-                raise DriverError(f"NVIDIA driver {self.version} is a beta with other calls; install a later {branch}")
-            self.layouts = BRANCHES[branch]
+            self.layouts = versions.layouts_for(self.version)
             request = rm.NVOS64_PARAMETERS(hClass=rm.NV01_ROOT_CLIENT)
             self._call(rm.NV_ESC_RM_ALLOC, request, "create a client")
             self.handle: int = request.hObjectNew
@@ -114,8 +116,10 @@ class Client:
     def cards(self) -> list[Card]:
         """In the order of their PCI addresses, as nvidia-smi numbers them."""
         record = rm.nv_ioctl_card_info_t
-        table = bytearray(MAX_CARDS * record.size)
-        self._ioctl(self.fd, rm.NV_ESC_CARD_INFO, table, "list the GPUs")
+        try:
+            table = self._read_card_table(USUAL_CARDS)
+        except DriverError:
+            table = self._read_card_table(MOST_CARDS)
         cards = []
         for offset in range(0, len(table), record.size):
             if (info := record.view(table, offset)).valid:
@@ -141,8 +145,12 @@ class Client:
             # No size goes with them: RM and gVisor both take it from the class.
             padded = bytearray(parameters.raw) + bytes(SLACK_BYTES)
             request.pAllocParms = core.address_of(padded)
-        self._call(rm.NV_ESC_RM_ALLOC, request, purpose)
-        return handle
+        try:
+            self._call(rm.NV_ESC_RM_ALLOC, request, purpose)
+            return handle
+        except BaseException as error:
+            self._take_back(parent, handle, error)
+            raise
 
     def pin(self, card_fd: int, device: int, address: int, nbytes: int) -> int:
         """Make a memory object of this process's own pages."""
@@ -160,9 +168,13 @@ class Client:
             fd=-1,
         )
         purpose = f"pin {nbytes:,} bytes of host memory"
-        self._ioctl(card_fd, rm.NV_ESC_RM_ALLOC_MEMORY, request.raw, purpose)
-        check(request.params.status, purpose)
-        return handle
+        try:
+            self._ioctl(card_fd, rm.NV_ESC_RM_ALLOC_MEMORY, request.raw, purpose)
+            check(request.params.status, purpose)
+            return handle
+        except BaseException as error:
+            self._take_back(device, handle, error)
+            raise
 
     def control(self, target: int, command: int, parameters: Record, purpose: str) -> Record:
         request = rm.NVOS54_PARAMETERS(
@@ -180,6 +192,11 @@ class Client:
         request = rm.NVOS00_PARAMETERS(hRoot=self.handle, hObjectParent=parent, hObjectOld=handle)
         self._call(rm.NV_ESC_RM_FREE, request, "free an object")
 
+    def discard(self, parent: int, handle: int) -> None:
+        """Free an object that may not exist."""
+        with tolerating(rm.NV_ERR_OBJECT_NOT_FOUND, rm.NV_ERR_INVALID_OBJECT_HANDLE):
+            self.free(parent, handle)
+
     def map_to_cpu(self, card: Card | None, device: int, memory: int, address: int, nbytes: int, purpose: str) -> None:
         """Map over reserved addresses. `card` is the GPU whose BAR leads to the memory, or None for host memory."""
         fd = self.open_card(card) if card else open_node(self.system, CONTROL_NODE)  # a file carries only one mapping
@@ -193,6 +210,17 @@ class Client:
                 self.system.mmap(address, nbytes, READ_WRITE, mmap.MAP_SHARED | MAP_FIXED, fd)
         finally:
             self.system.close(fd)
+
+    def _take_back(self, parent: int, handle: int, error: BaseException) -> None:
+        """A call that was refused has made nothing. One that Ctrl-C cut short may have."""
+        if not isinstance(error, DriverError | OutOfMemoryError):
+            with suppress(DriverError):
+                self.discard(parent, handle)
+
+    def _read_card_table(self, count: int) -> bytearray:
+        table = bytearray(count * rm.nv_ioctl_card_info_t.size)
+        self._ioctl(self.fd, rm.NV_ESC_CARD_INFO, table, "list the GPUs")
+        return table
 
     def _read_version(self) -> str:
         # The only way that works on every driver, and under gVisor, which has no /proc/driver/nvidia/version.

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from hcq.compiler.binary import KernelCode
@@ -43,16 +44,25 @@ class NvGpu(Gpu):
         self._context = ComputeContext(
             self._chip, geometry, options, memory.shared_window, memory.local_window, enabled_tpcs
         )
-        self._mirror = 0  # its address, once there is a compute ring
+        self._mirror = 0  # the address of the VRAM for mirrors, once there is a compute ring
         self._clocks: tuple[int, int] | None = None
         self._fault: Fault | None = None
         self._notifiers = threading.RLock()  # any thread may be reading them when the GPU closes
+
+    def choose_copy_engines(self, peers: Sequence[RmDevice]) -> None:
+        """Before any ring is created, and once all the GPUs are attached."""
+        self._channels.choose_copy_engines(peers)
+        self.has_peer_engine = self._channels.peer_engine is not None
 
     def allocate(self, nbytes: int) -> int:
         return self._memory.allocate_vram(self.device, nbytes).address
 
     def free(self, address: int) -> None:
         self._memory.free(address)
+
+    def memory_info(self) -> tuple[int, int]:
+        """The free and the total bytes of VRAM, counting what other processes hold."""
+        return self.device.memory_info()
 
     def map_peer(self, owner: Gpu, address: int) -> bool:
         assert isinstance(owner, NvGpu)
@@ -63,6 +73,9 @@ class NvGpu(Gpu):
             return self._channels.create(engine, nbytes, copy.set_up(self._chip))
         self._mirror = self._memory.allocate_vram(self.device, MIRROR_BYTES, low=True).address
         return self._channels.create(engine, nbytes, compute.set_up(self._context))
+
+    def create_peer_ring(self, nbytes: int) -> RingSpec:
+        return self._channels.create("copy", nbytes, copy.set_up(self._chip), for_peers=True)
 
     def compute_encoder(self, out: Recording, own: RingWords) -> ComputeEncoder:
         return compute.NvComputeEncoder(out, self._context, own.progress, self._mirror)

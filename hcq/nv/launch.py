@@ -10,13 +10,12 @@ from hcq.hal.backend import Dimensions, Launch, are_constant
 from hcq.hal.system import align_up
 from hcq.nv import qmd
 from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
-from hcq.nv.loader import NvKernel
+from hcq.nv.loader import NvKernel, warps_that_fit
 from hcq.nv.options import Options
 
 ALIGNMENT = 256  # of a QMD, and of a constant bank
 MOST_LAUNCH_BYTES = 3 * ALIGNMENT + (1 << 16)  # padding, a QMD and the largest bank
 WARP_THREADS = 32
-MAX_BLOCKS_PER_SM = 32
 CONSTANTS_BANK = 3  # holds `__constant__` data
 
 LOCAL_WINDOW_BYTES = 1 << 24
@@ -164,7 +163,6 @@ class ComputeContext:
 
     def _put_block(self, data: Section, offset: int, code: NvKernel, block: Dimensions, dynamic: Operand) -> None:
         shared = (dynamic + (RESERVED_SHARED_BYTES + code.static_shared + 0xFF)) & ~0xFF
-        carveout = self._carveout(shared, block)
         data.put(
             offset,
             self.qmd,
@@ -172,24 +170,29 @@ class ComputeContext:
             CTA_THREAD_DIMENSION1=block[1],
             CTA_THREAD_DIMENSION2=block[2],
             SHARED_MEMORY_SIZE=shared,
-            MIN_SM_CONFIG_SHARED_MEM_SIZE=carveout,
-            TARGET_SM_CONFIG_SHARED_MEM_SIZE=carveout,
+            MIN_SM_CONFIG_SHARED_MEM_SIZE=self._carveout(shared),
+            TARGET_SM_CONFIG_SHARED_MEM_SIZE=self._carveout(shared * self._resident_blocks(code, block, shared)),
         )
         bank = offset + self.bank_offset
         for axis, size in enumerate(block):
             data.store(bank + self._area.block + 4 * axis, 4, size)
         data.store(bank + self._area.dynamic_shared, 4, dynamic)
 
-    def _carveout(self, shared: Operand, block: Dimensions) -> Operand:
-        """The least shared memory that lets an SM hold as many blocks as its threads allow. The rest stays cache."""
+    def _resident_blocks(self, code: NvKernel, block: Dimensions, shared: Operand) -> Operand:
+        """How many of these blocks an SM can hold at once."""
+        most_warps = min(self._geometry.warps_per_sm, warps_that_fit(code.registers))
+        threads = maximum(block[0] * block[1] * block[2], 1)  # a slot holds 0 until it is first set
+        by_warps = most_warps // ((threads + (WARP_THREADS - 1)) // WARP_THREADS)
+        by_shared = self.chip.carveouts[-1] * 1024 // maximum(shared, 1)
+        return maximum(minimum(minimum(by_warps, by_shared), self.chip.blocks_per_sm), 1)
+
+    def _carveout(self, nbytes: Operand) -> Operand:
+        """The code of the least share of an SM's L1 that holds this much shared memory. The rest stays cache."""
         *smaller, largest = self.chip.carveouts
         chosen: Operand = _carveout_code(largest)
         if self.options.carveout == "fit":
-            threads = maximum(block[0] * block[1] * block[2], 1)  # a slot holds 0 until it is first set
-            blocks = minimum(WARP_THREADS * self._geometry.warps_per_sm // threads, MAX_BLOCKS_PER_SM)
-            wanted = shared * blocks
             for kib in reversed(smaller):
-                chosen = where(less(kib * 1024, wanted), chosen, _carveout_code(kib))
+                chosen = where(less(kib * 1024, nbytes), chosen, _carveout_code(kib))
         return chosen
 
 

@@ -28,7 +28,14 @@ class Attribute(IntEnum):
     CTA_PER_CLUSTER = 0x3D
     EXPLICIT_CLUSTER = 0x3E
     KPARAM_INFO_V2 = 0x45
+    VIRTUAL_RESOURCES = 0x4A  # 0 unless the kernel touches tensor memory
     NUM_BARRIERS = 0x4C
+    ENTRY_FRAGMENTS = 0x4F  # code that libcuda runs before the kernel, to set up the allocator of tensor memory
+    TCGEN05_ONE_BLOCK = 0x51
+    TCGEN05_TWO_BLOCKS = 0x52
+
+
+TENSOR_MEMORY_MARKS = (Attribute.ENTRY_FRAGMENTS, Attribute.TCGEN05_ONE_BLOCK, Attribute.TCGEN05_TWO_BLOCKS)
 
 
 RELOCATIONS = {
@@ -54,9 +61,10 @@ ADDRESS_BANK = 4
 CONSTANT_OPERAND_FORMS = (3, 5)  # in bits 11:9 of an instruction
 
 OLD_ABI = 7  # CUDA 12 up to sm_90
+# How the old and the new ABI mark code for one chip only, such as sm_90a: a flag, and a record of `.nv.compat`.
 OLD_ABI_ONE_CHIP = 1 << 11
 COMPAT_ONE_CHIP = 9
-SIZED_RECORD = 4
+SIZED_RECORD = 4  # the form of a record whose value follows its length
 UNKNOWN_STACK = 0xFFFFFFFF
 DYNAMIC_STACK_BYTES = 1024  # for recursion, whose depth no compiler knows; CUDA's default
 MAX_STACK_BYTES = 511 << 10  # a thread has 512 KiB, the top of which the ABI reserves
@@ -78,7 +86,7 @@ class Bank:
 
 @dataclass(frozen=True, eq=False)
 class NvKernel(KernelCode):
-    """`name` is the symbol and `scratch` the stack. ParameterLayout offsets count from `parameter_base`."""
+    """`name` is the symbol and `scratch` the stack. The offsets of parameters count from `parameter_base`."""
 
     code_size: int
     registers: int
@@ -217,11 +225,12 @@ class Cubin(Module):
         if not end <= bank0.size <= MAX_BANK_BYTES or not 0 < registers <= 255:
             raise ValueError(f"{symbol.name} has {registers} registers, and {end} of {bank0.size} bytes in bank 0")
         bounds = attributes[Attribute.MAX_THREADS] + attributes[Attribute.REQNTID]
-        warps = 4 * (REGISTERS_PER_QUARTER // (32 * round_up(registers, 8)))
         return NvKernel(
             name=symbol.name,
             parameters=parameters,
-            max_threads=min(1024, 32 * warps, *(prod(struct.unpack("<III", value)) for value in bounds)),
+            max_threads=min(
+                1024, 32 * warps_that_fit(registers), *(prod(struct.unpack("<III", value)) for value in bounds)
+            ),
             static_shared=max(shared - RESERVED_SHARED_BYTES, 0) if self._sm >= 90 else shared,
             scratch=self._stack(index, symbol.name),
             required_block=next((struct.unpack("<III", value) for value in attributes[Attribute.REQNTID]), ()),
@@ -255,6 +264,9 @@ class Cubin(Module):
         return banks
 
     def _lacking(self, attributes: dict[int, list[memoryview]]) -> str | None:
+        resources = map(_number, attributes[Attribute.VIRTUAL_RESOURCES])
+        if any(resources) or any(attributes[mark] for mark in TENSOR_MEMORY_MARKS):
+            return "tensor memory (tcgen05)"
         if attributes[Attribute.EXPLICIT_CLUSTER] or attributes[Attribute.CTA_PER_CLUSTER]:
             return "thread block clusters"
         for value in attributes[Attribute.EXTERNS]:
@@ -268,6 +280,11 @@ class Cubin(Module):
 def parse(binary: bytes) -> Cubin:
     with refusing_damage("cubin"):
         return Cubin(Elf(binary))
+
+
+def warps_that_fit(registers: int) -> int:
+    """In an SM's register files, if each thread has so many registers."""
+    return 4 * (REGISTERS_PER_QUARTER // (32 * round_up(registers, 8)))
 
 
 def _records(section: ElfSection | None) -> Iterator[tuple[int, memoryview]]:

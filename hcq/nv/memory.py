@@ -1,21 +1,26 @@
 """The address space that the CPU and all GPUs share. RM makes the memory, and UVM maps it on the GPUs."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from hcq.encoding.structs import Record
-from hcq.hal.system import PAGE
+from hcq.errors import DriverError
+from hcq.hal.system import HUGE_PAGE, PAGE, align_up
 from hcq.nv.abi import rm, uvm
-from hcq.nv.client import UNANSWERED, Client, StatusError, check, open_node, system_call
+from hcq.nv.client import UNANSWERED, Client, StatusError, check, open_node, system_call, tolerating
 from hcq.nv.device import RmDevice
 from hcq.nv.options import Options
 
 UVM_NODE = "/dev/nvidia-uvm"
-HUGE_PAGE = 2 << 20
 WINDOW_BYTES = 4 << 30  # the size and the alignment of Hopper's shared-memory window
 GENERIC_MEMORY = 6  # the page kind of uncompressed, linear data
 VA_LIMITS = {"vaBase": PAGE, "vaSize": (1 << 49) - (80 << 20)}
+FABRIC_SECONDS = 60.0  # after a boot, the fabric manager needs a while to train the links
+FABRIC_RETRY_SECONDS = 0.05
+IN_VRAM = {"LOCATION": "VIDMEM"}
+IN_HOST = {"LOCATION": "PCI", "COHERENCY": "CACHED"}
 ALLOCATION_FLAGS = (
     rm.NVOS32_ALLOC_FLAGS_IGNORE_BANK_PLACEMENT
     | rm.NVOS32_ALLOC_FLAGS_ALIGNMENT_FORCE
@@ -24,12 +29,15 @@ ALLOCATION_FLAGS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class MemoryObject:
-    address: int
+    """It records each step of an allocation, so that one which fails or is interrupted can be undone."""
+
+    device: RmDevice
     nbytes: int
-    handle: int
-    undo: ExitStack
+    address: int = 0
+    handle: int = 0
+    has_range: bool = False  # whether UVM may know these addresses
 
 
 class AddressSpace:
@@ -38,6 +46,7 @@ class AddressSpace:
         self._system = client.system
         self._options = options
         self._allocations: dict[int, MemoryObject] = {}
+        self._reservations: dict[MemoryObject, int] = {}  # the addresses that are hcq's to unmap
         self._introduced: set[frozenset[RmDevice]] = set()
         with ExitStack() as undo:
             self._fd = open_node(self._system, UVM_NODE)
@@ -77,7 +86,7 @@ class AddressSpace:
         space = client.allocate(device.handle, rm.FERMI_VASPACE_A, parameters, "create an address space")
         undo.callback(client.free, device.handle, space)
 
-        self.call(uvm.UVM_REGISTER_GPU, uvm.UVM_REGISTER_GPU_PARAMS(gpu_uuid=uuid, rmCtrlFd=-1), "give UVM a GPU")
+        self._register_gpu(device)
         request = uvm.UVM_UNREGISTER_GPU_PARAMS(gpu_uuid=uuid)
         undo.callback(self.call, uvm.UVM_UNREGISTER_GPU, request, "take a GPU from UVM")
 
@@ -91,29 +100,43 @@ class AddressSpace:
 
     def allocate_vram(self, device: RmDevice, nbytes: int, *, low: bool = False) -> MemoryObject:
         """Memory that the CPU never sees, so the size of the BAR does not matter."""
-        with ExitStack() as undo:
+
+        def build(memory: MemoryObject) -> None:
             page = HUGE_PAGE if self._options.pages == "huge" else PAGE
-            handle = self._create(undo, device, nbytes, page, LOCATION="VIDMEM", PHYSICALITY="ALLOW_NONCONTIGUOUS")
-            return self._publish(undo, [device], self.reserve(undo, nbytes, HUGE_PAGE, low=low), nbytes, handle)
+            if device.has_vram:
+                self._create(memory, page, IN_VRAM | {"PHYSICALITY": "ALLOW_NONCONTIGUOUS"}, cached=True)
+            else:  # by default RM takes the largest host pages that it can get
+                size = "DEFAULT" if page == HUGE_PAGE else "4KB"
+                self._create(memory, PAGE, IN_HOST | {"PHYSICALITY": "NONCONTIGUOUS", "PAGE_SIZE": size}, cached=True)
+            self._place(memory, HUGE_PAGE, low=low)
+
+        return self._add(MemoryObject(device, nbytes), [device], build)
 
     def allocate_visible(self, device: RmDevice, nbytes: int, *, host: bool) -> MemoryObject:
         """A few contiguous pages below 2^40 that the CPU can reach too, for a channel's own structures."""
-        with ExitStack() as undo:
-            place = {"LOCATION": "PCI", "COHERENCY": "CACHED"} if host else {"LOCATION": "VIDMEM"}
-            handle = self._create(undo, device, nbytes, PAGE, PHYSICALITY="CONTIGUOUS", **place)
-            address = self.reserve(undo, nbytes, low=True)
-            card = None if host else device.card
-            self._client.map_to_cpu(card, device.handle, handle, address, nbytes, "map a channel's memory")
-            return self._publish(undo, [device], address, nbytes, handle)
+
+        def build(memory: MemoryObject) -> None:
+            self._create(memory, PAGE, (IN_HOST if host else IN_VRAM) | {"PHYSICALITY": "CONTIGUOUS"}, cached=not host)
+            self._place(memory, PAGE, low=True)
+            card, purpose = None if host else device.card, "map a channel's memory"
+            self._client.map_to_cpu(card, device.handle, memory.handle, memory.address, memory.nbytes, purpose)
+
+        return self._add(MemoryObject(device, align_up(nbytes, self._system.page_size)), [device], build)
 
     def register(self, devices: Sequence[RmDevice], address: int, nbytes: int) -> None:
-        with ExitStack() as undo:
-            owner = devices[0]
-            handle = self._client.pin(owner.fd, owner.handle, address, nbytes)
-            undo.callback(self._client.free, owner.handle, handle)
-            self._publish(undo, devices, address, nbytes, handle)
+        def build(memory: MemoryObject) -> None:
+            memory.handle = self._client.pin(memory.device.fd, memory.device.handle, address, memory.nbytes)
+
+        wanted = MemoryObject(devices[0], align_up(nbytes, self._system.page_size), address)
+        if earlier := self._allocations.get(address):
+            if earlier.nbytes != wanted.nbytes or earlier in self._reservations:
+                raise DriverError(f"the memory at {address:#x} is mapped on the GPUs already")
+            self._release(earlier)  # Ctrl-C made the caller lose track of this registration
+        self._add(wanted, devices, build)
 
     def map_peer(self, device: RmDevice, owner: RmDevice, address: int) -> bool:
+        if not owner.has_vram:  # the owner caches that host memory, and would not see a peer's writes
+            return False
         if (pair := frozenset((device, owner))) not in self._introduced:
             request = uvm.UVM_ENABLE_PEER_ACCESS_PARAMS(
                 gpuUuidA={"uuid": device.uuid.bytes}, gpuUuidB={"uuid": owner.uuid.bytes}
@@ -122,61 +145,104 @@ class AddressSpace:
             with suppress(StatusError):
                 self.call(uvm.UVM_ENABLE_PEER_ACCESS, request, "link two GPUs")
             self._introduced.add(pair)
-        allocation = self._allocations[address]
-        try:
-            self._map([device], address, allocation.nbytes, allocation.handle)
-        except StatusError as error:
-            if error.status not in (rm.NV_ERR_INVALID_DEVICE, rm.NV_ERR_NOT_SUPPORTED):
-                raise
-            return False
-        return True
+        with tolerating(rm.NV_ERR_INVALID_DEVICE, rm.NV_ERR_NOT_SUPPORTED):
+            self._map([device], self._allocations[address])
+            return True
+        return False
 
     def free(self, address: int) -> None:
-        self._allocations.pop(address).undo.close()
+        memory = self._allocations[address]
+        try:
+            self._release(memory)
+        except KeyboardInterrupt:
+            self._abandon(memory)
+            raise
 
     def free_all(self) -> None:
         with ExitStack() as remaining:
-            for address in self._allocations:
-                remaining.callback(self.free, address)
+            for memory in {*self._allocations.values(), *self._reservations}:
+                remaining.callback(self._release, memory)
 
-    def _create(self, undo: ExitStack, device: RmDevice, nbytes: int, page: int, **attributes: str) -> int:
+    def _register_gpu(self, device: RmDevice) -> None:
+        """On a machine with NVSwitches, UVM wants the call repeated until the fabric manager has set them up."""
+        request = uvm.UVM_REGISTER_GPU_PARAMS(gpu_uuid={"uuid": device.uuid.bytes}, rmCtrlFd=-1)
+        deadline = time.monotonic() + FABRIC_SECONDS
+        while True:
+            try:
+                return self.call(uvm.UVM_REGISTER_GPU, request, "give UVM a GPU")
+            except StatusError as error:
+                if error.status != rm.NV_ERR_NVLINK_FABRIC_NOT_READY or time.monotonic() > deadline:
+                    raise
+            time.sleep(FABRIC_RETRY_SECONDS)
+
+    def _add(
+        self, memory: MemoryObject, devices: Sequence[RmDevice], build: Callable[[MemoryObject], None]
+    ) -> MemoryObject:
+        """Have `build` give the memory its handle and its address, then map it on these GPUs."""
+        try:
+            build(memory)
+            self._allocations[memory.address] = memory
+            self._create_range(memory)
+            self._map(devices, memory)
+            return memory
+        except BaseException:
+            self._abandon(memory)
+            raise
+
+    def _abandon(self, memory: MemoryObject) -> None:
+        """Release it while an exception is on its way, which no failure here may replace."""
+        with suppress(DriverError):
+            self._release(memory)
+
+    def _release(self, memory: MemoryObject) -> None:
+        """Each step may be repeated, or may undo a call that never happened: Ctrl-C can strike between any two."""
+        if memory.has_range:
+            with tolerating(rm.NV_ERR_INVALID_ADDRESS):
+                self._free_range(memory)
+            memory.has_range = False
+        if memory.handle:
+            self._client.discard(memory.device.handle, memory.handle)
+            memory.handle = 0
+        if memory in self._reservations:
+            self._system.munmap(self._reservations.pop(memory), memory.nbytes)
+        if self._allocations.get(memory.address) is memory:
+            del self._allocations[memory.address]
+
+    def _place(self, memory: MemoryObject, alignment: int, *, low: bool) -> None:
+        memory.address = self._reservations[memory] = self._system.reserve(memory.nbytes, alignment, low=low)
+
+    def _create(self, memory: MemoryObject, page: int, attributes: dict[str, str], *, cached: bool) -> None:
+        """`attributes` are fields of NVOS32_ATTR. The GPU keeps `cached` memory in its L2."""
         in_vram = attributes["LOCATION"] == "VIDMEM"
         persistent = rm.NVOS32_ALLOC_FLAGS_PERSISTENT_VIDMEM if in_vram else 0  # or a suspend would discard it
         parameters = self._client.layouts.NV_MEMORY_ALLOCATION_PARAMS(
             owner=self._client.handle,
             type=rm.NVOS32_TYPE_IMAGE,
             flags=ALLOCATION_FLAGS | persistent,
-            attr=rm.NVOS32_ATTR.encode(PAGE_SIZE="HUGE" if page == HUGE_PAGE else "4KB", **attributes),
+            attr=rm.NVOS32_ATTR.encode(**{"PAGE_SIZE": "HUGE" if page == HUGE_PAGE else "4KB"} | attributes),
             attr2=rm.NVOS32_ATTR2.encode(
                 ZBC="PREFER_NO_ZBC",
-                GPU_CACHEABLE="YES" if in_vram else "NO",
+                GPU_CACHEABLE="YES" if cached else "NO",
                 P2P_GPU_CACHEABLE="NO",  # a peer's L2 would not learn of the owner's writes
                 PAGE_SIZE_HUGE="2MB" if page == HUGE_PAGE else "DEFAULT",
             ),
             format=GENERIC_MEMORY,
-            size=nbytes,
-            alignment=page,
+            size=memory.nbytes,
+            alignment=max(page, self._system.page_size),
         )
         kind, where = (rm.NV01_MEMORY_LOCAL_USER, "VRAM") if in_vram else (rm.NV01_MEMORY_SYSTEM, "host memory")
-        handle = self._client.allocate(device.handle, kind, parameters, f"allocate {nbytes:,} bytes of {where}")
-        undo.callback(self._client.free, device.handle, handle)
-        return handle
+        purpose = f"allocate {memory.nbytes:,} bytes of {where}"
+        memory.handle = self._client.allocate(memory.device.handle, kind, parameters, purpose)
 
-    def _publish(
-        self, undo: ExitStack, devices: Sequence[RmDevice], address: int, nbytes: int, handle: int
-    ) -> MemoryObject:
-        """Map the memory on these GPUs, and keep all that `undo` holds until it is freed."""
-        request = uvm.UVM_CREATE_EXTERNAL_RANGE_PARAMS(base=address, length=nbytes)
-        self.call(uvm.UVM_CREATE_EXTERNAL_RANGE, request, f"reserve {nbytes:,} bytes of addresses")
-        undo.callback(self._unmap, address, nbytes)
-        self._map(devices, address, nbytes, handle)
-        self._allocations[address] = MemoryObject(address, nbytes, handle, undo.pop_all())
-        return self._allocations[address]
+    def _create_range(self, memory: MemoryObject) -> None:
+        request = uvm.UVM_CREATE_EXTERNAL_RANGE_PARAMS(base=memory.address, length=memory.nbytes)
+        memory.has_range = True
+        self.call(uvm.UVM_CREATE_EXTERNAL_RANGE, request, f"reserve {memory.nbytes:,} bytes of addresses")
 
-    def _map(self, devices: Sequence[RmDevice], address: int, nbytes: int, handle: int) -> None:
+    def _map(self, devices: Sequence[RmDevice], memory: MemoryObject) -> None:
         request = self._client.layouts.UVM_MAP_EXTERNAL_ALLOCATION_PARAMS(
-            base=address,
-            length=nbytes,
+            base=memory.address,
+            length=memory.nbytes,
             perGpuAttributes=[
                 {"gpuUuid": {"uuid": device.uuid.bytes}, "gpuMappingType": uvm.UvmGpuMappingTypeReadWriteAtomic}
                 for device in devices
@@ -184,12 +250,12 @@ class AddressSpace:
             gpuAttributesCount=len(devices),
             rmCtrlFd=self._client.fd,
             hClient=self._client.handle,
-            hMemory=handle,
+            hMemory=memory.handle,
         )
-        self.call(uvm.UVM_MAP_EXTERNAL_ALLOCATION, request, f"map {nbytes:,} bytes on a GPU")
+        self.call(uvm.UVM_MAP_EXTERNAL_ALLOCATION, request, f"map {memory.nbytes:,} bytes on a GPU")
 
-    def _unmap(self, address: int, nbytes: int) -> None:
-        request = self._client.layouts.UVM_FREE_PARAMS(base=address)
+    def _free_range(self, memory: MemoryObject) -> None:
+        request = self._client.layouts.UVM_FREE_PARAMS(base=memory.address)
         if "length" in request.struct.fields:
-            request.length = nbytes
+            request.length = memory.nbytes
         self.call(uvm.UVM_FREE, request, "unmap memory from the GPUs")

@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import TypeVar, cast
 
 from hcq.errors import DriverError, OutOfMemoryError, UsageError
-from hcq.hal.system import PAGE, align_up
+from hcq.hal.system import align_up
 from hcq.native import core
 from hcq.runtime.allocator import Allocation, Block, Pool, Segment, exclusive
 from hcq.runtime.monitor import Monitor
@@ -45,6 +45,7 @@ class Borrowed:
         register: Callable[[int, int], None],
         unregister: Callable[[Segment], None],
         everyone: int,
+        page_size: int,
     ) -> None:
         """`everyone` has a bit for each GPU."""
         self.exported: weakref.WeakKeyDictionary[Allocation, object] = weakref.WeakKeyDictionary()  # to their holders
@@ -54,6 +55,7 @@ class Borrowed:
         self._register_pages = register
         self._unregister_pages = unregister
         self._everyone = everyone
+        self._page_size = page_size
         self._registered: list[_Lent] = []  # disjoint, and sorted
         self._holders: weakref.WeakKeyDictionary[Allocation, object] = weakref.WeakKeyDictionary()
         self._dropped: deque[Block] = deque()
@@ -135,8 +137,9 @@ class Borrowed:
 
     def _register(self, block: Block, lent: _Lent) -> None:
         """The first and the last page are segments of their own, since a neighbour may need them for longer."""
-        first, end = block.address - block.address % PAGE, align_up(block.address + block.nbytes, PAGE)
-        cuts = {first, first + PAGE, end - PAGE, end}
+        page = self._page_size
+        first, end = block.address - block.address % page, align_up(block.address + block.nbytes, page)
+        cuts = {first, first + page, end - page, end}
         for segment in self._segments(first, end):
             segment.blocks[id(block)] = block
             cuts |= {max(segment.address, first), min(segment.address + segment.nbytes, end)}
@@ -145,7 +148,7 @@ class Borrowed:
                 if not self._segments(start, stop):
                     self._pin(start, stop - start)
                     # Registered pages must stay mapped, also where only some of them are still in use.
-                    segment = _Lent(start, stop - start, lent.reach, lent.keeper if stop - start > PAGE else None)
+                    segment = _Lent(start, stop - start, lent.reach, lent.keeper if stop - start > page else None)
                     segment.blocks[id(block)] = block
                     bisect.insort(self._registered, segment, key=_address_of)
         except BaseException as error:

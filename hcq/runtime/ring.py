@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from hcq.encoding.expression import Slot
 from hcq.encoding.image import Recording, Section, SlotTable
 from hcq.hal.backend import ComputeEncoder, CopyEncoder, Engine, Gpu, RingWords
-from hcq.hal.system import PAGE, System
+from hcq.hal.system import System
 from hcq.native import core
 
-_OWN_WORDS = PAGE // 2  # the timeline's slots fill the first half of the ring's page
+HEADER_BYTES = 4096  # of a ring's memory, before its arena
+_OWN_WORDS = HEADER_BYTES // 2  # the timeline's slots fill the first half of the header
+PEER_COPY = "peer copy"  # the role of a ring that writes to other GPUs
 
 
 @dataclass(frozen=True)
@@ -32,22 +34,22 @@ class Ring(core.Ring):
     def __init__(
         self, system: System, gpu: Gpu, gpu_index: int, engine: Engine, nbytes: int, memory: range, role: str
     ) -> None:
-        """`memory` is zeroed and within every GPU's reach: a page for the timeline, then the arena."""
-        page, arena = memory.start, memory[PAGE:]
+        """`memory` is zeroed and within every GPU's reach: the header with the timeline, then the arena."""
+        header, arena = memory.start, memory[HEADER_BYTES:]
         self.gpu = gpu
         self.engine = engine
         self.gpu_index = gpu_index
         self.name = f"the {role} queue of GPU {gpu_index} ({gpu.arch})"
-        self.spec = gpu.create_ring(engine, nbytes)
-        self.timeline = page  # the address of its first slot
+        self.spec = gpu.create_peer_ring(nbytes) if role == PEER_COPY else gpu.create_ring(engine, nbytes)
+        self.timeline = header  # the address of its first slot
         self.arena_bytes = len(arena)
-        self._own = RingWords(progress=page + _OWN_WORDS, dummy=page + _OWN_WORDS + 64)
+        self._own = RingWords(progress=header + _OWN_WORDS, dummy=header + _OWN_WORDS + 64)
         store, store_context = system.doorbell
         super().__init__(
             **dataclasses.asdict(self.spec),
             store=store,
             store_context=store_context,
-            timeline=page,
+            timeline=header,
             arena=arena.start,
             arena_bytes=len(arena),
         )

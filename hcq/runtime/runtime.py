@@ -14,7 +14,7 @@ from typing import NoReturn, Protocol
 from hcq.compiler.binary import KernelCode
 from hcq.errors import OutOfMemoryError, UsageError, WaitTimeoutError
 from hcq.hal.backend import Driver, Engine, Gpu
-from hcq.hal.system import PAGE, System
+from hcq.hal.system import System, align_up
 from hcq.native import core
 from hcq.runtime import ring
 from hcq.runtime.allocator import SEGMENT_BYTES, Allocation, Pool, Segment, exclusive
@@ -55,6 +55,7 @@ class Agent:
     compute: Ring
     copy: Ring
     private: Ring  # hcq's own copies, which must not queue behind a user's wait
+    peer_copy: Ring  # ordered copies into other GPUs' VRAM; `copy` itself, unless their links have an engine
     domain: core.Domain
     vram: Pool
     staging: Pool
@@ -69,6 +70,10 @@ class Agent:
     @cached_property
     def bit(self) -> int:
         return 1 << self.index
+
+    def copy_ring_to(self, receiver: "Agent", *, host: bool) -> Ring:
+        """For an ordered copy into the VRAM, or the host memory, of `receiver`."""
+        return self.copy if host or receiver is self else self.peer_copy
 
     def reaches(self, owner: "Agent") -> bool:
         return bool(self.links & owner.bit)
@@ -88,14 +93,16 @@ class Runtime:
         self._fixed: list[Segment] = []
         self._has_own_pages = len(drivers) == 1 and drivers[0].has_own_pages
         self.max_signal_value = min((gpu.max_signal_value for gpu in gpus), default=0)
-        rings = [self._create_rings(index, gpu) for index, gpu in enumerate(gpus)]
-        self.rings = [each for three in rings for each in three]
+        rings = [self._create_rings(index, gpu, len(gpus)) for index, gpu in enumerate(gpus)]
+        self.rings = list(dict.fromkeys(each for four in rings for each in four))
         self.context = core.Context(tuple(self.rings))
         self.monitor = Monitor(system, self.context, self.rings, timeout, self._describe_address)
         self.host = Pool(self.context, None, self._pin, self.unregister)
         # Signals and commands, which no other library sees, can be in pages that the kernel never moves.
         self.own = Pool(self.context, None, self._pin_own, self.unregister) if self._has_own_pages else self.host
-        self.borrowed = Borrowed(self.context, self.monitor, self.host, self.register, self.unregister, self._everyone)
+        self.borrowed = Borrowed(
+            self.context, self.monitor, self.host, self.register, self.unregister, self._everyone, system.page_size
+        )
         self.agents = [
             Agent(
                 index,
@@ -284,17 +291,19 @@ class Runtime:
                 raise
         return pool.take(nbytes, domain, agent.device_id)
 
-    def _create_rings(self, index: int, gpu: Gpu) -> tuple[Ring, Ring, Ring]:
+    def _create_rings(self, index: int, gpu: Gpu, count: int) -> tuple[Ring, Ring, Ring, Ring]:
         def create(engine: Engine, nbytes: int, arena_bytes: int, role: str) -> Ring:
-            self._fixed.append(segment := self._pin_own(PAGE + arena_bytes))
-            memory = range(segment.address, segment.address + segment.nbytes)
+            used = ring.HEADER_BYTES + arena_bytes
+            self._fixed.append(segment := self._pin_own(align_up(used, self.system.page_size)))
+            memory = range(segment.address, segment.address + used)
             return Ring(self.system, gpu, index, engine, nbytes, memory, role)
 
-        return (
-            create("compute", ring.SIZES.compute, ring.SIZES.compute_arena, "compute"),
-            create("copy", ring.SIZES.copy, ring.SIZES.copy_arena, "copy"),
-            create("copy", ring.SIZES.private, ring.SIZES.private, "private copy"),
-        )
+        compute = create("compute", ring.SIZES.compute, ring.SIZES.compute_arena, "compute")
+        copy = create("copy", ring.SIZES.copy, ring.SIZES.copy_arena, "copy")
+        private = create("copy", ring.SIZES.private, ring.SIZES.private, "private copy")
+        if gpu.has_peer_engine and 3 * count <= 2 * MAX_GPUS:  # executables have bits for a third public ring
+            return compute, copy, private, create("copy", ring.SIZES.copy, ring.SIZES.copy_arena, ring.PEER_COPY)
+        return compute, copy, private, copy
 
     def _pin_own(self, nbytes: int) -> Segment:
         return self._pin(nbytes, self._drivers[0].register_own if self._has_own_pages else None)

@@ -109,7 +109,7 @@ def test_code_runs_only_on_chips_that_can_execute_it(tmp_path):
     assert list(filter(generic.runs_on, chips)) == ["gfx1200", "gfx1201"]
     assert list(filter(load(GLOBALS, "gfx1100").runs_on, chips)) == ["gfx1100"]
     assert list(filter(load(GLOBALS, "sm_80").runs_on, chips)) == ["sm_80", "sm_86", "sm_89"]
-    assert list(filter(load(GLOBALS, "sm_120").runs_on, chips)) == ["sm_120"]
+    assert list(filter(load(GLOBALS, "sm_120").runs_on, chips)) == ["sm_120", "sm_121"]
 
 
 def test_only_the_kernels_that_need_a_runtime_are_refused(arch):
@@ -138,6 +138,27 @@ def test_a_stack_beyond_the_hardware_is_refused():
 def test_clusters_are_refused():
     with pytest.raises(UsageError, match="'k' needs thread block clusters"):
         load("__global__ void __cluster_dims__(2, 1, 1) k() {}", "sm_90").kernel("k")
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
+def test_kernels_that_use_tensor_memory_are_refused_and_their_neighbours_are_not(arch):
+    source = r"""extern "C" {
+    __global__ void allocates() {
+      __shared__ unsigned columns;
+      unsigned place = __cvta_generic_to_shared(&columns);
+      asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], 32;" :: "r"(place));
+      asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, 32;" :: "r"(columns));
+    }
+    __global__ void reads(unsigned *p) {
+      asm volatile("tcgen05.ld.sync.aligned.32x32b.x1.b32 {%0}, [%1];" : "=r"(p[0]) : "r"(p[1]));
+    }
+    __global__ void plain(unsigned *p) { *p = 1; }
+    }"""
+    module = compiler.parse(NVIDIA.toolchain.compile(source, arch, []))
+    for name in ("allocates", "reads"):
+        with pytest.raises(UsageError, match=f"'{name}' needs tensor memory"):
+            module.kernel(name)
+    assert module.kernel("plain").name == "plain"
 
 
 def test_large_parameters_keep_their_sizes():

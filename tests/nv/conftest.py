@@ -107,14 +107,20 @@ def launch():
 
     def build(grid=(1, 1, 1), block=(1, 1, 1), shared=0, arch="sm_90", **changes):
         base = CHIPS[arch].driver_area.nbytes
-        facts = {"static_shared": 0, "scratch": 0, "banks": {}, "parameter_base": base, "bank0_size": base + 20}
+        facts = {
+            "registers": 40,
+            "static_shared": 0,
+            "scratch": 0,
+            "banks": {},
+            "parameter_base": base,
+            "bank0_size": base + 20,
+        }
         code = NvKernel(
             name="kernel",
             parameters=(),
             max_threads=1024,
             entry=0x100,
             code_size=0x200,
-            registers=40,
             barriers=3,
             shared_section=0,
             **facts | changes,

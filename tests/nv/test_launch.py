@@ -1,17 +1,21 @@
 """QMDs, with the bit positions of NVIDIA's clc6c0qmd.h, clcbc0qmd.h and clcdc0qmd.h, and the order of launches."""
 
 import struct
+from array import array
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hcq.nv.chips import CHIPS
 from hcq.nv.loader import Bank
+from hcq.nv.qmd import LAYOUTS
 
 IMAGE, MODULE, PROGRESS = 0x12_3456_0000, 0x3456_789A_0000, 0x10_0000_0040
 GRID, BLOCK = (70000, 3, 5), (64, 4, 2)
 KERNEL = {"static_shared": 100, "scratch": 1024, "banks": {3: Bank(0x800, 48)}}
-SHARED = 21248  # 1024 reserved, 100 static and 20000 dynamic, rounded up to 256; four blocks then need 100 KiB
+# 1024 reserved, 100 static and 20000 dynamic, rounded up to 256. Registers allow three blocks, which need 64 KiB.
+SHARED = 21248
 
 # Every bit that is set in the QMD of the launch above, as (high, low): value.
 QMDS = {
@@ -34,8 +38,8 @@ QMDS = {
         (767, 763): 3,
         (1584, 1536): MODULE + 0x100,
         (561, 544): SHARED,
-        (567, 562): 26,
-        (662, 657): 26,
+        (567, 562): 9,
+        (662, 657): 17,
         (574, 569): 42,
         (1623, 1600): 0x640,
         (647, 640): 0b1001,
@@ -65,8 +69,8 @@ QMDS = {
         (1215, 1211): 3,
         (1272, 1216): MODULE + 0x100,
         (601, 584): SHARED,
-        (613, 608): 26,
-        (625, 620): 26,
+        (613, 608): 9,
+        (625, 620): 17,
         (619, 614): 58,
         (567, 544): 0x640,
         (447, 416): 0x9009,
@@ -94,8 +98,8 @@ QMDS = {
         (1141, 1137): 3,
         (1076, 1024): MODULE + 0x100 >> 4,
         (1162, 1152): SHARED >> 7,
-        (1168, 1163): 26,
-        (1180, 1175): 26,
+        (1168, 1163): 9,
+        (1180, 1175): 17,
         (1174, 1169): 26,
         (1215, 1200): 0x640 >> 4,
         (1887, 1856): 0x9009,
@@ -163,20 +167,41 @@ def test_bank_0_holds_what_compiled_code_reads(
     assert struct.unpack_from("<Q", content, constants) == (MODULE + 0x800,)
 
 
+def carveouts(image):
+    """In KiB, for one block and for a full SM."""
+    descriptor = LAYOUTS[CHIPS[image.arch].qmd_version].unpack(array("I", image.data[:256]))
+    return tuple(4 * (descriptor[f"{name}_SM_CONFIG_SHARED_MEM_SIZE"] - 1) for name in ("MIN", "TARGET"))
+
+
+@pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize(
-    ("threads", "shared", "options", "code"),
+    ("arch", "threads", "registers", "shared", "kib"),
     [
-        (1, 0, {}, 9),  # as libcuda's on an H100
-        (1024, 15 << 10, {}, 9),
-        (1024, (15 << 10) + 1, {}, 17),
-        (256, 16 << 10, {}, 42),
-        (1024, 227 << 10, {}, 58),
-        (1, 0, {"carveout": "max"}, 58),
+        ("sm_90", 1, 32, 0, (32, 32)),  # as libcuda's on an H100
+        ("sm_90", 1024, 32, 15 << 10, (32, 32)),
+        ("sm_90", 1024, 32, (15 << 10) + 1, (32, 64)),
+        ("sm_90", 256, 32, 16 << 10, (32, 164)),
+        ("sm_90", 256, 40, 16 << 10, (32, 132)),  # registers for 6 blocks
+        ("sm_90", 256, 255, 16 << 10, (32, 32)),
+        ("sm_90", 65, 32, 2 << 10, (32, 64)),  # 21 blocks of 3 warps
+        ("sm_90", 32, 32, 120 << 10, (132, 132)),  # no carve-out holds two
+        ("sm_90", 1024, 32, 227 << 10, (228, 228)),
+        ("sm_80", 32, 32, 1 << 10, (32, 64)),
+        ("sm_86", 32, 32, 1 << 10, (32, 32)),  # 16 blocks
+        ("sm_89", 32, 32, 1536, (32, 64)),  # 24 blocks
+        ("sm_100", 32, 32, 1536, (32, 100)),
+        ("sm_120", 32, 32, 1536, (32, 64)),
     ],
 )
-def test_shared_memory_leaves_room_for_a_full_sm_of_blocks(encode, launch, threads, shared, options, code):
-    image = encode("compute", lambda e: e.launch(launch(block=(threads, 1, 1), shared=shared)), **options)
-    assert (image.bits(613, 608), image.bits(625, 620)) == (code, code)
+def test_shared_memory_fits_a_full_sm_and_no_more(encode, launch, patched, arch, threads, registers, shared, kib):
+    def record(encoder, threads=threads, shared=shared):
+        encoder.launch(launch(block=(threads, 1, 1), shared=shared, arch=arch, registers=registers))
+
+    assert carveouts(encode("compute", record, *(threads, shared) if patched else (), arch=arch)) == kib
+
+
+def test_an_option_gives_every_launch_the_most_shared_memory(encode, launch):
+    assert carveouts(encode("compute", lambda e: e.launch(launch()), carveout="max")) == (228, 228)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -26,6 +26,7 @@ class RecordingSystem(System):
     def __init__(self, inner: System, log: TextIO) -> None:
         self.doorbell = inner.doorbell
         self.spin_seconds = inner.spin_seconds
+        self.page_size = inner.page_size
         self._inner = inner
         self._log = log
         self._paths: dict[int, str] = {}

@@ -64,7 +64,7 @@ def route(nodes: Sequence[Work], aliasing: Aliasing) -> list[Routed]:
 def _transfer(work: CopyWork | FillWork, device: Device, origin: int) -> Routed:
     if (kernel := device._copy_kernel) and isinstance(work, CopyWork) and kernel.suits(*work):
         return Routed(kernel.node(*work), device, device._agent.compute, origin)
-    return Routed(work, device, device._agent.copy, origin)
+    return Routed(work, device, device._agent.copy_ring_to(work.dest._device._agent, host=work.dest.host), origin)
 
 
 def _is_empty(grid: Dimensions) -> bool:

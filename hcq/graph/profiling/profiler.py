@@ -197,7 +197,7 @@ class Profiler:
         first = submission.stamps.address
         for index, (agent, ring, *description) in enumerate(submission.labels):
             address = first + index * PAIR_BYTES
-            track = Track(agent.device_id, str(agent), int(ring is agent.copy), f"{ring.engine} queue")
+            track = Track(agent.device_id, str(agent), int(ring.engine == "copy"), f"{ring.engine} queue")
             times = agent.gpu.read_timestamp(address), agent.gpu.read_timestamp(address + STAMP_BYTES)
             self._events.append(Event._make((track, *times, *description)))
 

@@ -12,5 +12,7 @@ def install(system: MockSystem, gpus: list[Gpu]) -> None:
     module = KernelModule(system, gpus)
     system.nodes["/dev/nvidiactl"] = partial(ControlFile, module)
     system.nodes["/dev/nvidia-uvm"] = partial(UvmFile, module)
+    if not all(card.chip.has_vram for card in module.cards):
+        system.live_files["/proc/meminfo"] = module.describe_host_memory
     for card in module.cards:
         system.nodes[f"/dev/nvidia{card.minor}"] = partial(GpuFile, module, card)

@@ -12,7 +12,7 @@ from hcq.mock.memory import QUADS, OwnedMemory
 from hcq.mock.nv.chips import CHIPS
 from hcq.mock.system import Gpu, MockSystem
 from hcq.nv.abi import rm
-from hcq.nv.abi.branches import BRANCHES
+from hcq.nv.versions import BRANCHES
 
 if TYPE_CHECKING:
     from hcq.mock.nv.fifo import Fifo
@@ -49,6 +49,16 @@ class Card:
         QUADS[self.usermode.host + rm.NVC361_TIME_0 >> 3] = nanoseconds
         return nanoseconds
 
+    def open_file(self) -> None:
+        """There is no persistence mode: the GPU runs only while its node is open."""
+        if not self.open_files:
+            self.gpu.boots += 1
+        self.open_files += 1
+
+    def has_nvlink_to(self, other: Gpu) -> bool:
+        is_pair = other is not self.gpu and other.arch == self.gpu.arch
+        return is_pair and self.chip.nvlink and self.gpu.system.options.p2p != "off"
+
     def new_token(self, engine: int) -> int:
         enable = DOORBELL_ENABLE if self.chip.channel_class >= rm.BLACKWELL_CHANNEL_GPFIFO_B else 0
         return enable | self.chip.engines.index(engine) << RUNLIST_SHIFT | next(self._channel_ids)
@@ -60,7 +70,7 @@ class Card:
                 raise RuleError(f"{self.gpu}: the doorbell rang with {token:#x}, which is the token of no channel")
         elif by_hcq:
             fifo.ring(cautious=True)
-        else:  # polling may have missed the tokens before this one
+        else:  # another client's doorbell is polled, so tokens written before this one may have been missed
             for fifo in self.fifos.values():
                 if not fifo.cautious:
                     fifo.ring(cautious=False)
@@ -78,6 +88,12 @@ class KernelModule:
         self.cards = [Card(gpu, minor, len(gpus) - 1 - minor) for minor, gpu in enumerate(gpus)]
         self.clients: dict[int, Client] = {}
         self.client_handles = itertools.count(0xC1D00001)
+
+    def describe_host_memory(self) -> str:
+        """As /proc/meminfo does. A host whose GPU has no VRAM has the option `vram` for its own memory."""
+        total = self.system.options.vram
+        free = max(total - sum(card.gpu.vram_bytes for card in self.cards if not card.chip.has_vram), 0)
+        return f"MemTotal: {total >> 10:>14} kB\nMemFree: {free >> 10:>15} kB\nMemAvailable: {free >> 10:>10} kB\n"
 
     def tick(self) -> None:
         for card in self.cards:

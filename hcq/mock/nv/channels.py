@@ -14,6 +14,7 @@ from hcq.mock.nv.resources import (
     RegisteredMemory,
     Resource,
     VaSpace,
+    VideoMemory,
     parameters,
     require,
 )
@@ -58,7 +59,7 @@ def _is_external(resource: Resource) -> TypeGuard[VaSpace]:
 
 
 def _require_page_directory(client: Client, space_handle: int) -> None:
-    """A context records it when it is made."""
+    """A context copies the address of the page directory when it is made, so there must be one by then."""
     require(not space_handle or client.find(space_handle, VaSpace).has_page_directory, rm.NV_ERR_INVALID_STATE)
 
 
@@ -128,6 +129,8 @@ class Channel(Resource):
         )
         require(userd_offset + nbytes <= userd.memory.nbytes, rm.NV_ERR_INVALID_ARGUMENT)
         require(userd_offset % nbytes == 0, rm.NV_ERR_INVALID_ADDRESS)
+        is_high = self.module.system.options.high_memory and not isinstance(userd, VideoMemory)
+        require(self.card.chip.hopper_or_later or not is_high, rm.NV_ERR_INVALID_ADDRESS)  # a runlist holds 40 bits
         physical.map(USERD, nbytes, userd.memory, userd_offset)
         self._held = [userd]
         if error_handle := error_handle or self.group.error_handle:

@@ -52,11 +52,13 @@ class Chip:
     qmd_version: int
     shared_configs: tuple[int, ...]  # the KiB of an SM's L1 that can be shared memory
     warps_per_sm: int
+    blocks_per_sm: int
     gpcs: int  # of the full die
     tpcs_per_gpc: int
     enabled_tpcs: int
     nvlink: bool
     sms_per_tpc: int = 2
+    has_vram: bool = True
 
     @property
     def classes(self) -> list[int]:
@@ -67,6 +69,11 @@ class Chip:
     @property
     def engines(self) -> tuple[int, ...]:
         return (rm.NV2080_ENGINE_TYPE_GRAPHICS, *COPY_ENGINES[: self.copy_engines])
+
+    @property
+    def nvlink_engines(self) -> tuple[int, ...]:
+        """The mock's choice: on hardware they depend on how the links are wired."""
+        return self.engines[-4:] if self.nvlink else ()
 
     @property
     def hopper_or_later(self) -> bool:
@@ -94,6 +101,7 @@ A100 = Chip(
     qmd_version=3,
     shared_configs=(0, 8, 16, 32, 64, 100, 132, 164),
     warps_per_sm=64,
+    blocks_per_sm=32,
     gpcs=8,
     tpcs_per_gpc=8,
     enabled_tpcs=54,
@@ -109,6 +117,7 @@ RTX_3090 = replace(
     copy_engines=5,
     shared_configs=(0, 8, 16, 32, 64, 100),
     warps_per_sm=48,
+    blocks_per_sm=16,
     gpcs=7,
     tpcs_per_gpc=6,
     enabled_tpcs=41,
@@ -120,6 +129,7 @@ RTX_4090 = replace(
     pci_device=0x2684,
     sm_version=0x809,
     compute_class=rm.ADA_COMPUTE_A,
+    blocks_per_sm=24,
     gpcs=12,
     enabled_tpcs=64,
 )
@@ -150,6 +160,7 @@ B200 = replace(
     tpcs_per_gpc=10,
     enabled_tpcs=74,
 )
+B300 = replace(B200, name="NVIDIA B300 SXM6 AC", pci_device=0x3182, sm_version=0xA03)
 RTX_5090 = replace(
     RTX_4090,
     name="NVIDIA GeForce RTX 5090",
@@ -163,6 +174,17 @@ RTX_5090 = replace(
     qmd_version=5,
     tpcs_per_gpc=8,
     enabled_tpcs=85,
+)
+GB10 = replace(
+    RTX_5090,
+    name="NVIDIA GB10",
+    pci_device=0x2E12,
+    sm_version=0xC01,
+    copy_engines=4,
+    gpcs=4,
+    tpcs_per_gpc=6,
+    enabled_tpcs=24,
+    has_vram=False,
 )
 V100 = replace(
     A100,
@@ -192,6 +214,7 @@ T4 = replace(
     copy_engines=5,
     shared_configs=(32, 64),
     warps_per_sm=32,
+    blocks_per_sm=16,
     tpcs_per_gpc=4,
     enabled_tpcs=20,
     nvlink=False,
@@ -204,5 +227,7 @@ CHIPS = {
     "sm_89": RTX_4090,
     "sm_90": H100,
     "sm_100": B200,
+    "sm_103": B300,
     "sm_120": RTX_5090,
+    "sm_121": GB10,
 }

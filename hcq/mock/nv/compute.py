@@ -168,6 +168,8 @@ class ComputeEngine(Unit):
         banks = [(0, 0)] * BANKS
         for index in shape.banks:
             banks[index] = form.bank(descriptor, index)
+        if shape.wastes_cache:
+            pipeline.gpu.system.wasteful.add("more shared memory than an SM's blocks can use")
         shared_window, local_window = self._windows()
         self.entry = shape.entry
         dispatch = sass.dispatch(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from hcq.encoding.structs import Record
-from hcq.mock.errors import PageFaultError
+from hcq.mock.errors import PageFaultError, RuleError
 from hcq.mock.nv.cards import Card
 from hcq.mock.nv.channels import Channel, ChannelGroup, Debugger
 from hcq.mock.nv.chips import COPY_ENGINES, GRAPHICS_COPY_ENGINES
@@ -16,6 +16,7 @@ from hcq.nv.abi import rm
 Handler = Callable[[Any, Record], None]
 
 CE_CAPS_GRCE, CE_CAPS_SHARED, CE_CAPS_SYSMEM_READ, CE_CAPS_SYSMEM_WRITE, CE_CAPS_P2P = 0x01, 0x02, 0x04, 0x08, 0x40
+CE_CAPS_NVLINK_P2P = 0x10
 FAULT_TYPE_PTE, FAULT_TYPE_RO_VIOLATION = 2, 6
 WARP_ERRORS = {"trap": 0x9, "deadlock": 0x9, "out of range": 0xE, "misaligned": 0xF}
 INVALID_ADDRESS_SPACE = 0x10
@@ -83,6 +84,22 @@ def _build_version(client: Client, params: Record) -> None:
     params.driverVersionBuffer = client.module.version.encode()
 
 
+@control("NV0000_CTRL_CMD_SYSTEM_GET_P2P_CAPS_V2", Client)
+def _peer_capabilities(client: Client, params: Record) -> None:
+    if params.gpuCount != 2:
+        raise RuleError("the mock answers NV0000_CTRL_CMD_SYSTEM_GET_P2P_CAPS_V2 only for a pair of GPUs")
+    attached = {card.gpu_id: card for card in client.module.cards if card.open_files}
+    require(params.gpuIds[0] in attached and params.gpuIds[1] in attached, rm.NV_ERR_INVALID_ARGUMENT)
+    card, peer = attached[params.gpuIds[0]], attached[params.gpuIds[1]]
+    linked, nvlink = int(client.module.system.options.p2p != "off"), int(card.has_nvlink_to(peer.gpu))
+    params.p2pCaps = rm.NV0000_CTRL_SYSTEM_GET_P2P_CAPS.encode(
+        WRITES_SUPPORTED=linked, READS_SUPPORTED=linked, NVLINK_SUPPORTED=nvlink
+    )
+    if nvlink:
+        engine = card.chip.nvlink_engines[peer.minor % len(card.chip.nvlink_engines)]
+        params.p2pOptimalReadCEs = params.p2pOptimalWriteCEs = 1 << COPY_ENGINES.index(engine)
+
+
 @control("NV0080_CTRL_CMD_GPU_GET_CLASSLIST", Device)
 def _class_list(device: Device, params: Record) -> None:
     classes = device.card.chip.classes
@@ -116,7 +133,8 @@ def _copy_engine_capabilities(subdevice: Subdevice, params: Record) -> None:
     require(params.ceEngineType in subdevice.card.chip.engines[1:], rm.NV_ERR_NOT_SUPPORTED)
     graphics = CE_CAPS_GRCE if params.ceEngineType in GRAPHICS_COPY_ENGINES else 0
     shared = CE_CAPS_SHARED if params.ceEngineType in COPY_ENGINES[:4] else 0  # as on an H200
-    params.capsTbl = [graphics | shared | CE_CAPS_SYSMEM_READ | CE_CAPS_SYSMEM_WRITE | CE_CAPS_P2P]
+    nvlink = CE_CAPS_NVLINK_P2P if params.ceEngineType in subdevice.card.chip.nvlink_engines else 0
+    params.capsTbl = [graphics | shared | nvlink | CE_CAPS_SYSMEM_READ | CE_CAPS_SYSMEM_WRITE | CE_CAPS_P2P]
 
 
 @control("NV2080_CTRL_CMD_GR_GET_INFO", Subdevice)
@@ -145,13 +163,14 @@ def _tpc_mask(subdevice: Subdevice, params: Record) -> None:
 
 @control("NV2080_CTRL_CMD_FB_GET_INFO_V2", Subdevice)
 def _memory_info(subdevice: Subdevice, params: Record) -> None:
-    card, vram = subdevice.card, subdevice.module.system.options.vram
+    card = subdevice.card
+    total, used = (subdevice.module.system.options.vram, card.gpu.vram_bytes) if card.chip.has_vram else (0, 0)
     require(0 < params.fbInfoListSize <= len(params.fbInfoList), rm.NV_ERR_INVALID_ARGUMENT)
     answers = {
         rm.NV2080_CTRL_FB_INFO_INDEX_BAR1_SIZE: card.bar_bytes,
         rm.NV2080_CTRL_FB_INFO_INDEX_BAR1_AVAIL_SIZE: card.free_bar_bytes,
-        rm.NV2080_CTRL_FB_INFO_INDEX_HEAP_SIZE: vram,
-        rm.NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE: vram - card.gpu.vram_bytes,
+        rm.NV2080_CTRL_FB_INFO_INDEX_HEAP_SIZE: total,
+        rm.NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE: total - used,
     }
     in_kib = {index: min(nbytes >> 10, 0xFFFFFFFF) for index, nbytes in answers.items()}
     _answer(list(params.fbInfoList)[: params.fbInfoListSize], in_kib)

@@ -13,6 +13,7 @@ from hcq.mock.nv.pipeline import Pipeline
 from hcq.mock.queue import Steps
 from hcq.nv.abi import clc6b5, clc8b5, clc56f, rm
 
+BULK_BYTES = 1 << 16  # from here on a transfer is bound by bandwidth, not latency
 XID = rm.ROBUST_CHANNEL_CE0_ERROR
 PAYLOAD_UPPER = clc8b5.SET_SEMAPHORE_PAYLOAD_UPPER
 
@@ -122,6 +123,8 @@ class CopyEngine(Unit):
                 pattern = b"".join(self._constant(name)[:size] for name in constants)
         if pattern is None and not launch.pitch_source:
             raise RuleError("the mock cannot run LAUNCH_DMA with a block-linear source")
+        if nbytes >= BULK_BYTES:
+            self._note_engine(dest)
         if nbytes == dest_pitch and (pattern or nbytes == src_pitch):
             nbytes, lines = nbytes * lines, 1
         for line in range(lines if nbytes else 0):
@@ -129,6 +132,13 @@ class CopyEngine(Unit):
                 yield from pipeline.fill("LAUNCH_DMA fill", dest + line * dest_pitch, pattern, nbytes)
             else:
                 yield from pipeline.copy("LAUNCH_DMA", dest + line * dest_pitch, src + line * src_pitch, nbytes)
+
+    def _note_engine(self, dest: int) -> None:
+        pipeline, card = self._pipeline, self._pipeline.card
+        if pipeline.engine_type not in card.chip.nvlink_engines:
+            owner = pipeline.space.find(dest, "write").memory.owner
+            if owner is not None and card.has_nvlink_to(card.gpu.system.gpus[owner]):
+                card.gpu.system.wasteful.add("a write across NVLink by an engine that does not serve it")
 
     def _constant(self, name: str) -> bytes:
         method = clc6b5.SET_REMAP_CONST_A if name == "CONST_A" else clc6b5.SET_REMAP_CONST_B

@@ -18,6 +18,7 @@ SIZES = {3: 256, 4: 384, 5: 384}
 BANKS, RELEASES, DEPENDANTS = 8, 3, 2
 MOST_THREADS, MOST_BLOCK_DEPTH, MOST_REGISTERS, MOST_BARRIERS = 1024, 64, 255, 16
 REGISTERS_PER_QUARTER = 16384  # a warp lives in one of an SM's four register files
+LEAST_SHARED_KIB = 32
 MOST_BANK_BYTES = 1 << 16
 MOST_LOCAL_BYTES = 1 << 20
 BANK_ALIGNMENT, PROGRAM_ALIGNMENT = 64, 128
@@ -50,6 +51,7 @@ class Shape(NamedTuple):
     local_bytes: int  # those that count down from the top of the window
     total_local_bytes: int
     banks: tuple[int, ...]  # the valid ones
+    wastes_cache: bool  # it asks an SM for more shared memory than its blocks can use there
     invalidates_data: bool
     invalidates_constants: bool
     invalidates_code: bool
@@ -159,6 +161,7 @@ class Format:
             local_bytes=local_bytes,
             total_local_bytes=local_bytes + number("SHADER_LOCAL_MEMORY_LOW_SIZE"),
             banks=tuple(bank for bank in range(BANKS) if number("CONSTANT_BUFFER_VALID", bank)),
+            wastes_cache=False,
             invalidates_data=bool(number("INVALIDATE_SHADER_DATA_CACHE")),
             invalidates_constants=bool(
                 number("INVALIDATE_SHADER_CONSTANT_CACHE") or number("CONSTANT_BUFFER_INVALIDATE", 0)
@@ -175,6 +178,7 @@ class Format:
         if shape.runs:
             self._check_threads(shape)
             self._check_memory(shape, descriptor)
+            return shape._replace(wastes_cache=self._shared_kib(descriptor, "TARGET") > self._useful_kib(shape))
         return shape
 
     def _kind(self, descriptor: int) -> str:
@@ -226,15 +230,24 @@ class Format:
         if shape.entry % PROGRAM_ALIGNMENT:
             raise sked_error("13_PROGRAM_OFFSET", f"the program at {shape.entry:#x} is not aligned to 128")
 
+    def _shared_kib(self, descriptor: int, which: str) -> int:
+        return 4 * (self._number(descriptor, f"{which}_SM_CONFIG_SHARED_MEM_SIZE") - 1)
+
+    def _useful_kib(self, shape: Shape) -> int:
+        """The least configuration, of those that libcuda uses, with which an SM holds as many blocks as with any."""
+        chip, warps = self._chip, align_up(prod(shape.block), 32) // 32
+        by_registers = REGISTERS_PER_QUARTER // align_up(32 * shape.registers, 256) * 4
+        most = min(chip.blocks_per_sm, chip.warps_per_sm // warps, by_registers // warps)
+        configs = [kib for kib in chip.shared_configs if kib >= LEAST_SHARED_KIB]
+        return max(configs, key=lambda kib: (min(most, (kib << 10) // max(shape.shared_bytes, 1)), -kib))
+
     def _check_memory(self, shape: Shape, descriptor: int) -> None:
         if shape.local_bytes % 16 or shape.local_bytes > MOST_LOCAL_BYTES:
             raise sked_error("03_LOCAL_MEMORY_HIGH_SIZE", f"a thread has {shape.local_bytes:,} bytes")
         configs = self._chip.shared_configs
         if shape.shared_bytes % 128 or shape.shared_bytes > configs[-1] << 10:
             raise sked_error("14_SHARED_MEMORY_SIZE", f"a block has {shape.shared_bytes:,} bytes")
-        least, target, most = (
-            4 * (self._number(descriptor, f"{name}_SM_CONFIG_SHARED_MEM_SIZE") - 1) for name in ("MIN", "TARGET", "MAX")
-        )
+        least, target, most = (self._shared_kib(descriptor, name) for name in ("MIN", "TARGET", "MAX"))
         if not any(least <= kib <= most and shape.shared_bytes <= kib << 10 for kib in configs):
             reason = f"no shared-memory size from {least} to {most} KiB holds a block's {shape.shared_bytes:,} bytes"
             raise sked_error("18_L1_CONFIG_TOO_SMALL", reason)

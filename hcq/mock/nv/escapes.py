@@ -130,7 +130,7 @@ class GpuFile(NvidiaFile):
     def __init__(self, module: KernelModule, card: Card) -> None:
         super().__init__(module)
         self.card = card
-        card.open_files += 1
+        card.open_file()
 
     def escape(self, number: int, argument: bytearray) -> None:
         if number == rm.NV_ESC_RM_ALLOC_MEMORY:
@@ -240,8 +240,9 @@ class ControlFile(NvidiaFile):
         resource, file = self._mappable(params), self.module.system.files.get(fd)
         require(isinstance(resource.memory, OwnedMemory), rm.NV_ERR_NOT_SUPPORTED)
         require(params.length and params.offset + params.length <= resource.memory.nbytes, rm.NV_ERR_INVALID_LIMIT)
-        start = params.offset - params.offset % PAGE
-        nbytes = align_up(params.offset + params.length, PAGE) - start
+        page = self.module.system.page_size
+        start = params.offset - params.offset % page
+        nbytes = align_up(params.offset + params.length, page) - start
         bar_bytes = align_up(nbytes, BAR_PAGE) if isinstance(resource, resources.VideoMemory) else 0
         require(bar_bytes <= resource.card.free_bar_bytes, rm.NV_ERR_NO_MEMORY)
         if resource.through_gpu_node:

@@ -88,7 +88,6 @@ class Fifo(Pipeline):
         nentries: int,
     ) -> None:
         super().__init__(card, context.space, f"{'graphics' if group.graphics else 'copy'} channel {token & 0xFFFF}")
-        self.engine_type = 0
         self.has_copy_object = False
         self.rung_by_other_client = False
         self._group = group
@@ -271,7 +270,7 @@ class Fifo(Pipeline):
             case "NON_INC_METHOD":
                 methods = [first] * count
             case "ONE_INC":
-                methods = [first + 4 * bool(index) for index in range(count)]
+                methods = [first + 4 if index else first for index in range(count)]
             case "IMMD_DATA_METHOD":
                 methods = [first]
             case _ if header and kind != "END_PB_SEGMENT":

@@ -21,6 +21,7 @@ class Pipeline(Queue):
     def __init__(self, card: Card, space: AddressSpace, name: str) -> None:
         super().__init__(card.gpu, space, name)
         self.card = card
+        self.engine_type = 0
         self.unflushed = False  # some work has ended without a memory barrier of its own
         self._before_host: Clock = 0  # what is ordered before the host's next method
         self._last_command: Command | None = None

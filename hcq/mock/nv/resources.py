@@ -19,6 +19,7 @@ from hcq.nv.abi import rm
 R = TypeVar("R", bound="Resource")
 
 PAGE_BYTES = {"DEFAULT": PAGE, "4KB": PAGE, "BIG": 64 << 10, "HUGE": 2 << 20}
+CACHEABLE = rm.NVOS32_ATTR2["GPU_CACHEABLE"]
 
 
 class StatusError(Exception):
@@ -227,20 +228,21 @@ class DriverMemory(Allocation, ABC):
             require(wanted.alignment.bit_count() == 1, rm.NV_ERR_INVALID_ARGUMENT)
         nbytes = align_up(wanted.size, PAGE_BYTES[page_size])
         require(nbytes < 1 << 46, rm.NV_ERR_NO_MEMORY)
-        self.memory = self.provide(nbytes)
+        self.memory = self.provide(nbytes, cached=CACHEABLE.describe(CACHEABLE.decode(wanted.attr2)) == "YES")
         self.writable = not rm.NVOS32_ATTR2["PROTECTION_DEVICE"].decode(wanted.attr2)
         wanted.size, wanted.limit = nbytes, nbytes - 1
 
     @abstractmethod
-    def provide(self, nbytes: int) -> OwnedMemory: ...
+    def provide(self, nbytes: int, *, cached: bool) -> OwnedMemory: ...
 
 
 class VideoMemory(DriverMemory):
     parents = (Device, Subdevice)
     location = "VIDMEM"
 
-    def provide(self, nbytes: int) -> OwnedMemory:
+    def provide(self, nbytes: int, *, cached: bool) -> OwnedMemory:
         """The real driver scrubs VRAM. Not counting on that is hcq's own caution, so other clients get zeros."""
+        require(self.card.chip.has_vram, rm.NV_ERR_NOT_SUPPORTED)
         memory = self.module.system.allocate_vram(self.card.gpu, nbytes)
         if any(fifo.rung_by_other_client for fifo in self.client.fifos):
             memory.scrub()
@@ -252,8 +254,12 @@ class SystemMemory(DriverMemory):
     location = "PCI"
     through_gpu_node = False
 
-    def provide(self, nbytes: int) -> OwnedMemory:
-        return self.module.system.allocate_pinned(nbytes)
+    def provide(self, nbytes: int, *, cached: bool) -> OwnedMemory:
+        """What a GPU without VRAM caches is that GPU's own memory, so it is counted and checked as VRAM."""
+        system = self.module.system
+        if cached and not self.card.chip.has_vram:
+            return system.allocate_vram(self.card.gpu, nbytes)
+        return system.allocate_pinned(nbytes)
 
 
 class RegisteredMemory(Allocation):
@@ -267,9 +273,10 @@ class RegisteredMemory(Allocation):
         require(flags["LOCATION"] == "PCI" and flags["MAPPING"] == "NO_MAP", rm.NV_ERR_INVALID_FLAGS)
         require(flags["COHERENCY"] in ("CACHED", "WRITE_BACK"), rm.NV_ERR_INVALID_FLAGS)
         require(flags["PHYSICALITY"] != "CONTIGUOUS", rm.NV_ERR_INVALID_FLAGS)
-        require(wanted.pMemory % PAGE == 0, rm.NV_ERR_NOT_SUPPORTED)
+        page = self.module.system.page_size
+        require(wanted.pMemory % page == 0, rm.NV_ERR_NOT_SUPPORTED)
         require(wanted.limit + 1 < 1 << 63, rm.NV_ERR_INVALID_LIMIT)
-        nbytes = align_up(wanted.limit + 1, PAGE)
+        nbytes = align_up(wanted.limit + 1, page)
         self.memory = self.module.system.register(wanted.pMemory, nbytes)
         self.writable = "YES" not in (flags["ALLOC_USER_READ_ONLY"], flags["ALLOC_DEVICE_READ_ONLY"])
 

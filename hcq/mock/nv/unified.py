@@ -44,8 +44,8 @@ class Range:
     pieces: dict[Card, list[Piece]] = field(default_factory=dict)
 
 
-def _check_range(base: int, length: int) -> None:
-    require(base and length and (base | length) % PAGE == 0 and base + length < 1 << 64, rm.NV_ERR_INVALID_ADDRESS)
+def _check_range(base: int, length: int, page: int = PAGE) -> None:
+    require(base and length and (base | length) % page == 0 and base + length < 1 << 64, rm.NV_ERR_INVALID_ADDRESS)
 
 
 class UnifiedSpace:
@@ -79,7 +79,10 @@ class UnifiedSpace:
         card = cards[0]
         require(card not in self._cards, rm.NV_ERR_INVALID_DEVICE)
         require(card.open_files, rm.NV_ERR_INSUFFICIENT_PERMISSIONS)
-        self._peers |= {frozenset((card, other)) for other in self._cards if self._has_nvlink(card, other)}
+        if self.module.system.unready_fabric_attempts:
+            self.module.system.unready_fabric_attempts -= 1
+            raise StatusError(rm.NV_ERR_NVLINK_FABRIC_NOT_READY)
+        self._peers |= {frozenset((card, other)) for other in self._cards if card.has_nvlink_to(other.gpu)}
         self._cards.append(card)
         params.numaEnabled, params.numaNodeId = 0, -1
 
@@ -108,7 +111,7 @@ class UnifiedSpace:
         require((params.hClient, params.hChannel) not in self._channels, rm.NV_ERR_INVALID_CHANNEL)
         if channel.group.hardware.graphics:
             require(channel.group.hardware.has_compute_context, rm.NV_ERR_INVALID_OBJECT)
-            _check_range(params.base, params.length)
+            _check_range(params.base, params.length, self.module.system.page_size)
             require(params.base + params.length <= 1 << card.chip.host_address_bits, rm.NV_ERR_OUT_OF_RANGE)
             if not any(taken.group is channel.group for taken in self._ranges):
                 self._place_context(channel.group, params.base, params.base + params.length)
@@ -128,7 +131,7 @@ class UnifiedSpace:
     def disable_peer_access(self, params: Record) -> None:
         first, second = self._card(params.gpuUuidA), self._card(params.gpuUuidB)
         pair = frozenset((first, second))
-        require(pair in self._peers and not self._has_nvlink(first, second), rm.NV_ERR_INVALID_DEVICE)
+        require(pair in self._peers and not first.has_nvlink_to(second.gpu), rm.NV_ERR_INVALID_DEVICE)
         self._drop_peers(pair)
 
     def create_external_range(self, params: Record) -> None:
@@ -181,9 +184,6 @@ class UnifiedSpace:
     def _resource(self, client: int, handle: int, kind: type[R]) -> R:
         require(client in self.module.clients, rm.NV_ERR_INVALID_CLIENT)
         return self.module.clients[client].find(handle, kind)
-
-    def _has_nvlink(self, first: Card, second: Card) -> bool:
-        return first.chip.nvlink and first.chip is second.chip and self.module.system.options.p2p != "off"
 
     def _last_overlap(self, start: int, end: int) -> Range | None:
         index = bisect_right(self._ranges, end - 1, key=_by_start)

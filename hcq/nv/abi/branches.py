@@ -103,6 +103,17 @@ class Branch:
     NV0000_ALLOC_PARAMETERS = Struct(
         "NV0000_ALLOC_PARAMETERS", 108, hClient=(0, U32), processID=(4, U32), processName=(8, Array(U8, 100))
     )
+    NV0000_CTRL_SYSTEM_GET_P2P_CAPS_V2_PARAMS = Struct(
+        "NV0000_CTRL_SYSTEM_GET_P2P_CAPS_V2_PARAMS",
+        4252,
+        gpuIds=(0, Array(U32, 32)),
+        gpuCount=(128, U32),
+        p2pCaps=(132, U32),
+        p2pOptimalReadCEs=(136, U32),
+        p2pOptimalWriteCEs=(140, U32),
+        p2pCapsStatus=(144, Array(U8, 9)),
+        busPeerIds=(156, Array(U32, 1024)),
+    )
     NV0000_CTRL_SYSTEM_GET_BUILD_VERSION_V2_PARAMS = Struct(
         "NV0000_CTRL_SYSTEM_GET_BUILD_VERSION_V2_PARAMS",
         776,
@@ -211,6 +222,18 @@ class R550(R545):
     """What driver 550 changes."""
 
     NV_CHANNELGPFIFO_NOTIFICATION_TYPE__SIZE_1 = 3
+    NV0000_CTRL_SYSTEM_GET_P2P_CAPS_V2_PARAMS = Struct(
+        "NV0000_CTRL_SYSTEM_GET_P2P_CAPS_V2_PARAMS",
+        8348,
+        gpuIds=(0, Array(U32, 32)),
+        gpuCount=(128, U32),
+        p2pCaps=(132, U32),
+        p2pOptimalReadCEs=(136, U32),
+        p2pOptimalWriteCEs=(140, U32),
+        p2pCapsStatus=(144, Array(U8, 9)),
+        busPeerIds=(156, Array(U32, 1024)),
+        busEgmPeerIds=(4252, Array(U32, 1024)),
+    )
     NV2080_CTRL_GPU_GET_ENGINES_V2_PARAMS = Struct(
         "NV2080_CTRL_GPU_GET_ENGINES_V2_PARAMS", 260, engineCount=(0, U32), engineList=(4, Array(U32, 64))
     )

@@ -9,7 +9,7 @@ import hcq
 from tests.mock.shader.corpus.family import families
 
 QUICK = ("gfx1100", "gfx1200", "sm_80", "sm_90", "sm_120")
-SLOW = ("sm_86", "sm_89", "sm_100")
+SLOW = ("sm_86", "sm_89", "sm_100", "sm_103", "sm_121")
 
 
 def cases():

@@ -1,4 +1,4 @@
-"""NVIDIA's machine code, SASS, from sm_80 to sm_120."""
+"""NVIDIA's machine code, SASS, from sm_80 to sm_121."""
 
 from collections.abc import Sequence
 

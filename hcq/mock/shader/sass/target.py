@@ -8,6 +8,7 @@ from hcq.mock.shader.sass import atomic, control, convert, floating, half, integ
 from hcq.mock.shader.sass.instruction import INSTRUCTION_BYTES, Instruction
 from hcq.mock.shader.sass.opcodes import Opcode, describe_unknown
 
+SAME_INSTRUCTIONS = {103: 100, 121: 120}
 FAMILIES = (atomic, control, convert, floating, half, integer, logic, memory, warp)
 OPCODES: dict[tuple[int, int], Opcode] = {key: row for family in FAMILIES for key, row in family.opcode.rows.items()}
 
@@ -19,7 +20,9 @@ class SassTarget:
 
     @property
     def sm(self) -> int:
-        return int(self.arch.removeprefix("sm_"))
+        """The chip whose instruction set this one has."""
+        number = int(self.arch.removeprefix("sm_"))
+        return SAME_INSTRUCTIONS.get(number, number)
 
     def begin(self, out: Builder) -> "SassLowering":
         return SassLowering(self, out)
