@@ -113,7 +113,7 @@ print(summary["options"]) if summary["passed"] else sys.exit("stopping: the self
   if [[ $is_nvidia ]]; then
     compare alone 50 "" --without-cuda
     compare beside 100 ""
-    compare kernel 20 vram_copy=kernel --rows vram
+    compare engine 20 vram_copy=engine --rows vram
     compare no-mirror 20 mirror=0 --rows gap
     compare no-chain 20 chain=0 --rows gap
     compare action-3 20 launch_action=3 --rows latency

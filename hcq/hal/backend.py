@@ -200,6 +200,10 @@ class Gpu(ABC):
         """Unmap idle VRAM from this GPU and its peers, and give it back."""
 
     @abstractmethod
+    def memory_info(self) -> tuple[int, int]:
+        """The free and the total bytes of its VRAM."""
+
+    @abstractmethod
     def map_peer(self, owner: "Gpu", address: int) -> bool:
         """Map here what `owner`, of the same driver, allocated. False if the two have no link."""
 

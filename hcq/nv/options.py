@@ -25,7 +25,7 @@ class Options:
     ring: str = _choice("host", "vram")
     doorbell: str = _choice("bar1", "bar0")
     copy: str = _choice("async", "graphics")
-    vram_copy: str = _choice("engine", "kernel")
+    vram_copy: str = _choice("kernel", "engine")
     launch_action: int = _choice(10, 3, 9)
     qmd: str = _choice("full", "minimal")
     qmd_group: int = _choice(63, 0)

@@ -1,8 +1,8 @@
-"""HCQ_NV=vram_copy=kernel. Those that take `gpu` run on real GPUs too."""
+"""Large copies within VRAM, which are launches. The tests that take `gpu` run on real GPUs too."""
 
 import itertools
 import json
-import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,13 +10,11 @@ import pytest
 import hcq
 from hcq.api import copy_kernel
 from hcq.api.copy_kernel import LEAST_BYTES, TILE_BYTES
+from hcq.compiler import toolchain
+from hcq.mock import Machine
+from hcq.nv import compiler as nvrtc
 from hcq.nv.chips import CHIPS
 from tests.graph.kernels import add
-
-
-@pytest.fixture(autouse=True)
-def chosen(monkeypatch):
-    monkeypatch.setenv("HCQ_NV", f"{os.environ.get('HCQ_NV', '')},vram_copy=kernel")
 
 
 @pytest.fixture
@@ -27,7 +25,7 @@ def for_any_size(monkeypatch):
 @pytest.fixture
 def nv(gpu):
     if gpu.vendor != "nv":
-        pytest.skip("the option is NVIDIA's")
+        pytest.skip("only NVIDIA copies by a kernel")
     return gpu
 
 
@@ -87,7 +85,7 @@ def test_a_graph_orders_it_among_other_nodes_and_saves_it_as_a_copy(nv, hcq_devi
     assert "copy_bytes" in graph.dot()
     for value, each in enumerate((graph, graph, hcq.load(tmp_path / "step.hcq", hcq_devices)), 5):
         assert (each(x, value).numpy() == value).all() and x[-1:].numpy().tolist() == [value + 1]
-    monkeypatch.delenv("HCQ_NV")
+    monkeypatch.setenv("HCQ_NV", "vram_copy=engine")
     with hcq.open(f"mock:{nv.arch}") as others:
         assert "copy_bytes" not in hcq.load(tmp_path / "step.hcq", others).dot()
 
@@ -108,3 +106,50 @@ def test_small_copies_and_those_that_leave_the_gpu_stay_on_the_engine(tmp_path):
             hcq.copy(dest, src)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sorted(event["name"] for event in events if event["ph"] == "X") == ["copy"] * 4 + ["copy_bytes"]
+
+
+def kernels_in_a_copy(gpus, dest, src, wrap=lambda function: function):
+    before = gpus.machine.stats.kernels
+    src.write(data := noise(src.nbytes))
+    wrap(hcq.copy)(dest, src)
+    assert np.array_equal(dest.numpy(), data)
+    return gpus.machine.stats.kernels - before
+
+
+@pytest.mark.parametrize(("setting", "kernels"), [("", 1), ("vram_copy=kernel", 1), ("vram_copy=engine", 0)])
+def test_the_kernel_is_the_default_and_is_loaded_only_when_needed(monkeypatch, setting, kernels):
+    monkeypatch.setenv("HCQ_NV", setting)
+    with hcq.open("mock:sm_90") as gpus:
+        assert not gpus.machine.system.kernel_names
+        assert kernels_in_a_copy(gpus, gpus[0].empty(LEAST_BYTES), gpus[0].empty(LEAST_BYTES)) == kernels
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, hcq.jit], ids=["eager", "graph"])
+def test_the_engine_copies_while_vram_is_short(wrap):
+    with hcq.open(Machine("sm_90", vram=64 << 20)) as gpus:
+        dest, src = gpus[0].empty(LEAST_BYTES), gpus[0].empty(LEAST_BYTES)
+        assert kernels_in_a_copy(gpus, dest[:8], src[:8], wrap) == 0
+        with hcq.open(gpus.machine) as (other,):
+            held = other.empty(other._agent.gpu.memory_info()[0])
+            assert kernels_in_a_copy(gpus, dest, src, wrap) == 0
+            held.free()
+        assert kernels_in_a_copy(gpus, dest, src, wrap) == 1
+
+
+def test_the_engine_copies_where_the_kernel_can_be_neither_found_nor_compiled(monkeypatch, tmp_path):
+    def locate():
+        attempts.append("NVRTC")
+        raise toolchain.not_installed("NVRTC", "nv")
+
+    attempts = []
+    source = Path(copy_kernel.__file__).with_suffix(".cu").read_text() + "// in no cache"
+    monkeypatch.setattr(copy_kernel, "_kernel", lambda: hcq.Kernel(source, "copy_bytes"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(nvrtc, "locate", locate)
+    monkeypatch.setattr(nvrtc, "_nvrtc", locate)
+    with hcq.open("mock:sm_90") as gpus:
+        dest, src = gpus[0].empty(LEAST_BYTES), gpus[0].empty(LEAST_BYTES)
+        assert kernels_in_a_copy(gpus, dest, src) == 0
+        tried = len(attempts)
+        assert kernels_in_a_copy(gpus, dest, src, hcq.jit) == 0
+        assert len(attempts) == tried > 0
