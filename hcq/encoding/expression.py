@@ -65,7 +65,7 @@ class Expr:
     def __repr__(self) -> str:
         names: dict[str, None] = {}
         nodes, seen = [self], set()
-        for node in itertools.islice(nodes, _NODES_SHOWN):  # which grows meanwhile, so the nearest come first
+        for node in itertools.islice(nodes, _NODES_SHOWN):  # breadth first: the loop appends to `nodes`
             if isinstance(node, Slot):
                 names[node.what] = None
             elif id(node) not in seen:
@@ -75,7 +75,7 @@ class Expr:
 
     def __add__(self, other: Any) -> "Expr":
         if type(other) is int and self.op == "input" and not self.is_float and 0 <= other < _INT128.stop:
-            return Expr("add", self, other) if other else self  # every offset into a buffer or an image
+            return Expr("add", self, other) if other else self  # a short cut for the commonest case, an offset
         return _add(self, other)
 
     __radd__ = _binary("add", reflected=True)

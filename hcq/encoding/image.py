@@ -36,7 +36,9 @@ class SlotTable:
         self.base = Slot("the image's address")
         self.rows: list[tuple[str, int, int, int]] = []  # an operation and its operands' slots, or a constant's bits
         self.nodes: list[Expr | None] = []
-        self.scope = 1  # slots before this one belong to finished commands, whose patches would not reach later ones
+        # The first slot of the command being recorded. It may not derive from an earlier command's slots, because
+        # patching that command recomputes only its own.
+        self.scope = 1
         self._by_identity: dict[int, tuple[int, Expr]] = {}
         self._by_row: dict[tuple[str, int, int, int], int] = {}
         self.add_input(self.base)
@@ -74,7 +76,7 @@ class SlotTable:
 
 
 class Section:
-    """A growing run of bytes with sites. A bit is set once: a later write does not remove a site."""
+    """A growing run of bytes, with sites: bit fields that are filled from slots. Writing over a site keeps it."""
 
     def __init__(self, slots: SlotTable) -> None:
         self.slots = slots

@@ -158,7 +158,7 @@ class Record:
 
 
 class BitField:
-    """BitField `high` down to `low` of a run of little-endian dwords, with the vendor's names for their values.
+    """Bits `high` down to `low` of a run of little-endian dwords, with the vendor's names for their values.
 
     An indexed field repeats every `stride` bits: `field[2]` is its third copy.
     """

@@ -108,7 +108,7 @@ class Chip:
             block=(1024, 1024, 64),
             grid=((1 << 31) - 1, 65535, 65535),
             shared_bytes=self.carveouts[-1] * 1024 - RESERVED_SHARED_BYTES,
-            threads_in_dimension=1 << 41,  # the scheduler counts blocks, so this limits nothing
+            threads_in_dimension=1 << 41,  # more than any grid and block reach: NVIDIA has no such limit
         )
 
 

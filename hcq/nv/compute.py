@@ -34,7 +34,7 @@ DROP_DATA_AND_CODE = DROP_DATA | immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CAC
 def set_up(context: ComputeContext) -> list[int]:
     """What a channel runs once, before its first submission."""
     return [
-        *copy.set_up(context.chip),  # for the mirror
+        *copy.set_up(context.chip),  # the compute channel fills the mirror with its own copy engine
         *(SET_OBJECT, context.chip.compute_class),
         *(SHARED_WINDOW, *divmod(context.shared_window, 1 << 32)),
         *(LOCAL_WINDOW, *divmod(context.local_window, 1 << 32)),
@@ -42,10 +42,10 @@ def set_up(context: ComputeContext) -> list[int]:
 
 
 class NvComputeEncoder(ComputeEncoder):
-    """Launches that are sent overlap. A barrier is paid for by the launch after it, in one of two ways.
+    """Launches overlap unless a barrier separates them. The launch after a barrier waits in one of two ways.
 
-    If one launch is all that runs, its QMD can schedule the next one's, and the engine never drains. That orders
-    nothing but the two, so the second is held back until it is clear that no other launch runs beside it.
+    If only one launch is running, its QMD can schedule the next one's, and the engine never drains. Such a link
+    orders only those two, so the second is held back until it is clear that no other launch runs beside it.
     Otherwise the host engine waits for idle.
     """
 
@@ -55,14 +55,14 @@ class NvComputeEncoder(ComputeEncoder):
         self._progress = progress
         self._mirror_address = mirror_address
         self._mirror: Mirror | None = None
-        self._base = IMAGE_SLOT  # holds the address at which launches read the data
+        self._base = IMAGE_SLOT  # the slot with the address of the launches' data: the image or its mirror
         self._send_words = constant_part((SEND_QMD, 0, SEND_ACTION, context.options.launch_action))
         self._links = Links()
         self._launches = 0
         self._reported = False  # whether the progress word will need clearing
         self._busy = False  # whether work may be running
         self._barrier = False  # whether the next launch must wait for that work
-        self._tail: int | None = None  # the QMD whose end is the end of all work, if a launch can follow it directly
+        self._tail: int | None = None  # the QMD of the only running launch, if a successor can be linked to it
         self._held: int | None = None  # the last launch's QMD, which waits to be linked to the tail or sent
 
     @functools.cached_property
@@ -125,7 +125,7 @@ class NvComputeEncoder(ComputeEncoder):
             self._release(self._progress, 0, methods.RELEASE)
 
     def call(self, address: Operand, nwords: Operand) -> None:
-        """A GPFIFO entry does this."""
+        """No method is needed: the ring gives these commands a GPFIFO entry of their own."""
 
     def expect(self, launches: int) -> None:
         if launches >= LEAST_LAUNCHES and self._context.options.mirror:

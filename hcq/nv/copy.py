@@ -82,7 +82,8 @@ class NvCopyEncoder(CopyEncoder):
 
     def signal(self, address: Operand, value: Operand) -> None:
         self.out.semaphore(RELEASE, address, value)
-        self._signal_in_flight |= not isinstance(address, ImageAddress)  # an image's own words only rise
+        if not isinstance(address, ImageAddress):  # a graph's own signals are never lowered: see `_land_signals`
+            self._signal_in_flight = True
 
     def timestamp(self, address: Operand) -> None:
         self.out.semaphore(RELEASE_WITH_TIME, address, 0)
@@ -94,7 +95,7 @@ class NvCopyEncoder(CopyEncoder):
         self.out.emit(methods.WAIT_FOR_ENGINE, *methods.SYSTEM_MEMORY_BARRIER)
 
     def raw(self, words: Sequence[int]) -> None:
-        # The caller's packets know nothing of a barrier.
+        # A pending barrier is normally a flag on the next transfer, which the caller's packets will not carry.
         if self._signal_in_flight or (len(self.out) and self._order == ORDERED):
             self.out.emit(methods.WAIT_FOR_ENGINE)
         self.out.raw(words)
@@ -129,7 +130,7 @@ class NvCopyEncoder(CopyEncoder):
 
     def _transfer(self, kind: int, length: Operand) -> Operand:
         launch = where(length, kind | self._order, NOTHING)
-        if isinstance(length, int):  # one that may turn out to be empty cannot be the barrier for later ones
+        if isinstance(length, int):  # a patched length may be 0, and an empty transfer orders nothing
             self._order = OVERLAPPING
         return launch
 

@@ -129,7 +129,7 @@ class _Decoder:
                 self._uploads[dest] = content
         elif name == "LOAD_INLINE_QMD_DATA" and from_start:
             shifted = self._joined("compute", "SET_INLINE_QMD_ADDRESS_A", "SET_INLINE_QMD_ADDRESS_B")
-            address = None if shifted is None else (shifted & (1 << 41) - 1) << 8  # the size lies above it
+            address = None if shifted is None else (shifted & (1 << 41) - 1) << 8  # higher bits hold the size
             fields |= self._launch(address, content)
         return fields
 
@@ -214,7 +214,7 @@ class _Decoder:
 
     def _dependents(self, bits: int) -> list[int]:
         table = qmd.TABLES[self._chip.qmd_version]
-        if self._chip.qmd_version == 3:  # its header gives no pointer for the second slot
+        if self._chip.qmd_version == 3:  # NVIDIA's header gives no pointer for a second dependent QMD
             slots = [(table["DEPENDENT_QMD0_ENABLE"], table["DEPENDENT_QMD0_POINTER"])]
         else:
             slots = [(table["DEPENDENT_QMD_ENABLE"][slot], table[f"DEPENDENT_QMD{slot}_POINTER"]) for slot in (0, 1)]

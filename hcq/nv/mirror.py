@@ -9,8 +9,8 @@ from hcq.hal.system import align_up
 from hcq.nv import copy, methods
 from hcq.nv.launch import ALIGNMENT, MOST_LAUNCH_BYTES
 
-MIRROR_BYTES = 2 << 20  # for a GPU's compute channel, whose submissions take turns at it
-LEAST_LAUNCHES = 4  # that repay the transfer's start
+MIRROR_BYTES = 2 << 20  # for each GPU; submissions run one after the other, so they share it
+LEAST_LAUNCHES = 4  # with fewer, starting the transfer costs more than it saves
 
 
 class Mirror:

@@ -23,7 +23,7 @@ from hcq.nv.abi import clc56f, clc86f, rm
 if TYPE_CHECKING:
     from hcq.mock.nv.cards import Card
 
-USERD, NOTIFIER = 0x1000, 0x2000  # in a channel's own physical space
+USERD, NOTIFIER = 0x1000, 0x2000  # where the mock maps the two, in an address space that each channel has for them
 GP_GET = USERD + clc56f.Nvc56fControl.offset("GPGet")
 GP_PUT = USERD + clc56f.Nvc56fControl.offset("GPPut")
 ENTRY_ADDRESS_MASK = (1 << 40) - 4
@@ -55,7 +55,7 @@ class Context:
 
 
 class Run(NamedTuple):
-    """Methods that follow one header and go to one unit. Only the last may have an action."""
+    """Methods that follow one header and go to one unit. All but the last only set registers."""
 
     unit: Unit
     methods: tuple[int, ...]
@@ -179,7 +179,7 @@ class Fifo(Pipeline):
         self.gpu.system.scheduler.report(RuleError(f"{self.name}: {error}"))
 
     def _prefetch(self, index: int) -> tuple[bytes | None, int, bytes | None]:
-        """An entry, and its words with their address. None is left for later, when a fault would be in order."""
+        """An entry, and its words with their address. Where reading would fault, None defers that until its turn."""
         entry, address, words = None, 0, None
         with contextlib.suppress(PageFaultError):
             entry = self.space.read(self._entries + 8 * index, 8)

@@ -24,7 +24,7 @@ def _conditions(bits: int) -> dict[str, Condition]:
     return {
         "ACQUIRE": ("==", None),
         "ACQ_STRICT_GEQ": (">=", None),
-        "ACQ_CIRC_GEQ": (">=", lambda value, payload: not value - payload >> bits - 1 & 1),
+        "ACQ_CIRC_GEQ": (">=", lambda value, payload: (value - payload) % (1 << bits) < 1 << bits - 1),
         "ACQ_AND": ("sharing a set bit with", lambda value, payload: value & payload),
         "ACQ_NOR": ("sharing a clear bit with", lambda value, payload: ~(value | payload) & (1 << bits) - 1),
     }
@@ -32,7 +32,7 @@ def _conditions(bits: int) -> dict[str, Condition]:
 
 @functools.lru_cache(256)
 def _semaphore_operation(word: int) -> tuple[Condition | None, Release, bool]:
-    """A condition if it acquires, the semaphore's form, and whether a release waits for idle."""
+    """Decode SEM_EXECUTE: the condition of an acquire, the semaphore's form, and whether a release waits for idle."""
     fields = named(clc56f.SEM_EXECUTE, word)
     operation, nbytes = fields["OPERATION"], 8 if fields["PAYLOAD_SIZE"] == "64BIT" else 4
     condition = _conditions(8 * nbytes).get(operation)

@@ -33,7 +33,7 @@ class Pipeline(Queue):
 
     @property
     def commands_ended(self) -> int:
-        """Those that are sure to have ended before the next one starts."""
+        """The number of commands that are sure to have ended before the next one starts."""
         return self._after >> self._lane & COUNTER_MASK
 
     def begin_submission(self, before_doorbell: Clock) -> None:
@@ -64,7 +64,10 @@ class Pipeline(Queue):
         self._after = before
 
     def within_last_command(self, steps: Steps) -> Steps:
-        """Order these steps after the last command alone, by making them a part of it: a clock can only say "all"."""
+        """Order these steps after the last command, but not after those before it.
+
+        A clock cannot express that, since it covers all commands up to a point. So the steps join the last command.
+        """
         self._extending = True
         yield from steps
         self._extending = False
