@@ -24,10 +24,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 import hcq
-from hcq.cli.bench import add_selection, workloads
-from hcq.cli.bench.host import Bench
-from hcq.cli.bench.timing import Issue, Sampler, print_row, show_host, show_time, show_verdict
-from hcq.cli.bench.workloads import THREADS, Array, Call, Memory, Platform, Work, Workload, chain
+from hcq.cli.bench import add_selection, loops, workloads
+from hcq.cli.bench.pinning import open_pinned
+from hcq.cli.bench.timing import CallLoop, Sampler, print_row, show_host, show_time, show_verdict
+from hcq.cli.bench.workloads import THREADS, CallArguments, Operands, Platform, Scenario, Uint32Array, Workload, chain
 
 SHORT_CHAIN = 10
 TURNS = 5
@@ -40,13 +40,13 @@ WIDTHS = (12, 12, 8)
 class Side(Protocol):
     platform: Platform
 
-    def replay(self, work: Work) -> Issue: ...
+    def replay(self, work: Scenario) -> CallLoop: ...
 
-    def eager(self, work: Work) -> Issue: ...
+    def eager(self, work: Scenario) -> CallLoop: ...
 
     def synchronize(self) -> None: ...
 
-    def upload_pinned(self, array: Array) -> Any: ...
+    def upload_pinned(self, array: Uint32Array) -> Any: ...
 
 
 Sample = Callable[[], float]  # does a row's work once, and returns its microseconds
@@ -62,11 +62,17 @@ class Row(NamedTuple):
         return f"{self.nbytes / microseconds / 1000:.1f} GB/s" if self.nbytes else show_time(microseconds)
 
 
-class Hcq(Bench):
+class Hcq(loops.Testbed):
+    def replay(self, work: Scenario) -> CallLoop:
+        return loops.replay(self, work).issue
+
+    def eager(self, work: Scenario) -> CallLoop:
+        return loops.launch(self, work).issue
+
     def synchronize(self) -> None:
         self.gpus[0].synchronize()
 
-    def upload_pinned(self, array: Array) -> hcq.Buffer:
+    def upload_pinned(self, array: Uint32Array) -> hcq.Buffer:
         return self.gpus[0].array(array, host=True)
 
 
@@ -89,11 +95,11 @@ class Cuda:
         module = check(driver.cuModuleLoadData(hcq.compile(workloads.source(), arch)))
         self.function = check(driver.cuModuleGetFunction(module, b"mix"))
         self.stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-        self.launches: list[Call] = []
-        self.blocks: dict[Call, Any] = {}
+        self.launches: list[CallArguments] = []
+        self.blocks: dict[CallArguments, Any] = {}
         self.platform = Platform(self._upload, self._download, lambda *args: self.launches.append(args), self._copy)
 
-    def replay(self, work: Work) -> Issue:
+    def replay(self, work: Scenario) -> CallLoop:
         """A call sets the parameters of the nodes that differ from call to call, and launches."""
         driver, stream = self.driver, self.stream
         traces = [self._trace(work, call) for call in work.calls]
@@ -106,7 +112,7 @@ class Cuda:
         work.calls[:] = [tuple((nodes[at], self._node_parameters(trace[at])) for at in changing) for trace in traces]
         update, launch = driver.cuGraphExecKernelNodeSetParams, driver.cuGraphLaunch
 
-        def issue(calls: Sequence[Call]) -> None:
+        def issue(calls: Sequence[CallArguments]) -> None:
             for changes in calls:  # a failed call shows as a wrong result
                 for node, parameters in changes:
                     update(executable, node, parameters)
@@ -114,11 +120,11 @@ class Cuda:
 
         return issue
 
-    def eager(self, work: Work) -> Issue:
+    def eager(self, work: Scenario) -> CallLoop:
         launch, function, stream = self.driver.cuLaunchKernel, self.function, self.stream
         work.calls[:] = [(self._block(call),) for call in work.calls]
 
-        def issue(calls: Sequence[Call]) -> None:
+        def issue(calls: Sequence[CallArguments]) -> None:
             for (block,) in calls:
                 launch(function, 1, 1, 1, THREADS, 1, 1, 0, stream, block, 0)
 
@@ -127,18 +133,18 @@ class Cuda:
     def synchronize(self) -> None:
         check(self.driver.cuStreamSynchronize(self.stream))
 
-    def upload_pinned(self, array: Array) -> CudaBuffer:
+    def upload_pinned(self, array: Uint32Array) -> CudaBuffer:
         address = int(check(self.driver.cuMemHostAlloc(array.nbytes, 0)))
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
         return CudaBuffer(address, len(array))
 
-    def _upload(self, _rank: int, array: Array) -> CudaBuffer:
+    def _upload(self, _rank: int, array: Uint32Array) -> CudaBuffer:
         buffer = CudaBuffer(int(check(self.driver.cuMemAlloc(array.nbytes))), len(array))
         self._copy(buffer, CudaBuffer(array.ctypes.data, len(array)))
         self.synchronize()
         return buffer
 
-    def _download(self, buffer: CudaBuffer) -> Array:
+    def _download(self, buffer: CudaBuffer) -> Uint32Array:
         array = np.empty(buffer.count, np.uint32)
         self._copy(CudaBuffer(array.ctypes.data, len(array)), buffer)
         self.synchronize()
@@ -147,19 +153,19 @@ class Cuda:
     def _copy(self, dest: CudaBuffer, src: CudaBuffer) -> None:
         check(self.driver.cuMemcpyAsync(dest.address, src.address, 4 * dest.count, self.stream))
 
-    def _trace(self, work: Work, call: Call) -> list[Call]:
+    def _trace(self, work: Scenario, call: CallArguments) -> list[CallArguments]:
         self.launches = []
         work.step(*call)
         return self.launches
 
-    def _block(self, args: Call) -> int:
+    def _block(self, args: CallArguments) -> int:
         """The address of a `void *[]` that points to each argument."""
         if args not in self.blocks:
             values = np.array([buffer.address for buffer in args], np.uint64)
             self.blocks[args] = values, values.ctypes.data + 8 * np.arange(len(args), dtype=np.uint64)
         return self.blocks[args][1].ctypes.data
 
-    def _node_parameters(self, args: Call) -> Any:
+    def _node_parameters(self, args: CallArguments) -> Any:
         parameters = self.driver.CUDA_KERNEL_NODE_PARAMS()
         parameters.func = self.function
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = 1, 1, 1
@@ -176,27 +182,27 @@ def check(returned: tuple[Any, ...]) -> Any:
     return results[0] if results else None
 
 
-def unchanging(workload: Workload, platform: Platform, memory: Memory) -> Work:
-    step, calls = workload(platform, memory)
-    return Work(step, calls[:1])
+def unchanging(workload: Workload, platform: Platform, operands: Operands) -> Scenario:
+    step, calls = workload(platform, operands)
+    return Scenario(step, calls[:1])
 
 
 @contextmanager
 def calls(mode: str, workload: Workload, batch: int, side: Side, *, to_the_end: bool = False) -> Iterator[Sample]:
     """A batch of calls; `to_the_end` includes a wait after each one."""
-    memory = Memory(side.platform)
-    work = workload(side.platform, memory)
+    operands = Operands(side.platform)
+    work = workload(side.platform, operands)
     issue = getattr(side, mode)(work)
     side.synchronize()
 
-    def issue_and_wait(calls: Sequence[Call]) -> None:
+    def issue_and_wait(calls: Sequence[CallArguments]) -> None:
         for call in calls:
             issue((call,))
             side.synchronize()
 
     sampler = Sampler(issue_and_wait if to_the_end else issue, work.calls, side.synchronize)
     yield partial(sampler.sample, batch)
-    found = [side.platform.download(buffer) for buffer in memory.buffers]
+    found = [side.platform.download(buffer) for buffer in operands.buffers]
     workloads.verify(f"the launches of {type(side).__name__}", workload, sampler.issued, found)
 
 
@@ -255,13 +261,12 @@ def measure(row: Row, sides: Sequence[Side], batches: int) -> list[float]:
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    with hcq.open(arguments.devices) as devices:
+    with open_pinned(arguments.devices) as devices:
         gpu = devices[0]
         if not arguments.without_cuda and (devices.machine or gpu.vendor != "nv"):
             raise hcq.UsageError("CUDA needs a real NVIDIA GPU; --without-cuda runs hcq's half on any")
-        print(
-            f"# hcq on {'a mock, whose device times mean nothing: ' * bool(devices.machine)}{gpu.name}; {show_host()}"
-        )
+        where = f"a mock, whose device times mean nothing: {gpu.name}" if devices.machine else gpu.name
+        print(f"# hcq on {where}; {show_host()}")
         sides: list[Side] = [Hcq(devices, gpu.arch)]
         if not arguments.without_cuda:
             sides.append(cuda := Cuda(gpu.arch))

@@ -12,6 +12,8 @@ from hcq.cli.bench import workloads
 from hcq.cli.bench.timing import (
     Timing,
     describe_host,
+    mark_missed,
+    print_markdown,
     print_row,
     repeat,
     show_host,
@@ -31,7 +33,9 @@ _WIDTHS = (10, 21, 10)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--devices", metavar="SPEC", default="mock:gfx1100,sm_90", help="default: %(default)s")
-    parser.add_argument("--json", action="store_true", help="print JSON, with times in microseconds")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON, with times in microseconds")
+    form.add_argument("--markdown", action="store_true", help="print the manual's table")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,11 +45,23 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(describe_host() | {"mock": True, "rows": list(records)}, indent=2))
         return 0
     print(f"# The mock's own speed, from the call to the end of the work; {show_host()}")
+    if arguments.markdown:
+        _print_for_manual(list(records), list(archs))
+        return 0
     print_row("", ("median", "quartiles", "first"), _WIDTHS)
     for record in records:
         cells = show_time(record["median"]), show_spread(record["low"], record["high"]), show_time(record["first"])
         print_row(f"{record['arch']}: {record['title']}", cells, _WIDTHS, show_verdict(record["target"], record["met"]))
     return 0
+
+
+def _print_for_manual(records: list[dict[str, Any]], archs: list[str]) -> None:
+    lines: dict[str, list[str]] = {}
+    for record in records:
+        share, _, target = record["target"].rpartition("target ")
+        line = lines.setdefault(record["row"], [record["title"], target])
+        line.append(mark_missed(share.rstrip(", ") or show_time(record["median"]), record["met"]))
+    print_markdown(["work", "target", *archs], lines.values())
 
 
 def _machine(spec: str) -> Any:

@@ -1,5 +1,6 @@
 """Timing calls in batches, and showing the figures."""
 
+import functools
 import itertools
 import os
 import platform
@@ -11,14 +12,14 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+import numpy.typing as npt
 
 import hcq
-from hcq.cli.bench.workloads import Call
+from hcq.cli.bench.workloads import CallArguments
 
-COLD_CALLS = 3
-_EVICTED_BYTES = 256 << 20  # more than a core can cache
+_BALLAST_BYTES = 256 << 20  # more than a core can cache
 
-Issue = Callable[[Sequence[Call]], object]  # makes the calls in a plain loop
+CallLoop = Callable[[Sequence[CallArguments]], object]  # makes the calls in a plain loop
 
 
 class Spread(NamedTuple):
@@ -41,10 +42,9 @@ class Timing(NamedTuple):
     time: Spread
     first: float
     cold: float | None = None
-    evicted: Spread | None = None  # of batches right after a mock has run on this core
 
 
-class Pair(NamedTuple):
+class TurnMedians(NamedTuple):
     """The medians of a row and of its control, in microseconds."""
 
     own: float
@@ -56,14 +56,21 @@ class Sampler:
 
     def __init__(
         self,
-        issue: Issue,
-        calls: Sequence[Call],
+        issue: CallLoop,
+        calls: Sequence[CallArguments],
         drain: Callable[[], object],
         held: Callable[[], AbstractContextManager[object]] = nullcontext,
-        issued: list[int] | None = None,
+        *,
+        units: int = 1,
+        lead_in: int = 1,
     ) -> None:
-        """Inside `held` the GPUs stand still."""
-        self.issued = [] if issued is None else issued
+        """Inside `held` the GPUs stand still. A call does `units` things, and times are for one of them.
+
+        The `lead_in` calls before a batch are not timed: a wait has cooled the caches, which `cold` measures.
+        """
+        self.issued: list[int] = []
+        self._units = units
+        self._lead_in = lead_in
         self._issue = issue
         self._calls = calls
         self._drain = drain
@@ -79,24 +86,9 @@ class Sampler:
         issue(calls)
         elapsed = clock() - started
         self.issued += indices
-        return elapsed / count / 1000
+        return elapsed / count / self._units / 1000
 
-    def measure(self, batch: int, batches: int) -> Timing:
-        first = self._start(batch)
-        samples = [self.sample(batch) for _ in range(batches)]
-        ballast, cold = np.zeros(_EVICTED_BYTES, np.uint8), []
-        for _ in range(min(batches, COLD_CALLS)):
-            cold.append(self.time(1, lambda: np.add(ballast, 1, ballast)))
-            self._drain()
-        return Timing(Spread.of(samples), first, Spread.of(cold).median)
-
-    def compare(self, control: "Sampler", batch: int, batches: int) -> Pair:
-        """After `measure`. The two take turns, since a machine's speed wanders by more than they differ."""
-        control._start(batch)
-        turns = [(self.sample(batch), control.sample(batch)) for _ in range(batches)]
-        return Pair(*np.median(turns, axis=0).tolist())
-
-    def _start(self, batch: int) -> float:
+    def start(self, batch: int) -> float:
         """Time the very first call, and build all the images that a batch can need."""
         with self._held():
             first = self.time(1)
@@ -106,28 +98,41 @@ class Sampler:
 
     def sample(self, batch: int) -> float:
         with self._held():
-            microseconds = self._time_batch(batch)
+            if self._lead_in:
+                self.time(self._lead_in)
+            microseconds = self.time(batch)
         self._drain()
         return microseconds
 
-    def _time_batch(self, batch: int) -> float:
-        self.time(1)  # left out: the wait before it has cooled the caches, which `cold` measures
-        return self.time(batch)
+    def cold(self) -> float:
+        """One call after the CPU's caches have been overwritten."""
+        ballast = _ballast()
+        with self._held():
+            microseconds = self.time(1, lambda: np.add(ballast, 1, ballast))
+        self._drain()
+        return microseconds
 
 
-def repeat(action: Callable[[], object], times: int, units: int = 1) -> Timing:
-    """For an action long enough to be timed by itself, which does `units` things."""
-    return repeat_in_turns([action], times, units)[0]
+def in_turns(samplers: Sequence[Sampler], batch: int, batches: int) -> list[Timing]:
+    """They take turns, since a machine's speed wanders by more than they may differ."""
+    firsts = [sampler.start(batch) for sampler in samplers]
+    turns = [[sampler.sample(batch) for sampler in samplers] for _ in range(batches)]
+    return [Timing(Spread.of(samples), first) for first, *samples in zip(firsts, *turns, strict=True)]
 
 
-def repeat_in_turns(actions: Sequence[Callable[[], object]], times: int, units: int) -> list[Timing]:
-    samples: list[list[float]] = [[] for _ in actions]
+def repeat(action: Callable[[], object], times: int) -> Timing:
+    """For an action long enough to be timed by itself."""
+    samples = []
     for _ in range(1 + times):
-        for action, own in zip(actions, samples, strict=True):
-            started = time.perf_counter()
-            action()
-            own.append((time.perf_counter() - started) * 1e6 / units)
-    return [Timing(Spread.of(later), first) for first, *later in samples]
+        started = time.perf_counter()
+        action()
+        samples.append((time.perf_counter() - started) * 1e6)
+    return Timing(Spread.of(samples[1:]), samples[0])
+
+
+@functools.cache
+def _ballast() -> npt.NDArray[np.uint8]:
+    return np.zeros(_BALLAST_BYTES, np.uint8)
 
 
 def describe_host() -> dict[str, str]:
@@ -162,4 +167,15 @@ def show_verdict(target: str, met: bool) -> str:
 
 def print_row(title: str, cells: Iterable[object], widths: Iterable[int], remark: str = "") -> None:
     figures = "".join(f"{cell:>{width}}" for cell, width in zip(cells, widths, strict=False))
-    print(f"{title:<44}{figures}  {remark}".rstrip(), flush=True)
+    print(f"{title:<46}{figures}  {remark}".rstrip(), flush=True)
+
+
+def print_markdown(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print()
+    for cells in (heading, ["---"] * len(heading), *rows):
+        print(re.sub(r"\bus\b", "µs", f"| {' | '.join(cells)} |"))
+
+
+def mark_missed(figure: str, met: bool | None) -> str:
+    """For Markdown. `met` is None where there is no target."""
+    return f"**{figure}**" if met is False else figure
