@@ -187,3 +187,13 @@ def test_no_thread_gets_results_while_another_looks_into_a_late_fault(monkeypatc
         wait()
         other.join()
     assert outcomes == ["fault", "fault"]
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_103"])
+def test_two_to_the_power_of_a_pair_of_bfloat16s(arch):
+    """sm_103 has one instruction for it, where the rest of its family needs two."""
+    source = '__global__ void k(unsigned *p) { asm("ex2.approx.ftz.bf16x2 %0, %0;" : "+r"(*p)); }'
+    with hcq.open(f"mock:{arch}") as (gpu,):
+        pair = gpu.array(np.uint32([0xC000_4040]))  # -2 and 3
+        hcq.Kernel(source, "k")[1, 1](pair)
+        assert pair.numpy().tolist() == [0x3E80_4100]  # 0.25 and 8

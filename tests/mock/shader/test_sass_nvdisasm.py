@@ -10,10 +10,11 @@ import pytest
 import hcq
 from hcq.mock.shader.builder import Builder
 from hcq.mock.shader.faults import UnsupportedError
+from hcq.mock.shader.sass.instruction import instruction_set
 from hcq.mock.shader.sass.target import OPCODES, SassTarget
 from tests.mock.shader.corpus.family import families
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 120])]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 103, 120, 121])]
 
 LISTING = re.compile(r"/\*(\w{4,})\*/\s+(.*?)\s*;\s*/\* 0x(\w{16}) \*/\s*/\* 0x(\w{16})")
 REGISTER = re.compile(r"\b(?:U?[RP]|B)\d+\b")
@@ -106,7 +107,9 @@ def mnemonic(text):
 
 
 def test_every_declared_opcode_exists_under_its_name(sm, tmp_path):
-    declared = {code: opcode.name for (generation, code), opcode in OPCODES.items() if generation == sm}
+    declared = {
+        code: opcode.name for (generation, code), opcode in OPCODES.items() if generation == instruction_set(sm)
+    }
     # Many opcodes are invalid with all modifiers zero: they need a size, a kind or the bit for uniform registers.
     sizes = [result << 75 | source << 84 for result, source in ((0, 0), (1, 2), (2, 2), (3, 2), (3, 3), (2, 1))]
     modifiers = [*sizes, 1 << 87, 0b1010 << 87, 0b1011 << 87, 1 << 70 | 3 << 75 | 1 << 83, 1 << 76]

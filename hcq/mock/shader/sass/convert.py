@@ -15,6 +15,7 @@ FLOAT_NAMES = {1: "f16", 2: "f32", 3: "f64", 4: "bf16"}
 HALVES = {"f16": F16, "bf16": BF16}
 NARROW_INTEGERS = dict(enumerate(Integer(bits, signed) for bits in (8, 16) for signed in (False, True)))
 NEAREST_OR_TRUNCATED = {0: Rounding.NEAREST_EVEN, 3: Rounding.TOWARD_ZERO}
+PAIRS = {(3, 0): F16, (0, 1): BF16}  # the formats of a MUFU on two halves, by bits 73:72 and 80
 DOUBLE_ONE = 0x3FF << 52
 FUNCTIONS = {0: "f32_cos_turns", 1: "f32_sin_turns", 2: "f32_exp2", 3: "f32_log2", 4: "f32_divide", 5: "f32_rsqrt"}
 FUNCTIONS |= {6: "f64_divide", 7: "f64_rsqrt", 8: "f32_sqrt", 9: "f32_tanh"}
@@ -169,6 +170,11 @@ def pack_floats(inst: Instruction) -> None:
 def special_function(inst: Instruction) -> None:
     """The hardware approximates these. Here they are rounded correctly, or nearly."""
     out, name = inst.out, inst.choice(74, 4, FUNCTIONS)
+    if inst.chip == 103 and name == "f32_exp2" and (pair := PAIRS.get((inst.field(72, 2), inst.field(80, 1)))):
+        word = inst.signs_applied(WIDE, inst.source(WIDE), BOTH_SIGNS)
+        powers = [out.f32_flush(out.f32_exp2(out.f32_flush(pair.widen(inst, word, index)))) for index in (0, 1)]
+        inst.set(out.pack_halves(*(pair.narrow(inst, power) for power in powers)))
+        return
     half = inst.choice(72, 2, {0: None, 1: F16, 2: BF16} if inst.sm >= 90 else {0: None, 2: F16})
     inst.expect(FLUSH, 1, 0)
     value = float_source(inst, half.name if half else "f32")[0]

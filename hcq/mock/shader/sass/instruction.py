@@ -48,11 +48,17 @@ WIDE = Slot(32, 63, 62)  # holds the source that the form varies, or else b
 LAST = Slot(64, 75, 74)
 
 
+def instruction_set(chip: int) -> int:
+    """The first chip of a family, whose encodings the later ones keep: 103 gives 100."""
+    return chip - chip % 10 if chip >= 100 else chip
+
+
 class Instruction:
     def __init__(
-        self, out: Builder, word: int, offset: int, name: str, uniform: bool, sm: int, register_count: int
+        self, out: Builder, word: int, offset: int, name: str, uniform: bool, chip: int, register_count: int
     ) -> None:
-        self.out, self.offset, self.name, self.uniform, self.sm = out, offset, name, uniform, sm
+        self.out, self.offset, self.name, self.uniform = out, offset, name, uniform
+        self.chip, self.sm = chip, instruction_set(chip)
         self.code, self.form = word & 0xFFF, word >> 9 & 7
         self.b, self.c = (LAST, WIDE) if self.form in (2, 3, 7) else (WIDE, LAST)
         self.falls_through = True

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from hcq.mock.shader.builder import Builder
 from hcq.mock.shader.faults import UnsupportedError
 from hcq.mock.shader.sass import atomic, control, convert, floating, half, integer, logic, memory, warp
-from hcq.mock.shader.sass.instruction import INSTRUCTION_BYTES, Instruction
+from hcq.mock.shader.sass.instruction import INSTRUCTION_BYTES, Instruction, instruction_set
 from hcq.mock.shader.sass.opcodes import Opcode, describe_unknown
 
-SAME_INSTRUCTIONS = {103: 100, 121: 120}
 FAMILIES = (atomic, control, convert, floating, half, integer, logic, memory, warp)
 OPCODES: dict[tuple[int, int], Opcode] = {key: row for family in FAMILIES for key, row in family.opcode.rows.items()}
 
@@ -20,9 +19,7 @@ class SassTarget:
 
     @property
     def sm(self) -> int:
-        """The chip whose instruction set this one has."""
-        number = int(self.arch.removeprefix("sm_"))
-        return SAME_INSTRUCTIONS.get(number, number)
+        return int(self.arch.removeprefix("sm_"))
 
     def begin(self, out: Builder) -> "SassLowering":
         return SassLowering(self, out)
@@ -37,7 +34,7 @@ class SassLowering:
         if len(code) < INSTRUCTION_BYTES or offset % INSTRUCTION_BYTES:
             raise UnsupportedError("it is not a whole instruction on a 16-byte boundary")
         word, sm = int.from_bytes(code, "little"), self.target.sm
-        opcode = OPCODES.get((sm, word & 0xFFF))
+        opcode = OPCODES.get((instruction_set(sm), word & 0xFFF))
         if opcode is None:
             raise UnsupportedError(describe_unknown(word & 0xFFF))
         instruction = Instruction(self.out, word, offset, opcode.name, opcode.uniform, sm, self.target.register_count)
