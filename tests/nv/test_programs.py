@@ -10,7 +10,7 @@ import hcq
 from hcq.mock import Machine
 from hcq.nv import faults
 from hcq.nv.chips import CHIPS
-from hcq.nv.options import CHOICES
+from hcq.nv.options import Options
 
 SOURCE = """
 __constant__ int table[4] = {10, 20, 30, 40};
@@ -47,7 +47,7 @@ extern "C" __global__ void store(long long address) { *(int *)address = 1; }
 step, shape, shared, stack, data, store = (
     hcq.Kernel(SOURCE, name) for name in ("step", "shape", "shared", "stack", "data", "store")
 )
-OPTIONS = [f"{name}={value}" for name, values in CHOICES.items() for value in values[1:]]
+OPTIONS = [f"{name}={value}" for name, values in Options.choices().items() for value in values[1:]]
 
 
 def run_everything(gpus):

@@ -22,8 +22,9 @@ from hcq.cli.selftest.isolation import Outcome, isolated
 from hcq.cli.selftest.recorder import RecordingSystem
 from hcq.cli.selftest.rig import Rig
 from hcq.hal.backend import Candidate
-from hcq.nv.options import VARIABLE, Options
+from hcq.nv.options import Options
 
+VARIABLE = Options.variable
 DETAILS, SUMMARY = "selftest.txt", "selftest.json"
 WAITS_IN_LIMIT = 6  # a wait gives up long before its stage is killed, which leaves time to write down the rings
 KERNEL_LOG_LINES = 30
