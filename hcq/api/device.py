@@ -105,10 +105,11 @@ class Device:
         tickets = [*agent.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
         self._runtime.finish(tickets, f"the work on {agent}", check_timeout(timeout))
 
-    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, host: bool = False) -> Buffer:
-        return Buffer(
-            self, self._runtime.allocate(self._agent, math.prod(shape) * dtype.itemsize, host=host), shape, dtype
-        )
+    def _allocate(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], *, host: bool = False, own: bool = False
+    ) -> Buffer:
+        allocation = self._runtime.allocate(self._agent, math.prod(shape) * dtype.itemsize, host=host, own=own)
+        return Buffer(self, allocation, shape, dtype)
 
 
 class Devices(Sequence[Device]):

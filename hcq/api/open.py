@@ -183,10 +183,9 @@ def _probe_links(devices: Devices) -> None:
     if not pairs:
         return
     # For each pair: a row that the owner writes and the visitor reads, and one the other way round.
-    sent = devices[0].array(
-        np.frombuffer(os.urandom(count * count * 128), np.uint8).reshape(count, count, 2, 64), host=True
-    )
-    received = devices[0].zeros(sent.shape, host=True)
+    sent, received = (devices[0]._allocate((count, count, 2, 64), np.dtype("B"), host=True, own=True) for _ in range(2))
+    host_bytes(sent)[:] = np.frombuffer(os.urandom(sent.size), np.uint8)
+    host_bytes(received)[:] = 0
     remote = {device: device.empty(sent.shape[1:]) for device in devices}
     pairs = [
         (visitor, owner) for visitor, owner in pairs if runtime.map_peer(remote[owner]._allocation, visitor._agent)

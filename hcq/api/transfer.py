@@ -135,7 +135,7 @@ class Transfers:
 
     def upload_internal(self, dest: Buffer, content: bytes) -> None:
         """Not through the staging pool, which may be full of uploads that wait for the user."""
-        source = self._device._allocate((len(content),), BYTE, host=True)
+        source = self._device._allocate((len(content),), BYTE, host=True, own=True)
         host_bytes(source)[:] = np.frombuffer(content, np.uint8)
         self.copy(dest, source, internal=True)
 

@@ -124,7 +124,7 @@ class Tracer:
     def snapshot(self, device: Device, array: np.ndarray) -> Buffer:
         runtime = self._join(device)
         self._snapshots = self._snapshots or core.Domain(runtime.context)
-        allocation = runtime.allocate(device._agent, array.nbytes, host=True, domain=self._snapshots)
+        allocation = runtime.allocate(device._agent, array.nbytes, host=True, own=True, domain=self._snapshots)
         buffer = Buffer(device, allocation, array.shape, array.dtype)
         host_bytes(buffer)[:] = as_bytes(array)
         return buffer
