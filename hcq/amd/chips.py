@@ -11,19 +11,21 @@ class Chip:
     vgpr_bytes: int  # in one compute unit; sizes the area where preempted waves are saved
     integrated: bool = False
     privileged_waves: bool = False  # wave save is broken on GC 11.0.0 to 11.0.3 unless waves start with PRIV
+    # The compute firmware from which Linux gave graphics drivers user queues, whose rings hold HDP_FLUSH packets.
+    hdp_flush_firmware: int | None = None
 
 
 CHIPS = {
     chip.arch: chip
     for chip in (
-        Chip("gfx1100", "AMD Navi 31", 11, 0x60000, privileged_waves=True),
-        Chip("gfx1101", "AMD Navi 32", 11, 0x60000, privileged_waves=True),
-        Chip("gfx1102", "AMD Navi 33", 11, 0x40000, privileged_waves=True),
+        Chip("gfx1100", "AMD Navi 31", 11, 0x60000, privileged_waves=True, hdp_flush_firmware=2600),
+        Chip("gfx1101", "AMD Navi 32", 11, 0x60000, privileged_waves=True, hdp_flush_firmware=2600),
+        Chip("gfx1102", "AMD Navi 33", 11, 0x40000, privileged_waves=True, hdp_flush_firmware=2600),
         Chip("gfx1103", "AMD Phoenix", 11, 0x40000, integrated=True, privileged_waves=True),
         Chip("gfx1150", "AMD Strix Point", 11, 0x40000, integrated=True),
         Chip("gfx1151", "AMD Strix Halo", 11, 0x60000, integrated=True),
-        Chip("gfx1200", "AMD Navi 44", 12, 0x60000),
-        Chip("gfx1201", "AMD Navi 48", 12, 0x60000),
+        Chip("gfx1200", "AMD Navi 44", 12, 0x60000, hdp_flush_firmware=3050),
+        Chip("gfx1201", "AMD Navi 48", 12, 0x60000, hdp_flush_firmware=3050),
     )
 }
 CDNA = ("gfx908", "gfx90a", "gfx940", "gfx941", "gfx942", "gfx950")

@@ -50,8 +50,9 @@ def registers(launch: Launch, code: AmdKernel, target: Target) -> dict[int, Oper
     """All but the pointers into the launch's segment, by number and in order."""
     entry = launch.module_address + code.entry
     lds_granules = (launch.shared + (code.static_shared + LDS_GRANULE - 1)) // LDS_GRANULE
-    # The kernel's wave-save handler is always installed. On gfx12 the bit means dynamic VGPRs instead.
-    rsrc2 = code.rsrc2 & ~LDS_SIZE.encode(LDS_SIZE.mask) | (TRAP_PRESENT if target.generation < 12 else 0)
+    # On gfx12 the bit of TRAP_PRESENT means dynamic VGPRs instead.
+    trap_present = TRAP_PRESENT if target.has_trap_handler and target.generation < 12 else 0
+    rsrc2 = code.rsrc2 & ~LDS_SIZE.encode(LDS_SIZE.mask) | trap_present
     values: dict[int, Operand] = dict.fromkeys(_ZEROED, 0)
     values.update(enumerate(launch.block, NUM_THREAD_X))
     values |= {

@@ -10,8 +10,9 @@ from hcq.amd.chips import CHIPS, why_unsupported
 from hcq.amd.events import lasting_faults
 from hcq.amd.gpu import AmdGpu
 from hcq.amd.memory import Memory
+from hcq.amd.options import Options
 from hcq.amd.process import Kfd, cannot_open, open_render_node
-from hcq.amd.topology import Node, read_nodes
+from hcq.amd.topology import Node, read_nodes, saves_waves
 from hcq.errors import DriverError
 from hcq.hal.backend import Candidate, Driver
 from hcq.hal.system import System
@@ -22,12 +23,13 @@ class AmdDriver(Driver):
     has_own_pages = True
 
     def __init__(self, driver: Kfd, nodes: Sequence[Node]) -> None:
+        options = Options.from_environment()
         self._memory = Memory(driver)
         self.gpus = []
         with ExitStack() as undo:
             undo.callback(self.close)
             for node in nodes:
-                self.gpus.append(AmdGpu(driver, self._memory, node))
+                self.gpus.append(AmdGpu(driver, self._memory, node, options, has_peers=len(nodes) > 1))
             undo.pop_all()
 
     def register(self, address: int, nbytes: int) -> None:
@@ -113,6 +115,9 @@ def _describe(driver: Kfd, node: Node, index: int, problem: str | None) -> Candi
         "compute_units": node.compute_units,
         "vram_bytes": node.vram_bytes,
         "large_bar": node.large_bar,
+        "firmware": node.properties.get("fw_version"),
+        "sdma_firmware": node.properties.get("sdma_fw_version"),
+        "saves_waves": saves_waves(driver.system),
     }
     name = chip.name if chip else f"AMD {node.arch}"
     return Candidate("amd", index, node.arch, name, bool(chip and chip.integrated), problem, details)

@@ -5,8 +5,9 @@ from array import array
 from contextlib import ExitStack, suppress
 
 from hcq.amd.abi import kfd
+from hcq.amd.ioctl import IoctlError
 from hcq.amd.memory import Memory, map_handle
-from hcq.amd.process import IoctlError, Kfd
+from hcq.amd.process import Kfd
 from hcq.encoding.structs import Record
 from hcq.hal.backend import Fault
 from hcq.native import core

@@ -3,19 +3,22 @@
 import dataclasses
 import errno
 import struct
+from typing import Literal
 
 from hcq.amd import dispatch
 from hcq.amd.abi import kfd
 from hcq.amd.chips import CHIPS
 from hcq.amd.clock import Clock
 from hcq.amd.events import Events
+from hcq.amd.ioctl import IoctlError
 from hcq.amd.memory import Memory
+from hcq.amd.options import Options
 from hcq.amd.pm4 import Pm4Encoder
-from hcq.amd.process import IoctlError, Kfd
+from hcq.amd.process import Kfd
 from hcq.amd.queues import Queues
 from hcq.amd.sdma import SdmaEncoder
 from hcq.amd.target import Target
-from hcq.amd.topology import Node
+from hcq.amd.topology import Node, saves_waves
 from hcq.compiler.binary import KernelCode
 from hcq.encoding.image import Recording
 from hcq.hal.backend import Engine, Fault, Gpu, Limits, RingSpec, RingWords
@@ -36,14 +39,17 @@ class AmdGpu(Gpu):
     limits = LIMITS
     finishes_despite_faults = True  # a bad access goes to a dummy page, and the kernel stops the queues only later
 
-    def __init__(self, driver: Kfd, memory: Memory, node: Node) -> None:
+    def __init__(self, driver: Kfd, memory: Memory, node: Node, options: Options, *, has_peers: bool) -> None:
         chip = CHIPS[node.arch]
         self.arch = chip.arch
         self.name = chip.name
         self.node = node
         self._kfd = driver
         self._memory = memory
-        driver.acquire(node)
+        # A peer maps VRAM only through a large BAR.
+        self._takes_peers = has_peers and node.large_bar and bool(options.peers)
+        self.max_signal_value = 2**options.signal_bits - 1
+        driver.acquire(node, options)
         self._clock = Clock(driver, node)
         apertures = driver.apertures(node)
         shared_base, private_base = apertures.lds_base >> 32, apertures.scratch_base >> 32
@@ -61,6 +67,9 @@ class AmdGpu(Gpu):
             queue_descriptor=queue_descriptor,
             shared_base=shared_base,
             private_base=private_base,
+            has_trap_handler=saves_waves(driver.system),
+            hdp_flush=_hdp_flush(node, options) if self._takes_peers else None,
+            options=options,
         )
 
     def allocate(self, nbytes: int) -> int:
@@ -75,6 +84,8 @@ class AmdGpu(Gpu):
         return self._kfd.call(kfd.AMDKFD_IOC_AVAILABLE_MEMORY, arguments).available, self.node.vram_bytes
 
     def map_peer(self, owner: Gpu, address: int) -> bool:
+        if not (isinstance(owner, AmdGpu) and owner._takes_peers):
+            return False
         # The kernel checks no link for an integrated GPU. Lacking one, it moves the owner's buffer out of VRAM.
         if CHIPS[self.arch].integrated and not CHIPS[owner.arch].integrated:
             return False
@@ -115,3 +126,9 @@ class AmdGpu(Gpu):
     def close(self) -> None:
         self._queues.close()
         self._events.close()
+
+
+def _hdp_flush(node: Node, options: Options) -> Literal["packet", "handshake"]:
+    oldest = CHIPS[node.arch].hdp_flush_firmware
+    has_packet = oldest is not None and node.properties.get("fw_version", 0) >= oldest
+    return "packet" if options.hdp == "packet" or (options.hdp == "auto" and has_packet) else "handshake"

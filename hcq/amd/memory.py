@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hcq.amd.abi import kfd
-from hcq.amd.process import IoctlError, Kfd
+from hcq.amd.ioctl import IoctlError
+from hcq.amd.process import Kfd
 from hcq.encoding.structs import Record
 from hcq.errors import DriverError, OutOfMemoryError
 from hcq.hal.system import MAP_FIXED, PAGE, READ_WRITE, System, libc

@@ -155,6 +155,7 @@ INDIRECT_BUFFER = _pm4(
     vmid=_bits(3, 27, 24),
     cache_policy=_word(3, pm4.INDIRECT_BUFFER_CACHE_POLICY),
 )
+HDP_FLUSH = _pm4("HDP_FLUSH", 2)
 PRED_EXEC = _pm4("PRED_EXEC", 2, exec_count=_bits(1, 13, 0), virtual_xcc_id_select=_bits(1, 31, 24))
 
 

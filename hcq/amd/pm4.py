@@ -21,6 +21,8 @@ MEMORY_SPACE = 1
 TO_MEMORY = 5  # dst_sel
 BYPASS_CACHE = 2  # cache_policy, as kfdtest sets it; the pages that it is used on are uncached anyway
 POLL_INTERVAL = 4
+WRITE_THEN_WAIT = 1  # operation: store to one register, then poll another
+GPU_HDP_FLUSH_REQ, GPU_HDP_FLUSH_DONE = 0xE26, 0xE27  # the same in the NBIO block of every chip here
 ALL_MEMORY = (1 << 40) - 1
 
 
@@ -39,8 +41,23 @@ RELEASE_L2 = (pm4.PACKET3_RELEASE_MEM_GCR_GL2_WB | pm4.PACKET3_RELEASE_MEM_GCR_S
 DRAIN = packets.prebuilt(EVENT_WRITE, event_type=pm4.CS_PARTIAL_FLUSH, event_index=EVENT_INDEX_PARTIAL_FLUSH)
 # Kernels of one GPU meet in L2, and the caches above it write through.
 BARRIER = DRAIN + _acquire_mem(_ABOVE_L2)
-FULL_BARRIER = DRAIN + _acquire_mem(_ALL_DATA | _caches("GLI_INV"))
 ACQUIRE = _acquire_mem(_ALL_DATA)
+ACQUIRE_WITH_CODE = _acquire_mem(_ALL_DATA | _caches("GLI_INV"))
+# A peer's writes arrive through the BAR and can linger in the host data path (HDP), which ACQUIRE_MEM leaves alone.
+FLUSH_HDP = {
+    None: b"",
+    "packet": packets.prebuilt(packets.HDP_FLUSH),
+    # Linux sets the bit of its own pipe. A user queue cannot know its pipe, so it sets all.
+    "handshake": packets.prebuilt(
+        WAIT_REG_MEM,
+        function=packets.EQUAL,
+        operation=WRITE_THEN_WAIT,
+        addr=GPU_HDP_FLUSH_REQ | GPU_HDP_FLUSH_DONE << 32,
+        reference=0xFFFFFFFF,
+        mask=0xFFFFFFFF,
+        poll_interval=0x20,
+    ),
+}
 _RELEASE = RELEASE_MEM.with_preset(
     event_type=pm4.CACHE_FLUSH_AND_INV_TS_EVENT,
     event_index=EVENT_INDEX_END_OF_PIPE,
@@ -88,6 +105,9 @@ class Pm4Encoder(ComputeEncoder):
         # A mark is not confirmed, which would stall the queue for a round trip to the host.
         self._mark = packets.prebuilt(WRITE_DATA, dst_sel=TO_MEMORY, cache_policy=BYPASS_CACHE, addr=own.progress)[:-4]
         self._dummy = own.dummy
+        self._acquire = FLUSH_HDP[target.hdp_flush] + ACQUIRE
+        self._barrier = BARRIER if target.options.barrier == "light" else _drain_by_release(own.dummy) + ACQUIRE
+        self._keeps_registers = target.options.registers == "changed"
         self._marked = False
         self._launches = 0
         self._busy = False  # a kernel may be running
@@ -118,7 +138,7 @@ class Pm4Encoder(ComputeEncoder):
         self.out.semaphore(_WAIT, address, value)
 
     def acquire(self) -> None:
-        self.out.raw(ACQUIRE)
+        self.out.raw(self._acquire)
 
     def signal(self, address: Operand, value: Operand) -> None:
         self.out.semaphore(_SIGNAL, address, value)
@@ -132,7 +152,7 @@ class Pm4Encoder(ComputeEncoder):
         self._barrier_due = self._busy
 
     def memory_barrier(self) -> None:
-        self.out.raw(FULL_BARRIER)
+        self.out.raw(DRAIN + FLUSH_HDP[self._target.hdp_flush] + ACQUIRE_WITH_CODE)
         self._busy = self._barrier_due = False
 
     def raw(self, words: Sequence[int]) -> None:
@@ -165,7 +185,7 @@ class Pm4Encoder(ComputeEncoder):
         if plan.segment.packet is not None:
             data.store(start + plan.segment.packet + dispatch.KERNARG_ADDRESS_OFFSET, 8, data.address(start))
 
-        commands = BARRIER if self._barrier_due else b""
+        commands = self._barrier if self._barrier_due else b""
         if self._launches and (self._barrier_due or not self._busy):
             commands += self._mark + self._launches.to_bytes(4, "little")
             self._marked = True
@@ -217,7 +237,7 @@ class Pm4Encoder(ComputeEncoder):
 
     def _switch_program(self, program: RegisterState, commands: bytes) -> bytes:
         """Add the registers that differ to `commands`, and return what of it is still to be emitted."""
-        previous, self._program = self._program, program
+        previous, self._program = self._program, program if self._keeps_registers else None
         if previous not in program.changes:
             words = _set_registers(program.registers, previous.registers if previous else {})
             if not are_integers(words):
@@ -232,22 +252,26 @@ class Pm4Encoder(ComputeEncoder):
         if self._signal_in_flight:
             self._land_signals()
         if self._barrier_due:
-            self.out.raw(BARRIER)
+            self.out.raw(self._barrier)
         self._busy, self._barrier_due, self._program = True, False, None
 
     def _land_signals(self) -> None:
-        """RELEASE_MEM holds nothing back, so a wait could see the old value of a signal that this queue has lowered.
-
-        Releases land in order: wait for one more, to the dummy word, and clear that for the next run.
-        """
-        word = self._dummy
-        self._release(word, 1)
-        self.out.packet(_POLL, function=packets.EQUAL, addr=word, reference=1)
-        self.out.packet(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)
+        """RELEASE_MEM holds nothing back, so a wait could see the old value of a signal that this queue has lowered."""
+        self.out.raw(_drain_by_release(self._dummy))
         self._signal_in_flight = False
 
     def _release(self, address: Operand, value: Operand, **fields: int) -> None:
         self.out.packet(_RELEASE, addr=address, data=value, **fields)
+
+
+@functools.lru_cache(maxsize=64)
+def _drain_by_release(word: int) -> bytes:
+    """Releases land in order, after earlier kernels. This waits for one more, then clears its word for the next."""
+    return (
+        packets.prebuilt(_RELEASE, addr=word, data=1)
+        + packets.prebuilt(_POLL, function=packets.EQUAL, addr=word, reference=1)
+        + packets.prebuilt(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)
+    )
 
 
 def _set_registers(values: Mapping[int, Operand], held: Mapping[int, Operand]) -> list[Operand]:

@@ -5,12 +5,18 @@ event page cannot be replaced, and queues stay evicted after a memory fault. So 
 """
 
 import errno
+import logging
 import struct
 import threading
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+from hcq.amd import page_tables
 from hcq.amd.abi import drm, kfd
+from hcq.amd.ioctl import IoctlError, ioctl, query
+from hcq.amd.options import Options
 from hcq.amd.topology import Node
 from hcq.encoding.structs import Record
 from hcq.errors import DriverError
@@ -18,16 +24,12 @@ from hcq.hal.backend import Fault
 from hcq.hal.system import System
 from hcq.native import core
 
+log = logging.getLogger("hcq")
+
 DEVICE = "/dev/kfd"
 OLDEST_MINOR_VERSION = 14  # the first with event ages, without which two threads cannot share an event
 AMDGPU_INFO_GPUVM_FAULT = 0x23
 GPUVM_FAULT = struct.Struct("<QI4x")  # the page, and the hardware's status, which is 0 if nothing has faulted
-
-
-class IoctlError(DriverError):
-    def __init__(self, name: str, error: OSError) -> None:
-        super().__init__(f"the amdgpu driver refused {name}: {error.strerror}; `dmesg` may say why")
-        self.errno = error.errno
 
 
 @dataclass
@@ -60,27 +62,39 @@ class Kfd:
         self.process = _processes[system]
 
     def call(self, request: int, arguments: Record) -> Record:
-        _ioctl(self.system, self.process.fd, request, arguments, kfd.IOCTL_NAMES[request])
-        return arguments
+        return ioctl(self.system, self.process.fd, request, arguments)
 
-    def acquire(self, node: Node) -> None:
+    def acquire(self, node: Node, options: Options) -> None:
         """Bind the GPU's address space to this process, unless an earlier open has."""
         with self.process.lock:
             if node.gpu_id in self.process.render_fds:
                 return
-            fd = open_render_node(self.system, node)
-            try:
-                self.call(kfd.AMDKFD_IOC_ACQUIRE_VM, kfd.kfd_ioctl_acquire_vm_args(drm_fd=fd, gpu_id=node.gpu_id))
-            except IoctlError as error:
-                self.system.close(fd)
-                if error.errno != errno.EBUSY:
-                    raise
-                raise DriverError(
-                    f"another library in this process (ROCm, perhaps through PyTorch) holds the {node.arch} at "
-                    f"{node.pci_address}, and KFD allows only one; use hcq in a process of its own"
-                ) from None
-            self.process.render_fds[node.gpu_id] = fd
+            if options.page_tables == "submit":
+                try:
+                    self._bind(node, page_tables.cleared)
+                except DriverError as error:  # a sandbox may forward no submissions; any other cause comes up again
+                    log.info("opening the %s at %s another way, since %s", node.arch, node.pci_address, error)
+            if node.gpu_id not in self.process.render_fds:
+                self._bind(node, page_tables.probably_cleared)
             self._enable_queue_errors()
+
+    def _bind(self, node: Node, cleared: Callable[[System, int], AbstractContextManager[None]]) -> None:
+        fd = open_render_node(self.system, node)
+        try:
+            with cleared(self.system, fd):
+                self.call(kfd.AMDKFD_IOC_ACQUIRE_VM, kfd.kfd_ioctl_acquire_vm_args(drm_fd=fd, gpu_id=node.gpu_id))
+                self.process.render_fds[node.gpu_id] = fd
+        except IoctlError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            raise DriverError(
+                f"another library in this process (ROCm, perhaps through PyTorch) holds the {node.arch} at "
+                f"{node.pci_address}, and KFD allows only one; ROCm takes every GPU, even those that its variables "
+                "hide, so use hcq in a process of its own"
+            ) from None
+        finally:
+            if node.gpu_id not in self.process.render_fds:
+                self.system.close(fd)
 
     def apertures(self, node: Node) -> Record:
         """Where flat addresses reach LDS and scratch."""
@@ -94,24 +108,19 @@ class Kfd:
 
     def device_info(self, node: Node) -> Record:
         info = drm.drm_amdgpu_info_device()
-        self._query(node.gpu_id, drm.AMDGPU_INFO_DEV_INFO, info.raw)
+        query(self.system, self.process.render_fds[node.gpu_id], drm.AMDGPU_INFO_DEV_INFO, info.raw)
         return info
 
     def faulted_page(self, gpu_id: int) -> int | None:
         """Where this process last faulted on that GPU, if it has."""
         reply = bytearray(GPUVM_FAULT.size)
         try:
-            self._query(gpu_id, AMDGPU_INFO_GPUVM_FAULT, reply)
+            query(self.system, self.process.render_fds[gpu_id], AMDGPU_INFO_GPUVM_FAULT, reply)
         except IoctlError as error:
             if error.errno != errno.EINVAL:  # the query is newer than the oldest KFD that hcq takes
                 raise
         page, status = GPUVM_FAULT.unpack(reply)
         return page if status else None
-
-    def _query(self, gpu_id: int, query: int, reply: bytearray | memoryview) -> None:
-        arguments = drm.drm_amdgpu_info(return_pointer=core.address_of(reply), return_size=len(reply), query=query)
-        fd = self.process.render_fds[gpu_id]
-        _ioctl(self.system, fd, drm.DRM_IOCTL_AMDGPU_INFO, arguments, "DRM_IOCTL_AMDGPU_INFO")
 
     def _enable_queue_errors(self) -> None:
         """Without this a bad packet or instruction only stalls its queue."""
@@ -146,7 +155,7 @@ def _open_process(system: System) -> Process:
         raise DriverError(cannot_open(DEVICE, error)) from None
     try:
         reply = kfd.kfd_ioctl_get_version_args()
-        _ioctl(system, fd, kfd.AMDKFD_IOC_GET_VERSION, reply, "AMDKFD_IOC_GET_VERSION")
+        ioctl(system, fd, kfd.AMDKFD_IOC_GET_VERSION, reply)
         version = f"{reply.major_version}.{reply.minor_version}"
         if reply.major_version != kfd.KFD_IOCTL_MAJOR_VERSION or reply.minor_version < OLDEST_MINOR_VERSION:
             raise DriverError(
@@ -157,11 +166,3 @@ def _open_process(system: System) -> Process:
         system.close(fd)
         raise
     return Process(fd, version)
-
-
-def _ioctl(system: System, fd: int, request: int, arguments: Record, name: str) -> None:
-    assert isinstance(arguments.raw, bytearray)
-    try:
-        system.ioctl(fd, request, arguments.raw)
-    except OSError as error:
-        raise IoctlError(name, error) from None

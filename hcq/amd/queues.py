@@ -12,8 +12,9 @@ from hcq.amd import packets
 from hcq.amd.abi import kfd
 from hcq.amd.chips import CHIPS
 from hcq.amd.events import Events
+from hcq.amd.ioctl import IoctlError
 from hcq.amd.memory import Memory
-from hcq.amd.process import IoctlError, Kfd
+from hcq.amd.process import Kfd
 from hcq.amd.topology import Node
 from hcq.errors import DriverError
 from hcq.hal.backend import DirectRingSpec, Engine

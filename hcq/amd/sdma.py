@@ -16,7 +16,6 @@ SEED_BYTES = 256
 MTYPE_UNCACHED = 3
 POLL_FOREVER = 0xFFF
 POLL_INTERVAL = 4
-FILL_SIZES = {1: 0, 4: 2}  # the engine's code for each element size that it has
 
 _WRITE_BACK = sdma.SDMA_GCR_GL2_WB | sdma.SDMA_GCR_GLK_WB
 _INVALIDATE = sdma.SDMA_GCR_GL2_INV | sdma.SDMA_GCR_GL1_INV | sdma.SDMA_GCR_GLV_INV | sdma.SDMA_GCR_GLK_INV
@@ -29,6 +28,8 @@ _WAIT = SemaphorePacket(_POLL.with_preset(func=packets.GREATER_OR_EQUAL), "addr"
 _FENCE_11 = SemaphorePacket(FENCE.with_preset(mtype=MTYPE_UNCACHED), "addr", "data")
 # gfx12 must be told that the word is in host memory.
 _FENCE_12 = SemaphorePacket(FENCE.with_preset(mtype=MTYPE_UNCACHED, sys=1), "addr", "data")
+_FENCE_KFDTEST = SemaphorePacket(FENCE.with_preset(mtype=MTYPE_UNCACHED, sys=1, snp=1), "addr", "data")
+_FILL_WORDS = CONSTANT_FILL.with_preset(fillsize=2).preset
 _NOP_COUNT = sdma.SDMA_PKT_NOP["count"]
 
 
@@ -41,6 +42,8 @@ class SdmaEncoder(CopyEncoder):
         self._barrier_due = False
         self._dummy = dummy
         self._fence_packet = _FENCE_12 if target.generation >= 12 else _FENCE_11
+        if target.options.fence == "kfdtest":
+            self._fence_packet = _FENCE_KFDTEST
         # AMD's sources disagree on whether a gfx12 poll has a seventh word. A zero is that word, or else a NOP.
         self._end_of_poll = bytes(4 if target.generation >= 12 else 0)
 
@@ -92,36 +95,34 @@ class SdmaEncoder(CopyEncoder):
             self.out.emit(header, length - 1, 0, low(source), high(source), low(destination), high(destination))
 
     def fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
-        while isinstance(pattern, int) and itemsize in (2, 8):
-            upper, lower = divmod(pattern, 1 << 4 * itemsize)
-            if upper != lower:
-                break
-            pattern, itemsize = lower, itemsize // 2  # equal halves, as in zero, are a fill of narrower elements
-        if itemsize == 2:
-            self._fill_halfwords(dest, pattern, nbytes, most)
-        elif itemsize == 8:
+        if itemsize == 8 and isinstance(pattern, int) and pattern >> 32 == pattern & 0xFFFFFFFF:
+            pattern, itemsize = pattern >> 32, 4  # equal halves, as in zero
+        if itemsize == 8:
             self._fill_by_doubling(dest, pattern, nbytes, most)
+        elif itemsize == 4:
+            self._fill_words(dest, pattern, nbytes, most)
         else:
-            self._constant_fill(dest, pattern, itemsize, nbytes, most)
+            self._fill_with_ends(dest, pattern * (0x01010101 if itemsize == 1 else 0x00010001), nbytes, most)
 
-    def _constant_fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
-        header = CONSTANT_FILL.insert(CONSTANT_FILL.preset, "fillsize", FILL_SIZES[itemsize])
-        word = pattern * 0x01010101 if itemsize == 1 else pattern
+    def _fill_words(self, dest: Operand, word: Operand, nbytes: Operand, most: int) -> None:
         for offset, length in _pieces(nbytes, most):
             destination = dest + offset
             self._start_transfer()
-            self.out.emit(
-                _unless_empty(length, CONSTANT_FILL, header), low(destination), high(destination), word, length - 1
-            )
+            header = _unless_empty(length, CONSTANT_FILL, _FILL_WORDS)
+            self.out.emit(header, low(destination), high(destination), word, length - 1)
 
-    def _fill_halfwords(self, dest: Operand, pattern: Operand, nbytes: Operand, most: int) -> None:
-        """Whole words in the middle, and a byte at a time for an element that is left over at either end."""
-        head = minimum(dest & 2, nbytes)
-        tail = (nbytes - head) & 2
-        self._constant_fill(dest + head, pattern * 0x10001, 4, nbytes - head - tail, most)
-        for address, length in ((dest, head), (dest + nbytes - 2, tail)):
-            self._constant_fill(address, pattern & 0xFF, 1, length >> 1, 1)
-            self._constant_fill(address + 1, pattern >> 8, 1, length >> 1, 1)
+    def _fill_with_ends(self, dest: Operand, word: Operand, nbytes: Operand, most: int) -> None:
+        """ROCR and PAL fill only aligned words. So the bytes before and after those are copied from a recorded word."""
+        head = minimum((0 - dest) & 3, nbytes)
+        rest = nbytes - head
+        tail = rest & 3
+        self._fill_words(dest + head, word, rest - tail, most)
+        if isinstance(head, int) and isinstance(tail, int) and head == tail == 0:
+            return
+        seed = self.out.data.allocate(4)
+        self.out.data.store(seed, 4, word)
+        for address, length in ((dest, head), (dest + nbytes - tail, tail)):
+            self.copy(address, self.out.data.address(seed), length, 3)
 
     def _fill_by_doubling(self, dest: Operand, pattern: Operand, nbytes: Operand, most: int) -> None:
         """Copy in a few elements, then copy what is filled onto what follows: 23 rounds for a gigabyte."""

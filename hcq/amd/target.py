@@ -1,6 +1,9 @@
 """All that the encoders know about the GPU that they encode for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hcq.amd.options import Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,5 +15,8 @@ class Target:
     queue_descriptor: int  # the address that a kernel gets as its queue pointer
     shared_base: int  # the high words of the flat addresses that reach LDS and scratch
     private_base: int
+    has_trap_handler: bool = True
+    hdp_flush: Literal["packet", "handshake"] | None = None  # how to flush what peers wrote; None if none can write
+    options: Options = field(default_factory=Options)
     scratch_address: int = 0
     tmpring_size: int = 0

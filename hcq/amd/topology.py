@@ -9,6 +9,7 @@ from hcq.errors import DriverError
 from hcq.hal.system import System
 
 NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
+CWSR_ENABLE = "/sys/module/amdgpu/parameters/cwsr_enable"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,14 @@ def read_nodes(system: System) -> tuple[list[Node], list[int]]:
     except OSError as error:
         raise DriverError(f"cannot read the AMD GPUs in {NODES}: {error.strerror}; mount sysfs at /sys") from None
     return nodes, forbidden
+
+
+def saves_waves(system: System) -> bool:
+    """Whether KFD installs its trap handler, with which it preempts running waves. It does unless told not to."""
+    try:
+        return system.read_text(CWSR_ENABLE).strip() != "0"
+    except OSError:
+        return True
 
 
 def _read_node(system: System, number: int, gpu_id: int) -> Node:

@@ -72,6 +72,8 @@ Steps: TypeAlias = Iterator[int | Wait | str]
 class Queue(ABC):
     """A hardware queue. Its kernels, copies and fills overlap each other, unless a `barrier` stands between them."""
 
+    holds_peer_writes = False  # what other GPUs write to this one's VRAM lands only at `flush_peer_writes`
+
     def __init__(self, gpu: Gpu, space: AddressSpace, name: str) -> None:
         self.gpu = gpu
         self.space = space
@@ -90,6 +92,7 @@ class Queue(ABC):
         self._after: Clock = 0  # what is ordered before the next command
         self._visible_data: Clock = 0  # `_after`, when the caches were last invalidated
         self._visible_code: Clock = 0
+        self._peer_writes_landed: Clock = 0
         self._cached_arguments: dict[tuple[int, int], bytes] = {}
         self._scheduler.queues.append(self)
 
@@ -176,6 +179,9 @@ class Queue(ABC):
             self._cached_arguments.clear()
         if code:
             self._visible_code = self._after
+
+    def flush_peer_writes(self) -> None:
+        self._peer_writes_landed = self._after
 
     def read_arguments(self, address: int, nbytes: int) -> None:
         """A kernel reads these. The mock cannot see the host write, but can see that they have changed."""
@@ -274,8 +280,8 @@ class Queue(ABC):
         command = self._start(f"{label} of kernel {name}" if name else f"{label} of the kernel at {entry:#x}")
         if mishap == "hang":
             yield f"hangs in {command.label}, as injected"
-        to_host = self.space.find(entry, "execute").to_host
-        self._races.record(command, READ, entry, entry + 4, to_host, self._visible_code if self.cautious else None)
+        code = self.space.find(entry, "execute")
+        self._races.record(command, READ, entry, entry + 4, code, self._visible_code if self.cautious else None)
         while True:
             try:
                 finished = dispatch.run()
@@ -304,7 +310,8 @@ class Queue(ABC):
     def _start(self, label: str) -> Command:
         self._count += 1
         label = f"{label} (command {self._count - self._first_count})"
-        return Command(self.name, label, self._lane, self._count, self._after)
+        landed = self._peer_writes_landed if self.holds_peer_writes and self.cautious else None
+        return Command(self.name, label, self._lane, self._count, self._after, self.gpu.index, landed)
 
     def _with_own_work(self, write_back: bool) -> Clock:
         counters = self._count | self._count << COUNTER_BITS if write_back else self._count
@@ -315,7 +322,7 @@ class Queue(ABC):
     ) -> None:
         for mapping, start, length in self.space.pieces(address, nbytes, "write" if kind == WRITE else "read"):
             if not mapping.void:
-                self._races.record(command, kind, start, start + length, mapping.to_host, visible)
+                self._races.record(command, kind, start, start + length, mapping, visible)
 
     def _record_extents(self, command: Command, kind: int, extents: Extents) -> None:
         visible = self._visible_data if self.cautious and kind == READ else None
@@ -330,9 +337,7 @@ class Queue(ABC):
             first = extents[:, 1].searchsorted(mapping.start, side="right")
             inside = extents[first : extents[:, 0].searchsorted(mapping.end)].clip(mapping.start, mapping.end)
             if len(inside) and not mapping.void:
-                self._races.record(
-                    command, kind, int(inside[0, 0]), int(inside[-1, 1]), mapping.to_host, visible, inside
-                )
+                self._races.record(command, kind, int(inside[0, 0]), int(inside[-1, 1]), mapping, visible, inside)
 
 
 def _check_alignment(address: int, nbytes: int) -> None:

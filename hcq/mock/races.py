@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hcq.errors import Error
+from hcq.mock.address_space import Mapping
 from hcq.mock.errors import RaceError, RuleError
 from hcq.mock.ordering import COUNTER_BITS, COUNTER_MASK, Clock
 
@@ -22,6 +23,8 @@ CONFLICTS = (
     (True, True, False, False),
     (False, True, False, False),
 )
+CACHE_REMEDY = "write the writer's caches back, then invalidate the reader's, between the two"
+PEER_REMEDY = "a peer's writes linger in the host data path, so put an HDP flush between the two"
 # Both bound the memory and time that checking takes. Forgetting can hide a race, but never invents one.
 MOST_RANGES = 1 << 16
 MOST_ACCESSES_IN_RANGE = 64
@@ -36,6 +39,8 @@ class Command:
     lane: int
     count: int
     after: Clock
+    gpu: int
+    peer_writes_landed: Clock | None  # those to its GPU's VRAM that have been flushed, if they need to be
 
     def __str__(self) -> str:
         return f"{self.label} on {self.queue}"
@@ -72,13 +77,15 @@ class RaceChecker:
         kind: int,
         start: int,
         end: int,
-        to_host: int,
+        mapping: Mapping,
         visible: Clock | None = None,
         extents: Extents | None = None,
     ) -> None:
         """Check an access to GPU addresses, and file it. It sees the writes in `visible`, if caches matter to it."""
         if len(self._starts) > MOST_RANGES:
             self._starts, self._accesses = [0], [[]]
+        to_host = mapping.to_host
+        landed = command.peer_writes_landed if mapping.memory.owner == command.gpu else None
         if extents is not None:
             extents = extents + to_host
         first, last = self._split(start + to_host), self._split(end + to_host)
@@ -90,11 +97,17 @@ class RaceChecker:
                 ordered = other is command or after >> other.lane & COUNTER_MASK >= other.count
                 if not ordered:
                     if conflicts[other_kind]:
-                        self._report_overlap(index, earlier, access, to_host, ordered=False)
-                elif visible is not None and other_kind in (WRITE, ATOMIC) and other is not command:
+                        self._report_overlap(index, earlier, access, to_host)
+                elif other_kind in (WRITE, ATOMIC) and other is not command:
                     written_back = other.lane if other.lane == command.lane else other.lane + COUNTER_BITS
-                    if visible >> written_back & COUNTER_MASK < other.count:
-                        self._report_overlap(index, earlier, access, to_host, ordered=True)
+                    if visible is not None and visible >> written_back & COUNTER_MASK < other.count:
+                        self._report_overlap(index, earlier, access, to_host, CACHE_REMEDY)
+                    elif (
+                        other.gpu != command.gpu
+                        and landed is not None
+                        and landed >> other.lane & COUNTER_MASK < other.count
+                    ):
+                        self._report_overlap(index, earlier, access, to_host, PEER_REMEDY)
                 # Whatever would conflict with an access that is dropped here conflicts with the new one too.
                 implied = (ordered or other.lane == command.lane) if kind == other_kind else ordered and kind == WRITE
                 if not (implied and (extents is None or _same(extents, other_extents))):
@@ -122,7 +135,10 @@ class RaceChecker:
         self._accesses.insert(index, self._accesses[index - 1])
         return index
 
-    def _report_overlap(self, index: int, earlier: Access, later: Access, to_host: int, *, ordered: bool) -> None:
+    def _report_overlap(
+        self, index: int, earlier: Access, later: Access, to_host: int, missing: str | None = None
+    ) -> None:
+        """With `missing` the two are ordered, but lack that between them."""
         overlap = first_overlap(self._starts[index], self._starts[index + 1], earlier[2], later[2])
         if overlap is None:
             return
@@ -131,9 +147,8 @@ class RaceChecker:
             f"{later[0]} {VERBS[later[1]]} the {end - start:,} bytes from {start:#x} to {end:#x}, "
             f"which {earlier[0]} {VERBS[earlier[1]]}"
         )
-        if ordered:
-            remedy = "write the writer's caches back, then invalidate the reader's, between the two"
-            self._report(RuleError(f"missing cache maintenance: {what} before it. It may see stale data: {remedy}"))
+        if missing:
+            self._report(RuleError(f"missing cache maintenance: {what} before it. It may see stale data: {missing}"))
         else:
             remedy = "a barrier" if earlier[0].lane == later[0].lane else "a signal and a wait"
             self._report(RaceError(f"{what}, and nothing orders the two: put {remedy} between them"))

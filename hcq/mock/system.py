@@ -37,7 +37,7 @@ FIRST_FD = 1 << 20  # far from any real one
 
 @dataclass
 class Stats:
-    """Live figures: four counters, and the levels `vram_bytes`, `pinned_bytes` and `open_files`."""
+    """Live figures: four counters, and the levels `vram_bytes`, `pinned_bytes`, `movable_bytes` and `open_files`."""
 
     _doorbells: Doorbells = field(repr=False)
     ioctls: int = 0
@@ -45,6 +45,7 @@ class Stats:
     bytes_copied: int = 0
     vram_bytes: int = 0
     pinned_bytes: int = 0
+    movable_bytes: int = 0
     open_files: int = 0
 
     @property

@@ -11,7 +11,7 @@ from hcq.hal.backend import RingWords
 
 @pytest.fixture(autouse=True)
 def all_gpus_visible(monkeypatch):
-    for name in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+    for name in ("HCQ_AMD", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -11,6 +11,7 @@ import pytest
 from hcq.amd import dispatch
 from hcq.amd.chips import CHIPS
 from hcq.amd.decode import decode
+from hcq.amd.options import Options
 from hcq.amd.queues import save_area
 from hcq.amd.topology import Node
 from hcq.compiler.binary import KernelCode
@@ -104,7 +105,7 @@ def test_decoder_follows_a_whole_dispatch(golden, arch):
     [
         ("COPY_LINEAR", {"bytes": 1}, lambda queue, given: queue.copy(given["dst"], given["src"], 1, 1)),
         ("COPY_LINEAR", {"bytes": 4099}, lambda queue, given: queue.copy(given["dst"], given["src"], 4099, 4099)),
-        ("CONSTANT_FILL", {"bytes": 13}, lambda queue, given: queue.fill(given["addr"], 0xA5, 1, 13, 13)),
+        ("CONSTANT_FILL", {"bytes": 4096}, lambda queue, given: queue.fill(given["addr"], 0xA5, 1, 4096, 4096)),
         (
             "CONSTANT_FILL",
             {"bytes": 4096},
@@ -133,6 +134,14 @@ def test_encoder_differs_only_where_it_means_to(golden, encode, name, fields, ve
     words = encode(entry["engine"], lambda queue: getattr(queue, verb)(entry["fields"]["addr"], 0x1234))
     (ours,), (theirs,) = (decode(stream, entry["engine"], "gfx1100") for stream in (words, entry["dwords"]))
     assert ours.fields == theirs.fields | differences
+
+
+def test_the_fallback_fence_is_kfdtests(golden, encode):
+    entry = entry_for(golden, "FENCE")
+    words = encode(
+        "sdma", lambda queue: queue.signal(entry["fields"]["addr"], 0x1234), options=Options(fence="kfdtest")
+    )
+    assert words == entry["dwords"]
 
 
 def node_for(entry):

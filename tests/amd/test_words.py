@@ -122,8 +122,8 @@ def test_copy_submission_is_framed_as_in_rocm(encode, generation, fence, padding
 
 
 @pytest.mark.parametrize(("pattern", "itemsize", "header", "word"), [
-    (0xA5, 1, 0x0000000B, 0xA5A5A5A5),
-    (0xA5A5, 2, 0x0000000B, 0xA5A5A5A5),
+    (0xA5, 1, 0x8000000B, 0xA5A5A5A5),
+    (0xA5A5, 2, 0x8000000B, 0xA5A5A5A5),
     (0x1234, 2, 0x8000000B, 0x12341234),
     (0x12345678, 4, 0x8000000B, 0x12345678),
     (0, 8, 0x8000000B, 0),
@@ -131,7 +131,27 @@ def test_copy_submission_is_framed_as_in_rocm(encode, generation, fence, padding
 def test_aligned_fill_is_one_packet(encode, pattern, itemsize, header, word):
     words = encode("sdma", lambda queue: queue.fill(ADDRESS, pattern, itemsize, 4096, 4096))
     assert words == [header, 0x89ABCDE0, 0x7F12, word, 4095]
+
+
+@pytest.mark.parametrize(("form", "flush"), [
+    (None, []),
+    ("packet", [0xC0009502, 0]),
+    ("handshake", [0xC0053C02, 0x43, 0xE26, 0xE27, 0xFFFFFFFF, 0xFFFFFFFF, 0x20]),
+])
+def test_peers_writes_are_flushed_before_the_caches_are_dropped(encode, form, flush):
+    assert encode("pm4", lambda queue: (queue.acquire(), queue.memory_barrier()), hdp_flush=form) == [
+        *flush, *ACQUIRE_MEM, 0xC3B0,
+        *CS_PARTIAL_FLUSH, *flush, *ACQUIRE_MEM, 0xC3B1,
+    ]
 # fmt: on
+
+
+def test_unaligned_fill_is_of_words_with_its_ends_copied(encode):
+    words = encode("sdma", lambda queue: queue.fill(ADDRESS + 1, 0xA5, 1, 13, 13))
+    assert [
+        (packet.name, packet.fields.get("fillsize"), packet.fields["dst_addr"] - ADDRESS, packet.fields["count"] + 1)
+        for packet in decode(words, "sdma", "gfx1100")
+    ] == [("CONSTANT_FILL", 2, 4, 8), ("COPY_LINEAR", None, 1, 3), ("COPY_LINEAR", None, 12, 2)]
 
 
 @pytest.mark.parametrize("nbytes", [0, 1, 2**30 - 257, 2**30 - 256, 2**30 - 255, 2**30, 2**32 + 1])

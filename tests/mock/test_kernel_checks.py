@@ -74,7 +74,7 @@ def two_steps(gpu):
     [
         ("BARRIER", pm4.BARRIER.removeprefix(pm4.DRAIN), RaceError, "a barrier"),
         ("BARRIER", pm4.DRAIN, RuleError, "missing cache maintenance"),
-        ("FULL_BARRIER", pm4.DRAIN + pm4.ACQUIRE, RuleError, "missing cache maintenance"),
+        ("ACQUIRE_WITH_CODE", pm4.ACQUIRE, RuleError, "missing cache maintenance"),
         ("_SIGNAL", SemaphorePacket(pm4._RELEASE, "addr", "data"), RuleError, "missing cache maintenance"),
     ],
     ids=["barrier", "data invalidation", "code invalidation", "write-back"],

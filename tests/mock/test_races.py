@@ -4,10 +4,13 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hcq.mock.address_space import Mapping
+from hcq.mock.memory import Memory
 from hcq.mock.ordering import COUNTER_BITS, COUNTER_MASK, Ordering
 from hcq.mock.races import ATOMIC, ATOMIC_READ, READ, WRITE, Command, RaceChecker
 
 QUEUES = 3
+MAPPING = Mapping(0, 4096, Memory(4096, 4096), 4096, writable=True, executable=False, void=False)
 HARMLESS = [{READ}, {ATOMIC}, {ATOMIC_READ}, {ATOMIC, ATOMIC_READ}, {READ, ATOMIC_READ}]
 
 queues = st.integers(0, QUEUES - 1)
@@ -42,8 +45,8 @@ def test_the_first_race_is_reported_and_nothing_before_it(program):
         kind, places = rest
         issued[queue].add(number)
         rows = extents_of(places)
-        command = Command(f"queue {queue}", "command", lanes[queue], len(issued[queue]), clocks[queue])
-        checker.record(command, kind, min(places), max(places) + 1, 4096, extents=rows if len(rows) > 1 else None)
+        command = Command(f"queue {queue}", "command", lanes[queue], len(issued[queue]), clocks[queue], 0, None)
+        checker.record(command, kind, min(places), max(places) + 1, MAPPING, extents=rows if len(rows) > 1 else None)
         racing = any(
             earlier not in known[queue] and places & its_places and {kind, its_kind} not in HARMLESS
             for earlier, its_kind, its_places in history

@@ -51,6 +51,8 @@ class Allocations:
         if allocation.mapped_on:
             raise refusal(errno.EBUSY)
         del self._by_handle[handle], allocation.device.by_mmap_offset[allocation.mmap_offset]
+        if allocation.is_movable:
+            self._system.stats.movable_bytes -= allocation.memory.nbytes
         self._system.release(allocation.memory)
 
     def map(self, allocation: Allocation, device: Device) -> None:
@@ -92,7 +94,9 @@ class Allocations:
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT:
             return self._system.allocate_pinned(nbytes) if shared else OwnedMemory(nbytes)
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR and client_address and not client_address % PAGE:
-            return self._system.register(client_address, nbytes, pinned=shared)
+            memory = self._system.register(client_address, nbytes, pinned=shared)
+            self._system.stats.movable_bytes += nbytes
+            return memory
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_DOORBELL and nbytes == DOORBELL_PAGE_BYTES:
             return Memory(device.doorbells.host, nbytes)
         if flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_MMIO_REMAP and nbytes == PAGE:

@@ -33,6 +33,11 @@ class Chip(NamedTuple):
         return self.target // 10000
 
     @property
+    def firmware(self) -> int:
+        """Of the compute engine."""
+        return 3050 if self.generation == 12 else 2600
+
+    @property
     def waves(self) -> int:
         if self.generation < 10:
             return min(40 * self.compute_units, 512 * self.shader_engines)

@@ -9,20 +9,17 @@ from dataclasses import dataclass, field
 
 from hcq.amd.abi import drm, kfd
 from hcq.mock.amd.chips import CHIPS, CLOCK_HZ
+from hcq.mock.amd.pointers import client_memory
+from hcq.mock.amd.submissions import IB_SIZE_ALIGNMENT, IB_START_ALIGNMENT, Submissions
 from hcq.mock.errors import RuleError, refusal
-from hcq.mock.memory import BYTES, Memory, OwnedMemory, is_mapped
+from hcq.mock.memory import Memory, OwnedMemory
 from hcq.mock.system import File, Gpu
 
 DOORBELL_PAGE_BYTES = 0x2000
 FIRST_RENDER_MINOR = 128
+CWSR_ENABLE = "/sys/module/amdgpu/parameters/cwsr_enable"
 AMDGPU_INFO_GPUVM_FAULT = 0x23
-
-
-def client_memory(address: int, nbytes: int) -> memoryview:
-    """What a pointer in an ioctl's argument points at."""
-    if not address or not is_mapped(address, nbytes):
-        raise refusal(errno.EFAULT)
-    return BYTES[address : address + nbytes]
+_KINDS = kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM | kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT | kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR
 
 
 @dataclass(eq=False)
@@ -33,6 +30,11 @@ class Allocation:
     flags: int
     mmap_offset: int
     mapped_on: set[Device] = field(default_factory=set)
+
+    @property
+    def is_movable(self) -> bool:
+        """The client's own pages, which Linux may move. KFD then stops all of the process's queues."""
+        return self.flags & _KINDS == kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR
 
 
 class Device:
@@ -47,6 +49,7 @@ class Device:
         self.doorbells = OwnedMemory(DOORBELL_PAGE_BYTES)
         self.render_file: RenderNode | None = None  # whose address space KFD has acquired, for the process's life
         self.by_mmap_offset: dict[int, Allocation] = {}
+        self.acquired_too_early = False  # while SDMA could still be writing its page tables
         self.evicted = False
         self.faulted_page = 0
         self._powered_on_ns = time.monotonic_ns() - self.node * 1_000_000_000
@@ -54,6 +57,10 @@ class Device:
     @property
     def large_bar(self) -> bool:
         return self.chip.integrated or not self.gpu.system.options.small_bar
+
+    @property
+    def has_trap_handler(self) -> bool:
+        return self.gpu.system.sysfs[CWSR_ENABLE].strip() != "0"
 
     def ticks(self) -> int:
         return (time.monotonic_ns() - self._powered_on_ns) * CLOCK_HZ // 1_000_000_000
@@ -66,13 +73,17 @@ class Device:
 class RenderNode(File):
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.submissions = Submissions()
 
     def ioctl(self, request: int, argument: bytearray) -> None:
         if request != drm.DRM_IOCTL_AMDGPU_INFO:
-            raise refusal(errno.EINVAL)
+            self.submissions.ioctl(request, argument)
+            return
         query = drm.drm_amdgpu_info.view(argument)
         if query.query == drm.AMDGPU_INFO_DEV_INFO:
             reply = self._device_info()
+        elif query.query == drm.AMDGPU_INFO_HW_IP_INFO and query.query_hw_ip.type == drm.AMDGPU_HW_IP_DMA:
+            reply = self._sdma_info()
         elif query.query == drm.AMDGPU_INFO_TIMESTAMP:
             reply = self.device.ticks().to_bytes(8, "little")
         elif query.query == AMDGPU_INFO_GPUVM_FAULT:
@@ -86,6 +97,8 @@ class RenderNode(File):
         client_memory(query.return_pointer, len(reply))[:] = reply
 
     def mmap(self, offset: int, nbytes: int) -> tuple[OwnedMemory, int]:
+        if buffer := self.submissions.buffer_at(offset):
+            return buffer, 0
         allocation = self.device.by_mmap_offset.get(offset)
         if allocation is None:
             raise refusal(errno.EINVAL)
@@ -99,6 +112,15 @@ class RenderNode(File):
                 "touching it may kill the process with SIGBUS. Fill it with a copy from host memory"
             )
         return allocation.memory, 0
+
+    def _sdma_info(self) -> bytes:
+        info = drm.drm_amdgpu_info_hw_ip(
+            hw_ip_version_major=self.device.chip.sdma[0],
+            ib_start_alignment=IB_START_ALIGNMENT,
+            ib_size_alignment=IB_SIZE_ALIGNMENT,
+            available_rings=(1 << self.device.chip.sdma_engines) - 1,
+        )
+        return bytes(info.raw)
 
     def _device_info(self) -> bytes:
         chip = self.device.chip

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from hcq.amd.abi import kfd
 from hcq.encoding.structs import Record
-from hcq.mock.amd.device import client_memory
+from hcq.mock.amd.pointers import client_memory
 from hcq.mock.errors import refusal
 from hcq.mock.memory import QUADS, Memory, repeat
 from hcq.mock.scheduler import Scheduler

@@ -14,9 +14,10 @@ from hcq.hal.system import HUGE_PAGE, PAGE
 from hcq.mock.amd import queue_checks
 from hcq.mock.amd.allocations import GPU_ADDRESSES, Allocations
 from hcq.mock.amd.chips import RESERVED_SDMA_QUEUES_PER_ENGINE, SDMA_QUEUES_PER_ENGINE
-from hcq.mock.amd.device import DOORBELL_PAGE_BYTES, Allocation, Device, RenderNode, client_memory
+from hcq.mock.amd.device import DOORBELL_PAGE_BYTES, Allocation, Device, RenderNode
 from hcq.mock.amd.events import HAVE_SLOTS, PAGE_BYTES, Events
 from hcq.mock.amd.pm4 import ComputeQueue
+from hcq.mock.amd.pointers import client_memory
 from hcq.mock.amd.ring import RingQueue
 from hcq.mock.amd.sdma import CopyQueue
 from hcq.mock.amd.topology import sysfs_files
@@ -78,7 +79,7 @@ class KfdFile(File):
         if kind == MMAP_DOORBELLS and nbytes == DOORBELL_PAGE_BYTES:
             return device.doorbells, 0
         if kind == MMAP_MMIO and nbytes == PAGE:
-            return OwnedMemory(PAGE), 0  # its one register flushes the HDP, which the mock's VRAM does not need
+            return OwnedMemory(PAGE), 0  # its one register flushes the HDP, for a CPU that writes VRAM
         raise refusal(errno.EINVAL)
 
 
@@ -139,6 +140,8 @@ class Process:
             raise refusal(errno.EBUSY)
         if not isinstance(file, RenderNode) or file.device is not device:
             raise refusal(errno.EINVAL)
+        if not device.render_file:
+            device.acquired_too_early = file.submissions.is_updating_tables
         device.render_file = file
 
     @answers(kfd.AMDKFD_IOC_RUNTIME_ENABLE, kfd.kfd_ioctl_runtime_enable_args)
@@ -248,7 +251,8 @@ class Process:
         doorbell = next(offset for offset in range(DOORBELL_PAGE_BYTES - 8, 0, -56) if offset not in taken)
         request.queue_id = next(number for number in itertools.count() if number not in self._queues)
         request.doorbell_offset = MMAP_DOORBELLS << MMAP_TYPE_SHIFT | device.gpu_id << MMAP_GPU_SHIFT | doorbell
-        self._queues[request.queue_id] = engine(self, device, request, buffers, doorbell)
+        queue = self._queues[request.queue_id] = engine(self, device, request, buffers, doorbell)
+        queue.incautious_setup = queue_checks.incautious_setup(device, map(self._allocations.containing, buffers))
 
     @answers(kfd.AMDKFD_IOC_DESTROY_QUEUE, kfd.kfd_ioctl_destroy_queue_args)
     def _destroy_queue(self, request: Record) -> None:

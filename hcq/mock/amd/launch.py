@@ -20,6 +20,7 @@ UNSUPPORTED = _initiator(PARTIAL_TG_EN=1, ORDERED_APPEND_ENBL=1, RESTORE=1, AMP_
 START_AT_ZERO, COUNTS_THREADS = _initiator(FORCE_START_AT_000=1), _initiator(USE_THREAD_DIMENSIONS=1)
 PRIVILEGED = gfx11.COMPUTE_PGM_RSRC1.encode(PRIV=1)
 SCRATCH_ENABLED = gfx11.COMPUTE_PGM_RSRC2.encode(SCRATCH_EN=1)
+TRAP_PRESENT = gfx11.COMPUTE_PGM_RSRC2.encode(TRAP_PRESENT=1)
 DYNAMIC_VGPRS = gfx12.COMPUTE_PGM_RSRC2.encode(DYNAMIC_VGPR=1)
 LDS_SIZE, LDS_UNIT = gfx11.COMPUTE_PGM_RSRC2["LDS_SIZE"], 512
 SCRATCH_UNIT = 256
@@ -29,9 +30,10 @@ UNSET_USER_DATA = 0xDEADBEEF
 
 
 class Registers:
-    def __init__(self, arch: str, chip: Chip) -> None:
+    def __init__(self, arch: str, chip: Chip, *, has_trap_handler: bool) -> None:
         self._arch = arch
         self._chip = chip
+        self._has_trap_handler = has_trap_handler
         self._table = gfx11 if chip.generation == 11 else gfx12
         self._values = [-1] * COMPUTE_REGISTERS.stop
         # Compilers pad the count of user SGPRs, so an unset one is no error; it holds a value that shows if it is used.
@@ -82,6 +84,8 @@ class Registers:
             )
         if self._chip.generation == 12 and rsrc2 & DYNAMIC_VGPRS:
             raise RuleError("bit 6 of COMPUTE_PGM_RSRC2 is set, which on gfx12 means dynamic VGPRs, not TRAP_PRESENT")
+        if cautious and self._chip.generation == 11 and rsrc2 & TRAP_PRESENT and not self._has_trap_handler:
+            raise RuleError("COMPUTE_PGM_RSRC2.TRAP_PRESENT is set, but with cwsr_enable=0 KFD installs no handler")
         if cautious and self._arch in NEED_PRIVILEGE and not rsrc1 & PRIVILEGED:
             raise RuleError(f"COMPUTE_PGM_RSRC1.PRIV must be set on {self._arch}, or waves cannot be preempted")
 

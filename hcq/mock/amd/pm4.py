@@ -16,6 +16,8 @@ LONE_NOP = 0x3FFF
 END_OF_PIPE_EVENTS = (pm4.CACHE_FLUSH_AND_INV_TS_EVENT, pm4.CACHE_FLUSH_TS, pm4.BOTTOM_OF_PIPE_TS)
 END_OF_PIPE_INDEX, PARTIAL_FLUSH_INDEX = 5, 4
 MEMORY_TARGETS = (2, 5)  # through L2, or not
+WRITE_THEN_WAIT = 1
+HDP_FLUSH_REGISTERS = (0xD20 + 0x106, 0xD20 + 0x107)  # request and done, in the third segment of NBIO
 IB_LENGTH_MASK, IB_CHAIN = 0xFFFFF, 1 << 20
 IB_HEADER_TAIL = struct.pack("<BH", pm4.PACKET3_INDIRECT_BUFFER, 0xC002)  # all but the header's low byte
 
@@ -35,7 +37,7 @@ class ComputeQueue(RingQueue):
 
     @cached_property
     def _registers(self) -> Registers:
-        return Registers(self.gpu.arch, self.device.chip)
+        return Registers(self.gpu.arch, self.device.chip, has_trap_handler=self.device.has_trap_handler)
 
     @cached_property
     def _near_caches(self) -> int:
@@ -130,6 +132,9 @@ class ComputeQueue(RingQueue):
             code=caches & INSTRUCTIONS != 0,
         )
 
+    def _hdp_flush(self, _packet: Words) -> None:
+        self.flush_peer_writes()
+
     def _release_mem(self, packet: Words) -> Steps:
         """It acts once earlier dispatches have ended, but later ones do not wait for it."""
         _, event, selects, low, high, value_low, value_high, context = packet
@@ -152,7 +157,9 @@ class ComputeQueue(RingQueue):
 
     def _wait_reg_mem(self, packet: Words) -> Steps | None:
         if pm4.WAIT_REG_MEM_MEM_SPACE.decode(packet[1]) == 0:
-            return None  # a handshake with a register, as for an HDP flush, which ends at once here
+            if pm4.WAIT_REG_MEM_OPERATION.decode(packet[1]) == WRITE_THEN_WAIT and packet[2:4] == HDP_FLUSH_REGISTERS:
+                self.flush_peer_writes()
+            return None  # a handshake with a register ends at once here
         if packet[1] & 0xF0 != 0x10:
             raise RuleError(f"the mock cannot run WAIT_REG_MEM with the first dword {packet[1]:#010x}")
         if len(packet) == 7:
@@ -212,6 +219,7 @@ PACKETS: dict[int, tuple[Handler, range | tuple[int]]] = {
     pm4.PACKET3_DISPATCH_INDIRECT: (ComputeQueue._dispatch_indirect, (4,)),
     pm4.PACKET3_EVENT_WRITE: (ComputeQueue._event_write, (2,)),
     pm4.PACKET3_ACQUIRE_MEM: (ComputeQueue._acquire_mem, (8,)),
+    pm4.PACKET3_HDP_FLUSH: (ComputeQueue._hdp_flush, (2,)),
     pm4.PACKET3_RELEASE_MEM: (ComputeQueue._release_mem, (8,)),
     pm4.PACKET3_WAIT_REG_MEM: (ComputeQueue._wait_reg_mem, (7,)),
     pm4.PACKET3_WAIT_REG_MEM64: (ComputeQueue._wait_reg_mem, (9,)),

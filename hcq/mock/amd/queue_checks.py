@@ -1,12 +1,13 @@
 """What CREATE_QUEUE refuses, in the kernel's order, and then what the kernel accepts but the hardware does not."""
 
 import errno
+from collections.abc import Iterable
 
 from hcq.amd.abi import kfd
 from hcq.encoding.structs import Record
 from hcq.hal.system import PAGE, align_up
 from hcq.mock.amd.allocations import GPU_ADDRESSES, Allocations
-from hcq.mock.amd.device import Device
+from hcq.mock.amd.device import Allocation, Device
 from hcq.mock.errors import RuleError, refusal
 from hcq.mock.memory import Memory
 
@@ -73,6 +74,18 @@ def check_hardware(request: Record, device: Device, allocations: Allocations) ->
     else:
         return
     raise RuleError(f"{device.gpu} cannot run the queue given to CREATE_QUEUE: {problem}")
+
+
+def incautious_setup(device: Device, buffers: Iterable[Allocation]) -> str | None:
+    """What other clients get away with, and hcq must not do."""
+    if device.acquired_too_early:
+        return (
+            "ACQUIRE_VM came while SDMA could still be clearing the page tables, which may erase the first mappings: "
+            "wait for a submission through the render node first"
+        )
+    if movable := next((buffer for buffer in buffers if buffer.is_movable), None):
+        return f"its buffer at {movable.address:#x} is in pages that Linux may move, which stops every queue: use GTT"
+    return None
 
 
 def _check_user_addresses(*addresses: int) -> None:

@@ -13,7 +13,7 @@ from hcq.mock.amd.device import Device
 from hcq.mock.errors import PageFaultError, RuleError
 from hcq.mock.memory import Memory
 from hcq.mock.ordering import Clock
-from hcq.mock.queue import Queue, Steps
+from hcq.mock.queue import RELATIONS, Queue, Steps
 from hcq.mock.shader import ShaderFaultError
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ def words_of(data: bytes) -> Words:
 class RingQueue(Queue):
     engine: str
     pointer_units: int  # how much the pointers count for each dword
+    holds_peer_writes = True
+    compares_signed = False  # AMD does not say, and its own tests keep to values that read the same either way
 
     def __init__(self, process: Process, device: Device, request: Record, buffers: list[Memory], doorbell: int) -> None:
         super().__init__(device.gpu, device.space, f"{self.engine} queue {request.queue_id}")
@@ -52,6 +54,7 @@ class RingQueue(Queue):
         self.doorbell = doorbell
         self.nwords: int = request.ring_size // 4
         self.called: dict[Words, bytes] = {}
+        self.incautious_setup: str | None = None
         self._ring: int = request.ring_base_address
         self._read_pointer: int = request.read_pointer_address
         self._write_pointer: int = request.write_pointer_address
@@ -107,7 +110,12 @@ class RingQueue(Queue):
             return None
         if function not in FUNCTIONS:
             raise RuleError(f"a wait has the comparison function {function}, which is reserved")
-        return self.wait(address, nbytes, FUNCTIONS[function], reference, mask)
+        relation, sign = FUNCTIONS[function], 1 << 8 * nbytes - 1
+        if self.compares_signed:
+            return self.wait(
+                address, nbytes, relation, reference, mask, lambda a, b: RELATIONS[relation](a ^ sign, b ^ sign)
+            )
+        return self.wait(address, nbytes, relation, reference, mask)
 
     def report_fault(self, fault: PageFaultError | ShaderFaultError) -> None:
         if isinstance(fault, PageFaultError):
@@ -127,6 +135,8 @@ class RingQueue(Queue):
             return
         start, end = self._announced, value // self.pointer_units
         try:
+            if cautious and self.incautious_setup:
+                raise RuleError(self.incautious_setup)
             if value % self.pointer_units or end < start:
                 raise RuleError(f"its doorbell went from {start * self.pointer_units} to {value}")
             if self._written() < value:

@@ -15,6 +15,8 @@ UNSUPPORTED_COPIES = sdma.SDMA_PKT_COPY_LINEAR.encode(encrypt=1, tmz=1, backward
 USER_GCR = 1  # sub-opcode 0 is the kernel's
 POLL_FOR_EVER = 0xFFF
 ADD_64 = 47
+HDP_FLUSH = sdma.SDMA_PKT_POLL_REGMEM.encode(hdp_flush=1)
+ROCR_HDP_FLUSH = (sdma.SDMA_OP_POLL_REGMEM, 0, 0x80000000, 0, 0, 0)
 
 
 class CopyQueue(RingQueue):
@@ -57,6 +59,8 @@ class CopyQueue(RingQueue):
         element = {0: 1, 2: 4}.get(packet[0] >> 30)
         if element is None or packet[4] > COUNT_MASK:
             raise RuleError("CONSTANT_FILL repeats a byte or a dword, and its count has 30 bits")
+        if element == 1 and self.cautious:
+            raise RuleError("ROCR and PAL never have CONSTANT_FILL repeat a byte: fill dwords, and copy the ends")
         nbytes = packet[4] // element * element + element
         pattern = packet[3].to_bytes(4, "little")[:element]
         return self.fill("CONSTANT_FILL", _address("CONSTANT_FILL", packet, element), pattern, nbytes)
@@ -80,7 +84,9 @@ class CopyQueue(RingQueue):
     def _poll_regmem(self, packet: Words) -> Steps | None:
         header, low, high, reference, mask, retries = packet
         if not header >> 31:
-            return None  # a handshake with a register, as for an HDP flush, which ends at once here
+            if packet == ROCR_HDP_FLUSH or header & HDP_FLUSH:
+                self.flush_peer_writes()
+            return None  # a handshake with a register ends at once here
         if retries >> 16 & 0xFFF != POLL_FOR_EVER:
             raise RuleError("POLL_REGMEM gives up after its retries and goes on: ask for 0xfff, which never does")
         return self.compare(header >> 28 & 7, low | high << 32, 4, reference, mask)

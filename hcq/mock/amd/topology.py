@@ -2,7 +2,7 @@
 
 from hcq.amd.abi import kfd
 from hcq.mock.amd.chips import LDS_BYTES, SCRATCH_SLOTS_PER_CU, SDMA_QUEUES_PER_ENGINE
-from hcq.mock.amd.device import Device
+from hcq.mock.amd.device import CWSR_ENABLE, Device
 
 ROOT = "/sys/devices/virtual/kfd/kfd/topology"
 AMD_VENDOR_ID = 0x1002
@@ -21,6 +21,7 @@ NODE_PROPERTIES = (
 
 def sysfs_files(devices: list[Device]) -> dict[str, str]:
     files = {
+        CWSR_ENABLE: "1\n",
         f"{ROOT}/generation_id": f"{len(devices) + 1}\n",
         f"{ROOT}/system_properties": _lines(platform_oem=0, platform_id=0, platform_rev=0),
         f"{ROOT}/nodes/0/gpu_id": "0\n",
@@ -70,7 +71,7 @@ def _gpu_node(device: Device, peers: list[Device]) -> dict[str, str]:
         ctl_stack_size=chip.control_stack_bytes,
         max_engine_clk_fcompute=2400,
         local_mem_size=0,
-        fw_version=2380,
+        fw_version=chip.firmware,
         capability=kfd.HSA_CAP_DOORBELL_TYPE_2_0 << kfd.HSA_CAP_DOORBELL_TYPE_TOTALBITS_SHIFT,
         debug_prop=0,
         sdma_fw_version=24,

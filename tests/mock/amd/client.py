@@ -3,10 +3,12 @@
 import ctypes
 import mmap
 import struct
+import time
 
 from hcq.amd.abi import kfd
 from hcq.hal.system import MAP_FIXED, READ_WRITE
 from hcq.mock import Machine
+from hcq.mock.amd.submissions import UPDATE_SECONDS
 
 VRAM, GTT, USERPTR = 1, 2, 4
 WRITABLE, EXECUTABLE, PUBLIC, UNCACHED = 1 << 31, 1 << 30, 1 << 29, 1 << 25
@@ -25,7 +27,7 @@ def halves(value):
 
 
 class Client:
-    def __init__(self, gpus="gfx1100", **options):
+    def __init__(self, gpus="gfx1100", *, waits_for_page_tables=True, **options):
         self.machine = Machine(gpus, **options)
         self.system = self.machine.system
         self.fd = self.system.open("/dev/kfd")
@@ -35,7 +37,10 @@ class Client:
                 int(self.system.read_text(f"/sys/devices/virtual/kfd/kfd/topology/nodes/{index + 1}/gpu_id"))
             )
             self.render_fds.append(self.system.open(f"/dev/dri/renderD{128 + index}"))
-            self.call("ACQUIRE_VM", drm_fd=self.render_fds[-1], gpu_id=self.gpu_ids[-1])
+        if waits_for_page_tables:
+            time.sleep(UPDATE_SECONDS)
+        for render_fd, gpu_id in zip(self.render_fds, self.gpu_ids, strict=True):
+            self.call("ACQUIRE_VM", drm_fd=render_fd, gpu_id=gpu_id)
 
     def call(self, name, **fields):
         arguments = getattr(kfd, f"kfd_ioctl_{name.lower()}_args")(**fields)
@@ -86,7 +91,7 @@ class Client:
             request |= {
                 "eop_buffer_address": self.allocate(flags=VRAM | WRITABLE, gpu=gpu),
                 "eop_buffer_size": 4096,
-                "ctx_save_restore_address": self.allocate(SAVE_ALLOCATION_BYTES, USERPTR | WRITABLE, gpu),
+                "ctx_save_restore_address": self.allocate(SAVE_ALLOCATION_BYTES, GTT | WRITABLE, gpu),
                 "ctx_save_restore_size": SAVE_AREA_BYTES,
                 "ctl_stack_size": CONTROL_STACK_BYTES,
             }
