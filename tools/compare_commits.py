@@ -7,7 +7,8 @@ Each checkout has a worker process, and both are bound to one core. Both run thi
 calls hcq by its public names alone, so the method is the same whatever the other's own benchmark does. The workers
 alternate batch by batch, and take turns to go first. A ratio is the median of the turns' own ratios, this checkout's
 time over the other's: above 1, this one is slower. Where a process's memory happens to lie changes its speed, so the
-turns are spread over several pairs of workers. Every call runs, and is checked against numpy.
+turns are spread over several pairs of workers. Builds are timed in processor time. Every call runs, and is checked
+against numpy.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -39,8 +41,7 @@ DEFAULT_ROWS = [
     "build-4-gpus",
 ]
 ARCHS = "gfx1100", "sm_90"
-PAIRS = 3
-SHORT_TURNS, LONG_TURNS = 31, 5  # for each pair; a mock takes about a second for a batch of large graphs
+PAIRS = 4
 WIDTHS = (10, 10, 8, 15)
 
 Turn = tuple[float, float]  # microseconds in this checkout, and in the other
@@ -65,6 +66,8 @@ def serve(checkout: str, arch: str, gpus: str) -> None:
         requests = (line.strip() for line in sys.stdin)
         for name in requests:
             trial = Trial(bed, row := ROWS[name])
+            if row.per_node:  # long enough for other programs to take the core meanwhile
+                trial.sampler.clock = time.process_time_ns
             print(json.dumps(trial.sampler.start(row.batch)), flush=True)
             while next(requests, None) == "sample":
                 print(json.dumps(trial.sampler.sample(row.batch)), flush=True)
@@ -89,10 +92,10 @@ class Worker:
         self._process.communicate()
 
 
-def take_turns(own: Worker, other: Worker, name: str, turns: int) -> Iterator[Turn]:
+def take_turns(own: Worker, other: Worker, name: str, turns: range) -> Iterator[Turn]:
     for worker in (own, other):
         worker.ask(name)
-    for turn in range(turns):
+    for turn in turns:
         times = {worker: worker.ask("sample") for worker in ((other, own) if turn % 2 else (own, other))}
         yield times[own], times[other]
     for worker in (own, other):
@@ -102,10 +105,10 @@ def take_turns(own: Worker, other: Worker, name: str, turns: int) -> Iterator[Tu
 
 def compare(other: Path, arch: str, gpus: int, turns: dict[str, int], pairs: int) -> dict[str, list[Turn]]:
     found: dict[str, list[Turn]] = {name: [] for name in turns}
-    for _ in range(pairs):
+    for pair in range(pairs):
         with contextlib.closing(Worker(HERE, arch, gpus)) as own, contextlib.closing(Worker(other, arch, gpus)) as its:
             for name, count in turns.items():
-                found[name] += take_turns(own, its, name, count)
+                found[name] += take_turns(own, its, name, range(pair, pair + count))
     return found
 
 
@@ -118,7 +121,9 @@ def main(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path, metavar="OTHER_CHECKOUT")
     parser.add_argument("--arch", type=str.lower, action="append", help=f"repeatable (default: {' and '.join(ARCHS)})")
-    parser.add_argument("--pairs", type=int, default=PAIRS, help="of workers, each with all the batches (default: 3)")
+    parser.add_argument(
+        "--pairs", type=int, default=PAIRS, help="of workers, each doing all turns (default: %(default)s)"
+    )
     add_selection(parser, list(ROWS))
     arguments = parser.parse_args(words)
     other = arguments.other.resolve()
@@ -127,7 +132,7 @@ def main(words: Sequence[str]) -> None:
     if arguments.pairs < 1:
         parser.error("--pairs must be at least 1")
     rows = {name: row for name, row in ROWS.items() if name in (arguments.rows or DEFAULT_ROWS)}
-    turns = {name: arguments.batches or (LONG_TURNS if row.batches < 9 else SHORT_TURNS) for name, row in rows.items()}
+    turns = {name: arguments.batches or row.batches for name, row in rows.items()}
     gpus = max(row.gpus for row in rows.values())
     print(f"# Host time of {HERE} (this) and {other} (other); {show_host()}")
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # the workers inherit it

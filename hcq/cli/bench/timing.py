@@ -69,6 +69,7 @@ class Sampler:
         The `lead_in` calls before a batch are not timed: a wait has cooled the caches, which `cold` measures.
         """
         self.issued: list[int] = []
+        self.clock = time.perf_counter_ns
         self._units = units
         self._lead_in = lead_in
         self._issue = issue
@@ -80,7 +81,7 @@ class Sampler:
     def time(self, count: int, before: Callable[[], object] = bool) -> float:
         """Microseconds for each of `count` calls, with the loop and the clock included."""
         indices = list(itertools.islice(self._order, count))
-        calls, issue, clock = [self._calls[index] for index in indices], self._issue, time.perf_counter_ns
+        calls, issue, clock = [self._calls[index] for index in indices], self._issue, self.clock
         before()
         started = clock()
         issue(calls)
