@@ -6,6 +6,7 @@ from pathlib import Path
 import hcq
 
 _MADV_POPULATE_WRITE = 23  # Linux 5.14; an older kernel refuses it, and its figures include page faults
+_MOST_BYTES = 16 << 20  # more than any ring, and less than AMD's save areas, which no submission touches
 
 
 def open_pinned(spec: str | None) -> hcq.Devices:
@@ -15,7 +16,8 @@ def open_pinned(spec: str | None) -> hcq.Devices:
     if devices.machine:
         madvise = ctypes.CDLL(None).madvise
         for start, end in _anonymous_mappings() - before:
-            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
+            if end - start <= _MOST_BYTES:
+                madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
     return devices
 
 
