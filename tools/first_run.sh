@@ -99,12 +99,16 @@ for wheel in sys.argv[2:]:
   step doctor 40 0 "${hcq[@]}" doctor --devices "$spec" || true
   step selftest 240 0 "${hcq[@]}" selftest --devices "$spec" --report "$out" || true
   # Only a GPU that has passed, if need be with fallbacks, is given more work.
-  HCQ_NV=$("$python" -c '
+  for variable in HCQ_NV HCQ_AMD; do
+    settings=$("$python" -c '
 import json, sys
 summary = json.load(open(sys.argv[1]))
-print(summary["options"]) if summary["passed"] else sys.exit("stopping: the selftest did not pass")' "$out/selftest.json")
-  export HCQ_NV
-  echo "HCQ_NV=$HCQ_NV" | tee -a "$out/first-run.txt"
+if not summary["passed"]:
+    sys.exit("stopping: the selftest did not pass")
+print(summary["environment"][sys.argv[2]])' "$out/selftest.json" "$variable")
+    export "$variable=$settings"
+    echo "$variable=$settings" | tee -a "$out/first-run.txt"
+  done
 
   step demo 30 0 "${hcq[@]}" demo --devices "$spec" || true
   # The table generator's tests need libclang, and no GPU.

@@ -12,6 +12,7 @@ from hcq.encoding.structs import Record
 from hcq.hal.backend import Fault
 from hcq.native import core
 
+RESET = "the kernel reset the GPU"
 SLOT_BYTES = 8
 EVENT_BYTES = kfd.kfd_event_data.size
 
@@ -87,7 +88,7 @@ def _memory_fault(report: Record) -> Fault:
 
 def _reset(report: Record) -> Fault:
     cause = "an uncorrectable memory error" if report.reset_cause == kfd.KFD_HW_EXCEPTION_ECC else "a hang"
-    return Fault(f"the kernel reset the GPU after {cause}")
+    return Fault(f"{RESET} after {cause}")
 
 
 def _prepare_process(driver: Kfd, gpu_id: int) -> None:

@@ -22,7 +22,7 @@ from hcq.hal.vendor import VENDORS
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 DISPLAY_CLASS = 0x03
-VARIABLES = ("HCQ_DEVICES", "HCQ_NV", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+VARIABLES = ("HCQ_DEVICES", "HCQ_NV", "HCQ_AMD", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 SOURCE = 'extern "C" __global__ void store(int *out) { *out = 1; }'
 TIMEOUT = 5.0
 LARGER_BAR = "turn on Above 4G Decoding and Resizable BAR in the firmware's set-up"
@@ -104,6 +104,9 @@ def _chip(gpu: Candidate, if_unusable: Literal["warning", "FAILED"]) -> Iterator
         yield Finding(if_unusable, label(gpu), f"{gpu.name}: {gpu.problem}")
         return
     yield Finding("ok", label(gpu), f"{gpu.name} ({gpu.arch}), {size(gpu.details['vram_bytes'])}")
+    if gpu.details.get("saves_waves") is False:
+        text = "amdgpu has cwsr_enable=0, so a running kernel cannot be preempted, and a long one may get the GPU reset"
+        yield Finding("warning", label(gpu), f"{text}; keep kernels short, or boot without that option")
     if not gpu.integrated:
         bar = f"BAR of {size(gpu.details['bar_bytes'])}" if "bar_bytes" in gpu.details else "BAR"
         if gpu.details["large_bar"]:

@@ -109,3 +109,11 @@ def test_a_missing_compiler_fails_and_a_cache_that_cannot_be_written_warns(capsy
     assert main(["doctor", "--devices", "mock:sm_90"]) == 1
     output = capsys.readouterr().out
     assert has(output, "FAILED +compiler .*pip install") and has(output, "warning +cache .*XDG_CACHE_HOME")
+
+
+def test_an_amd_driver_that_saves_no_waves_is_a_warning(examine):
+    machine = hcq.mock.Machine("gfx1151")
+    machine.system.sysfs["/sys/module/amdgpu/parameters/cwsr_enable"] = "0\n"
+    code, output = examine(machine)
+    assert code == 0
+    assert has(output, "warning +amd:0 +amdgpu has cwsr_enable=0")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import hcq
+from hcq.amd.events import RESET
 
 GRACE_SECONDS = 2.0
 
@@ -19,7 +20,8 @@ GRACE_SECONDS = 2.0
 class Outcome:
     value: Any = None
     error: str | None = None
-    hung: bool = False
+    stalled: bool = False  # a queue made no progress, but the process could close it
+    hung: bool = False  # the process did not end, or the kernel reset the GPU
 
 
 def isolated(function: Callable[[TextIO], object], report: Path, seconds: float) -> Outcome:
@@ -55,6 +57,10 @@ def _serve(function: Callable[[TextIO], object], report: Path, sender: Connectio
         outcome = Outcome(function(log))
     except Exception as error:
         traceback.print_exc(file=log)
-        outcome = Outcome(error=str(error) if isinstance(error, hcq.Error) else repr(error))
+        outcome = Outcome(
+            error=str(error) if isinstance(error, hcq.Error) else repr(error),
+            stalled=any(isinstance(each, hcq.WaitTimeoutError) for each in (error, error.__context__)),
+            hung=isinstance(error, hcq.DeviceFaultError) and RESET in str(error),
+        )
     log.flush()
     sender.send(outcome)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from hcq.amd.abi import kfd
+from hcq.amd import ioctl as amd
 from hcq.hal.system import PROT_NONE, System
 from hcq.native import core
 from hcq.nv.abi import rm, uvm
@@ -114,7 +114,7 @@ def _identify(path: str, request: int, argument: bytearray) -> tuple[str, memory
     if path == "/dev/nvidia-uvm":
         return UVM_CALLS.get(request, ""), nothing
     if not path.startswith("/dev/nvidia"):
-        return kfd.IOCTL_NAMES.get(request, ""), nothing
+        return amd.NAMES.get(request, ""), nothing
     name = ESCAPES.get(request & 0xFF, "")
     if name == "NV_ESC_RM_CONTROL":
         control = rm.NVOS54_PARAMETERS.view(argument)

@@ -1,7 +1,7 @@
 """What a stage works with: the GPUs under test, behind a recorder."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,8 @@ from hcq.cli.inventory import Selection
 from hcq.cli.selftest import rings
 from hcq.cli.selftest.recorder import RecordingSystem
 from hcq.hal.backend import Candidate
+
+WORD = np.uint32
 
 
 class WrongResultError(hcq.Error):
@@ -53,6 +55,17 @@ class Rig:
     def _write_state(self, gpus: hcq.Devices) -> None:
         for line in rings.describe(gpus._runtime, self.system):
             print(line, file=self.log, flush=True)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    run: Callable[[Rig], str | None]  # it may return a note for the report
+    nv: tuple[str, ...] = ()  # settings of HCQ_NV, in the order to try them after a failure
+    amd: tuple[str, ...] = ()  # likewise of HCQ_AMD
+
+    def fallbacks(self, vendor: str) -> tuple[str, ...]:
+        return {"nv": self.nv, "amd": self.amd}[vendor]
 
 
 @functools.cache

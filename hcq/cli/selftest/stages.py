@@ -1,4 +1,4 @@
-"""The ladder. A stage adds little to those before it, so the first that fails points at the cause.
+"""The ladder. A stage adds little to those before it, so the first that fails on a GPU points at the cause.
 
 Every stage sends only valid commands and kernels that end, and releases each wait that it submits.
 """
@@ -7,28 +7,26 @@ import itertools
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 import hcq
+from hcq.api import copy_kernel
 from hcq.api import open as opening
-from hcq.cli.selftest.rig import Rig, WrongResultError, expect, kernel
+from hcq.cli.selftest.rig import WORD, Rig, Stage, WrongResultError, expect, kernel
+from hcq.hal.system import PAGE
 from hcq.hal.vendor import VENDORS
+from hcq.native import core
 from hcq.runtime import ring
 from hcq.runtime.allocator import SEGMENT_BYTES
 
-WORD = np.uint32
+NewQueue: TypeAlias = Callable[[], hcq.ComputeQueue | hcq.CopyQueue]
+
 HOLD_SECONDS = 0.05
+RELEASE_SECONDS = 1.0
 CLOCK_TOLERANCE_NS = 100_000_000
 FIXED_SHARED_BYTES = 256  # of the kernel `shared`
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    run: Callable[[Rig], None]
-    fallbacks: tuple[str, ...] = ()  # settings of HCQ_NV, in the order to try them
 
 
 def address_space(rig: Rig) -> None:
@@ -41,10 +39,12 @@ def memory(rig: Rig) -> None:
     with closing(VENDORS[gpu.vendor].driver.connect(rig.system, [gpu])) as driver:
         for nbytes in (SEGMENT_BYTES, 16 * SEGMENT_BYTES):
             driver.gpus[0].free(driver.gpus[0].allocate(nbytes))
-            address = rig.system.map_memory(nbytes)
-            driver.register(address, nbytes)
-            driver.unregister(address)
-            rig.system.munmap(address, nbytes)
+            for register in (driver.register, driver.register_own):
+                address = rig.system.map_memory(nbytes)
+                register(address, nbytes)
+                expect("fresh host memory", core.view(address, nbytes)[::PAGE].tolist(), [0] * (nbytes // PAGE))
+                driver.unregister(address)
+                rig.system.munmap(address, nbytes)
 
 
 def queues(rig: Rig) -> None:
@@ -62,13 +62,24 @@ def signal(rig: Rig) -> None:
 
 def waits(rig: Rig) -> None:
     with rig.open() as (gpu,):
-        _wait_and_stamp(gpu, gpu.compute_queue)
+        for given in (2, 5):
+            _wait_and_stamp(gpu, gpu.compute_queue, 2, given)
 
 
 def copy_engines(rig: Rig) -> None:
     with rig.open() as gpus:
         opening._make_round_trips(gpus._runtime)
-        _wait_and_stamp(gpus[0], gpus[0].copy_queue)
+        for given in (2, 5):
+            _wait_and_stamp(gpus[0], gpus[0].copy_queue, 2, given)
+
+
+def large_signals(rig: Rig) -> None:
+    """Tells an unsigned comparison from a signed one."""
+    with rig.open() as (gpu,):
+        largest = gpu._runtime.max_signal_value
+        for wanted in (largest // 2, largest):
+            _wait_and_stamp(gpu, gpu.compute_queue, wanted, largest)
+            _wait_and_stamp(gpu, gpu.copy_queue, wanted, largest)
 
 
 def copies(rig: Rig) -> None:
@@ -83,6 +94,19 @@ def copies(rig: Rig) -> None:
             filled, value = gpu.array(np.zeros(1003, dtype)), 0x0807_0605_0403_0201 & np.iinfo(dtype).max
             hcq.fill(filled[1:-1], value)
             expect(f"a fill of {dtype.__name__}", filled.numpy(), np.pad(np.full(1001, value, dtype), 1))
+
+
+def narrow_fills(rig: Rig) -> None:
+    """On AMD, the bytes outside whole words are copied."""
+    with rig.open() as (gpu,):
+        spans = list(itertools.product(range(4), (1, 2, 3, 4, 9)))
+        for dtype, value in ((np.uint8, 0xA5), (np.uint16, 0x1234)):
+            wanted = np.zeros((len(spans), 16), dtype)
+            filled = gpu.array(wanted)
+            for row, (start, count) in enumerate(spans):
+                hcq.fill(filled[row][start : start + count], value)
+                wanted[row, start : start + count] = value
+            expect(f"fills of {dtype.__name__} at each alignment", filled.numpy(), wanted)
 
 
 def one_thread(rig: Rig) -> None:
@@ -140,46 +164,76 @@ def graph_replay(rig: Rig) -> None:
         _check_steps(gpu, hcq.jit(static=("count",))(_steps), rig.scaled(1000), "replays of dependent launches")
 
 
+def large_copies(rig: Rig) -> str:
+    """Within VRAM, where some GPUs have a kernel make them."""
+    with rig.open() as (gpu,):
+        if gpu._agent.gpu.copies_by_kernel:
+            gpu._copy_kernel = copy_kernel.CopyKernel(gpu)
+        nbytes = copy_kernel.LEAST_BYTES + 4099
+        sent = np.random.default_rng(0).integers(1, 256, nbytes + 32, np.uint8)
+        source, dest = gpu.array(sent), gpu.empty(len(sent))
+        replayed = hcq.jit(_copy)
+        # A kernel copies in the widest units that both addresses allow: 16, 4 or 1 bytes.
+        for to, start, is_replayed in ((0, 0, False), (4, 16, False), (1, 2, False), (16, 0, True)):
+            hcq.fill(dest, 0)
+            copy: Callable[..., object] = replayed if is_replayed else _copy
+            copy(dest[to : to + nbytes], source[start : start + nbytes])
+            wanted = np.pad(sent[start : start + nbytes], (to, len(sent) - nbytes - to))
+            expect(f"{nbytes:,} bytes copied from offset {start} to offset {to}", dest.numpy(), wanted)
+        return "made by a kernel" if gpu._copy_kernel and gpu._copy_kernel.suits(dest, source) else "made by an engine"
+
+
 def endurance(rig: Rig) -> None:
     ring.SIZES = ring.Sizes(4096, 4096, 4096, 8192, 4096)  # so that rings wrap; the process is this stage's own
     for _ in range(2):
         with rig.open() as (gpu,):
-            first, second = gpu.zeros(1, WORD), gpu.zeros(1, WORD)
-            wanted = 0
-            for value in range(rig.scaled(4000)):  # each engine waits for the other in turn
-                kernel("step")[1, 1](second, first, value)
-                hcq.copy(first, second)
-                wanted = (wanted * 31 + value) % 2**32
-            expect("launches and copies in turn", first.numpy(), wanted)
+            _take_turns(gpu, rig.scaled(4000), "launches and copies in turn")
 
 
-def together(rig: Rig) -> None:
-    with rig.open() as gpus:
-        opening._make_round_trips(gpus._runtime)
-        opening._probe_links(gpus)
-        for value, (one, other) in enumerate(itertools.permutations(gpus, 2), 1):
-            source, dest = one.zeros(1, WORD), other.zeros(1, WORD)
-            kernel("store")[1, 1](source, value)
-            hcq.copy(dest, source)
-            expect(f"a copy from {one!r} to {other!r}", dest.numpy(), value)
+def timelines(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        for each in gpu._runtime.rings:
+            each.skip_to(2**31 - 5)  # where a timeline moves to its next slot
+        _take_turns(gpu, 10, "work across the end of a timeline's slot")
 
 
-def _wait_and_stamp(gpu: hcq.Device, new_queue: Callable[[], hcq.ComputeQueue | hcq.CopyQueue]) -> None:
-    # The second pair tells an unsigned comparison from a signed one, and from a test for equality.
-    for wanted, given in ((2, 2), (2**31 - 1, 2**32 - 1)):
-        gate, done, before, after = gpu.signal(1), gpu.signal(), gpu.signal(), gpu.signal()
-        started = time.monotonic_ns()
-        new_queue().timestamp(before).wait(gate, wanted).timestamp(after).signal(done, 1).submit()
-        try:
-            time.sleep(HOLD_SECONDS)
-            expect("the signal behind a wait that still holds", done.value, 0)
-        finally:
-            gate.value = given
-        done.wait(1)
-        times = [started - CLOCK_TOLERANCE_NS, before.timestamp_ns, after.timestamp_ns]
-        times.append(time.monotonic_ns() + CLOCK_TOLERANCE_NS)
-        if times != sorted(times):
-            raise WrongResultError(f"the timestamps {times[1:3]} are not in order between {times[0]} and {times[3]}")
+def _take_turns(gpu: hcq.Device, count: int, what: str) -> None:
+    """Each engine waits for the other in turn."""
+    first, second = gpu.zeros(1, WORD), gpu.zeros(1, WORD)
+    wanted = 0
+    for value in range(count):
+        kernel("step")[1, 1](second, first, value)
+        hcq.copy(first, second)
+        wanted = (wanted * 31 + value) % 2**32
+    expect(what, first.numpy(), wanted)
+
+
+def _wait_and_stamp(gpu: hcq.Device, new_queue: NewQueue, wanted: int, given: int) -> None:
+    """The gate ends at the very value that is waited for, which releases the queue however it compares."""
+    gate, done, before, after = gpu.signal(1), gpu.signal(), gpu.signal(), gpu.signal()
+    started = time.monotonic_ns()
+    queue = new_queue().timestamp(before).wait(gate, wanted).timestamp(after).signal(done, 1).submit()
+    try:
+        time.sleep(HOLD_SECONDS)
+        has_held = not done.value
+        gate.value = given
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while not (was_released := done.value) and time.monotonic() < deadline:
+            time.sleep(HOLD_SECONDS / 10)
+    finally:
+        gate.value = wanted
+    done.wait(1)
+    if not has_held or not (was_released or given == wanted):
+        mistake = f"did not end at {given:#x}" if has_held else "ended at 1"
+        raise WrongResultError(f"a {type(queue).__name__}'s wait for at least {wanted:#x} {mistake}")
+    times = [started - CLOCK_TOLERANCE_NS, before.timestamp_ns, after.timestamp_ns]
+    times.append(time.monotonic_ns() + CLOCK_TOLERANCE_NS)
+    if times != sorted(times):
+        raise WrongResultError(f"the timestamps {times[1:3]} are not in order between {times[0]} and {times[3]}")
+
+
+def _copy(dest: hcq.Buffer, src: hcq.Buffer) -> None:
+    hcq.copy(dest, src)
 
 
 def _steps(first: hcq.Buffer, second: hcq.Buffer, value: int, count: int) -> None:
@@ -205,18 +259,22 @@ def _check_steps(
 
 _DOORBELLS = ("doorbell=bar0", "ring=vram", "doorbell=bar0,ring=vram")
 _MINIMAL_QMD = "qmd=minimal,qmd_group=0"
+_CAUTIOUS_LAUNCHES = ("barrier=full", "registers=all", "barrier=full,registers=all")
 LADDER = (
     Stage(
         "address space",
         address_space,
         ("uvm_flags=0", "va_limits=1", "page_faults=0", "uvm_flags=0,va_limits=1", "doorbell=bar0", "copy=graphics"),
+        amd=("page_tables=pause",),
     ),
     Stage("memory", memory, ("pages=small", "uvm_flags=0,va_limits=1")),
     Stage("queues", queues, ("copy=graphics", "ring=vram", "page_faults=0", "uvm_flags=0,va_limits=1,copy=graphics")),
-    Stage("signal", signal, _DOORBELLS),
+    Stage("signal", signal, _DOORBELLS, amd=("page_tables=pause",)),
     Stage("waits and timestamps", waits),
-    Stage("copy engines", copy_engines, ("copy=graphics",)),
-    Stage("copies and fills", copies, ("copy=graphics", "pages=small")),
+    Stage("copy engines", copy_engines, ("copy=graphics",), amd=("fence=kfdtest",)),
+    Stage("large signal values", large_signals, amd=("signal_bits=31",)),
+    Stage("copies and fills", copies, ("copy=graphics", "pages=small"), amd=("fence=kfdtest",)),
+    Stage("narrow fills", narrow_fills),
     Stage(
         "one thread",
         one_thread,
@@ -226,12 +284,14 @@ LADDER = (
     Stage("shared memory", shared_memory, ("carveout=max",)),
     Stage("stacks", stacks, ("local_count=tpcs",)),
     Stage("variables", variables),
-    Stage("launch order", launch_order, ("launch_action=3",)),
+    Stage("launch order", launch_order, ("launch_action=3",), amd=_CAUTIOUS_LAUNCHES),
     Stage(
         "graph replay",
         graph_replay,
         ("mirror=0", "chain_action=3", "chain=0", "mirror=0,chain=0", "mirror=0,chain=0,launch_action=3"),
+        amd=_CAUTIOUS_LAUNCHES,
     ),
-    Stage("endurance", endurance, _DOORBELLS),
+    Stage("large copies", large_copies, ("vram_copy=engine",)),
+    Stage("timelines", timelines),
+    Stage("endurance", endurance, _DOORBELLS, amd=("fence=kfdtest",)),
 )
-TOGETHER = Stage("all together", together)

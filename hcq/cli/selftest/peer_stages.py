@@ -1,0 +1,78 @@
+"""The stages that take several GPUs. Like the others, they send only valid commands and kernels that end."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+import hcq
+from hcq.api import open as opening
+from hcq.cli.inventory import label
+from hcq.cli.selftest.rig import WORD, Rig, Stage, expect, kernel
+
+SHARED_WORDS = 32  # few, since it is small writes that linger on their way
+
+
+def together(rig: Rig) -> str:
+    with _linked(rig) as gpus:
+        for value, (one, other) in enumerate(itertools.permutations(gpus, 2), 1):
+            source, dest = one.zeros(1, WORD), other.zeros(1, WORD)
+            kernel("store")[1, 1](source, value)
+            hcq.copy(dest, source)
+            expect(f"a copy from {one!r} to {other!r}", dest.numpy(), value)
+        names = dict(zip(gpus, map(label, rig.candidates), strict=True))
+        reached = {gpu: [names[other] for other in gpus if other is not gpu and gpu.can_reach(other)] for gpu in gpus}
+        return "\n".join(f"{names[gpu]} reaches {', '.join(others) or 'no peer'}" for gpu, others in reached.items())
+
+
+def peer_kernels(rig: Rig) -> str | None:
+    def write(shared: hcq.Buffer, source: hcq.Buffer, value: int) -> None:
+        kernel("step").on(source.device)[SHARED_WORDS, 1](shared, source, value)
+
+    return _read_what_peers_rewrite(rig, write, "kernel")
+
+
+def peer_copies(rig: Rig) -> str | None:
+    def write(shared: hcq.Buffer, source: hcq.Buffer, value: int) -> None:
+        staged = source.device.empty(SHARED_WORDS, WORD)
+        kernel("step")[SHARED_WORDS, 1](staged, source, value)
+        hcq.copy(shared, staged)
+
+    return _read_what_peers_rewrite(rig, write, "copy engine")
+
+
+@contextmanager
+def _linked(rig: Rig) -> Iterator[hcq.Devices]:
+    with rig.open() as gpus:
+        opening._make_round_trips(gpus._runtime)
+        opening._probe_links(gpus)
+        yield gpus
+
+
+def _read_what_peers_rewrite(rig: Rig, write: Callable[[hcq.Buffer, hcq.Buffer, int], None], writer: str) -> str | None:
+    """The host waits for no round, so a kernel reads the same words again as soon as the peer has signalled."""
+
+    def rounds(seen: hcq.Buffer, shared: hcq.Buffer, source: hcq.Buffer, first: int) -> None:
+        for index in range(len(seen)):
+            write(shared, source, first + index)
+            kernel("step")[SHARED_WORDS, 1](seen[index], shared, 0)
+
+    with _linked(rig) as gpus:
+        pairs = [(peer, owner) for peer, owner in itertools.permutations(gpus, 2) if peer.can_reach(owner)]
+        count, start = rig.scaled(200), np.arange(SHARED_WORDS, dtype=WORD)
+        for peer, owner in pairs:
+            buffers = owner.zeros((count, SHARED_WORDS), WORD), owner.zeros(SHARED_WORDS, WORD), peer.array(start)
+            for how, run, first in (("eagerly", rounds, 1), ("in a graph", hcq.jit(rounds), 1 + count)):
+                run(*buffers, first)
+                wanted = (start * 31 + np.arange(first, first + count)[:, None]) * 31
+                expect(f"what the {writer} of {peer!r} wrote to {owner!r}, {how}", buffers[0].numpy(), wanted)
+        return None if pairs else "no GPU reaches another, so there was nothing to try"
+
+
+_AMD = ("hdp=handshake", "peers=0")
+LADDER = (
+    Stage("all together", together, nv=("copy=graphics",), amd=_AMD),
+    Stage("peers' kernels", peer_kernels, amd=_AMD),
+    Stage("peers' copies", peer_copies, nv=("copy=graphics",), amd=_AMD),
+)
