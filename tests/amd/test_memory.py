@@ -71,7 +71,12 @@ def register_and_unregister(connection, pages):
     connection.unregister(pages)
 
 
-@pytest.mark.parametrize("steps", [allocate_share_and_free, register_and_unregister])
+def swap_in_gtt_and_unregister(connection, pages):
+    connection.register_own(pages, 2 * MIB)
+    connection.unregister(pages)
+
+
+@pytest.mark.parametrize("steps", [allocate_share_and_free, register_and_unregister, swap_in_gtt_and_unregister])
 def test_ctrl_c_at_any_line_stays_ctrl_c_and_leaks_nothing(steps, monkeypatch):
     machine = Machine("gfx1100*2")
     system, reserved = machine.system, []
