@@ -5,7 +5,8 @@
 #     tools/first_run.sh run DIR [SPEC]      there: writes its logs to DIR. SPEC is "nv" unless given
 #
 # That machine needs Python 3.12 with its headers, a C compiler, and NVRTC (of a CUDA toolkit or from its wheel) or
-# clang with lld. Nothing is installed on it and no GPU setting is changed. PYTHON names another interpreter.
+# clang with lld. On NVIDIA it also traces what libcuda sends for the selftest's kernels, and compares speeds with CUDA.
+# Nothing is installed on it and no GPU setting is changed. PYTHON names another interpreter.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -130,5 +131,5 @@ print(summary["environment"][sys.argv[2]])' "$out/selftest.json" "$variable")
 case ${1:-}:$# in
   gather:1) gather ;;
   run:[23]) run "${@:2}" ;;
-  *) sed -n '2,8s/^# \?//p' "$0" >&2; exit 2 ;;
+  *) sed -n '2,9s/^# \?//p' "$0" >&2; exit 2 ;;
 esac
