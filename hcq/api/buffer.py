@@ -4,14 +4,16 @@ import contextlib
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
 
-from hcq.api import dlpack, work
+from hcq.api import dlpack, staging, work
+from hcq.api.scalars import to_array
+from hcq.api.symbol import type_name, unwrap, wrap
+from hcq.api.view import View
 from hcq.encoding.expression import Expr, Operand, bounded, less, maximum, minimum, require, same, split_addend, where
 from hcq.errors import UsageError
 from hcq.native import core
@@ -24,164 +26,144 @@ ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 _MAX_DIMENSIONS = 32
 
 
-@dataclass(eq=False, slots=True)
-class Placeholder:
-    """Stands in for an allocation during a capture: an argument, or memory that the function allocates."""
-
-    device: "Device"
-    nbytes: int
-    host: bool
-    recorder: work.Recorder | None  # None once the capture has ended
-    is_argument: bool = False
-    freed: bool = False
-
-
 class Buffer(core.Span):
     """Contiguous memory on a GPU, or pinned on the host. Get one from `Device.empty`, `zeros` or `array`."""
 
-    # result.c copies these to a buffer in another allocation, so none but `_root` may depend on that.
-    __slots__ = ("__weakref__", "_device", "_dtype", "_extent", "_most", "_nbytes", "_offset", "_root", "_shape")
+    __slots__ = ("__weakref__", "_argument", "_capture", "_view")
 
-    def __init__(
-        self,
-        device: "Device",
-        root: Allocation | Placeholder,
-        shape: tuple[Operand, ...],
-        dtype: np.dtype[Any],
-        offset: Operand = 0,
-        extent: range | None = None,
-    ) -> None:
-        """Only the first dimension and the offset may be symbolic; the bytes of `root` then lie within `extent`."""
-        self._device = device
-        self._root = root
-        self._shape = shape
-        self._dtype = dtype
-        self._offset = offset
-        nbytes: Operand = shape[0] * _row_bytes(shape, dtype) if shape else dtype.itemsize
-        self._nbytes = nbytes
-        if isinstance(offset, int) and isinstance(nbytes, int):
-            extent = range(offset, offset + nbytes)
-            if isinstance(root, Allocation):
-                signature = signature_of(device._agent.device_id, root.host, dtype, shape)
-                super().__init__(root, root.address + offset, nbytes, signature)
-        elif isinstance(offset, int) and extent is not None:
-            extent = range(offset, max(offset, extent.stop))
-        if isinstance(root, Placeholder) and root.recorder and not root.is_argument:
-            root.recorder.views.append(self)
-        assert extent is not None
-        self._extent: range = extent
-        self._most = nbytes if isinstance(nbytes, int) else len(extent)  # a bound on `nbytes`
+    def __init__(self, view: View, argument: "Buffer | None" = None) -> None:
+        """With a view that is not concrete it is a stand-in, perhaps for the `argument` of a captured call."""
+        self._view = view
+        self._argument = argument
+        self._capture: work.Capture | None = None
+        if view.is_concrete:
+            super().__init__(view.allocation, view.address, view.nbytes, signature_of(view))
+        elif capture := work.current.capture:
+            self._capture = capture
+            capture.track(self)
 
     @property
     def device(self) -> "Device":
-        return self._device
+        return self._view.device
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._dtype
+        return self._view.dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """Integers; but in a capture a slice with symbolic bounds has a symbolic length."""
-        return self._shape
+        shape = self._view.shape
+        return shape if self._capture is None else tuple(map(self._number, shape))
 
     @property
     def nbytes(self) -> Any:
-        return self._nbytes
+        return self._number(self._view.nbytes)
 
     @property
     def size(self) -> Any:
         """The number of elements."""
-        return self._shape[0] * math.prod(self.shape[1:]) if self._shape else 1
+        return self._number(self._view.size)
 
     @property
     def host(self) -> bool:
-        return self._root.host
+        return self._view.root.host
 
     @property
     def address(self) -> int:
         """The same on every GPU that can reach the buffer."""
-        self._check("this buffer")
-        if isinstance(self._root, Placeholder) or isinstance(self._offset, Expr):
+        view = self._check()
+        if not isinstance(view.root, Allocation) or isinstance(view.offset, Expr):
             raise UsageError("this buffer's address is not known during a capture; pass the buffer itself")
-        return self._root.address + self._offset
+        return view.address
 
     def __repr__(self) -> str:
-        place = "pinned" if self.host else f"on {self._device._agent}"
-        return f"<Buffer {self._dtype}{list(self._shape)} {place}{', freed' if self._root.freed else ''}>"
+        return self._view.describe(self.shape if self._capture is work.current.capture else self._view.shape)
 
     def __len__(self) -> int:
-        if not self._shape:
+        if not self._view.shape:
             raise UsageError("a buffer with no dimensions has no length; use reshape(1)")
-        return operator.index(self._shape[0])
+        return operator.index(self.shape[0])
 
     def __bool__(self) -> bool:
         return True
+
+    def __hash__(self) -> int:
+        return object.__hash__(self._identity())
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Buffer:
+            return NotImplemented
+        return self is other or self._identity() is other._identity()
 
     def __iter__(self) -> Iterator["Buffer"]:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: "slice | SupportsIndex") -> "Buffer":
         """A view along the first axis: some rows for a slice, one row for an integer."""
-        self._check("this buffer")
-        if not self._shape:
+        view = self._check()
+        if not view.shape:
             raise UsageError("a buffer with no dimensions cannot be indexed; use reshape(1)")
-        length, *rest = self._shape
-        if isinstance(key, slice):
+        length, *rest = view.shape
+        if type(key) is slice:
             start, count = _rows(key, length)
             shape = (count, *rest)
         else:
             index = _integer(key, "a buffer's index")
-            start = _checked(bounded(index, -length, length - 1, "the index"))
+            start = work.check(bounded(index, -length, length - 1, "the index"))
             start, shape = where(less(start, 0), start + length, start), tuple(rest)
-        offset = self._offset + start * _row_bytes(self._shape, self._dtype)
-        return Buffer(self._device, self._root, shape, self._dtype, offset, self._extent)
+        return Buffer(view.reinterpret(shape, view.dtype, start * view.row_bytes))
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise UsageError("a buffer cannot be assigned to; use buffer[...].write(array), hcq.fill or hcq.copy")
 
     def view(self, dtype: npt.DTypeLike) -> "Buffer":
         """The same bytes as another type. As in numpy, the last dimension changes to suit."""
-        self._check("this buffer")
-        new = check_dtype(dtype)
-        shape = self._shape
-        if new.itemsize != self._dtype.itemsize:
-            last = (shape[-1] if shape else 1) * self._dtype.itemsize
-            _checked(require(less(last % new.itemsize, 1), f"the last axis of {self!r} is no whole number of {new}"))
+        view, new = self._check(), check_dtype(dtype)
+        if new != np.dtype(dtype):
+            raise UsageError(f"GPUs are little-endian, so a buffer has no view as {np.dtype(dtype)}; view its numpy()")
+        shape = view.shape
+        if new.itemsize != view.dtype.itemsize:
+            last = (shape[-1] if shape else 1) * view.dtype.itemsize
+            work.check(require(less(last % new.itemsize, 1), f"the last axis of {view!r} is no whole number of {new}"))
             shape = (*shape[:-1], last // new.itemsize)
-        return Buffer(self._device, self._root, shape, new, self._offset, self._extent)
+        return Buffer(view.reinterpret(shape, new))
 
     def reshape(self, shape: ShapeLike, *more: SupportsIndex) -> "Buffer":
         """The same elements in another shape. One dimension may be -1."""
-        self._check("this buffer")
+        view = self._check()
         wanted: list[Operand] = [*_dimensions(shape), *_dimensions(more)]
-        problem = f"{self!r} cannot take the shape {tuple(wanted)}"
+        problem = f"{view!r} cannot take the shape {tuple(wanted)}"
         known = math.prod(length for length in wanted if isinstance(length, int) and length >= 0)
         negative = [axis for axis, length in enumerate(wanted) if isinstance(length, int) and length < 0]
         if negative:
             if len(negative) > 1 or wanted[negative[0]] != -1 or not known:
                 raise UsageError(problem)
-            wanted[negative[0]] = self.size // known
+            wanted[negative[0]] = view.size // known
         if any(isinstance(length, Expr) for length in wanted[1:]):
             raise UsageError(f"{problem}: only the first dimension can be symbolic")
         size = wanted[0] * math.prod(map(operator.index, wanted[1:])) if wanted else 1
-        _checked(require(less(abs(size - self.size), 1), problem))
-        return Buffer(self._device, self._root, tuple(wanted), self._dtype, self._offset, self._extent)
+        work.check(require(less(abs(size - view.size), 1), problem))
+        return Buffer(view.reinterpret(tuple(wanted), view.dtype))
 
     def write(self, array: npt.ArrayLike) -> None:
         """Upload as ordered work. The array may be changed as soon as this returns."""
-        self._check("this buffer")
-        self._device._transfers.write(self, array)
+        view = self._check()
+        content = to_array(array, view.dtype)
+        if isinstance(view.size, int) and not _shapes_agree(content.shape, view.shape):
+            raise UsageError(f"an array of shape {content.shape} does not fit a buffer of shape {view.shape}")
+        if capture := self._capture or work.capturing():
+            work.copy(view, capture.snapshot(view.device, content))
+        else:
+            staging.upload(view, staging.as_bytes(content))
 
     def numpy(self) -> npt.NDArray[Any]:
         """Wait for earlier work, and return a copy of the contents."""
-        work.refuse_in_capture("numpy()")
-        self._check("this buffer")
-        return self._device._transfers.read(self)
+        return staging.download(self._check_outside_capture("numpy()"))
 
     def free(self) -> None:
         """Give back the memory of this buffer and all its views, once queued work is done with it."""
-        root = self._root
+        root = self._view.root
         if isinstance(root, Allocation):
             work.refuse_in_capture("freeing a buffer from outside the function")
             root.free()
@@ -192,15 +174,14 @@ class Buffer(core.Span):
 
     def __dlpack__(self, **options: Any) -> Any:
         """Share a host buffer without a copy, once earlier work on it has ended."""
-        work.refuse_in_capture("sharing a buffer")
-        self._check("this buffer")
-        if not self.host:
+        view = self._check_outside_capture("sharing a buffer")
+        if not view.host:
             raise UsageError(
                 "only a host buffer can be shared through DLPack; allocate it with host=True, or use numpy()"
             )
-        self._device._transfers.wait_for(self)
-        self._device._runtime.borrowed.exported.setdefault(self._allocation, self._device)
-        return dlpack.export(np.asarray(_Export(self)).view(self._dtype).reshape(self.shape), options)
+        staging.wait_for(view)
+        view.device._runtime.borrowed.exported.setdefault(view.allocation, view.device)
+        return dlpack.export(staging.share(view).view(view.dtype).reshape(view.shape), options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU, 0
@@ -211,61 +192,61 @@ class Buffer(core.Span):
     def __reduce__(self) -> NoReturn:
         raise UsageError("a buffer cannot be pickled or copied as an object; use its numpy(), or hcq.copy")
 
-    @property
-    def _allocation(self) -> Allocation:
-        """For a checked buffer outside a capture."""
-        assert isinstance(self._root, Allocation)
-        return self._root
-
-    def _check(self, what: str, runtime: object = None) -> None:
+    def _check(self, what: str = "this buffer", runtime: object = None) -> View:
         """Refuse a buffer that is dead, or that is not of this runtime."""
-        root, own = self._root, self._device._runtime
+        view = self._view
+        own = view.device._runtime
         if not own.context.usable:
             own.monitor.check()
         if runtime is not None and runtime is not own:
             raise UsageError(f"{what} belongs to the devices of another hcq.open(); move its data through numpy()")
-        if root.freed:
+        if view.root.freed:
             raise UsageError(f"{what} has been freed")
-        if isinstance(root, Placeholder):
-            if root.recorder is None or root.recorder is not work.current.recorder:
-                raise UsageError(f"{what} exists only in the capture; return it, or make it before the first call")
-        elif work.current.recorder is None and (isinstance(self._offset, Expr) or isinstance(self._nbytes, Expr)):
-            raise UsageError(f"{what} is a slice with symbolic bounds, which exists only in the capture that made it")
+        capture = work.current.capture
+        if self._capture is None:
+            if capture is not None:
+                capture.closure[id(self)] = self
+        elif self._capture is not capture:
+            raise UsageError(
+                f"{what} exists only in the capture that made it, and the function has kept it; "
+                "return it, or make a buffer before the first call and copy into that"
+            )
+        return view
 
-    def _bytes(self, start: int, most: int) -> "Buffer":
-        """Up to `most` bytes from `start`: fewer, or none, where the buffer ends first."""
-        nbytes = maximum(minimum(self._nbytes - start, most), 0)
-        extent = self._extent[start : start + most] if isinstance(self._offset, int) else self._extent
-        return Buffer(self._device, self._root, (nbytes,), BYTE, self._offset + start, extent)
+    def _check_outside_capture(self, what: str) -> View:
+        view = self._check()
+        work.refuse_in_capture(what, stand_in=self._capture is not None)
+        return view
+
+    def _number(self, number: Operand) -> Any:
+        if isinstance(number, Expr):
+            self._check()
+        return wrap(number)
+
+    def _identity(self) -> "Buffer":
+        """In a set or as a key, a stand-in is the argument that it stands for."""
+        if self._argument is None or work.current.capture is None:
+            return self._argument or self
+        work.current.capture.ask_identity(self._argument)
+        return self._argument
 
 
-class _Export:
-    """Keeps a host buffer's memory for the arrays that share it, also past `free()` and `close()`."""
-
-    def __init__(self, buffer: Buffer) -> None:
-        self.kept = buffer, buffer._allocation.lease
-        self.__array_interface__ = {"shape": (buffer.nbytes,), "typestr": "|u1", "data": (buffer.address, False)}
-
-
-BYTE = np.dtype(np.uint8)
+def signature_of(view: View) -> bytes:
+    """What a graph's parameter and its argument must share."""
+    return _signature(view.device._agent.device_id, view.root.host, view.dtype, view.shape)
 
 
 @lru_cache(maxsize=4096)
-def signature_of(device_id: int, host: bool, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    """What a graph's parameter and its argument must share. Cached, so that equal ones are usually the same object."""
+def _signature(device_id: int, host: bool, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """Cached, so that equal ones are usually the same object."""
     return repr((device_id, host, str(dtype), shape)).encode()
 
 
-def check_buffer(value: object, what: str, runtime: object = None) -> Buffer:
-    if not isinstance(value, Buffer):
-        refuse_other_than_buffer(value, what)
-    value._check(what, runtime)
-    return value
-
-
-def refuse_other_than_buffer(value: object, what: str) -> NoReturn:
-    hint = "; upload it with device.array()" if isinstance(value, np.ndarray) else ""
-    raise UsageError(f"{what} must be a buffer, not {type(value).__name__}{hint}")
+def check_buffer(value: object, what: str, runtime: object = None) -> View:
+    if type(value) is not Buffer:
+        hint = "; upload it with device.array()" if type(value) is np.ndarray else ""
+        raise UsageError(f"{what} must be a buffer, not {type_name(value)}{hint}")
+    return value._check(what, runtime)
 
 
 def check_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
@@ -282,7 +263,7 @@ def check_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
 def check_shape(shape: ShapeLike) -> tuple[int, ...]:
     if type(shape) is int and shape > 0:
         return (shape,)
-    dimensions = tuple(map(operator.index, _dimensions(shape)))
+    dimensions = tuple(operator.index(wrap(length)) for length in _dimensions(shape))
     if any(length < 0 for length in dimensions):
         raise UsageError(f"the shape {dimensions} has a negative dimension")
     if len(dimensions) > _MAX_DIMENSIONS or (0 in dimensions and math.prod(filter(None, dimensions)) >> 56):
@@ -290,13 +271,14 @@ def check_shape(shape: ShapeLike) -> tuple[int, ...]:
     return dimensions
 
 
-def _dimensions(shape: object) -> list[Operand]:
+def _dimensions(shape: Any) -> list[Operand]:
+    shape = unwrap(shape)
     is_sequence = isinstance(shape, list | tuple) or (isinstance(shape, np.ndarray) and shape.ndim == 1)
-    return [_integer(length, "a dimension") for length in (shape if is_sequence else [shape])]  # type: ignore[attr-defined]
+    return [_integer(length, "a dimension") for length in (shape if is_sequence else [shape])]
 
 
 def _integer(value: Any, what: str) -> Operand:
-    if type(value) is int or (isinstance(value, Expr) and not value.is_float):
+    if type(value) is int or (isinstance(value := unwrap(value), Expr) and not value.is_float):
         return value
     if not isinstance(value, Expr):
         with contextlib.suppress(TypeError):
@@ -304,21 +286,14 @@ def _integer(value: Any, what: str) -> Operand:
     raise UsageError(f"{what} must be an integer, not {value!r}")
 
 
-def _row_bytes(shape: tuple[Any, ...], dtype: np.dtype[Any]) -> int:
-    return int(math.prod(shape[1:]) * dtype.itemsize)
-
-
-def _checked(condition: Operand) -> Operand:
-    if isinstance(condition, Expr):
-        if work.current.recorder is None:
-            raise UsageError(f"{condition!r} exists only in the capture that made it")
-        work.current.recorder.check(condition)
-    return condition
+def _shapes_agree(array: tuple[int, ...], buffer: tuple[int, ...]) -> bool:
+    """Flat on either side will do; two different tables, such as a matrix and its transpose, will not."""
+    return array == buffer or (math.prod(array) == math.prod(buffer) and min(len(array), len(buffer)) <= 1)
 
 
 def _rows(key: slice, length: Operand) -> tuple[Operand, Operand]:
     """The first row and their number. As in numpy, but a symbolic bound outside the buffer is refused."""
-    if key.step is not None and _integer(key.step, "a slice's step") != 1:
+    if key.step is not None and not same(_integer(key.step, "a slice's step"), 1):
         raise UsageError("buffers are contiguous, so a slice cannot have a step")
 
     def resolve(bound: object, default: Operand, what: str) -> Operand:
@@ -326,16 +301,17 @@ def _rows(key: slice, length: Operand) -> tuple[Operand, Operand]:
             return default
         index = _integer(bound, what)
         if isinstance(index, Expr):
-            index = _checked(bounded(index, -length, length, what))
+            index = work.check(bounded(index, -length, length, what))
             return where(less(index, 0), index + length, index)
         return maximum(index + length, 0) if index < 0 else index and minimum(index, length)
 
+    key = slice(unwrap(key.start), unwrap(key.stop))
     start, stop = resolve(key.start, 0, "the start of a slice"), resolve(key.stop, length, "the end of a slice")
     if isinstance(key.start, Expr) and isinstance(key.stop, Expr):
         (first, low), (last, high) = split_addend(key.start), split_addend(key.stop)
         if same(first, last) and low <= high:  # a window such as [i : i + 4] has a known length
-            _checked(bounded(stop - start, high - low, high - low, "the length of a slice"))
+            work.check(bounded(stop - start, high - low, high - low, "the length of a slice"))
             return start, high - low
     if isinstance(key.start, Expr) or isinstance(key.stop, Expr):
-        return start, _checked(bounded(stop - start, 0, length, "the length of a slice"))
+        return start, work.check(bounded(stop - start, 0, length, "the length of a slice"))
     return start, maximum(stop - start, 0)

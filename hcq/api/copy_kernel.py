@@ -5,12 +5,11 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hcq.api.buffer import Buffer
 from hcq.api.kernel import Kernel
+from hcq.api.nodes import Copy, Launch
 from hcq.api.program import Program
-from hcq.api.work import LaunchWork
-from hcq.encoding.expression import Operand
 from hcq.errors import CompileError, OutOfMemoryError
+from hcq.hal.backend import LaunchConfig
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
@@ -30,22 +29,21 @@ class CopyKernel:
         self._program: Program | None = None
         self._is_compilable = True
 
-    def suits(self, dest: Buffer, src: Buffer) -> bool:
-        is_within = dest._device is src._device is self._device and not (dest.host or src.host)
-        return is_within and min(dest._most, src._most) >= LEAST_BYTES and self._load()
+    def suits(self, copy: Copy) -> bool:
+        dest, src = copy.dest, copy.src
+        is_within = dest.device is src.device is self._device and not (dest.host or src.host)
+        return is_within and copy.max_nbytes >= LEAST_BYTES and self._load()
 
-    def launch(self, dest: Buffer, src: Buffer) -> None:
-        _kernel().on(self._device)[_tiles(dest.nbytes), THREADS](dest, src, dest.nbytes)
-
-    def node(self, dest: Buffer, src: Buffer) -> LaunchWork:
+    def launch_for(self, copy: Copy) -> Launch:
         assert self._program is not None
-        nbytes = dest.nbytes if isinstance(dest.nbytes, int) else src.nbytes  # each call checks that they are equal
-        return LaunchWork(self._device, self._program, (_tiles(nbytes), 1, 1), (THREADS, 1, 1), 0, (dest, src, nbytes))
+        tiles = (copy.nbytes + (TILE_BYTES - 1)) // TILE_BYTES
+        config = LaunchConfig((tiles, 1, 1), (THREADS, 1, 1), 0)
+        return Launch(self._device, self._program, config, (copy.dest, copy.src, copy.nbytes))
 
     def _load(self) -> bool:
         """On first use, so that opening pays nothing. While this fails, the copy engine does the work."""
         device = self._device
-        if self._program is None and self._is_compilable and device._agent.gpu.memory_info()[0] >= LEAST_FREE_BYTES:
+        if self._program is None and self._is_compilable and device.memory_info().free >= LEAST_FREE_BYTES:
             try:
                 self._program = _kernel()._program(device)
             except CompileError as error:
@@ -54,10 +52,6 @@ class CopyKernel:
             except OutOfMemoryError:
                 pass
         return self._program is not None
-
-
-def _tiles(nbytes: Operand) -> Operand:
-    return (nbytes + (TILE_BYTES - 1)) // TILE_BYTES
 
 
 @cache

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Iterator, Sequence
 from types import TracebackType
-from typing import Any, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -12,16 +12,27 @@ import numpy.typing as npt
 from hcq.api import dlpack, work
 from hcq.api.buffer import Buffer, ShapeLike, check_dtype, check_shape
 from hcq.api.copy_kernel import CopyKernel
+from hcq.api.eager import Eager
+from hcq.api.nodes import Fill
 from hcq.api.queue import ComputeQueue, CopyQueue
 from hcq.api.scalars import to_array
 from hcq.api.signal import Signal
-from hcq.api.transfer import Transfers, fill_bytes, host_bytes
+from hcq.api.staging import host_bytes
+from hcq.api.view import View
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.monitor import check_timeout
 from hcq.runtime.runtime import Agent, Runtime
 
 _MAX_BYTES = 1 << 44
+
+
+class MemoryInfo(NamedTuple):
+    """Bytes of one GPU's VRAM."""
+
+    free: int  # as its driver says, which counts other processes too
+    total: int
+    held: int  # by hcq: buffers, graphs, code and scratch, and freed memory that it keeps for reuse
 
 
 class Device:
@@ -35,9 +46,10 @@ class Device:
         self._devices = devices
         self._runtime: Runtime = devices._runtime
         self._agent = agent
-        self._transfers = Transfers(self)
+        self._eager = Eager(self)
         self._copy_kernel: CopyKernel | None = None
-        self._modules: weakref.WeakValueDictionary[bytes, Allocation] = weakref.WeakValueDictionary()
+        self._modules: weakref.WeakValueDictionary[object, Allocation] = weakref.WeakValueDictionary()
+        self._first_sources: dict[bytes, str] = {}  # of the binaries that have variables
         self._variables: list[Allocation] = []  # the modules that have any, whose values outlive their kernels
 
     def __repr__(self) -> str:
@@ -49,17 +61,18 @@ class Device:
         nbytes = math.prod(dimensions) * element.itemsize
         if nbytes > _MAX_BYTES:
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes: no machine has that much")
-        if recorder := work.current.recorder:
+        if capture := work.capturing():
             self._runtime.monitor.check()
-            return Buffer(self, recorder.allocate(self, nbytes, bool(host)), dimensions, element)
-        return self._allocate(dimensions, element, host=bool(host))
+            return Buffer(capture.allocate(self, nbytes, bool(host)).reinterpret(dimensions, element))
+        return Buffer(self._allocate(dimensions, element, host=bool(host)))
 
     def zeros(self, shape: ShapeLike, dtype: npt.DTypeLike = np.uint8, *, host: bool = False) -> Buffer:
         buffer = self.empty(shape, dtype, host=host)
-        if host and work.current.recorder is None:
-            host_bytes(buffer).fill(0)
+        view = buffer._view
+        if host and view.is_concrete:
+            host_bytes(view).fill(0)
         else:
-            fill_bytes(buffer, 0, 4 if buffer.nbytes % 4 == 0 else 1)
+            work.submit(Fill(view, 0, 4 if view.nbytes % 4 == 0 else 1))
         return buffer
 
     def array(self, array: npt.ArrayLike, *, host: bool = False) -> Buffer:
@@ -80,7 +93,10 @@ class Device:
         allocation, device = self._runtime.borrowed.take(
             foreign.address, foreign.nbytes, foreign.capsule, self, self._agent.device_id
         )
-        return Buffer(device, allocation, foreign.shape, foreign.dtype, foreign.address - allocation.address)
+        return Buffer(View(device, allocation, foreign.shape, foreign.dtype, foreign.address - allocation.address))
+
+    def memory_info(self) -> MemoryInfo:
+        return MemoryInfo(*self._runtime.memory_info(self._agent))
 
     def signal(self, value: int = 0) -> Signal:
         return Signal(self, value)
@@ -105,11 +121,9 @@ class Device:
         tickets = [*agent.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
         self._runtime.finish(tickets, f"the work on {agent}", check_timeout(timeout))
 
-    def _allocate(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], *, host: bool = False, own: bool = False
-    ) -> Buffer:
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, host: bool = False, own: bool = False) -> View:
         allocation = self._runtime.allocate(self._agent, math.prod(shape) * dtype.itemsize, host=host, own=own)
-        return Buffer(self, allocation, shape, dtype)
+        return View(self, allocation, shape, dtype)
 
 
 class Devices(Sequence[Device]):

@@ -1,20 +1,22 @@
 """Kernels: from source or a binary, loaded on each GPU at first use."""
 
 import os
-import weakref
+from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from hcq.api import compiler, work
-from hcq.api.buffer import BYTE, Buffer
+from hcq.api.buffer import Buffer
+from hcq.api.nodes import Launch
 from hcq.api.program import Program, Variant
+from hcq.api.staging import upload_internal
+from hcq.api.view import BYTE, View
 from hcq.compiler.signature import parse as parse_signature
-from hcq.encoding.expression import Expr
 from hcq.errors import UsageError
 from hcq.hal.system import PAGE
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
-from hcq.runtime.executable import Executable, Linker
+from hcq.runtime.executable import Executable
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
@@ -60,7 +62,7 @@ class Kernel(core.Kernel):
         self._source = source
         self._variant = variant
         self._programs: dict[int, Program] = {}
-        self._executables: dict[int, Executable] = {}
+        self._executables: dict[Hashable, Executable] = {}
         super().__init__(self._executables, None)
 
     def __repr__(self) -> str:
@@ -84,8 +86,9 @@ class Kernel(core.Kernel):
             return program
         runtime.monitor.check()
         variant = self._variant_for(device.arch)
-        runtime.provide_scratch(agent, variant.code)
-        program = Program(runtime, agent, variant, _upload(device, variant))
+        runtime.provide_scratch(agent, variant.code, self.name)
+        program = Program(runtime, agent, variant, _upload(device, variant, self._source))
+        program.executables = self._executables
         runtime.system.name_code(program.address + variant.code.entry, self.name)
         runtime.dependents.add(self)
         return self._programs.setdefault(agent.device_id, program)
@@ -114,36 +117,13 @@ class Kernel(core.Kernel):
             raise UsageError(f"the arguments of {self.name} go by position, not by name ({', '.join(keywords)})")
         device = device or self._device_of(args)
         program = self._program(device)
-        grid, block, shared, conditions = program.check_geometry(*configuration)
-        arguments = program.normalize(args)
-        bits = program.to_bits(arguments)
-        if recorder := work.current.recorder:
-            for condition in conditions:
-                recorder.check(condition)
-            recorder.add(work.LaunchWork(device, program, grid, block, shared, bits))
-        elif conditions or any(isinstance(each, Expr) for each in bits):
-            raise UsageError(f"this launch of {self.name} uses a number that exists only in the capture that made it")
-        elif profiler := work.profiler:
-            profiler.launch(device, program, grid, block, shared, arguments)
-        else:
-            self._executable(program).call(grid, block, shared, arguments)
+        work.submit(Launch(device, program, program.check_config(*configuration), program.check_arguments(args)))
 
     def _device_of(self, args: tuple[Any, ...]) -> "Device":
         for each in args:
-            if isinstance(each, Buffer):
-                return each._device
+            if type(each) is Buffer:
+                return each._view.device
         raise UsageError(f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)")
-
-    def _executable(self, program: Program) -> Executable:
-        agent = program.agent
-        if agent.device_id not in self._executables:
-            linker = Linker(program.runtime, "a launch")
-            commands = linker.add_commands(agent.compute)
-            with linker.binder():
-                program.record(linker, commands, f"kernel {self.name}")
-            linker.touch(agent.domain, commands.bit)
-            self._executables.setdefault(agent.device_id, linker.link(core.ORDERED))
-        return self._executables[agent.device_id]
 
 
 class _Placed(core.Kernel):
@@ -159,7 +139,7 @@ class _Placed(core.Kernel):
 
 
 def _check_device(device: Any) -> "Device":
-    if not hasattr(device, "_transfers"):
+    if not hasattr(device, "_eager"):
         raise UsageError(f"expected one device, such as devices[0], not {type(device).__name__}")
     return device  # type: ignore[no-any-return]
 
@@ -180,14 +160,16 @@ def _read_binary(binary: object) -> bytes:
         raise UsageError(f"cannot read the binary {os.fspath(binary)[:200]!r}: {error}") from None
 
 
-def _upload(device: "Device", variant: Variant) -> Allocation:
-    """Once for each binary, so that its kernels share their globals."""
-    modules: weakref.WeakValueDictionary[bytes, Allocation] = device._modules
-    if memory := modules.get(variant.binary):
+def _upload(device: "Device", variant: Variant, source: str | None) -> Allocation:
+    """Once for each binary, so that its kernels share their variables; but another source gets its own."""
+    key: object = variant.binary
+    if source and variant.module.has_state and device._first_sources.setdefault(variant.binary, source) != source:
+        key = variant.binary, source
+    if memory := device._modules.get(key):
         return memory
     memory = device._runtime.allocate(device._agent, variant.module.nbytes + PAGE)
-    buffer = Buffer(device, memory, (variant.module.nbytes,), BYTE, -memory.address % PAGE)
-    device._transfers.upload_internal(buffer, variant.module.image(buffer.address))
+    image = View(device, memory, (variant.module.nbytes,), BYTE, -memory.address % PAGE)
+    upload_internal(image, variant.module.image(image.address))
     if variant.module.has_state:
         device._variables.append(memory)
-    return modules.setdefault(variant.binary, memory)
+    return device._modules.setdefault(key, memory)

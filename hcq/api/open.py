@@ -12,10 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from hcq.api import work
-from hcq.api.buffer import Buffer
 from hcq.api.copy_kernel import CopyKernel
 from hcq.api.device import Device, Devices
-from hcq.api.transfer import host_bytes
+from hcq.api.nodes import Copy
+from hcq.api.staging import host_bytes
+from hcq.api.view import View
 from hcq.errors import DriverError, UsageError, WaitTimeoutError
 from hcq.hal.backend import Candidate, Driver, Gpu
 from hcq.hal.system import System, linux
@@ -188,32 +189,32 @@ def _probe_links(devices: Devices) -> None:
     host_bytes(received)[:] = 0
     remote = {device: device.empty(sent.shape[1:]) for device in devices}
     pairs = [
-        (visitor, owner) for visitor, owner in pairs if runtime.map_peer(remote[owner]._allocation, visitor._agent)
+        (visitor, owner) for visitor, owner in pairs if runtime.map_peer(remote[owner]._view.allocation, visitor._agent)
     ]
 
-    def rows_of(visitor: Device, owner: Device, row: int) -> tuple[Buffer, Buffer, Buffer]:
+    def rows_of(visitor: Device, owner: Device, row: int) -> tuple[View, View, View]:
         return (
-            sent[owner.index][visitor.index][row],
-            remote[owner][visitor.index][row],
-            received[owner.index][visitor.index][row],
+            sent[owner.index][visitor.index][row]._view,
+            remote[owner][visitor.index][row]._view,
+            received[owner.index][visitor.index][row]._view,
         )
 
     for visitor, owner in pairs:
         for row, writer in enumerate((owner, visitor)):
             source, middle, _ = rows_of(visitor, owner, row)
-            writer._transfers.copy(middle, source, internal=True)
+            writer._eager.run_internal(Copy(writer, middle, source))
     _finish(runtime, "the test of peer links")
     for visitor, owner in pairs:
         for row, reader in enumerate((visitor, owner)):
             _, middle, dest = rows_of(visitor, owner, row)
-            reader._transfers.copy(dest, middle, internal=True)
+            reader._eager.run_internal(Copy(reader, dest, middle))
     _finish(runtime, "the test of peer links")
 
     for visitor, owner in pairs:
         if np.array_equal(
-            host_bytes(sent[owner.index][visitor.index]), host_bytes(received[owner.index][visitor.index])
+            host_bytes(sent[owner.index][visitor.index]._view), host_bytes(received[owner.index][visitor.index]._view)
         ):
             visitor._agent.links |= owner._agent.bit
         else:
             log.info("the link from %r to %r moves no data, so copies will go through the host", visitor, owner)
-            remote[owner]._allocation.segment.reach &= ~visitor._agent.bit
+            remote[owner]._view.allocation.segment.reach &= ~visitor._agent.bit

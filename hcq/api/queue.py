@@ -1,5 +1,6 @@
 """Queues: recordings of commands for one engine, which can be patched and submitted again and again."""
 
+import contextlib
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ import numpy as np
 import numpy.typing as npt
 
 from hcq.api import work
-from hcq.api.buffer import BYTE, Buffer, check_buffer
+from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.decode import check_words, decode_recording, format_packets
 from hcq.api.kernel import Kernel
 from hcq.api.program import Program
-from hcq.api.scalars import check_integer, fill_pattern
+from hcq.api.scalars import check_integer, fill_patterns
 from hcq.api.signal import CLOCK_OFFSET, TIMESTAMP_OFFSET, Signal, check_signal, check_value
-from hcq.api.transfer import check_fill_alignment
+from hcq.api.transfer import encode_transfer, fill_nodes
+from hcq.api.view import BYTE, View
 from hcq.encoding.expression import Operand, bounded, less, maximum, require, where
 from hcq.encoding.layout import Packet
 from hcq.errors import UsageError
@@ -30,6 +32,8 @@ _VERBS = ("exec", "copy", "fill", "signal", "wait", "timestamp", "memory_barrier
 _EXEC, _COPY, _SIGNAL, _WAIT = map(_VERBS.index, ("exec", "copy", "signal", "wait"))
 _VERBS_SHOWN = 8
 _MAX_COPY_BYTES = 1 << 40
+_PLAIN = contextlib.nullcontext()
+_Around = Callable[[Linker, CommandBuffer, int], contextlib.AbstractContextManager[None]]
 
 
 @dataclass
@@ -155,7 +159,9 @@ class Queue:
 
     def _summary(self) -> str:
         verbs = [command.verb for command in self._commands[:_VERBS_SHOWN]]
-        return f"[{', '.join(verbs + [f'and {len(self) - len(verbs):,} more'] * (len(self) > len(verbs)))}]"
+        if omitted := len(self) - len(verbs):
+            verbs.append(f"and {omitted:,} more")
+        return f"[{', '.join(verbs)}]"
 
     def _snapshot(self) -> tuple[bytes, npt.NDArray[np.uint32]]:
         executable = self._linked or self._link()
@@ -186,16 +192,16 @@ class Queue:
             command.arguments = ()
         return executable
 
-    def _encode(self, indices: range, earlier: Executable | None = None) -> Executable:
-        """The first of these commands take their arguments from `earlier`."""
+    def _encode(self, indices: range, earlier: Executable | None = None, around: _Around | None = None) -> Executable:
+        """The first of these commands take their arguments from `earlier`. A profiler puts timestamps `around` each."""
         linker = Linker(self._runtime, f"a submission of {self._summary()}")
         commands = linker.add_commands(self._ring)
         recorded = [self._commands[index] for index in indices]
         for index, command in zip(indices, recorded, strict=True):
-            with linker.binder(_VERBS.index(command.verb)):
+            with linker.binder(_VERBS.index(command.verb)), around(linker, commands, index) if around else _PLAIN:
                 command.record(linker, commands, f"command {index}")
         linker.touch(self._agent.domain, commands.bit)
-        executable = linker.link(core.SUBMISSION, bound=self._bound)
+        executable = linker.link(core.SUBMISSION, bound=self._bound and not around)
         if earlier:
             executable.adopt(earlier)
         for binder in range(earlier.nbinders if earlier else 0, len(recorded)):
@@ -254,27 +260,25 @@ class ComputeQueue(Queue):
         if not isinstance(kernel, Kernel):
             raise UsageError(f"exec takes a Kernel, not {type(kernel).__name__}")
         program = kernel._program(self.device)
-        *geometry, _ = program.check_geometry(grid, block, shared)
-        arguments = program.normalize(args)
-        program.to_bits(arguments)
+        config = program.check_config(grid, block, shared)
+        arguments = program.to_native(program.check_arguments(args))
 
         def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
             commands.encoder.barrier()
             program.record(linker, commands, f"{name} (kernel {program.name})", f" in {name}")
 
-        return self._append("exec", record, *geometry, arguments, program=program)
+        return self._append("exec", record, *config, arguments, program=program)
 
     def update_exec(self, index: int, grid: Any = None, block: Any = None, args: Sequence[Any] | None = None) -> Self:
         if not self._linked or self._linked.update(index, _EXEC, grid, block, None, args):
+            work.refuse_in_capture("patching a queue")
             program = self._command(index, "exec").program
             assert program is not None
             least_block = program.variant.code.required_block or program.variant.block or 1
-            new_grid, new_block, *_ = program.check_geometry(
+            new_grid, new_block, _ = program.check_config(
                 1 if grid is None else grid, least_block if block is None else block, 0
             )
-            arguments = None if args is None else program.normalize(args)
-            if arguments is not None:
-                program.to_bits(arguments)
+            arguments = None if args is None else program.to_native(program.check_arguments(args))
             grid, block = None if grid is None else new_grid, None if block is None else new_block
             self._update(index, "exec", grid, block, None, arguments)
         return self
@@ -312,20 +316,19 @@ class CopyQueue(Queue):
             commands.encoder.barrier()
             commands.copy.copy(dest, src, nbytes, most)
 
-        return self._append("copy", record, to, source, most)
+        return self._append("copy", record, to and to.span(), source and source.span(), most)
 
     def fill(self, dest: Buffer, value: Any) -> Self:
         """Set every element of the buffer."""
-        self._resolve(check_buffer(dest, "the destination"), "the destination")
-        pattern, itemsize = fill_pattern(value, dest.dtype)
-        address, nbytes, allocation = dest.address, dest.nbytes, dest._allocation
-        check_fill_alignment(address, itemsize)
+        view = check_buffer(dest, "the destination")
+        self._resolve(dest, "the destination")
+        nodes = [node for node in fill_nodes(view, *fill_patterns(value, view.dtype)) if not node.is_empty]
 
         def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
-            linker.touch(allocation, commands.bit, f"the destination of {name}")
-            if nbytes:
+            linker.touch(view.allocation, commands.bit, f"the destination of {name}")
+            for node in nodes:
                 commands.encoder.barrier()
-                commands.copy.fill(address, pattern, itemsize, nbytes, nbytes)
+                encode_transfer(commands, node, lambda view: view.address)
 
         return self._append("fill", record)
 
@@ -340,11 +343,14 @@ class CopyQueue(Queue):
                 for end, what in ((dest, "the destination"), (src, "the source"))
             ]
             self._update(
-                index, "copy", *ends, None if nbytes is None else check_integer(nbytes, 0, _MAX_COPY_BYTES, "nbytes")
+                index,
+                "copy",
+                *(end and end.span() for end in ends),
+                None if nbytes is None else check_integer(nbytes, 0, _MAX_COPY_BYTES, "nbytes"),
             )
         return self
 
-    def _resolve(self, end: object, what: str, *, placeholder: bool = True) -> Buffer | None:
+    def _resolve(self, end: object, what: str, *, placeholder: bool = True) -> View | None:
         """An address stands for the bytes from there to the end of its buffer."""
         work.refuse_in_capture("recording a queue")
         if isinstance(end, numbers.Integral):
@@ -354,10 +360,11 @@ class CopyQueue(Queue):
             if not (found := self._runtime.find(address)):
                 raise UsageError(f"{what}, {address:#x}, is in no live buffer of these devices")
             offset = address - found.address
-            end = Buffer(self.device, found, (found.nbytes - offset,), BYTE, offset)
-        buffer = check_buffer(end, what, self._runtime)
-        self._runtime.map_for(buffer._allocation, self._agent, what)
-        return buffer
+            view = View(self.device, found, (found.nbytes - offset,), BYTE, offset)
+        else:
+            view = check_buffer(end, what, self._runtime)
+        self._runtime.map_for(view.allocation, self._agent, what)
+        return view
 
 
 def _declare_signal(linker: Linker, commands: CommandBuffer, name: str) -> tuple[Operand, Operand]:

@@ -1,16 +1,21 @@
 """Numbers as users give them, turned into the bits of a parameter's or a buffer's type."""
 
+import math
 import numbers
 import operator
+import struct
 from typing import Any
 
 import numpy as np
 
+from hcq.api.nodes import Words
+from hcq.api.symbol import StandIn, StructSymbol, Symbol, is_complex, type_name, unwrap
 from hcq.compiler.signature import ParameterType
 from hcq.encoding.expression import Expr, Number, Operand, bounded, to_float, to_integer
 from hcq.errors import UsageError
 from hcq.native import core
 
+_FLOAT_CODES = {2: "<e", 4: "<f", 8: "<d"}
 _FLOAT_OPS = {
     ("float", 8): "identity",
     ("float", 4): "to_float32",
@@ -20,7 +25,9 @@ _FLOAT_OPS = {
 
 
 def check_integer(value: object, low: int, high: int, what: str) -> int:
-    if not isinstance(value, numbers.Integral | Expr):
+    if type(value) is Symbol:
+        value._refuse()
+    if not isinstance(value, numbers.Integral):
         raise UsageError(f"{what} must be an integer, not {value!r}")
     return operator.index(bounded(operator.index(value), low, high, what))
 
@@ -31,11 +38,11 @@ def is_floating(type_: ParameterType) -> bool:
 
 def to_number(value: Any, type_: ParameterType, what: str) -> Number:
     """A Python number of the type's kind, or the expression for one."""
-    if type(value) not in (int, float, Expr) and not isinstance(value, Expr):
+    if type(value) not in (int, float) and not isinstance(value := unwrap(value), Expr):
         if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
             value = value.item()
         if not isinstance(value, numbers.Real):
-            raise UsageError(f"{what} must be a number ({type_}), not {type(value).__name__}")
+            raise UsageError(f"{what} must be a number ({type_}), not {type_name(value)}")
         value = int(value) if isinstance(value, numbers.Integral) else float(value)
     if not is_floating(type_):
         return to_integer(value, f"{what} ({type_})")
@@ -56,6 +63,45 @@ def to_bits(number: Number, type_: ParameterType, what: str) -> Operand:
     return bounded(number, low, low + (1 << bits) - 1, what)
 
 
+def from_bits(bits: int, type_: ParameterType) -> int | float:
+    """A number that `to_bits` turns into these."""
+    if not is_floating(type_):
+        return bits
+    size, bits = (4, bits << 16) if type_.kind == "bfloat" else (type_.size, bits)
+    return float(struct.unpack(_FLOAT_CODES[size], bits.to_bytes(size, "little"))[0])
+
+
+def to_struct(value: Any, nbytes: int) -> bytes | Words | None:
+    """The bytes of a numpy value, a complex number or a stand-in for one; None if they are not `nbytes`."""
+    if type(value) is StructSymbol:
+        if type(value._sample) is not complex and len(to_bytes(value._sample)) != nbytes:
+            return None
+        items = tuple(map(unwrap, value._items))
+        return _complex_words(*items, nbytes=nbytes) if is_complex(value._sample) else items
+    if type(value) is complex:
+        words = _complex_words(value.real, value.imag, nbytes=nbytes)
+        return words and struct.pack(f"<{len(words)}Q", *words)
+    if isinstance(value, bytes | bytearray) or (
+        isinstance(value, np.generic | np.ndarray) and not value.dtype.hasobject
+    ):
+        return content if len(content := to_bytes(value)) == nbytes else None
+    return None
+
+
+def to_bytes(value: Any) -> bytes:
+    """In the host's byte order."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.astype(value.dtype.newbyteorder("=")).tobytes()
+    return bytes(value)
+
+
+def _complex_words(*parts: Any, nbytes: int) -> Words | None:
+    if nbytes not in (8, 16):
+        return None
+    real, imag = (to_bits(part, ParameterType("float", nbytes // 2), "") for part in parts)
+    return (real, imag) if nbytes == 16 else (real | imag << 32,)
+
+
 def element_type(dtype: np.dtype[Any]) -> ParameterType | None:
     """None for a dtype that is no plain number."""
     if dtype.name == "bfloat16":
@@ -72,23 +118,47 @@ def element_type(dtype: np.dtype[Any]) -> ParameterType | None:
     return None
 
 
-def fill_pattern(value: Any, dtype: np.dtype[Any]) -> tuple[Operand, int]:
-    """The unsigned pattern that fills a buffer of `dtype` with `value`, and its size."""
-    what = f"the value to fill a {dtype} buffer with"
+def fill_patterns(value: Any, dtype: np.dtype[Any]) -> tuple[list[Operand], int]:
+    """The unsigned patterns, one after the other, of an element of `dtype` that holds `value`, and their size."""
     if type_ := element_type(dtype):
-        return to_bits(to_number(value, type_, what), type_, what) & (1 << 8 * type_.size) - 1, type_.size
-    if not isinstance(value, numbers.Number | np.generic):
-        raise UsageError(f"{what} must be a constant number, not {value!r}")
-    if _is_integral(dtype):
+        what = f"the value to fill a {dtype} buffer with"
+        return [to_bits(to_number(value, type_, what), type_, what) & (1 << 8 * type_.size) - 1], type_.size
+    size = math.gcd(dtype.itemsize, 8)
+    if issubclass(type(value), StandIn):
+        words, mask = _symbolic_element(value, dtype), (1 << 8 * size) - 1
+        return [words[start // 8] >> 8 * (start % 8) & mask for start in range(0, dtype.itemsize, size)], size
+    element = _constant_element(value, dtype)
+    for period in (1, 2, 4, 8):
+        if element[:period] * (len(element) // period) == element:
+            return [int.from_bytes(element[:period], "little")], period
+    return np.frombuffer(element, f"<u{size}").tolist(), size
+
+
+def _constant_element(value: Any, dtype: np.dtype[Any]) -> bytes:
+    what = f"the value to fill a {dtype} buffer with"
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if not isinstance(value, numbers.Number | np.generic) and not (dtype.names and isinstance(value, tuple)):
+        raise UsageError(f"{what} must be one constant element, not {value!r}")
+    if _is_integral(dtype) or (dtype.names and isinstance(value, np.void)):
         value = to_array(value, dtype)
+    element = np.zeros((), dtype)  # so that a record's padding is zero
     try:
-        element = np.array(value, dtype).tobytes()
+        element[()] = value
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"{what} does not fit: {error}") from None
-    for size in (1, 2, 4, 8):
-        if element[:size] * (len(element) // size) == element:
-            return int.from_bytes(element[:size], "little"), size
-    raise UsageError(f"a copy engine repeats 1, 2, 4 or 8 bytes, and {value!r} as {dtype} is not such a pattern")
+    return element.tobytes()
+
+
+def _symbolic_element(value: Any, dtype: np.dtype[Any]) -> Words:
+    words: Any = None
+    if dtype.kind == "c" and type(value) is Symbol:
+        words = _complex_words(to_float(unwrap(value)), 0.0, nbytes=dtype.itemsize)
+    elif dtype.kind == "c" and is_complex(value._sample):
+        words = _complex_words(*map(unwrap, value._items), nbytes=dtype.itemsize)
+    elif type(value) is StructSymbol and isinstance(value._sample, np.void) and value._sample.dtype == dtype:
+        words = to_struct(value, dtype.itemsize)
+    return tuple(words or value._refuse())
 
 
 def to_array(data: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray:

@@ -55,7 +55,7 @@ class Signal(core.Span):
     def value(self, value: int) -> None:
         work.refuse_in_capture("setting a signal")
         self._device._runtime.monitor.check()
-        self._device._runtime.monitor.stalled_at = None
+        self._device._runtime.monitor.forget_stall()
         core.fence()
         self._words[0] = check_value(value, self._device._runtime)
 

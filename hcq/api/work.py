@@ -1,69 +1,118 @@
-"""Ordered work as data, and the hook through which a capture takes it instead of a GPU."""
+"""The one path of ordered work. A node goes to its thread's capture if there is one, and else to the GPU."""
 
 import threading
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from hcq.encoding.expression import Operand
+from hcq.api.nodes import Copy, Disjoint, Node, operands
+from hcq.api.view import View
+from hcq.encoding.expression import Expr, Number, Operand, bounded
 from hcq.errors import UsageError
-from hcq.hal.backend import Dimensions
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from hcq.api.buffer import Buffer, Placeholder
+    from hcq.api.buffer import Buffer
     from hcq.api.device import Device
-    from hcq.api.program import Program
+    from hcq.api.queue import Queue
+    from hcq.runtime.executable import Executable
 
-# A kernel's argument after checking: a buffer, the bits of a number, or a struct.
-Argument: TypeAlias = "Buffer | Operand | bytes"
-
-
-class LaunchWork(NamedTuple):
-    device: "Device"
-    program: "Program"
-    grid: Dimensions
-    block: Dimensions
-    shared: Operand
-    arguments: tuple[Argument, ...]
+_Value = TypeVar("_Value", bound=Operand)
 
 
-class CopyWork(NamedTuple):
-    dest: "Buffer"
-    src: "Buffer"
+class Sink(Protocol):
+    def add(self, node: Node) -> None: ...
 
 
-class FillWork(NamedTuple):
-    dest: "Buffer"
-    pattern: Operand
-    itemsize: int
+class Profiler(Sink, Protocol):
+    """Submits work with timestamps around it. The nodes that it gets are routed."""
+
+    def submit(self, queue: "Queue", patched: "Executable") -> None: ...
+
+    def replay(self, graph: Any, overlaps: bytes, *arguments: object) -> None: ...
 
 
-Work: TypeAlias = LaunchWork | CopyWork | FillWork
+class Capture(Sink, Protocol):
+    """Records work. The function under it holds stand-ins: symbols, and buffers that have no address yet."""
 
+    follows_numpy: bool  # whether arithmetic on numpy scalars keeps their types
+    has_told_types: bool  # whether `isinstance` has taken a symbol for a number
+    closure: dict[int, "Buffer"]  # by id: the buffers that the function reaches by itself
 
-class Recorder(Protocol):
-    views: list["Buffer"]  # every buffer that has been made over memory from `allocate`
+    def is_interrupted(self) -> bool:
+        """Whether the caller is a finalizer or a signal handler, and so not the captured function."""
 
-    def add(self, work: Work) -> None: ...
+    def allocate(self, device: "Device", nbytes: int, host: bool) -> View: ...
 
-    def allocate(self, device: "Device", nbytes: int, host: bool) -> "Placeholder": ...
+    def snapshot(self, device: "Device", array: "np.ndarray") -> View: ...
 
-    def snapshot(self, device: "Device", array: "np.ndarray") -> "Buffer": ...
+    def check(self, condition: Expr) -> None: ...
 
-    def check(self, condition: Operand) -> None:
-        """Evaluate a `bounded` or a `require` at every call, whether or not any work uses its value."""
+    def require_disjoint(self, pair: Disjoint) -> None: ...
 
-    def require_disjoint(self, first: "Buffer", second: "Buffer", message: str, *, or_equal: bool = False) -> None: ...
+    def track(self, stand_in: object) -> None:
+        """Notice if the function keeps it."""
+
+    def ask_types(self) -> None:
+        """What the function does may depend on the exact types of its numeric arguments."""
+
+    def ask_values(self) -> None:
+        """What the function does may depend on the values of its numeric arguments."""
+
+    def evaluate(self, number: Expr) -> Number:
+        """Its value in this call."""
+
+    def ask_identity(self, argument: "Buffer") -> None:
+        """What the function does may depend on which object this argument is."""
 
 
 class _Thread(threading.local):
-    recorder: Recorder | None = None
+    capture: Capture | None = None
 
 
 current = _Thread()
-profiler: Any = None  # while there is one, it submits the work of all threads
+profiler: Profiler | None = None  # of all threads
 
 
-def refuse_in_capture(what: str) -> None:
-    if current.recorder is not None:
+def capturing() -> Capture | None:
+    capture = current.capture
+    return None if capture is None or capture.is_interrupted() else capture
+
+
+def submit(node: Node) -> None:
+    capture = current.capture
+    # A finalizer that holds the function's stand-ins is the function's own.
+    if capture is not None and (not capture.is_interrupted() or any(map(_is_symbolic, operands(node)))):
+        capture.add(node)
+    else:
+        node.device._eager.add(node)
+
+
+def copy(dest: View, src: View) -> None:
+    if not (isinstance(dest.nbytes, int) and isinstance(src.nbytes, int)):
+        check(bounded(src.nbytes, dest.nbytes, dest.nbytes, "the size in bytes of a copy's source"))
+    elif dest.nbytes != src.nbytes:
+        raise UsageError(f"a copy needs equal sizes, but has {src.nbytes:,} bytes for a buffer of {dest.nbytes:,}")
+    submit(Copy(dest.device, dest, src))
+
+
+def check(condition: _Value) -> _Value:
+    """Have every call evaluate a symbolic `bounded` or `require`, whether or not any work uses its value."""
+    if isinstance(condition, Expr):
+        assert current.capture is not None
+        current.capture.check(condition)
+    return condition
+
+
+def require_disjoint(first: View, second: View, message: str, *, or_equal: bool = False) -> None:
+    """During a capture."""
+    assert current.capture is not None
+    current.capture.require_disjoint(Disjoint(first, second, message, or_equal))
+
+
+def refuse_in_capture(what: str, *, stand_in: bool = False) -> None:
+    if stand_in or capturing():
         raise UsageError(f"{what} is not possible during a capture, which runs nothing; do it outside the function")
+
+
+def _is_symbolic(operand: object) -> bool:
+    return isinstance(operand, Expr) or (isinstance(operand, View) and not operand.is_concrete)

@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
 import hcq
+from hcq.api.view import View
 from hcq.cli import options
 from hcq.errors import UsageError
 from hcq.graph.storage.files import check_path, replacing
@@ -95,7 +95,7 @@ def _print_interface(trace: Trace) -> None:
     written = _written(trace)
     print(f"{trace.name}: {len(trace.nodes):,} nodes")
     for name, parameter in _rebound(trace).items():
-        print(f"  takes {name}: {_describe(parameter.value)}{', written' * (name in written)}")
+        print(f"  takes {name}: {_describe(parameter.value)}{', written' if name in written else ''}")
     for name, leaf in _numeric_leaves(trace.result):
         print(f"  gives {name}: {_describe(leaf)}")
 
@@ -109,9 +109,8 @@ def _rebound(trace: Trace) -> dict[str, GraphParameter]:
 
 
 def _written(trace: Trace) -> list[str]:
-    uses = (use for index, node in enumerate(trace.nodes) for use in trace.uses(index, node))
-    roots = {buffer._root for buffer, writes in uses if writes}
-    return [each.name for each in trace.parameters if each.token.kind == "buffer" and each.value._root in roots]
+    roots = {view.root for node in trace.nodes for view, writes in node.uses() if writes}
+    return [each.name for each in trace.buffers if each.value.root in roots]
 
 
 def _numeric_leaves(result: Any) -> list[tuple[str, Any]]:
@@ -119,7 +118,7 @@ def _numeric_leaves(result: Any) -> list[tuple[str, Any]]:
 
 
 def _describe(value: Any) -> str:
-    if isinstance(value, hcq.Buffer | np.ndarray):
+    if isinstance(value, hcq.Buffer | View | np.ndarray):
         return f"{value.dtype}{[length if isinstance(length, int) else '?' for length in value.shape]}".replace("'", "")
     return "a float" if getattr(value, "is_float", isinstance(value, float)) else "an integer"
 
@@ -171,7 +170,7 @@ def _find(key: str, parameters: dict[str, GraphParameter]) -> str | None:
 def _convert(source: str | np.ndarray, parameter: GraphParameter) -> Any:
     like = parameter.value
     is_zeros = isinstance(source, str) and source.lower() == _ZEROS
-    if isinstance(like, hcq.Buffer):
+    if isinstance(like, View):
         buffer = like.device.zeros(like.shape, like.dtype, host=like.host)
         if not is_zeros:
             buffer.write(_typed(_read_array(source) if isinstance(source, str) else source, like.dtype))
@@ -223,7 +222,7 @@ def _reading(path: str) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (EOFError, MemoryError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # numpy's parser of headers raises all kinds
         reason = getattr(error, "strerror", None) or f"it is not as numpy.save or numpy.savez writes it ({error})"
         raise UsageError(f"cannot read {path}: {reason}") from None
 
@@ -241,7 +240,7 @@ def _read_archive(path: str, parameters: dict[str, GraphParameter]) -> Iterator[
             if not (name := _find(key, parameters)):
                 raise UsageError(f"{path} has an array {key!r}, but the graph takes {', '.join(parameters) or 'none'}")
             like = parameters[name].value
-            most = like.size * max(like.dtype.itemsize, _WIDEST_ELEMENT) if isinstance(like, hcq.Buffer) else 0
+            most = like.size * max(like.dtype.itemsize, _WIDEST_ELEMENT) if isinstance(like, View) else 0
             if member.file_size > most + _SPARE_BYTES:
                 raise UsageError(f"{key} in {path} has {member.file_size:,} bytes, too many for {_describe(like)}")
             with archive.open(member) as file:
@@ -253,4 +252,6 @@ def _build(parameters: Iterator[GraphParameter], values: dict[str, Any]) -> Any:
     if not token.is_container:
         return static if token.kind == "static" else values[name]
     items = [_build(parameters, values) for _ in range(token.children)]
+    if token.kind == "struct":
+        return token.detail.join(items)
     return items if token.kind == "sequence" else token.detail[0](zip(token.detail[1], items, strict=True))

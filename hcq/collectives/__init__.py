@@ -4,14 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from hcq.api.buffer import Buffer
 from hcq.api.scalars import check_integer
+from hcq.api.view import View
 from hcq.collectives import algorithms
+from hcq.collectives.algorithms import Views
 from hcq.collectives.checks import check_apart, check_choice, check_op, check_out, check_ranks
-from hcq.collectives.eager import issue
+from hcq.collectives.eager import issue, views
 from hcq.collectives.pipeline import Workspace
 from hcq.collectives.reduction import Reduction
-from hcq.encoding.expression import same
-
-Buffers = Sequence[Buffer]
 
 
 def allreduce(
@@ -26,7 +25,7 @@ def allreduce(
     outputs = None if out is None else check_out(out, inputs)
     op = check_op(op, inputs[0].dtype)
     algorithm = check_choice(algorithm, algorithms.ALLREDUCE, "algorithm")
-    if outputs and all(map(_starts_at, outputs, inputs)):
+    if outputs and all(map(View.starts_with, views(outputs), views(inputs))):
         outputs = None
     issue(_allreduce, inputs[0].device, outputs, inputs, op, algorithm)
 
@@ -62,45 +61,42 @@ def alltoall(out: Iterable[Buffer], buffers: Iterable[Buffer]) -> None:
 # What is captured. A side that lies within the other is None, as overlapping arguments cost a graph its concurrency.
 
 
-def _allreduce(workspace: Workspace, out: Buffers | None, buffers: Buffers, op: str, algorithm: str) -> None:
+def _allreduce(workspace: Workspace, out: Views | None, buffers: Views, op: str, algorithm: str) -> None:
     for rank, output in enumerate(out or ()):
         check_apart(rank, output, buffers[rank], or_equal=True)
     reduction = Reduction.over(len(buffers), buffers[0].dtype, op)
     algorithms.ALLREDUCE[algorithm](workspace, reduction, out or buffers, buffers)
 
 
-def _allgather(workspace: Workspace, out: Buffers, buffers: Buffers | None) -> None:
+def _allgather(workspace: Workspace, out: Views, buffers: Views | None) -> None:
     if buffers:
         _check_apart_from_blocks(buffers, out)
     algorithms.allgather(workspace, out, buffers or _own_blocks(out))
 
 
-def _reduce_scatter(workspace: Workspace, out: Buffers | None, buffers: Buffers, op: str) -> None:
+def _reduce_scatter(workspace: Workspace, out: Views | None, buffers: Views, op: str) -> None:
     if out:
         _check_apart_from_blocks(out, buffers)
     reduction = Reduction.over(len(buffers), buffers[0].dtype, op)
     algorithms.reduce_scatter(workspace, reduction, out or _own_blocks(buffers), buffers)
 
 
-def _alltoall(workspace: Workspace, out: Buffers, buffers: Buffers) -> None:
+def _alltoall(workspace: Workspace, out: Views, buffers: Views) -> None:
     for rank, output in enumerate(out):
         check_apart(rank, output, buffers[rank], or_equal=False)
     algorithms.alltoall(workspace, out, buffers)
 
 
-def _check_apart_from_blocks(parts: Buffers, wholes: Buffers) -> None:
+def _check_apart_from_blocks(parts: Views, wholes: Views) -> None:
     for rank, (part, whole) in enumerate(zip(parts, wholes, strict=True)):
         for index, block in enumerate(algorithms.blocks(whole, len(wholes))):
             check_apart(rank, part, block, or_equal=index == rank)
 
 
-def _starts_at(part: Buffer, whole: Buffer, block: int = 0) -> bool:
-    return part._root is whole._root and same(part._offset, whole._offset + (block and block * part.nbytes))
+def _are_own_blocks(parts: Sequence[Buffer], wholes: Sequence[Buffer]) -> bool:
+    pairs = enumerate(zip(views(parts), views(wholes), strict=True))
+    return all(whole.starts_with(part, rank and rank * part.nbytes) for rank, (part, whole) in pairs)
 
 
-def _are_own_blocks(parts: Buffers, wholes: Buffers) -> bool:
-    return all(map(_starts_at, parts, wholes, range(len(parts))))
-
-
-def _own_blocks(wholes: Buffers) -> list[Buffer]:
+def _own_blocks(wholes: Views) -> list[View]:
     return [algorithms.blocks(whole, len(wholes))[rank] for rank, whole in enumerate(wholes)]

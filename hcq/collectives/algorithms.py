@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from hcq.api.buffer import Buffer
-from hcq.collectives.pipeline import PIECE_BYTES, Scratch, Stages, Workspace, bound, cut, pipeline, window
+from hcq.api.view import View
+from hcq.collectives.pipeline import PIECE_BYTES, Scratch, Stages, Workspace, bound, cut, pipeline
 from hcq.collectives.reduction import VECTOR_BYTES, Reduction
 from hcq.collectives.rounds import Job, deliver, reduce_by_engines, reduce_by_kernels, snapshot, starting_at
 from hcq.encoding.expression import Operand, less, minimum, where
@@ -13,15 +13,15 @@ SMALL_BYTES = 256 << 10  # up to here kernels cross the links themselves
 _NAIVE_BYTES = 32 << 10  # up to here, without links, one step less is worth reading everything on every rank
 _ALIGNED_FROM = 2 << 10  # below this, slices that start at whole vectors would be too uneven
 
-Buffers = Sequence[Buffer]
+Views = Sequence[View]
 
 
-def auto(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Buffers) -> None:
+def auto(workspace: Workspace, reduction: Reduction, out: Views, buffers: Views) -> None:
     is_naive = bound(buffers) <= _NAIVE_BYTES and not _are_linked(buffers)
     (naive if is_naive else direct)(workspace, reduction, out, buffers)
 
 
-def naive(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Buffers) -> None:
+def naive(workspace: Workspace, reduction: Reduction, out: Views, buffers: Views) -> None:
     """Every rank gathers all, then reduces."""
 
     def start_round(start: int, scratch: Scratch) -> Stages:
@@ -37,7 +37,7 @@ def naive(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Buf
     pipeline(workspace, bound(buffers), PIECE_BYTES, start_round)
 
 
-def direct(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Buffers) -> None:
+def direct(workspace: Workspace, reduction: Reduction, out: Views, buffers: Views) -> None:
     """Each rank reduces one slice, and hands it to all of `out`."""
     nbytes, step = bound(buffers), len(buffers) * PIECE_BYTES
     reduce = reduce_by_engines if nbytes > SMALL_BYTES else reduce_by_kernels
@@ -54,7 +54,7 @@ def direct(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Bu
     pipeline(workspace, nbytes, step, start_round)
 
 
-def ring(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Buffers) -> None:
+def ring(workspace: Workspace, reduction: Reduction, out: Views, buffers: Views) -> None:
     """Each slice goes round the ranks once to be reduced, and once more to be handed out."""
     ranks = len(buffers)
     if ranks == 1:
@@ -68,7 +68,7 @@ def ring(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Buff
             (cut(starting_at(rank, inputs), *span), cut(starting_at(rank, outputs), *span))
             for rank, span in enumerate(_slices(inputs[0].nbytes, buffers))
         ]
-        routes = [(own, results) for own, results in routes if own[0]._most]
+        routes = [(own, results) for own, results in routes if own[0].max_nbytes]
         for hop in range(1, ranks):
             jobs = [
                 Job(own[hop].device, [results[hop]], [results[hop - 1] if hop > 1 else own[0], own[hop]])
@@ -85,7 +85,7 @@ def ring(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Buff
     pipeline(workspace, bound(buffers), ranks * PIECE_BYTES, start_round)
 
 
-def reduce_scatter(workspace: Workspace, reduction: Reduction, out: Buffers, buffers: Buffers) -> None:
+def reduce_scatter(workspace: Workspace, reduction: Reduction, out: Views, buffers: Views) -> None:
     reduce = reduce_by_engines if bound(buffers) > SMALL_BYTES else reduce_by_kernels
     columns = list(zip(*(blocks(buffer, len(out)) for buffer in buffers), strict=True))
 
@@ -97,7 +97,7 @@ def reduce_scatter(workspace: Workspace, reduction: Reduction, out: Buffers, buf
     pipeline(workspace, min(bound(out), bound(buffers) // len(out)), PIECE_BYTES, start_round)
 
 
-def broadcast(workspace: Workspace, buffers: Buffers) -> None:
+def broadcast(workspace: Workspace, buffers: Views) -> None:
     """From the first to the others."""
     if bound(buffers) > PIECE_BYTES and _are_linked(buffers):  # pieces travel down a chain, to load all links alike
         spread(workspace, [(sender, [receiver]) for sender, receiver in pairwise(buffers)], bound(buffers))
@@ -105,13 +105,13 @@ def broadcast(workspace: Workspace, buffers: Buffers) -> None:
         spread(workspace, [(buffers[0], buffers[1:])], bound(buffers))
 
 
-def allgather(workspace: Workspace, out: Buffers, buffers: Buffers) -> None:
+def allgather(workspace: Workspace, out: Views, buffers: Views) -> None:
     columns = zip(*(blocks(buffer, len(out)) for buffer in out), strict=True)
     parcels = [(buffers[rank], starting_at(rank, column)) for rank, column in enumerate(columns)]
     spread(workspace, parcels, min(bound(buffers), bound(out) // len(out)))
 
 
-def alltoall(workspace: Workspace, out: Buffers, buffers: Buffers) -> None:
+def alltoall(workspace: Workspace, out: Views, buffers: Views) -> None:
     ranks = len(out)
     sent, received = ([blocks(buffer, ranks) for buffer in side] for side in (buffers, out))
     pairs = [(sender, (sender + turn) % ranks) for turn in range(ranks) for sender in range(ranks)]
@@ -119,20 +119,20 @@ def alltoall(workspace: Workspace, out: Buffers, buffers: Buffers) -> None:
     spread(workspace, parcels, bound([*buffers, *out]) // ranks)
 
 
-def blocks(buffer: Buffer, count: int) -> list[Buffer]:
+def blocks(buffer: View, count: int) -> list[View]:
     size = buffer.nbytes // count
-    return [window(buffer, index * size, size) for index in range(count)]
+    return [buffer.window(index * size, size) for index in range(count)]
 
 
-def spread(workspace: Workspace, parcels: Sequence[tuple[Buffer, Buffers]], nbytes: int) -> None:
+def spread(workspace: Workspace, parcels: Sequence[tuple[View, Views]], nbytes: int) -> None:
     def start_round(start: int, scratch: Scratch) -> Stages:
-        pieces = [(source._bytes(start, PIECE_BYTES), cut(dests, start, PIECE_BYTES)) for source, dests in parcels]
+        pieces = [(source.piece(start, PIECE_BYTES), cut(dests, start, PIECE_BYTES)) for source, dests in parcels]
         return deliver(scratch, pieces)
 
     pipeline(workspace, nbytes, PIECE_BYTES, start_round)
 
 
-def _slices(nbytes: Operand, buffers: Buffers) -> list[tuple[Operand, Operand]]:
+def _slices(nbytes: Operand, buffers: Views) -> list[tuple[Operand, Operand]]:
     """The offset and size of each rank's share of a round."""
     unit = where(less(nbytes, _ALIGNED_FROM), buffers[0].dtype.itemsize, VECTOR_BYTES)
     units = -(-nbytes // unit)
@@ -147,7 +147,7 @@ def _at_hop(reduction: Reduction, hop: int, ranks: int) -> Reduction:
     return reduction._replace(weight=weight, divisor=reduction.divisor if hop == ranks - 1 else divisor)
 
 
-def _are_linked(buffers: Buffers) -> bool:
+def _are_linked(buffers: Views) -> bool:
     return all(reader.device.can_reach(buffer.device) for reader in buffers for buffer in buffers)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from hcq.api import work
 from hcq.api.buffer import Buffer, check_buffer
+from hcq.api.view import View
 from hcq.collectives.reduction import DTYPES, MAX_RANKS, OPS
 from hcq.encoding.expression import Operand, bounded, less, require
 from hcq.errors import UsageError
@@ -26,13 +27,13 @@ def check_ranks(values: object, name: str) -> list[Buffer]:
     ranks = {first.device: 0}
     for rank, buffer in enumerate(buffers[1:], 1):
         what = f"{name}[{rank}]"
-        check_buffer(buffer, what, first.device._runtime)
+        view = check_buffer(buffer, what, first.device._runtime)
         if (other := ranks.setdefault(buffer.device, rank)) != rank:
             problem = "the same buffer" if buffer is buffers[other] else f"both on {buffer.device._agent}"
             raise UsageError(f"{name}[{other}] and {what} are {problem}; a collective takes one buffer for each GPU")
         if buffer.dtype != first.dtype:
             raise UsageError(f"{what} holds {buffer.dtype}, but {name}[0] holds {first.dtype}")
-        _check_size(buffer.size, first.size, f"the number of elements of {what}, like that of {name}[0],")
+        _check_size(view.size, first.size, f"the number of elements of {what}, like that of {name}[0],")
     return buffers
 
 
@@ -48,13 +49,13 @@ def check_out(
             raise UsageError(f"out[{rank}] is on {output.device._agent}, but buffers[{rank}] on {buffer.device._agent}")
     if out[0].dtype != buffers[0].dtype:
         raise UsageError(f"out holds {out[0].dtype}, but buffers hold {buffers[0].dtype}")
-    size = buffers[0].size
+    size = buffers[0]._view.size
     if scatters:
-        _at_each_call(
-            require(less(size % ranks, 1), f"the elements of {buffers[0]!r} do not divide among {ranks} ranks")
+        work.check(
+            require(less(size % ranks, 1), f"the elements of {buffers[0]._view!r} do not divide among {ranks} ranks")
         )
         size //= ranks
-    _check_size(out[0].size, size * ranks if gathers else size, "the number of elements of each buffer of out")
+    _check_size(out[0]._view.size, size * ranks if gathers else size, "the number of elements of each buffer of out")
     return out
 
 
@@ -62,7 +63,7 @@ def check_op(op: object, dtype: np.dtype[Any]) -> str:
     name = check_choice(op, OPS, "op")
     if _name_of(dtype) not in DTYPES:
         raise UsageError(f"cannot reduce {dtype}; the types are {', '.join(DTYPES)}")
-    if name == "mean" and dtype.kind == "i":
+    if name == "mean" and dtype.kind in "iu":
         raise UsageError(f"{dtype} has no mean; take the sum and divide it")
     return name
 
@@ -73,11 +74,10 @@ def check_choice(value: object, choices: Collection[str], what: str) -> str:
     return name
 
 
-def check_apart(rank: int, first: Buffer, second: Buffer, *, or_equal: bool) -> None:
+def check_apart(rank: int, first: View, second: View, *, or_equal: bool) -> None:
     """During a capture, for one rank's input and output. Those of different ranks are on different GPUs."""
-    assert work.current.recorder is not None
     message = f"out[{rank}] overlaps buffers[{rank}] in a way that this collective cannot work in; keep them apart"
-    work.current.recorder.require_disjoint(first, second, message, or_equal=or_equal)
+    work.require_disjoint(first, second, message, or_equal=or_equal)
 
 
 @lru_cache(maxsize=64)
@@ -87,9 +87,4 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 
 def _check_size(size: Operand, expected: Operand, what: str) -> None:
-    _at_each_call(bounded(size, expected, expected, what))
-
-
-def _at_each_call(condition: Operand) -> None:
-    if recorder := work.current.recorder:
-        recorder.check(condition)
+    work.check(bounded(size, expected, expected, what))

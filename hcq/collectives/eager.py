@@ -5,17 +5,19 @@ range instead. So an eager collective is captured once for each signature, and r
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from hcq.api import work
+from hcq.api.buffer import Buffer
 from hcq.api.device import Device
+from hcq.api.view import View
 from hcq.collectives.pipeline import DEPTH, Workspace
 from hcq.errors import OutOfMemoryError
 from hcq.graph.jit import Jit
 
-Collective = Callable[..., None]  # takes a workspace, and then what a graph can take
+Collective = Callable[..., None]  # takes a workspace, and then views, lists of views and static values
 
 
 class Replays:
@@ -27,15 +29,15 @@ class Replays:
 
     def jit(self, collective: Collective) -> Jit:
         if collective not in self._jits:
-            function = partial(collective, self._workspace)
+            function = partial(_on_views, collective, self._workspace)
             vars(function)["__name__"] = collective.__name__.lstrip("_")  # for profiles and errors
-            self._jits[collective] = Jit(function, ())
+            self._jits[collective] = Jit(function, (), check=False)
         return self._jits[collective]
 
 
 def issue(collective: Collective, device: Device, *arguments: Any) -> None:
-    if work.current.recorder is not None:
-        collective(Workspace(), *arguments)
+    if work.capturing():
+        _on_views(collective, Workspace(), *arguments)
         return
     # Kept on the devices, which the graphs refer to: any table here would keep them open for ever.
     devices = device._devices
@@ -47,3 +49,11 @@ def issue(collective: Collective, device: Device, *arguments: Any) -> None:
     devices._collectives, frugal = None, Replays(depth=1)
     frugal.jit(collective)(*arguments)
     devices._collectives = frugal
+
+
+def views(buffers: Sequence[Buffer]) -> list[View]:
+    return [buffer._view for buffer in buffers]
+
+
+def _on_views(collective: Collective, workspace: Workspace, *arguments: Any) -> None:
+    collective(workspace, *(views(each) if type(each) is list else getattr(each, "_view", each) for each in arguments))

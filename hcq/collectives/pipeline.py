@@ -8,8 +8,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
-from hcq.api.buffer import BYTE, Buffer
+from hcq.api import work
 from hcq.api.device import Device
+from hcq.api.view import BYTE, View
 from hcq.encoding.expression import Operand, maximum, minimum
 
 PIECE_BYTES = 2 << 20  # the most that one copy or kernel handles
@@ -24,13 +25,15 @@ class Workspace:
     def __init__(self, *, is_shared: bool = False, depth: int = DEPTH) -> None:
         self.depth = depth
         self._is_shared = is_shared
-        self._buffers: dict[Hashable, Buffer] = {}
+        self._buffers: dict[Hashable, View] = {}
 
-    def get(self, device: Device, nbytes: int, host: bool, label: Hashable) -> Buffer:
+    def get(self, device: Device, nbytes: int, host: bool, label: Hashable) -> View:
         key = device.index, nbytes, host, label
         if key not in self._buffers:
-            allocate = device._allocate if self._is_shared else device.empty
-            self._buffers[key] = allocate((nbytes,), BYTE, host=host)
+            capture = None if self._is_shared else work.current.capture
+            self._buffers[key] = (
+                capture.allocate(device, nbytes, host) if capture else device._allocate((nbytes,), BYTE, host=host)
+            )
         return self._buffers[key]
 
 
@@ -42,11 +45,11 @@ class Scratch:
         self._slot = slot
         self._taken: Counter[tuple[Device, bool]] = Counter()
 
-    def like(self, piece: Buffer, device: Device, *, host: bool = False) -> Buffer:
+    def like(self, piece: View, device: Device, *, host: bool = False) -> View:
         self._taken[device, host] += 1
-        capacity = min(1 << (piece._most - 1).bit_length(), PIECE_BYTES)  # few sizes, so that messages share them
+        capacity = min(1 << (piece.max_nbytes - 1).bit_length(), PIECE_BYTES)  # few sizes, so that messages share them
         memory = self._workspace.get(device, capacity, host, (self._slot, self._taken[device, host]))
-        return window(memory, 0, piece.nbytes)
+        return memory.window(0, piece.nbytes)
 
     def recycle(self) -> None:
         """All work on what has been taken is issued."""
@@ -71,18 +74,13 @@ def pipeline(workspace: Workspace, nbytes: int, step: int, start_round: Callable
                 idle.append(scratch)
 
 
-def window(buffer: Buffer, start: Operand, nbytes: Operand) -> Buffer:
-    """Bytes that are known to lie inside `buffer`."""
-    return Buffer(buffer.device, buffer._root, (nbytes,), BYTE, buffer._offset + start, buffer._extent)
-
-
-def cut(buffers: Sequence[Buffer], start: Operand, most: Operand) -> list[Buffer]:
+def cut(buffers: Sequence[View], start: Operand, most: Operand) -> list[View]:
     """Up to `most` bytes of each, from `start`."""
     if isinstance(start, int) and isinstance(most, int):  # a graph then knows the range, whatever the length
-        return [buffer._bytes(start, most) for buffer in buffers]
-    return [window(buffer, start, maximum(minimum(buffer.nbytes - start, most), 0)) for buffer in buffers]
+        return [buffer.piece(start, most) for buffer in buffers]
+    return [buffer.window(start, maximum(minimum(buffer.nbytes - start, most), 0)) for buffer in buffers]
 
 
-def bound(buffers: Sequence[Buffer]) -> int:
+def bound(buffers: Sequence[View]) -> int:
     """On the size in bytes that all of them share."""
-    return min(buffer._most for buffer in buffers)
+    return min(buffer.max_nbytes for buffer in buffers)

@@ -1,6 +1,7 @@
 // Combines up to eight arrays element by element, in the order given, and writes the result to up to eight.
 // Any output may be one of the inputs: a thread reads all of an element before it writes it.
 #include <cuda_fp16.h>
+#include <type_traits>
 
 constexpr int RANKS = 8;
 constexpr unsigned VECTOR_BYTES = 16;
@@ -39,36 +40,35 @@ struct Float64 {
   static __device__ Stored narrow(double x) { return x != x ? 0x7ff8000000000000 : __double_as_longlong(x); }
 };
 
-// Sums and products are unsigned, so that they wrap.
-template <class Unsigned> struct Integer {
-  using Stored = Unsigned;
-  using Wide = Unsigned;
+// Sums and products wrap, which only unsigned arithmetic promises.
+template <class T> struct Integer {
+  using Stored = std::make_unsigned_t<T>;
+  using Wide = T;
   static __device__ Wide widen(Stored bits) { return bits; }
   static __device__ Stored narrow(Wide x) { return x; }
 };
 
-template <class T> __device__ T ordered(T x) { return x; }
-__device__ inline int32_t ordered(uint32_t x) { return x; }
-__device__ inline int64_t ordered(uint64_t x) { return x; }
+template <class Wide> constexpr bool IS_FLOAT = Wide(0.5) != 0;
+
+template <class T>
+using Arithmetic = std::conditional_t<IS_FLOAT<T>, T, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>>;
 
 // A NaN on either side wins, unlike in fmin and fmax.
 template <class T> __device__ T combine(Op op, T a, T b) {
-  if (op == SUM) return a + b;
-  if (op == PROD) return a * b;
-  if (op == MIN) return (ordered(a) < ordered(b)) | (a != a) ? a : b;
-  return (ordered(a) > ordered(b)) | (a != a) ? a : b;
+  if (op == SUM) return Arithmetic<T>(a) + Arithmetic<T>(b);
+  if (op == PROD) return Arithmetic<T>(a) * Arithmetic<T>(b);
+  if (op == MIN) return (a < b) | (a != a) ? a : b;
+  return (a > b) | (a != a) ? a : b;
 }
 
 struct Job {
-  char *outputs[RANKS];  // the spare ones repeat the first
+  char *outputs[RANKS];  // the unused ones are null
   const char *inputs[RANKS];
   int output_count, input_count;
   unsigned length;
   Op op;
   int weight, divisor;  // for a mean: of the first input, and of the result
 };
-
-template <class Wide> constexpr bool IS_FLOAT = Wide(0.5) != 0;
 
 // By selects: an index that is not constant would move the array to scratch memory.
 template <class T> __device__ T *pick(T *const (&pointers)[RANKS], int rank) {
@@ -189,7 +189,13 @@ KERNEL(reduce_float16, Float16, Float16)
 KERNEL(reduce_bfloat16, Bfloat16, Bfloat16)
 KERNEL(reduce_float32, Float32, Float32)
 KERNEL(reduce_float64, Float64, Float64)
-KERNEL(reduce_int32, Integer<uint32_t>, Integer<uint32_t>)
-KERNEL(reduce_int64, Integer<uint64_t>, Integer<uint64_t>)
+KERNEL(reduce_int8, Integer<int8_t>, Integer<int8_t>)
+KERNEL(reduce_uint8, Integer<uint8_t>, Integer<uint8_t>)
+KERNEL(reduce_int16, Integer<int16_t>, Integer<int16_t>)
+KERNEL(reduce_uint16, Integer<uint16_t>, Integer<uint16_t>)
+KERNEL(reduce_int32, Integer<int32_t>, Integer<int32_t>)
+KERNEL(reduce_uint32, Integer<uint32_t>, Integer<uint32_t>)
+KERNEL(reduce_int64, Integer<int64_t>, Integer<int64_t>)
+KERNEL(reduce_uint64, Integer<uint64_t>, Integer<uint64_t>)
 KERNEL(reduce_float16_to_float32, Float16, Float32)
 KERNEL(reduce_bfloat16_to_float32, Bfloat16, Float32)

@@ -7,14 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.kernel import Kernel
+from hcq.api.view import View
 
-MAX_RANKS = 8  # as in reduce.cu, like the next two
+# reduce.cu has these three as well.
+MAX_RANKS = 8
 VECTOR_BYTES = 16
 OPS = {"sum": 0, "prod": 1, "min": 2, "max": 3, "mean": 0}
-DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
+DTYPES = (
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
+)
 _BLOCK = 256
 
 
@@ -31,9 +38,9 @@ class Reduction(NamedTuple):
     def over(cls, ranks: int, dtype: np.dtype[Any], op: str) -> "Reduction":
         return cls(dtype, op, ranks if op == "mean" else 1)
 
-    def launch(self, device: Device, outputs: Sequence[Buffer], inputs: Sequence[Buffer]) -> None:
+    def launch(self, device: Device, outputs: Sequence[View], inputs: Sequence[View]) -> None:
         nbytes = inputs[0].nbytes
-        kernel = _kernel(f"reduce_{self.dtype.name}{'_to_float32' * self.widens}")
+        kernel = _kernel(f"reduce_{self.dtype.name}{'_to_float32' if self.widens else ''}")
         kernel.on(device)[-(-nbytes // (_BLOCK * VECTOR_BYTES)), _BLOCK](
             *_padded(outputs),
             *_padded(inputs),
@@ -46,8 +53,8 @@ class Reduction(NamedTuple):
         )
 
 
-def _padded(buffers: Sequence[Buffer]) -> list[Buffer]:
-    return [*buffers, *[buffers[0]] * (MAX_RANKS - len(buffers))]
+def _padded(buffers: Sequence[View]) -> list[View | None]:
+    return [*buffers, *[None] * (MAX_RANKS - len(buffers))]
 
 
 @cache

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from hcq.api.buffer import Buffer
 from hcq.api.device import Device
-from hcq.api.transfer import choose_mover, copy
+from hcq.api.routing import choose_mover
+from hcq.api.view import View
+from hcq.api.work import copy
 from hcq.collectives.pipeline import Scratch, Stages
 from hcq.collectives.reduction import Reduction
 
@@ -16,15 +17,15 @@ class Job(NamedTuple):
     """One kernel on `device`, which reaches the first output."""
 
     device: Device
-    outputs: Sequence[Buffer]
-    inputs: Sequence[Buffer]
+    outputs: Sequence[View]
+    inputs: Sequence[View]
 
 
-def deliver(scratch: Scratch, parcels: Sequence[tuple[Buffer, Sequence[Buffer]]]) -> Stages:
+def deliver(scratch: Scratch, parcels: Sequence[tuple[View, Sequence[View]]]) -> Stages:
     """Copy each source to its destinations. Those without a link to it share one copy in host memory."""
-    uploads: list[tuple[Buffer, Buffer]] = []
+    uploads: list[tuple[View, View]] = []
     for source, dests in parcels:
-        if not source._most:
+        if not source.max_nbytes:
             continue
         if unlinked := [dest for dest in dests if choose_mover(dest, source) is None]:
             staged = scratch.like(source, source.device, host=True)
@@ -41,9 +42,9 @@ def deliver(scratch: Scratch, parcels: Sequence[tuple[Buffer, Sequence[Buffer]]]
 
 def reduce_by_engines(scratch: Scratch, reduction: Reduction, jobs: Sequence[Job]) -> Stages:
     """For bandwidth: copy engines cross the links, and kernels touch only their own GPU's memory."""
-    inboxes: dict[Buffer, list[Buffer]] = {}
+    inboxes: dict[View, list[View]] = {}
 
-    def local(piece: Buffer, device: Device) -> Buffer:
+    def local(piece: View, device: Device) -> View:
         if piece.device is device:
             return piece
         inboxes.setdefault(piece, []).append(inbox := scratch.like(piece, device))
@@ -77,12 +78,12 @@ def reduce_by_kernels(scratch: Scratch, reduction: Reduction, jobs: Sequence[Job
     yield from deliver(scratch, parcels)
 
 
-def snapshot(scratch: Scratch, piece: Buffer, *, host: bool = True) -> Buffer:
+def snapshot(scratch: Scratch, piece: View, *, host: bool = True) -> View:
     copy(duplicate := scratch.like(piece, piece.device, host=host), piece)
     return duplicate
 
 
-def reaches(device: Device, buffer: Buffer) -> bool:
+def reaches(device: Device, buffer: View) -> bool:
     return buffer.host or device.can_reach(buffer.device)
 
 
@@ -91,6 +92,6 @@ def starting_at(rank: int, items: Sequence[Item]) -> list[Item]:
     return [*items[rank:], *items[:rank]]
 
 
-def _turn(source: Buffer, dest: Buffer) -> int:
+def _turn(source: View, dest: View) -> int:
     """The order of `starting_at`, as a key."""
     return (dest.device.index - source.device.index) % len(source.device._devices)

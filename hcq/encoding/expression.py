@@ -16,39 +16,20 @@ from hcq.errors import UsageError
 _INT128 = range(-(1 << 127), 1 << 127)
 _NODES_SHOWN = 100  # a check's message names its numbers, and a captured loop makes trees as deep as it is long
 _ONLY_INT = frozenset([int])
-_OPERATOR_OF_UFUNC = {
-    "add": "add",
-    "subtract": "sub",
-    "multiply": "mul",
-    "divide": "truediv",
-    "floor_divide": "floordiv",
-    "remainder": "mod",
-    "power": "pow",
-    "left_shift": "lshift",
-    "right_shift": "rshift",
-    "bitwise_and": "and",
-    "bitwise_or": "or",
-    "bitwise_xor": "xor",
-}
 
 
 def _binary(name: str, *, reflected: bool = False) -> Callable[["Expr", Any], "Expr"]:
     def method(self: "Expr", other: Any) -> "Expr":
-        if isinstance(other, np.generic | np.ndarray) and not other.ndim:
-            other = other.item()
-        if not isinstance(other, int | float | Expr):
-            raise UsageError(f"a captured number cannot be combined with a {type(other).__name__}; {_ADVICE}")
         return _combine(name, other, self) if reflected else _combine(name, self, other)
 
     return method
 
 
 _add = _binary("add")
-_ADVICE = 'to use its value, name the argument in @hcq.jit(static=("...",)), which captures again for each value'
 
 
 def _unknown(self: "Expr", *_: object, **__: object) -> NoReturn:
-    raise UsageError(f"the value of {self!r} is not known during a capture; {_ADVICE}")
+    raise UsageError(f"the value of {self!r} is not known during a capture")
 
 
 class Expr:
@@ -84,26 +65,12 @@ class Expr:
     __truediv__, __rtruediv__ = _binary("truediv"), _binary("truediv", reflected=True)
     __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", reflected=True)
     __mod__, __rmod__ = _binary("mod"), _binary("mod", reflected=True)
-    __rpow__ = _binary("pow", reflected=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
     __lshift__, __rlshift__ = _binary("lshift"), _binary("lshift", reflected=True)
     __rshift__, __rrshift__ = _binary("rshift"), _binary("rshift", reflected=True)
     __and__ = __rand__ = _binary("and")
     __or__ = __ror__ = _binary("or")
     __xor__ = __rxor__ = _binary("xor")
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: object) -> "Expr":
-        """A numpy scalar on the left of an operator comes here."""
-        name = _OPERATOR_OF_UFUNC.get(ufunc.__name__)
-        if name is None or method != "__call__" or options:
-            _unknown(self)
-        left, right = inputs
-        return _binary(name)(left, right) if left is self else _binary(name, reflected=True)(right, left)
-
-    def __format__(self, spec: str) -> str:
-        return _unknown(self) if spec else repr(self)
-
-    def __pow__(self, exponent: Any, modulus: object = None) -> "Expr":
-        return _binary("pow")(self, exponent) if modulus is None else _unknown(self)
 
     def __invert__(self) -> "Expr":
         return self ^ -1
@@ -117,15 +84,7 @@ class Expr:
     def __abs__(self) -> "Expr":
         return Expr("float_abs", self, is_float=True) if self.is_float else Expr("max", self, -self)
 
-    def __divmod__(self, other: "Number") -> tuple["Expr", "Expr"]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: "Number") -> tuple["Expr", "Expr"]:
-        return other // self, other % self
-
-    __bool__ = __index__ = __int__ = __float__ = __round__ = __trunc__ = __floor__ = __ceil__ = __array__ = _unknown
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _unknown
-    bit_length = bit_count = to_bytes = is_integer = as_integer_ratio = item = astype = _unknown
+    __bool__ = __index__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _unknown
 
 
 Operand: TypeAlias = int | Expr
@@ -159,6 +118,15 @@ def to_float(value: Number) -> "float | Expr":
     if isinstance(value, Expr):
         return value if value.is_float else Expr("to_float", value, is_float=True)
     return float(value)
+
+
+def rounded(value: "float | Expr", dtype: str) -> Expr:
+    """To the nearest value of the floating-point type of that name."""
+    if dtype in ("float64", "float128"):
+        return value if isinstance(value, Expr) else Expr("identity", value, is_float=True)
+    if dtype not in ("float32", "float16", "bfloat16"):
+        raise UsageError(f"a graph cannot compute in {dtype}; pass a Python float")
+    return Expr(f"round_{dtype}", value, is_float=True)
 
 
 def _combine(name: str, left: Number, right: Number) -> Expr:
@@ -213,6 +181,17 @@ def _integer_function(op: str, compute: Callable[[int, int], int]) -> Callable[[
 minimum = _integer_function("min", min)
 maximum = _integer_function("max", max)
 less = _integer_function("less", operator.lt)
+
+
+def compared(name: str, left: Number, right: Number) -> Expr:
+    """1 or 0, for a comparison named as in the module `operator`."""
+    if name in ("gt", "ge"):
+        return compared(name.replace("g", "l"), right, left)
+    if name in ("eq", "ne"):
+        return (compared("le", left, right) & compared("le", right, left)) ^ int(name == "ne")
+    if is_float(left) or is_float(right):
+        return Expr("float_less" if name == "lt" else "float_at_most", to_float(left), to_float(right))
+    return Expr("less", left, right) if name == "lt" else Expr("less", right, left) ^ 1
 
 
 def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:

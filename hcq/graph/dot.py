@@ -1,12 +1,12 @@
 """A plan as Graphviz text: a box around each queue's nodes, and an arrow for each dependency."""
 
 from collections.abc import Iterable
+from typing import assert_never
 
-from hcq.api.buffer import Buffer, Placeholder
-from hcq.api.work import CopyWork, LaunchWork
+from hcq.api.nodes import Copy, Fill, Launch, Node
+from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr
 from hcq.graph.passes.plan import Plan
-from hcq.graph.passes.routing import Routed
 
 _COLOURS = {"compute": "#cfe2ff", "copy": "#ffe8bf"}
 
@@ -16,13 +16,11 @@ def draw(plan: Plan) -> str:
 
     A dependency that two others imply is left out.
     """
-    names = {
-        parameter.value._root: parameter.name for parameter in plan.trace.parameters if parameter.token.kind == "buffer"
-    }
-    names |= dict.fromkeys(plan.outputs, "output")
+    names: dict[object, str] = {parameter.value.root: parameter.name for parameter in plan.trace.buffers}
+    names |= dict.fromkeys(plan.trace.outputs, "output")
     boxes: list[list[str]] = [[] for _ in plan.rings]
     for index, (node, ring) in enumerate(zip(plan.nodes, plan.ring_of, strict=True)):
-        boxes[ring].append(f"    n{index} [label={_quoted(_label(node, names))}];")
+        boxes[ring].append(f"    n{index} [label={_quoted(_label(node, plan.origins[index], names))}];")
     lines = [
         f"digraph {_quoted([plan.trace.name])} {{",
         '  graph [fontname="Helvetica", fontsize=11, style=rounded, color="#999999", newrank=true];',
@@ -44,23 +42,29 @@ def draw(plan: Plan) -> str:
         previous[ring] = index
         implied = {each for earlier in after for each in plan.dependencies[earlier]}
         for earlier in sorted(set(after) - implied):
-            lines.append(f"  n{earlier} -> n{index}{' [style=bold]' * (earlier in step.waits)};")
+            lines.append(f"  n{earlier} -> n{index}{' [style=bold]' if earlier in step.waits else ''};")
     return "\n".join([*lines, "}", ""])
 
 
-def _label(node: Routed, names: dict[object, str]) -> list[str]:
-    def name(buffer: Buffer) -> str:
-        root = buffer._root
-        return names.get(root) or "host " * root.host + ("temporary" if isinstance(root, Placeholder) else "closure")
+def _label(node: Node, origin: int, names: dict[object, str]) -> list[str]:
+    def name(view: View) -> str:
+        kind = "temporary" if isinstance(view.root, Placeholder) else "closure"
+        return names.get(view.root) or (f"host {kind}" if view.host else kind)
 
-    work = node.work
-    if isinstance(work, LaunchWork):
-        buffers = dict.fromkeys(name(value) for value in work.arguments if isinstance(value, Buffer))
-        return [f"{node.origin}: {work.program.name}", *[", ".join(buffers)] * bool(buffers)]
-    size = f"{'up to ' * isinstance(work.dest.nbytes, Expr)}{work.dest._most:,} bytes"
-    if isinstance(work, CopyWork):
-        return [f"{node.origin}: copy {size}", f"{name(work.src)} to {name(work.dest)}"]
-    return [f"{node.origin}: fill {size}", name(work.dest)]
+    match node:
+        case Launch():
+            buffers = dict.fromkeys(name(value) for value in node.arguments if isinstance(value, View))
+            return [f"{origin}: {node.name}", ", ".join(buffers)] if buffers else [f"{origin}: {node.name}"]
+        case Copy():
+            return [f"{origin}: copy {_size(node.dest)}", f"{name(node.src)} to {name(node.dest)}"]
+        case Fill():
+            return [f"{origin}: fill {_size(node.dest)}", name(node.dest)]
+        case _:
+            assert_never(node)
+
+
+def _size(view: View) -> str:
+    return f"{'up to ' if isinstance(view.nbytes, Expr) else ''}{view.max_nbytes:,} bytes"
 
 
 def _quoted(lines: Iterable[str]) -> str:

@@ -1,16 +1,16 @@
 """Encoding a plan as one executable, whose single binder takes the graph's arguments and then its outputs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, assert_never
 
-from hcq.api.buffer import BYTE, Buffer, Placeholder, signature_of
-from hcq.api.transfer import check_fill_alignment
-from hcq.api.work import CopyWork, LaunchWork
+from hcq.api.buffer import Buffer, signature_of
+from hcq.api.nodes import Copy, Disjoint, Fill, Launch
+from hcq.api.transfer import encode_transfer
+from hcq.api.view import View
 from hcq.encoding.expression import Operand, Slot, less, require
 from hcq.graph.passes.plan import Heap, Plan
-from hcq.graph.passes.routing import Routed
 from hcq.graph.profiling.stamps import declare_stamps, timed
-from hcq.graph.tracing.trace import Disjoint, GraphParameter, Trace
+from hcq.graph.tracing.trace import GraphParameter, Trace
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import CommandBuffer, Executable, Linker, Resource
@@ -33,7 +33,7 @@ class Builder:
         self.needs = {root: gpus_of[mask] for root, mask in self._ring_masks.items()}  # the GPUs that must reach it
 
     def build(self, *, stamped: bool = False) -> Executable:
-        """If `stamped`, it takes one more parameter: host memory for two timestamps of each node."""
+        """If `stamped`, it takes one more argument: host memory for two timestamps of each node."""
         linker, plan = self._linker, self._plan
         command_buffers = [linker.add_commands(ring) for ring in plan.rings]
         with linker.binder():
@@ -70,25 +70,25 @@ class Builder:
             if self.needs[root] & ~root.reach:
                 map_for(self._runtime, root, self.needs[root])
 
-    def _address(self, buffer: Buffer) -> Operand:
-        return self._addresses[buffer._root] + buffer._offset
+    def _address(self, view: View) -> Operand:
+        return self._addresses[view.root] + view.offset
 
     def _require_disjoint(self, pair: Disjoint) -> None:
         first, second, message, or_equal = pair
         if not self._plan.aliasing.may_overlap(first, second):
             return
-        if first._root is second._root:
-            distance = second._offset - first._offset
+        if first.root is second.root:
+            distance = second.offset - first.offset
         else:
             distance = self._outer_address(second) - self._outer_address(first)
         overlap = less(distance, first.nbytes) & less(-distance, second.nbytes) & less(0, first.nbytes * second.nbytes)
         equal = less(abs(distance) + abs(first.nbytes - second.nbytes), 1) if or_equal else 0
         self._linker.slots.index(require(overlap ^ 1 | equal, message))
 
-    def _outer_address(self, buffer: Buffer) -> Operand:
+    def _outer_address(self, view: View) -> Operand:
         """Also of a closure's buffer that no node uses."""
-        root = buffer._root
-        return root.address + buffer._offset if isinstance(root, Allocation) else self._address(buffer)
+        root = view.root
+        return root.address + view.offset if isinstance(root, Allocation) else self._address(view)
 
     def _encode(self, command_buffers: Sequence[CommandBuffer], stamps: Operand | None) -> None:
         """A ring's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
@@ -113,38 +113,32 @@ class Builder:
                 if step.waits:
                     encoder.acquire()
                 if stamps is None:
-                    self._encode_node(plan.nodes[index], commands)
+                    self._encode_node(index, commands)
                 else:
                     with timed(commands, stamps, index):
-                        self._encode_node(plan.nodes[index], commands)
+                        self._encode_node(index, commands)
                 if step.signals:
                     encoder.signal(signals[ring], values[index])
 
-    def _encode_node(self, node: Routed, commands: CommandBuffer) -> None:
-        work = node.work
-        if isinstance(work, LaunchWork):
-            _device, program, grid, block, shared, arguments = work
-            bits: list[Any] = list(arguments)
-            for position, _ in program.buffer_positions:
-                if isinstance(value := bits[position], Buffer):
-                    bits[position] = self._addresses[value._root] + value._offset
-            program.encode(commands, f"node {node.origin} (kernel {program.name})", grid, block, shared, bits)
-            self._linker.kept.add(program)
-        elif isinstance(work, CopyWork):
-            dest, src = work
-            nbytes = dest.nbytes if isinstance(dest.nbytes, int) else src.nbytes
-            most = min(dest._most, src._most)
-            # A constant length beyond the other end's extent is refused at every call; it need only encode.
-            nbytes = min(nbytes, most) if isinstance(nbytes, int) else nbytes
-            commands.copy.copy(self._address(dest), self._address(src), nbytes, most)
-        else:
-            dest, pattern, itemsize = work
-            self._linker.slots.index(check_fill_alignment(self._address(dest), itemsize))
-            commands.copy.fill(self._address(dest), pattern, itemsize, dest.nbytes, dest._most // itemsize * itemsize)
+    def _encode_node(self, index: int, commands: CommandBuffer) -> None:
+        match node := self._plan.nodes[index]:
+            case Launch():
+                program = node.program
+                arguments: list[Any] = list(node.arguments)
+                for position, _ in program.buffer_positions:
+                    if type(view := arguments[position]) is View:
+                        arguments[position] = self._addresses[view.root] + view.offset
+                label = f"node {self._plan.origins[index]} (kernel {program.name})"
+                program.encode(commands, label, node.config, arguments)
+                self._linker.kept.add(program)
+            case Copy() | Fill():
+                encode_transfer(commands, node, self._address)
+            case _:
+                assert_never(node)
 
 
 def _gpus(rings: Sequence[Ring], mask: int) -> int:
-    return sum({1 << each.gpu_index for ring, each in enumerate(rings) if mask >> ring & 1})
+    return sum({1 << ring.gpu_index for index, ring in enumerate(rings) if mask >> index & 1})
 
 
 def map_for(runtime: Runtime, allocation: Allocation, needs: int) -> None:
@@ -160,48 +154,47 @@ def declare_arguments(
     """Returns the slots for the addresses of arguments and outputs."""
     addresses: dict[object, Operand] = {}
 
-    def declare_buffer(buffer: Buffer, name: str) -> None:
-        root = buffer._root
+    def declare_span(root: object, name: str, exact_type: type, signature: bytes | None) -> None:
         addresses[root] = slot = Slot(name)
+        resource = Resource(name, ring_masks.get(root, 0))
         linker.declare(
-            core.ADDRESS,
-            slot,
-            resource=Resource(name, ring_masks.get(root, 0)),
-            needs=needs.get(root, 0),
-            exact_type=Buffer,
-            expected=signature_of(buffer.device._agent.device_id, buffer.host, buffer.dtype, buffer.shape),
+            core.ADDRESS, slot, resource=resource, needs=needs.get(root, 0), exact_type=exact_type, expected=signature
         )
 
+    resources: dict[View, int] = {}
     for parameter in trace.parameters:
-        if parameter.token.kind == "buffer":
-            declare_buffer(parameter.value, parameter.name)
-        else:
+        view = parameter.value
+        if parameter.token.kind != "buffer":
             _declare_other(linker, parameter)
-    outputs = trace.outputs
-    linker.declare(core.SEQUENCE, size=len(outputs))
-    for root in outputs:
-        declare_buffer(whole(root, root), "an output")
+        elif view in resources:
+            linker.declare(core.SAME, size=resources[view])
+        else:
+            resources[view] = len(linker.resources)
+            declare_span(view.root, parameter.name, Buffer, signature_of(view))
+    linker.declare(core.SEQUENCE, size=len(trace.outputs))
+    for root in trace.outputs:
+        declare_span(root, "an output", core.Span, None)
     return addresses
 
 
-def whole(like: Placeholder, root: Allocation | Placeholder) -> Buffer:
-    return Buffer(like.device, root, (like.nbytes,), BYTE)
+def is_native(trace: Trace) -> bool:
+    """Whether the native core can tell this trace's calls from all others."""
+    return trace.tokens[0].form is None and all(each.token.native_type for each in trace.numbers if each.token.form)
 
 
 def _declare_other(linker: Linker, parameter: GraphParameter) -> None:
     token, _, value = parameter
     if token.kind == "sequence":
-        linker.declare(core.SEQUENCE, size=token.children)
+        linker.declare(core.SEQUENCE, size=token.children, exact_type=list if token.form is list else tuple)
     elif token.is_plain_record:
         linker.declare(core.RECORD, size=token.children, exact_type=token.detail[0], expected=token.detail[1])
-    elif token.kind == "record":  # behind its token, so that no plain tuple can pass for it
+    elif token.is_container:  # behind its token, so that no plain tuple can pass for it
         linker.declare(core.SEQUENCE, size=token.children + 1)
         linker.declare(core.IDENTITY, size=id(token))
     elif token.kind == "receiver":
         linker.declare(core.IDENTITY, size=token.detail)
-    elif token.kind != "static":
-        exact_type = value.numpy_type if value.needs_numpy_type else None
-        linker.declare(core.REAL if value.is_float else core.INTEGER, value, exact_type=exact_type)
+    elif token.is_number:
+        linker.declare(core.REAL if value.is_float else core.INTEGER, value, exact_type=token.native_type)
     elif type(value) in _PLAIN_VALUES:
         linker.declare(core.CONSTANT, expected=value)
     else:

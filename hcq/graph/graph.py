@@ -1,29 +1,36 @@
 """Graphs: a trace with its executables, one for each pattern of overlap among the arguments."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from hcq.api import work
 from hcq.errors import UsageError
-from hcq.graph.collector import uncollected
 from hcq.graph.dot import draw
-from hcq.graph.encode import Builder, map_for, whole
+from hcq.graph.encode import Builder, is_native, map_for
 from hcq.graph.passes.plan import Heap, Plan
+from hcq.graph.recipe import Recipe
 from hcq.graph.result import Result
+from hcq.graph.stats import GraphStats, measure
 from hcq.graph.storage.files import PathLike
 from hcq.graph.storage.save import save
-from hcq.graph.tracing.arguments import Flat, Keywords, Signature, Token, describe, to_number
-from hcq.graph.tracing.substitute import inline
-from hcq.graph.tracing.trace import GraphParameter, Trace, Tracer
-from hcq.hal.system import linux
+from hcq.graph.tracing.arguments import Flat, to_number
+from hcq.graph.tracing.matching import check_fit, fits_exactly
+from hcq.graph.tracing.signature import Signature
+from hcq.graph.tracing.substitute import inline, specialize
+from hcq.graph.tracing.trace import GraphParameter, Trace
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import Executable
-from hcq.runtime.runtime import Runtime
+from hcq.runtime.runtime import without_gpus
 
-MAX_SCHEDULES = 16  # for overlapping arguments; beyond that the oldest is dropped
+# Beyond these the oldest is dropped.
+MAX_SCHEDULES = 16
+MAX_VARIANTS = 16
 
 
 def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Graph":
@@ -32,7 +39,9 @@ def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Grap
         signature = function._signature
     else:  # a jitted function has a signature too, which its bound methods show
         signature = Signature.of(function, getattr(getattr(function, "_signature", None), "static", ()))
-    return Graph(Tracer(name_of(function)).run(function, signature.flatten(args, kwargs)), signature)
+    flat = signature.flatten(args, kwargs).untied()  # the graph must take two buffers where the examples were one
+    recipe = Recipe(function, name_of(function), example=flat.without_buffers())
+    return Graph(recipe.trace(flat)[0], signature, recipe)
 
 
 def name_of(function: object) -> str:
@@ -44,21 +53,31 @@ def name_of(function: object) -> str:
 class Graph(core.Replay):
     """Call it like the function that it was captured from. Get one from `hcq.capture` or `hcq.load`."""
 
-    @uncollected
-    def __init__(self, trace: Trace, signature: Signature) -> None:
+    _variants: tuple["Graph", ...]
+
+    def __init__(
+        self,
+        trace: Trace,
+        signature: Signature,
+        recipe: Recipe | None = None,
+        heaps: dict[Heap, Allocation] | None = None,
+    ) -> None:
+        """`heaps` holds the temporaries of graphs that may share them with this one."""
         self._trace = trace
         self._signature = signature
-        self._runtime = trace.runtime or Runtime(linux(), [], [], None)
-        self._outputs = trace.outputs
+        self._runtime = trace.runtime or without_gpus()
         self._schedules: dict[bytes, Executable] = {}
-        self._heaps: dict[Heap, Allocation] = {}
+        self._heaps = {} if heaps is None else heaps
+        self._has_run = False
         plan = Plan(trace)
         builder = Builder(self._runtime, plan, self._heaps)
-        plain = builder.build()
-        roots = [parameter.value._root for parameter in trace.parameters if parameter.token.kind == "buffer"]
-        self._needs = {root: builder.needs.get(root, 0) for root in (*roots, *self._outputs)}
+        self._executable = builder.build()
+        roots = [*(parameter.value.root for parameter in trace.buffers), *trace.outputs]
+        self._needs = {root: builder.needs.get(root, 0) for root in roots}
         self._result = Result(self._runtime, trace, plan.ring_masks)
-        super().__init__(plain, self._schedules, _closure_ranges(plan), self._result.native, signature.names)
+        super().__init__(self._executable, self._schedules, _closure_ranges(plan), self._result.native, signature.names)
+        self._variants = ()
+        self._adopt(recipe)
 
     def __len__(self) -> int:
         """The number of kernels, copies and fills."""
@@ -70,28 +89,96 @@ class Graph(core.Replay):
     def __repr__(self) -> str:
         return f"<Graph of {self._trace.name}: {len(self):,} nodes>"
 
+    @cached_property
+    def stats(self) -> GraphStats:
+        """What a replay asks of the GPUs when no arguments overlap."""
+        return measure(Plan(self._trace), self._executable)
+
     def dot(self) -> str:
         """Graphviz text: the nodes on their queues, and what each waits for when no arguments overlap."""
         return draw(Plan(self._trace))
 
     def save(self, path: PathLike) -> None:
         """Store the graph for `hcq.load`, with its kernels and the contents of its closure after all earlier work."""
+        work.refuse_in_capture("saving a graph")
+        if self._recipe and self._recipe.has_state and self._recipe.example:
+            self._trace_again(self._recipe, self._recipe.example)
+        if (recipe := self._recipe) and recipe.doubt and not recipe.has_state:
+            raise UsageError(f"{self._trace.name} {recipe.doubt}, which a loaded graph could not; take that out")
         save(self._trace, self._signature, path)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         """All that the native call leaves: captures, conversions, allocation, new overlaps, full rings, and errors."""
+        self._runtime.monitor.check()
+        is_captured = work.capturing() is not None
+        if self._is_native and not is_captured and not kwargs and self._overlaps(args) is not None:
+            return self._run(args)
+        flat = self._signature.flatten(args, kwargs)
+        check_fit(self._trace, flat)
+        recipe = self._recipe
+        if is_captured:
+            return (
+                recipe.function(*args, **kwargs or {}) if recipe and recipe.doubt else inline(self._trace, flat.values)
+            )
+        self._review(flat)
+        if fits_exactly(self._trace, flat):
+            return self._run_flat(flat)
+        variant = self._variant(flat)
+        variant._review(flat)
+        return variant._run_flat(flat)
+
+    def _review(self, flat: Flat) -> None:
+        if (recipe := self._recipe) and (recipe.is_due(flat) or (recipe.has_state and self._has_run)):
+            self._trace_again(recipe, flat._replace(tokens=self._trace.tokens))
+
+    def _trace_again(self, recipe: Recipe, flat: Flat) -> None:
+        doubt, attempt = recipe.doubt, copy.copy(recipe)  # so that a refusal is repeated
+        if difference := attempt.trace(flat, self._trace)[1]:
+            raise UsageError(
+                f"{self._trace.name} {doubt}, and no longer does what its graph does: {difference}; "
+                "hcq.jit would capture it again"
+            )
+        self._adopt(attempt)
+
+    def _adopt(self, recipe: Recipe | None) -> None:
+        self._recipe = recipe
+        self._is_native = is_native(self._trace) and not (recipe and (recipe.doubt or recipe.checks))
+
+    def _variant(self, flat: Flat) -> "Graph":
+        """For a call of this signature in another form, such as one buffer for two parameters or a tuple for a list.
+
+        The function may tell those apart, so it is traced anew if it still does what this graph does.
+        """
+        for known in self._variants:
+            if fits_exactly(known._trace, flat):
+                return known
+        if self._recipe and not self._recipe.doubt and self._is_current(self._recipe):
+            recipe = copy.copy(self._recipe)
+            variant = Graph(recipe.trace(flat)[0], self._signature, recipe, self._heaps)
+        else:
+            variant = Graph(specialize(self._trace, flat), self._signature, None, self._heaps)
+        self._variants = (*self._variants[1 - MAX_VARIANTS :], variant)
+        return variant
+
+    def _is_current(self, recipe: Recipe) -> bool:
+        with contextlib.suppress(Exception):  # what the function reaches by itself may be gone since the capture
+            return bool(recipe.example and not copy.copy(recipe).trace(recipe.example, self._trace)[1])
+        return False
+
+    def _run_flat(self, flat: Flat) -> Any:
+        return self._run(self._to_native(zip(self._trace.parameters, flat.values, strict=True)))
+
+    def _run(self, args: tuple[Any, ...]) -> Any:
+        """For arguments as the native core takes them."""
         runtime = self._runtime
-        runtime.monitor.check()
-        if recorder := work.current.recorder:
-            return inline(self._trace, self._match(args, kwargs).values, recorder)
-        outputs = [
-            whole(root, runtime.allocate(root.device._agent, root.nbytes, host=root.host)) for root in self._outputs
+        allocations = [
+            runtime.allocate(root.device._agent, root.nbytes, host=root.host) for root in self._trace.outputs
         ]
-        for root, output in zip(self._outputs, outputs, strict=True):
-            map_for(runtime, output._allocation, self._needs[root])
-        if kwargs or self._overlaps(args, outputs) is None:
-            args = self._to_native(zip(self._trace.parameters, self._match(args, kwargs).values, strict=True))
-        result = self._result.build(args, outputs)
+        for root, allocation in zip(self._trace.outputs, allocations, strict=True):
+            map_for(runtime, allocation, self._needs[root])
+        outputs = [core.Span(each, each.address, each.nbytes, None) for each in allocations]
+        result = self._result.build(args, outputs, allocations)
+        self._has_run = True
         profiler = work.profiler
         if profiler and self._trace.nodes and (overlaps := self._overlaps(args, outputs)) is not None:
             profiler.replay(self, overlaps, args, outputs)
@@ -102,72 +189,30 @@ class Graph(core.Replay):
             if overlaps is not None:
                 self._add_schedule(overlaps)
             elif executable.settle(before, outcome):
-                self._result.keep(outputs)
+                self._result.keep(allocations)
                 return result
 
-    @uncollected
     def _add_schedule(self, overlaps: bytes) -> None:
         for oldest in list(self._schedules)[: 1 - MAX_SCHEDULES]:
             self._schedules.pop(oldest, None)
         self._schedules[overlaps] = Builder(self._runtime, Plan(self._trace, overlaps), self._heaps).build()
 
-    def _match(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Flat:
-        flat = self._signature.flatten(args, kwargs)
-        for parameter, token, value in zip(self._trace.parameters, flat.tokens, flat.values, strict=False):
-            if token != parameter.token and (parameter.token.kind, token.kind) != ("float", "int"):
-                difference = self._describe_difference(flat, parameter, token, value)
-                raise UsageError(f"{difference}; hcq.jit captures again for each new signature")
-            if _needs_other_type(parameter, value):
-                raise UsageError(
-                    f"{parameter.name} goes to a kernel without a signature, so it must stay a numpy."
-                    f"{parameter.value.numpy_type.__name__}"
-                )
-        return flat
-
-    def _takes_numpy_types(self, flat: Flat) -> bool:
-        return not any(map(_needs_other_type, self._trace.parameters, flat.values))
-
-    def _describe_difference(self, flat: Flat, parameter: GraphParameter, token: Token, value: Any) -> str:
-        captured = _outermost([(each.token, each.name) for each in self._trace.parameters])
-        given = _outermost(list(zip(flat.tokens, flat.names, strict=True)))
-        if captured != given:
-            return f"the graph of {self._trace.name} was captured with the arguments ({captured}), not ({given})"
-        return (
-            f"{parameter.name} is {describe(token, value)}, but the graph of {self._trace.name} was captured for "
-            f"{describe(parameter.token, parameter.value)}"
-        )
-
     def _to_native(self, pairs: Iterator[tuple[GraphParameter, Any]]) -> Any:
-        (token, name, parameter), value = next(pairs)
+        (token, name, own), value = next(pairs)
         if token.is_container:
-            items = tuple([self._to_native(pairs) for _ in range(token.children)])
+            items = [self._to_native(pairs) for _ in range(token.children)]
             if token.is_plain_record:
-                kind, keys = token.detail
+                kind, keys, _ = token.detail
                 return dict(zip(keys, items, strict=True)) if kind is dict else tuple.__new__(kind, items)
-            return items if token.kind == "sequence" else (token, *items)
-        if token.kind == "static":
-            return parameter
+            if token.kind == "sequence":
+                return items if token.form is list else tuple(items)
+            return token, *items
         if token.kind == "buffer":
-            map_for(self._runtime, value._allocation, self._needs[parameter._root])
-            return value
-        return value if token.kind == "receiver" or parameter.needs_numpy_type else to_number(value, token, name)
-
-
-def _outermost(nodes: Sequence[tuple[Token, str]]) -> str:
-    """The names of a call's arguments, without those of their items."""
-    names, inner = [], 0
-    for token, name in nodes[1:]:
-        if token.kind == "record" and token.detail[0] is Keywords:
-            continue
-        names += [] if inner else [name]
-        inner += token.children - bool(inner)
-    return ", ".join(names)
-
-
-def _needs_other_type(parameter: GraphParameter, value: Any) -> bool:
-    if parameter.token.kind not in ("int", "float") or not parameter.value.needs_numpy_type:
-        return False
-    return getattr(value, "numpy_type", type(value)) is not parameter.value.numpy_type
+            map_for(self._runtime, value._view.allocation, self._needs[own.root])
+        elif token.is_number:
+            number = to_number(value, token, name)
+            return value if token.native_type else number
+        return own if token.kind == "static" else value
 
 
 def _closure_ranges(plan: Plan) -> bytes:
@@ -175,8 +220,8 @@ def _closure_ranges(plan: Plan) -> bytes:
 
     Starts and ends are sorted apart. That pairs them anew, but covers the same bytes, and suits a binary search.
     """
-    compared = [buffer for pair in plan.trace.disjoint for buffer in (pair.first, pair.second)]
-    extents = [*plan.extents.values(), *((each._root, each._extent.start, each._extent.stop) for each in compared)]
+    compared = [view for pair in plan.trace.disjoint for view in (pair.first, pair.second)]
+    extents = [*plan.extents.values(), *((each.root, each.extent.start, each.extent.stop) for each in compared)]
     starts, stops = [], []
     for root, start, stop in extents:
         if isinstance(root, Allocation) and start < stop:

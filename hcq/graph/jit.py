@@ -1,5 +1,6 @@
 """Capturing on first use, and again for each new signature."""
 
+import copy
 import functools
 import types
 import weakref
@@ -9,33 +10,45 @@ from typing import Any, overload
 from hcq.api import work
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.graph.graph import Graph, name_of
-from hcq.graph.tracing.arguments import Flat, Signature, Token
-from hcq.graph.tracing.trace import Trace, Tracer
+from hcq.graph.recipe import Recipe
+from hcq.graph.tracing.arguments import Flat, Token
+from hcq.graph.tracing.signature import Signature
+from hcq.graph.tracing.trace import Trace
 from hcq.native import core
 from hcq.runtime.allocator import Pool
+
+Key = tuple[Token, ...]
 
 MAX_GRAPHS = 64  # for one function; beyond that the one used longest ago is dropped
 
 
 @overload
-def jit(function: Callable[..., Any], /, *, static: str | Iterable[str] = ()) -> "Jit": ...
+def jit(function: Callable[..., Any], /, *, static: str | Iterable[str] = (), check: bool = False) -> "Jit": ...
 @overload
-def jit(*, static: str | Iterable[str] = ()) -> Callable[[Callable[..., Any]], "Jit"]: ...
-def jit(function: Callable[..., Any] | None = None, /, *, static: str | Iterable[str] = ()) -> Any:
-    """Replay a function as a graph. The arguments named in `static` keep their values during the capture."""
+def jit(*, static: str | Iterable[str] = (), check: bool = False) -> Callable[[Callable[..., Any]], "Jit"]: ...
+def jit(function: Callable[..., Any] | None = None, /, *, static: str | Iterable[str] = (), check: bool = False) -> Any:
+    """Replay a function as a graph. The arguments named in `static` keep their values during the capture.
+
+    With `check` it is traced again at every call, and must still do what its graph does.
+    """
     names = [static] if isinstance(static, str) else list(static) if isinstance(static, Iterable) else [static]
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f'static takes the names of parameters, such as ("k",), not {static!r}')
-    return functools.partial(jit, static=names) if function is None else Jit(function, names)
+    return (
+        functools.partial(jit, static=names, check=check)
+        if function is None
+        else Jit(function, names, bool(check) or None)
+    )
 
 
 class Jit(core.Jit):
-    def __init__(self, function: Callable[..., Any], static: Iterable[str]) -> None:
+    def __init__(self, function: Callable[..., Any], static: Iterable[str], check: bool | None) -> None:
+        """A `check` of None leaves that to `HCQ_CHECK`."""
+        self._check = check
         self._signature = Signature.of(function, list(static))
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._graphs: dict[tuple[Token, ...], Graph] = {}
-        self._on_probation: dict[tuple[Token, ...], Graph] = {}  # ran once, and left a temporary with the user
+        self._graphs: dict[Key, Graph] = {}
         self._replays = ()
         self._names = self._signature.names
 
@@ -49,42 +62,43 @@ class Jit(core.Jit):
         return self if instance is None else types.MethodType(self, instance)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        if work.current.recorder is not None:
+        if work.capturing():
             return self._function(*args, **kwargs or {})
         flat = self._signature.flatten(args, kwargs)
-        key = tuple(flat.tokens)
-        graph = self._graphs.get(key)
-        if graph is None or not graph._runtime.context.usable or not graph._takes_numpy_types(flat):
-            graph, keeps_state = self._capture(flat, key)
-            if keeps_state and self._on_probation.pop(key, None) is None:
-                # State made on first use would be made anew at every replay. Capturing once more refuses its use.
-                self._on_probation = dict(list(self._on_probation.items())[-MAX_GRAPHS:]) | {key: graph}
-                return graph._call(args, kwargs)
+        untyped = (token._replace(form=None) if token.is_number else token for token in flat.tokens)
+        graph = self._graphs.get(tuple(flat.tokens)) or self._graphs.get(tuple(untyped))
+        if graph is None or not graph._runtime.context.usable:
+            recipe = Recipe(self._function, name_of(self._function), follows_numpy=True, check=self._check)
+            graph = self._add(recipe.trace(flat)[0], recipe, flat)
+        elif (last := graph._recipe) and (last.has_state or last.is_due(flat)):
+            recipe = copy.copy(last)  # so that a failure leaves the graph in doubt
+            trace, difference = recipe.trace(flat, graph._trace)
+            if difference or trace.tokens != graph._trace.tokens:
+                self._drop(tuple(graph._trace.tokens))
+                graph = self._add(trace, recipe, flat)
+            else:
+                graph._adopt(recipe)
         self._calls = graph._used_at = self._calls + 1
-        if self._graphs.get(key) is not graph:
-            self._graphs[key] = graph
-            for oldest, _ in self._by_last_use()[:-MAX_GRAPHS]:
-                self._graphs.pop(oldest, None)
-            self._refresh()
-        return graph._call(args, kwargs)
+        return graph._run_flat(flat)
 
-    def _capture(self, flat: Flat, key: tuple[Token, ...]) -> tuple[Graph, bool]:
-        """Also tells whether the function has kept a buffer that it allocated."""
-        tracer = Tracer(name_of(self._function))
-        trace = tracer.run(self._function, flat)
-        keeps_state = tracer.has_leaked_a_temporary()
-        graph = self._build(trace)
+    def _add(self, trace: Trace, recipe: Recipe, flat: Flat) -> Graph:
+        graph, key = self._build(trace, recipe), tuple(trace.tokens)
         graph._runtime.dependents.add(self)
         graph._runtime.caches.add(self)
         if len(key) > 1 and key[1].kind == "receiver":
             self._follow(flat.values[1], graph, key)
-        return graph, keeps_state
+        graph._used_at = self._calls + 1
+        self._graphs[key] = graph
+        for oldest, _ in self._by_last_use()[:-MAX_GRAPHS]:
+            self._graphs.pop(oldest, None)
+        self._refresh()
+        return graph
 
-    def _build(self, trace: Trace) -> Graph:
-        """The graph used last, which `_evict` spares, makes way for its successor."""
+    def _build(self, trace: Trace, recipe: Recipe) -> Graph:
+        """If memory is still short after `_evict`, which keeps the graph used last, that one goes too."""
         while True:
             try:
-                return Graph(trace, self._signature)
+                return Graph(trace, self._signature, recipe)
             except OutOfMemoryError:
                 oldest = next((key for key, graph in self._by_last_use() if graph._heaps), None)
                 if oldest is None:
@@ -98,10 +112,10 @@ class Jit(core.Jit):
                 return True
         return False
 
-    def _by_last_use(self) -> list[tuple[tuple[Token, ...], Graph]]:
+    def _by_last_use(self) -> list[tuple[Key, Graph]]:
         return sorted(self._graphs.items(), key=lambda item: item[1]._used_at)
 
-    def _follow(self, instance: object, graph: Graph, key: tuple[Token, ...]) -> None:
+    def _follow(self, instance: object, graph: Graph, key: Key) -> None:
         """Drop a method's graph with its object, before another can get the same id, and do not keep it alive."""
         drop = weakref.WeakMethod(self._drop)
         try:
@@ -110,13 +124,12 @@ class Jit(core.Jit):
             return
         graph._trace.parameters[1] = graph._trace.parameters[1]._replace(value=watcher)
 
-    def _drop(self, key: tuple[Token, ...]) -> None:
+    def _drop(self, key: Key) -> None:
         self._graphs.pop(key, None)
-        self._on_probation.pop(key, None)
         self._refresh()
 
     def _forget(self, device_id: int) -> None:
-        for key, graph in [*self._graphs.items(), *self._on_probation.items()]:
+        for key, graph in list(self._graphs.items()):
             if any(agent.device_id == device_id for agent in graph._runtime.agents):
                 self._drop(key)
 

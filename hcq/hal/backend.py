@@ -79,6 +79,12 @@ class RingWords(NamedTuple):
     dummy: int  # for a packet that must write somewhere
 
 
+class LaunchConfig(NamedTuple):
+    grid: Dimensions  # in blocks
+    block: Dimensions
+    shared: Operand  # dynamic bytes
+
+
 class Launch(NamedTuple):
     """One kernel launch. A constant grid has no zero; a symbolic one may turn out to, and then nothing may run."""
 

@@ -9,7 +9,8 @@ import numpy.typing as npt
 
 from hcq.api import work
 from hcq.api.buffer import Buffer
-from hcq.api.transfer import as_bytes, host_bytes
+from hcq.api.staging import as_bytes, host_bytes, wait_for
+from hcq.api.view import View
 from hcq.collectives import algorithms
 from hcq.collectives.checks import check_op, check_ranks
 from hcq.collectives.eager import issue
@@ -84,18 +85,18 @@ def _in_every_process(comm: "MPI.Intracomm", action: Callable[[], _Result]) -> _
 def _reduce_locally(chunks: Sequence[Buffer], op: str) -> tuple[Buffer, Buffer]:
     """Returns this process's subtotal, not yet rounded to 16 bits, and room for the result. Both are pinned."""
     device, size, dtype = chunks[0].device, chunks[0].size, chunks[0].dtype
-    subtotal = device.empty(size, np.float32 if dtype.itemsize == 2 else dtype, host=True)
+    subtotal = device.empty(size, np.float32 if dtype.name in ("float16", "bfloat16") else dtype, host=True)
     issue(_reduce_to_host, device, subtotal, chunks, op)
-    device._transfers.wait_for(subtotal)
+    wait_for(subtotal._view)
     return subtotal, device.empty(size, dtype, host=True)
 
 
-def _reduce_to_host(workspace: Workspace, subtotal: Buffer, chunks: Sequence[Buffer], op: str) -> None:
+def _reduce_to_host(workspace: Workspace, subtotal: View, chunks: Sequence[View], op: str) -> None:
     dtype = chunks[0].dtype
     algorithms.direct(workspace, Reduction(dtype, op, widens=subtotal.dtype != dtype), [subtotal], chunks)
 
 
-def _hand_out(workspace: Workspace, chunks: Sequence[Buffer], result: Buffer) -> None:
+def _hand_out(workspace: Workspace, chunks: Sequence[View], result: View) -> None:
     algorithms.spread(workspace, [(result, chunks)], result.nbytes)
 
 
@@ -117,4 +118,4 @@ def _exchange(comm: "MPI.Intracomm", subtotal: npt.NDArray[Any], result: npt.NDA
 
 
 def _as_array(buffer: Buffer) -> npt.NDArray[Any]:
-    return host_bytes(buffer).view(buffer.dtype)
+    return host_bytes(buffer._view).view(buffer.dtype)

@@ -20,13 +20,15 @@ from hcq.api import work
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.dlpack import extended_dtype
+from hcq.api.symbol import Symbol, unwrap
 from hcq.api.transfer import copy
-from hcq.encoding.expression import Expr, Operand, bounded, less, require
+from hcq.encoding.expression import Operand, bounded, less, require
 from hcq.errors import UsageError
 from hcq.graph.graph import Graph, name_of
-from hcq.graph.tracing.arguments import BufferSpec, Signature
+from hcq.graph.tracing.arguments import BufferSpec
 from hcq.graph.tracing.containers import leaves, map_leaves, members, rebuild
-from hcq.graph.tracing.trace import Tracer
+from hcq.graph.tracing.signature import Signature
+from hcq.graph.tracing.tracer import Tracer
 from hcq.interop._tinygrad_kernels import Lowered, evaluate, is_variable, lower
 
 __all__ = ["Bridge"]
@@ -230,7 +232,7 @@ class _Replay:
                     self._memory[part.base] = buffer.reshape(-1).view(np.uint8)
             elif isinstance(leaf, UOp):
                 self._bind_variable(leaf.unbind()[0], *next(symbols))
-            elif isinstance((symbol := next(symbols))[1], Expr):
+            elif type((symbol := next(symbols))[1]) is Symbol:
                 raise UsageError(
                     f"{symbol[0]} is a plain number, which tinygrad builds into its kernels; "
                     "pass it as a parameter of its own, or as a bound Variable"
@@ -238,13 +240,12 @@ class _Replay:
 
     def _bind_variable(self, variable: UOp, name: str, value: Operand) -> None:
         """tinygrad's code is right only for the values that the variable allows."""
-        recorder, multiple = work.current.recorder, variable.arg.multiple_of or 1
-        assert recorder is not None
-        recorder.check(bounded(value, int(variable.vmin), int(variable.vmax), name))
+        value, multiple = unwrap(value), variable.arg.multiple_of or 1
+        work.check(bounded(value, int(variable.vmin), int(variable.vmax), name))
         if multiple > 1:
-            recorder.check(require(less(value % multiple, 1), f"{name} must be a multiple of {multiple}"))
+            work.check(require(less(value % multiple, 1), f"{name} must be a multiple of {multiple}"))
         if (first := self._variables.setdefault(variable.expr, value)) is not value:
-            recorder.check(bounded(value, first, first, f"{name}, which is the variable {variable.expr} again,"))
+            work.check(bounded(value, first, first, f"{name}, which is the variable {variable.expr} again,"))
 
     def _launch(self, lowered: Lowered, parts: list[TinyBuffer], variables: dict[str, Operand]) -> None:
         grid, block = ([evaluate(size, variables) for size in sizes] for sizes in (lowered.grid, lowered.block))
@@ -261,15 +262,13 @@ class _Replay:
 
     def _require_distinct(self, written: list[TinyBuffer]) -> None:
         """tinygrad has fused and ordered its kernels for tensors that share no memory."""
-        recorder = work.current.recorder
-        assert recorder is not None
         for base in written:
             others = [*self._inputs, *self._state] if base in self._inputs else self._inputs
             for other in others:
                 if other is not base and self._memory[other].device is self._memory[base].device:
                     first, second = (self._inputs.get(each, "the function's own state") for each in (base, other))
                     message = f"{first} is written, so it must not overlap {second}; pass a copy"
-                    recorder.require_disjoint(self._memory[base], self._memory[other], message)
+                    work.require_disjoint(self._memory[base]._view, self._memory[other]._view, message)
 
 
 def _unwrap(function: Any) -> tuple[Callable[..., Any], bool]:

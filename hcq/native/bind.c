@@ -94,7 +94,7 @@ static inline bool span_fits(const Executable *self, const Binding *binding, con
 }
 
 static inline bool read_span(Executable *self, const Binding *binding, PyObject *object, Matching how) {
-    if ((PyObject *)Py_TYPE(object) != binding->type) return false;
+    if ((PyObject *)Py_TYPE(object) != binding->type && Py_TYPE(object) != span_type) return false;
     Span *span = (Span *)object;
     Allocation *allocation = span->allocation;
     if (!allocation || (allocation->freed && how != RESTORE) || binding->needs & ~allocation->reach) return false;
@@ -116,12 +116,13 @@ static bool match_items(Matcher *matcher, PyObject *sequence) {
     PyObject *(*item_at)(PyObject *, Py_ssize_t) = PyList_CheckExact(sequence) ? PyList_GetItem : PyTuple_GetItem;
     const Binding *next = matcher->next;
     for (Py_ssize_t i = 0, count = Py_SIZE(sequence); i < count; i++) {
-        if (next->kind == ADDRESS) { /* a long list of those is worth sparing the recursion */
-            if (!read_span(self, next++, item_at(sequence, i), matcher->how)) return false;
+        PyObject *item = item_at(sequence, i);
+        if ((next->kind == ADDRESS || next->kind == POINTER) && item != Py_None) { /* spare these the recursion */
+            if (!read_span(self, next++, item, matcher->how)) return false;
             continue;
         }
         matcher->next = next;
-        if (!match(matcher, item_at(sequence, i))) return false;
+        if (!match(matcher, item)) return false;
         next = matcher->next;
     }
     matcher->next = next;
@@ -144,6 +145,12 @@ static bool match(Matcher *matcher, PyObject *object) {
     switch (binding->kind) {
     case ADDRESS:
     case RANGE: return read_span(self, binding, object, matcher->how);
+    case POINTER:
+        if (object != Py_None) return read_span(self, binding, object, matcher->how);
+        *value = 0;
+        self->resources[binding->resource].staged = Py_None;
+        return true;
+    case SAME: return object == self->resources[binding->count].staged;
     case INTEGER: return type_fits && read_integer(object, value);
     case REAL: return type_fits && read_real(object, matcher->how, value);
     case DIMENSIONS: return read_dimensions(object, value);
@@ -156,8 +163,9 @@ static bool match(Matcher *matcher, PyObject *object) {
     case BYTES:
         if (binding->resource < 0) return read_bytes(object, binding->count, value);
         self->resources[binding->resource].staged = Py_None;
+        if (object == Py_None) return *value = 0, true;
         return read_span(self, binding, object, matcher->how) || read_bytes(object, binding->count, value);
-    default: return length_of(object) == binding->count && match_items(matcher, object);
+    default: return type_fits && length_of(object) == binding->count && match_items(matcher, object);
     }
 }
 
@@ -245,9 +253,10 @@ Outcome bind_commit(Executable *self, Binder *binder, bool keep) {
     }
     binder->derived = true;
     slots_commit(self, binder->first_slot, end);
-    for (Resource *resource = self->resources + binder->first_resource, *last = self->resources + binder->end_resource; resource < last; resource++) {
-        if (resource->staged) resource_set(self, resource, resource->staged == Py_None ? NULL : ((Span *)resource->staged)->allocation, keep);
-        resource->staged = NULL;
+    Resource *each = self->resources + binder->first_resource, *last = self->resources + binder->end_resource;
+    for (; each < last; each++) {
+        if (each->staged) resource_set(self, each, each->staged == Py_None ? NULL : ((Span *)each->staged)->allocation, keep);
+        each->staged = NULL;
     }
     for (int i = binder->first_resource; keep && i < binder->end_resource; i++) Py_CLEAR(self->resources[i].dropped);
     return (Outcome){DONE, 0};

@@ -211,6 +211,7 @@ typedef struct {
     Allocation *allocation;
     uint64_t address, nbytes;
     PyObject *signature;
+    uint64_t seen; /* the last match that met it among overlapping arguments */
 } Span;
 
 Mark *domain_mark(Domain *domain, Ring *ring);
@@ -233,7 +234,7 @@ bool evaluate(const Step *step, const Value *values, Value *result);
 /* bind.c, executable.c: slots, images and submission. */
 
 #define BINDING_KINDS(X)                                                                 \
-    X(SEQUENCE)   /* a list or tuple of the next `count` bindings */                     \
+    X(SEQUENCE)   /* a list or tuple (of `type`) of the next `count` bindings */         \
     X(RECORD)     /* likewise a named tuple of `type`, or a dict with keys `expected` */ \
     X(CONSTANT)   /* equal to `expected` */                                              \
     X(IDENTITY)   /* the object whose id is `count` */                                   \
@@ -241,6 +242,8 @@ bool evaluate(const Step *step, const Value *values, Value *result);
     X(REAL)       /* a float; an integer too, unless the match is strict */              \
     X(DIMENSIONS) /* one to three integers, in three slots */                            \
     X(ADDRESS)    /* a span, of the signature `expected` if that is not None */          \
+    X(POINTER)    /* a span, or None for the null pointer */                             \
+    X(SAME)       /* the very span that the resource `count` was given */                \
     X(RANGE)      /* a span, with its length in a second slot */                         \
     X(BYTES)      /* `count` bytes, eight to a slot; or a span, if the binding has a resource */
 typedef enum { BINDING_KINDS(AS_ENUMERATOR) } BindingKind;
@@ -353,23 +356,24 @@ PyObject *outcome_to_python(Executable *self, Outcome outcome);
 
 /* result.c: what a graph returns. */
 
-#define PART_KINDS(X)                                                          \
-    X(FIXED)     /* `detail` */                                                \
-    X(ARGUMENT)  /* the one at the path of keys `detail` */                    \
-    X(VIEW)      /* like the traced buffer `detail`, in the output `number` */ \
+#define PART_KINDS(X)                                                   \
+    X(FIXED)     /* `detail` */                                         \
+    X(ARGUMENT)  /* the one at the path of keys `detail` */             \
+    X(VIEW)      /* like the buffer `detail`, in the output `number` */ \
     X(CONTAINER) /* a tuple of the next `number` parts, passed through `detail` unless that is None */
 typedef enum { PART_KINDS(AS_ENUMERATOR) } PartKind;
 
 typedef struct {
     int kind;
     Py_ssize_t number;
-    PyObject *detail, *placeholder, *signature;
+    PyObject *detail, *view, *placeholder, *signature;
     uint64_t offset, nbytes;
 } Part;
 
 typedef struct {
     PyObject *description; /* all other objects are borrowed from it; NULL if Python has to build the result */
-    Part *parts, *outputs; /* the result, in preorder; and a whole view of each output */
+    Part *parts;           /* in preorder */
+    PyObject *sizes;       /* a tuple: the bytes of each output */
     Py_ssize_t noutputs;
     PyObject *spares; /* a list: for some recent calls, a tuple of their outputs' allocations */
 } Result;
@@ -382,8 +386,8 @@ PyObject *result_build(const Result *self, PyObject *args, PyObject *spare);
 
 /* module.c */
 
-extern PyType_Spec ring_spec, context_spec, domain_spec, lease_spec, allocation_spec, span_spec, executable_spec, kernel_spec,
-    launcher_spec, replay_spec, jit_spec;
+extern PyType_Spec ring_spec, context_spec, domain_spec, lease_spec, allocation_spec, span_spec, executable_spec,
+    kernel_spec, launcher_spec, replay_spec, jit_spec;
 extern PyTypeObject *ring_type, *context_type, *domain_type, *lease_type, *allocation_type, *span_type, *executable_type,
     *kernel_type, *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_number;
 extern int diversions; /* captures and profiles under way: while there is one, every call goes through Python */

@@ -2,11 +2,12 @@
 #include "core.h"
 #include <math.h>
 
-#define OPS(X)                                                                                                   \
-    X(input) X(constant) X(add) X(sub) X(mul) X(floordiv) X(mod) X(truediv) X(pow) X(lshift) X(rshift) X(and)    \
-    X(or) X(xor) X(min) X(max) X(less) X(where) X(bounded) X(require) X(float_add) X(float_sub) X(float_mul)     \
-    X(float_truediv) X(float_floordiv) X(float_mod) X(float_pow) X(float_abs) X(to_float) X(to_integer)          \
-    X(to_float32) X(to_float16) X(to_bfloat16) X(identity)
+#define OPS(X)                                                                                                \
+    X(input) X(constant) X(add) X(sub) X(mul) X(floordiv) X(mod) X(truediv) X(pow) X(lshift) X(rshift) X(and) \
+    X(or) X(xor) X(min) X(max) X(less) X(where) X(bounded) X(require) X(float_add) X(float_sub) X(float_mul)  \
+    X(float_truediv) X(float_floordiv) X(float_mod) X(float_pow) X(float_abs) X(to_float) X(to_integer)       \
+    X(to_float32) X(to_float16) X(to_bfloat16) X(round_float32) X(round_float16) X(round_bfloat16)            \
+    X(float_less) X(float_at_most) X(identity)
 
 #define AS_OP(name) OP_##name,
 #define AS_NAME(name) #name,
@@ -99,6 +100,15 @@ static uint16_t narrow(double number, int fraction_bits) {
     return sign | (bits < infinity ? bits : infinity);
 }
 
+static double widen(uint16_t bits, int fraction_bits) {
+    int bias = (1 << (14 - fraction_bits)) - 1, exponent = (bits & 0x7fff) >> fraction_bits;
+    int fraction = bits & ((1 << fraction_bits) - 1);
+    double magnitude = exponent == 2 * bias + 1 ? (fraction ? NAN : INFINITY)
+                       : exponent               ? ldexp(fraction | 1 << fraction_bits, exponent - bias - fraction_bits)
+                                                : ldexp(fraction, 1 - bias - fraction_bits);
+    return bits & 0x8000 ? -magnitude : magnitude;
+}
+
 static uint32_t float32_bits(double number) {
     float single = (float)number;
     uint32_t bits;
@@ -135,6 +145,8 @@ bool evaluate(const Step *step, const Value *values, Value *result) {
     case OP_float_truediv: *result = value_of_double(x / y); return y != 0;
     case OP_float_floordiv: *result = value_of_double(float_divide(x, y, true)); return y != 0;
     case OP_float_mod: *result = value_of_double(float_divide(x, y, false)); return y != 0;
+    case OP_float_less: *result = x < y; return true;
+    case OP_float_at_most: *result = x <= y; return true;
     case OP_float_abs: *result = value_of_double(fabs(x)); return true;
     case OP_float_pow:
         *result = value_of_double(pow(x, y));
@@ -147,6 +159,9 @@ bool evaluate(const Step *step, const Value *values, Value *result) {
     case OP_to_float32: *result = float32_bits(x); return true;
     case OP_to_float16: *result = narrow(x, 10); return true;
     case OP_to_bfloat16: *result = narrow(x, 7); return true;
+    case OP_round_float32: *result = value_of_double((float)x); return true;
+    case OP_round_float16: *result = value_of_double(widen(narrow(x, 10), 10)); return true;
+    case OP_round_bfloat16: *result = value_of_double(widen(narrow(x, 7), 7)); return true;
     case OP_identity: *result = a; return true;
     default: return false;
     }

@@ -132,7 +132,8 @@ static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
     for (int i = 0; i < PyList_Size(resources); i++)
         if (!read_resource(self, &self->resources[self->nresources++], PyList_GetItem(resources, i))) return -1;
     for (int i = 0; i < PyList_Size(command_buffers); i++)
-        if (!read_commands(self, &self->command_buffers[self->ncommand_buffers++], PyList_GetItem(command_buffers, i))) return -1;
+        if (!read_commands(self, &self->command_buffers[self->ncommand_buffers++], PyList_GetItem(command_buffers, i)))
+            return -1;
     if (self->in_place) return 0;
     uint32_t *words = allocate_array(self->nbytes, 1); /* its one image, which no GPU sees: it is copied out */
     if (words && add_image(self, words)) return 0;

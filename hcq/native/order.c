@@ -46,29 +46,6 @@ static PyObject *context_pump(Context *self, PyObject *Py_UNUSED(unused)) {
     return Py_BuildValue("KO", progress, behind ? Py_True : Py_False);
 }
 
-static bool is_ready(const Context *self, const Span *span, uint64_t needs) {
-    const Allocation *memory = span->allocation; /* a symbolic span has none */
-    if (!self->usable || !memory || memory->freed) return false;
-    return memory->domain->context == self && (memory->reach & needs) == needs;
-}
-
-/* The positions of the arguments that Python must check: all but ready spans of the type given for their place. */
-static PyObject *context_doubtful(Context *self, PyObject *args) {
-    PyObject *arguments, *types;
-    uint64_t needs;
-    if (!PyArg_ParseTuple(args, "O!O!K", &PyTuple_Type, &arguments, &PyTuple_Type, &types, &needs)) return NULL;
-    PyObject *positions = PyList_New(0);
-    for (Py_ssize_t i = 0; positions && i < Py_SIZE(arguments); i++) {
-        PyObject *argument = PyTuple_GetItem(arguments, i);
-        bool is_span = i < Py_SIZE(types) && (PyObject *)Py_TYPE(argument) == PyTuple_GetItem(types, i);
-        if (is_span && is_ready(self, (Span *)argument, needs)) continue;
-        PyObject *position = PyLong_FromSsize_t(i);
-        if (!position || PyList_Append(positions, position) < 0) Py_CLEAR(positions);
-        Py_XDECREF(position);
-    }
-    return positions;
-}
-
 PyType_Spec context_spec = {
     "hcq.native.core.Context", sizeof(Context), 0, Py_TPFLAGS_DEFAULT,
     (PyType_Slot[]){
@@ -76,7 +53,6 @@ PyType_Spec context_spec = {
         {Py_tp_dealloc, context_dealloc},
         {Py_tp_methods, (PyMethodDef[]){{"completed", (PyCFunction)context_completed, METH_O, NULL},
                                         {"pump", (PyCFunction)context_pump, METH_NOARGS, NULL},
-                                        {"doubtful", (PyCFunction)context_doubtful, METH_VARARGS, NULL},
                                         {"spin_for_signal", (PyCFunction)context_spin_for_signal, METH_VARARGS, NULL},
                                         {"spin_for_tickets", (PyCFunction)context_spin_for_tickets, METH_VARARGS, NULL},
                                         {0}}},

@@ -18,6 +18,9 @@ typedef struct {
     PyObject *schedules; /* a dict of the others, by their overlaps: a byte of flags for each buffer argument */
     PyObject *closure;   /* bytes: the Ranges that the function reaches by itself; starts and ends both ascend */
     PyObject *names;     /* a tuple: for each position, the keyword that can stand for it, or None */
+    PyObject *variants;  /* a tuple of the graphs that take calls of its signature in other forms */
+    Py_ssize_t last_variant;
+    char is_native;      /* or else Python must see every call */
     Result result;
     Suspect *suspects;
     char *overlaps;
@@ -28,7 +31,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *replays; /* a tuple of its graphs, in the order of their capture */
     PyObject *names;
-    Py_ssize_t last; /* where the search starts, which suits both a repeated signature and a round of them */
+    Py_ssize_t last; /* the one used last */
     long long calls;
 } Jit;
 
@@ -57,6 +60,7 @@ static bool find_overlaps(Replay *self) {
     memset(self->overlaps, 0, count);
     for (int i = 0; i < count; i++) {
         Span *span = (Span *)resources[i].staged;
+        if (!span) continue; /* an output that is not allocated yet */
         Range range = {span->address, span->address + span->nbytes};
         if (!span->nbytes) continue;
         if (span->allocation->captured && overlaps_closure(self, range)) {
@@ -79,6 +83,26 @@ static bool find_overlaps(Replay *self) {
     return found;
 }
 
+/* Whether one object stands for two of the overlapping arguments. A function can tell, so that takes another trace. */
+static bool has_ties(Replay *self) {
+    for (int i = 0; i < self->plain->binders->end_resource; i++) {
+        if (!(self->overlaps[i] & OVERLAPS_ARGUMENT)) continue;
+        Span *span = (Span *)self->plain->resources[i].staged;
+        if (span->seen == matches) return true;
+        span->seen = matches;
+    }
+    return false;
+}
+
+/* DONE or OVERLAP with the arguments staged in the plain schedule; or MISMATCH. */
+static inline Status replay_match(Replay *self, PyObject *const *arguments, Py_ssize_t count, Matching how) {
+    if (!bind_match(self->plain, self->plain->binders, arguments, count, how)) return MISMATCH;
+    if (!find_overlaps(self)) return DONE;
+    if (!has_ties(self)) return OVERLAP;
+    bind_abandon(self->plain, self->plain->binders);
+    return MISMATCH;
+}
+
 static PyObject *overlaps_key(Replay *self) {
     return PyBytes_FromStringAndSize(self->overlaps, self->plain->binders->end_resource);
 }
@@ -86,8 +110,9 @@ static PyObject *overlaps_key(Replay *self) {
 /* Run the schedule that suits the arguments, and leave it in `*used`. */
 static Outcome replay_run(Replay *self, PyObject *const *arguments, Py_ssize_t count, Matching how, Executable **used) {
     Executable *plain = *used = self->plain;
-    if (!bind_match(plain, plain->binders, arguments, count, how)) return (Outcome){MISMATCH, 0};
-    if (!find_overlaps(self)) {
+    Status status = replay_match(self, arguments, count, how);
+    if (status == MISMATCH) return (Outcome){MISMATCH, 0};
+    if (status == DONE) {
         Outcome outcome = bind_commit(plain, plain->binders, false);
         return outcome.status == DONE ? executable_submit(plain) : outcome;
     }
@@ -121,10 +146,11 @@ static PyObject *replay_and_return(Replay *self, PyObject *const *arguments, PyO
 /* Returns the call's result, or NULL with no exception if the arguments are not this graph's. */
 static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
     Result *result = &self->result;
+    if (!self->is_native) return NULL;
     if (result->description && !result->noutputs) return replay_and_return(self, &args, NULL, how);
     PyObject *spare = result->description ? result_take_spare(result) : NULL;
     if (!spare) {
-        if (!bind_match(self->plain, self->plain->binders, &args, 1, how)) return NULL;
+        if (replay_match(self, &args, 1, how) == MISMATCH) return NULL;
         bind_abandon(self->plain, self->plain->binders);
         return call_python(self, args, NULL);
     }
@@ -133,6 +159,23 @@ static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
     Py_XDECREF(arguments[1]);
     Py_DECREF(spare);
     return returned;
+}
+
+/* Try a tuple of graphs, from `*last` on. That suits both a repeated signature and a round of them. */
+static PyObject *replay_try_each(PyObject *graphs, Py_ssize_t *last, long long *calls, PyObject *args, Matching how) {
+    PyObject *result = NULL;
+    Py_XINCREF(graphs);
+    for (Py_ssize_t count = graphs ? Py_SIZE(graphs) : 0, left = count, i = *last; left; left--, i++) {
+        if (i >= count) i = 0;
+        Replay *replay = (Replay *)PyTuple_GetItem(graphs, i);
+        if ((result = replay_try(replay, args, how)) || PyErr_Occurred()) {
+            replay->used_at = ++*calls;
+            *last = i;
+            break;
+        }
+    }
+    Py_XDECREF(graphs);
+    return result;
 }
 
 /* The call's arguments, all by position; or NULL, if its keywords are not those of the very next positions. */
@@ -151,6 +194,8 @@ static PyObject *by_position(PyObject *args, PyObject *kwargs, PyObject *names) 
 static PyObject *replay_call(Replay *self, PyObject *args, PyObject *kwargs) {
     PyObject *all = !diversions && self->plain ? by_position(args, kwargs, self->names) : NULL;
     PyObject *result = all ? replay_try(self, all, LENIENT) : NULL;
+    if (!result && all && self->is_native && !PyErr_Occurred())
+        result = replay_try_each(self->variants, &self->last_variant, &self->used_at, all, LENIENT);
     Py_XDECREF(all);
     return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
 }
@@ -166,8 +211,9 @@ static PyObject *method_replay(Replay *self, PyObject *const *arguments, Py_ssiz
 
 /* _overlaps(arguments, *outputs) gives the key of their schedule, or None if they do not match. */
 static PyObject *method_overlaps(Replay *self, PyObject *const *arguments, Py_ssize_t count) {
-    if (!bind_match(self->plain, self->plain->binders, arguments, count, LENIENT)) Py_RETURN_NONE;
-    if (!find_overlaps(self)) memset(self->overlaps, 0, self->plain->binders->end_resource);
+    Status status = replay_match(self, arguments, count, LENIENT);
+    if (status == MISMATCH) Py_RETURN_NONE;
+    if (status == DONE) memset(self->overlaps, 0, self->plain->binders->end_resource);
     bind_abandon(self->plain, self->plain->binders);
     return overlaps_key(self);
 }
@@ -193,6 +239,7 @@ static int replay_traverse(Replay *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->plain);
     Py_VISIT(self->schedules);
+    Py_VISIT(self->variants);
     Py_VISIT(self->result.description);
     return 0;
 }
@@ -201,6 +248,7 @@ static void replay_dealloc(Replay *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF((PyObject *)self->plain);
     Py_XDECREF(self->schedules);
+    Py_XDECREF(self->variants);
     Py_XDECREF(self->closure);
     Py_XDECREF(self->names);
     result_clear(&self->result);
@@ -216,7 +264,9 @@ PyType_Spec replay_spec = {
         {Py_tp_traverse, replay_traverse},
         {Py_tp_dealloc, replay_dealloc},
         {Py_tp_call, replay_call},
-        {Py_tp_members, (PyMemberDef[]){{"_used_at", T_LONGLONG, offsetof(Replay, used_at), 0, NULL}, {0}}},
+        {Py_tp_members, (PyMemberDef[]){{"_used_at", T_LONGLONG, offsetof(Replay, used_at), 0, NULL},
+                                        {"_is_native", T_BOOL, offsetof(Replay, is_native), 0, NULL},
+                                        {"_variants", T_OBJECT_EX, offsetof(Replay, variants), 0, NULL}, {0}}},
         {Py_tp_methods,
          (PyMethodDef[]){{"_replay", (PyCFunction)(void (*)(void))method_replay, METH_FASTCALL, NULL},
                          {"_overlaps", (PyCFunction)(void (*)(void))method_overlaps, METH_FASTCALL, NULL}, {0}}},
@@ -226,17 +276,7 @@ PyType_Spec replay_spec = {
 
 static PyObject *jit_call(Jit *self, PyObject *args, PyObject *kwargs) {
     PyObject *all = !diversions && self->names ? by_position(args, kwargs, self->names) : NULL;
-    PyObject *replays = all ? Py_XNewRef(self->replays) : NULL, *result = NULL;
-    for (Py_ssize_t count = replays ? Py_SIZE(replays) : 0, left = count, i = self->last; left; left--, i++) {
-        if (i >= count) i = 0;
-        Replay *replay = (Replay *)PyTuple_GetItem(replays, i);
-        if ((result = replay_try(replay, all, STRICT)) || PyErr_Occurred()) {
-            replay->used_at = ++self->calls;
-            self->last = i;
-            break;
-        }
-    }
-    Py_XDECREF(replays);
+    PyObject *result = all ? replay_try_each(self->replays, &self->last, &self->calls, all, STRICT) : NULL;
     Py_XDECREF(all);
     return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
 }

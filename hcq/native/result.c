@@ -1,30 +1,25 @@
 /* What a graph returns, where that takes no arithmetic. hcq/graph/result.py describes it, and builds all other results. */
 #include "core.h"
 
-static bool read_parts(PyObject *rows, Part **parts) {
-    if (!(*parts = allocate_array(PyTuple_Size(rows), sizeof(Part)))) return false;
+bool result_init(Result *self, PyObject *description) {
+    PyObject *rows;
+    if (!PyArg_ParseTuple(description, "O!O!O!", &PyTuple_Type, &rows, &PyTuple_Type, &self->sizes, &PyList_Type,
+                          &self->spares) ||
+        !(self->parts = allocate_array(PyTuple_Size(rows), sizeof(Part))))
+        return false;
     for (Py_ssize_t i = 0; i < PyTuple_Size(rows); i++) {
-        Part *part = *parts + i;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, i), "iOnOKKO", &part->kind, &part->detail, &part->number,
+        Part *part = self->parts + i;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, i), "iOnOOKKO", &part->kind, &part->detail, &part->number, &part->view,
                               &part->placeholder, &part->offset, &part->nbytes, &part->signature))
             return false;
     }
-    return true;
-}
-
-bool result_init(Result *self, PyObject *description) {
-    PyObject *parts, *outputs;
-    if (!PyArg_ParseTuple(description, "O!O!O!", &PyTuple_Type, &parts, &PyTuple_Type, &outputs, &PyList_Type, &self->spares) ||
-        !read_parts(parts, &self->parts) || !read_parts(outputs, &self->outputs))
-        return false;
-    self->noutputs = PyTuple_Size(outputs);
+    self->noutputs = PyTuple_Size(self->sizes);
     self->description = Py_NewRef(description);
     return true;
 }
 
 void result_clear(Result *self) {
     free(self->parts);
-    free(self->outputs);
     Py_XDECREF(self->description);
 }
 
@@ -46,21 +41,33 @@ PyObject *result_take_spare(const Result *self) {
     return NULL;
 }
 
-/* A copy of the traced buffer, with an allocation in the place of its placeholder. */
-static PyObject *make_view(const Part *part, PyObject *spare) {
-    PyObject *allocation = PyTuple_GetItem(spare, part->number);
-    PyTypeObject *type = Py_TYPE(part->detail);
-    Span *span = (Span *)PyType_GenericAlloc(type, 0);
-    if (!span) return NULL;
-    for (const PyMemberDef *member = PyType_GetSlot(type, Py_tp_members); member->name; member++) {
-        PyObject *value = *(PyObject **)((char *)part->detail + member->offset);
-        *(PyObject **)((char *)span + member->offset) = Py_XNewRef(value == part->placeholder ? allocation : value);
+/* A copy of an object whose class has only `__slots__`, with `new` wherever it has `old`. */
+static PyObject *copy_slots(PyObject *object, PyObject *old, PyObject *new) {
+    PyObject *copy = PyType_GenericAlloc(Py_TYPE(object), 0);
+    for (const PyMemberDef *member = PyType_GetSlot(Py_TYPE(object), Py_tp_members); copy && member->name; member++) {
+        PyObject *value = *(PyObject **)((char *)object + member->offset);
+        *(PyObject **)((char *)copy + member->offset) = Py_XNewRef(value == old ? new : value);
     }
+    return copy;
+}
+
+static PyObject *place_span(PyObject *object, PyObject *allocation, uint64_t offset, uint64_t nbytes, PyObject *signature) {
+    Span *span = (Span *)object;
+    if (!span) return NULL;
     span->allocation = (Allocation *)Py_NewRef(allocation);
-    span->address = span->allocation->address + part->offset;
-    span->nbytes = part->nbytes;
-    span->signature = Py_NewRef(part->signature);
-    return (PyObject *)span;
+    span->address = span->allocation->address + offset;
+    span->nbytes = nbytes;
+    span->signature = Py_NewRef(signature);
+    return object;
+}
+
+/* The traced buffer, with an allocation in the place of its placeholder. */
+static PyObject *make_buffer(const Part *part, PyObject *spare) {
+    PyObject *allocation = PyTuple_GetItem(spare, part->number);
+    PyObject *view = copy_slots(part->view, part->placeholder, allocation);
+    PyObject *buffer = view ? copy_slots(part->detail, part->view, view) : NULL;
+    Py_XDECREF(view);
+    return place_span(buffer, allocation, part->offset, part->nbytes, part->signature);
 }
 
 static PyObject *follow(PyObject *path, PyObject *args) {
@@ -89,7 +96,7 @@ static PyObject *build(const Part **next, PyObject *args, PyObject *spare) {
     switch (part->kind) {
     case FIXED: return Py_NewRef(part->detail);
     case ARGUMENT: return follow(part->detail, args);
-    case VIEW: return make_view(part, spare);
+    case VIEW: return make_buffer(part, spare);
     default: break;
     }
     PyObject *items = build_tuple(next, part->number, args, spare);
@@ -101,8 +108,13 @@ static PyObject *build(const Part **next, PyObject *args, PyObject *spare) {
 
 /* The outputs as the graph's executable takes them. */
 PyObject *result_outputs(const Result *self, PyObject *spare) {
-    const Part *next = self->outputs;
-    return build_tuple(&next, self->noutputs, NULL, spare);
+    PyObject *spans = PyTuple_New(self->noutputs);
+    for (Py_ssize_t i = 0; spans && i < self->noutputs; i++) {
+        uint64_t nbytes = PyLong_AsUnsignedLongLong(PyTuple_GetItem(self->sizes, i));
+        PyObject *span = place_span(PyType_GenericAlloc(span_type, 0), PyTuple_GetItem(spare, i), 0, nbytes, Py_None);
+        if (!span || PyTuple_SetItem(spans, i, span) < 0) Py_CLEAR(spans);
+    }
+    return spans;
 }
 
 PyObject *result_build(const Result *self, PyObject *args, PyObject *spare) {

@@ -53,9 +53,11 @@ static bool has_room(Ring *ring, Position wanted) {
 Status ring_admit(const CommandBuffer *commands, uint64_t data_bytes, size_t *backlog_words) {
     Ring *ring = commands->ring;
     if (ring->backlog) return FULL;
-    uint64_t body = commands->called ? commands->npieces * ring->call.nwords : commands->cuts[commands->npieces] - commands->cuts[0];
+    uint64_t body = commands->called ? commands->npieces * ring->call.nwords
+                                     : commands->cuts[commands->npieces] - commands->cuts[0];
     uint64_t words = commands->nwaits * ring->wait.nwords + ring->begin.nwords + body + ring->finish.nwords;
-    uint64_t skipped = !commands->called && commands->longest_piece > TEMPLATE_WORDS ? commands->longest_piece : TEMPLATE_WORDS;
+    uint64_t skipped =
+        !commands->called && commands->longest_piece > TEMPLATE_WORDS ? commands->longest_piece : TEMPLATE_WORDS;
     /* Three entries more: before the calls, after them, and at the ring's end. */
     Position wanted = {words + skipped + ring->alignment, (commands->called ? commands->npieces : 0) + 3, 2 * data_bytes};
     *backlog_words = 0;

@@ -145,7 +145,8 @@ Outcome executable_submit(Executable *self) {
         apply_slot(self->sites, &self->slots[0], image->words, (uintptr_t)data);
         memcpy(data, image->words, self->data_bytes);
     }
-    for (int i = 0; i < self->ncommand_buffers; i++) image->tickets[i] = ring_submit(&self->command_buffers[i], image->words, backlogs[i]);
+    for (int i = 0; i < self->ncommand_buffers; i++)
+        image->tickets[i] = ring_submit(&self->command_buffers[i], image->words, backlogs[i]);
     leave_marks(self, image->tickets);
     if (Py_SIZE(self->user_waits)) note_user_waits(self);
     return (Outcome){status, 0};

@@ -6,16 +6,19 @@ import gc
 import heapq
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.hal.system import align_up
 from hcq.native import core
+from hcq.runtime.interruptions import is_signal_handler
 
 ALIGNMENT = 256
 SEGMENT_BYTES = 2 << 20
@@ -25,25 +28,45 @@ CACHED_BYTES = 256 << 20  # of wholly free segments, for each pool
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _lock = threading.RLock()
+_is_inside = False  # of the lock's owner
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def exclusive(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Guards the allocators and the drivers. The collector is off meanwhile, since a finalizer may allocate."""
+    """Guards the allocators and the drivers, which are not reentrant.
+
+    Other threads wait, the collector is off so that no finalizer allocates, and a signal handler is refused.
+    """
 
     @functools.wraps(function)
     def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        global _is_inside
         with _lock:
-            collecting = gc.isenabled()
+            if _is_inside:
+                _refuse_signal_handler(sys._getframe())
+                return function(*args, **kwargs)
+            was_collecting = gc.isenabled()
             try:
-                if collecting:  # or this could undo the end of another thread's pause, for good
-                    gc.disable()
+                _is_inside = True
+                gc.disable()
                 return function(*args, **kwargs)
             finally:
-                if collecting:
+                _is_inside = False
+                if was_collecting:
                     gc.enable()
 
     return guarded
+
+
+def _refuse_signal_handler(guard: FrameType) -> None:
+    frame = guard.f_back
+    while frame and frame.f_code is not guard.f_code:
+        if is_signal_handler(frame):
+            raise UsageError(
+                "this signal handler has interrupted hcq's allocator, which it cannot enter again; "
+                "set a flag in the handler, and act on it outside"
+            )
+        frame = frame.f_back
 
 
 class Segment:
@@ -64,7 +87,7 @@ class Block:
     nbytes: int
     domain: core.Domain
     allocation: "Callable[[], Allocation | None]" = lambda: None
-    pending: Sequence[tuple[int, int]] = ()
+    pending: Sequence[tuple[int, int]] | None = None  # noted when its lease goes
 
 
 class Allocation(core.Allocation):
@@ -87,6 +110,11 @@ class Allocation(core.Allocation):
             raise UsageError("a buffer was freed while it was being used")
         segment: Segment = lease.block.segment
         return segment
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether it is another library's memory."""
+        return type(self.segment) is not Segment
 
     def free(self) -> None:
         self.mark_freed()
@@ -114,6 +142,7 @@ class Pool:
         self.nbytes = 0
         self._dropped: deque[Block] = deque()
         self._returns = 0
+        self._is_torn = False  # an exception, such as Ctrl-C, has cut a change of the tables short
         self._context = context
         self._acquire = acquire
         self._release = release
@@ -127,26 +156,52 @@ class Pool:
         self._retiring: defaultdict[int, list[tuple[int, int, Block]]] = defaultdict(list)  # heaps, by ring
         self._arrival = itertools.count()
 
-    @exclusive
     def take(self, nbytes: int, domain: core.Domain, device_id: int) -> Allocation | None:
-        """Without waiting; None at the pool's limit."""
-        self._collect()
+        """Without waiting; None at the pool's limit. The caller is `exclusive`."""
+        self._begin_change()
         size = align_up(nbytes, SEGMENT_BYTES) if nbytes > SMALL_BYTES else align_up(nbytes or 1, ALIGNMENT)
         place = self._take_hole(size) or self._take_segment(size)
-        if place is None:
-            return None
-        segment, address = place
-        self._starts = None
-        block = self._blocks[address] = Block(segment, address, size, domain)
-        return Allocation(self, block, nbytes, device_id, self._dropped.append)
+        allocation = None
+        if place:
+            block = Block(*place, size, domain)
+            allocation = Allocation(self, block, nbytes, device_id, self._dropped.append)
+            self._starts = None
+            self._blocks[block.address] = block  # only now, when a lease is sure to give it back
+        self._is_torn = False
+        return allocation
 
     @exclusive
     def reclaim(self, cached_bytes: int = CACHED_BYTES) -> bool:
         """Collect, and give idle segments back down to `cached_bytes`. Tells whether the driver got any."""
         before = self.nbytes
-        self._collect()
+        self._begin_change()
         self._trim(cached_bytes)
+        self._is_torn = False
         return self.nbytes < before
+
+    def _begin_change(self) -> None:
+        was_torn, self._is_torn = self._is_torn, True
+        if was_torn:
+            self._rebuild()
+        self._collect()
+
+    def _rebuild(self) -> None:
+        """All other tables follow from the segments and the blocks."""
+        for table in (self._idle, self._holes, self._hole_at, self._hole_ending, self._retiring):
+            table.clear()
+        self.nbytes = sum(segment.nbytes for segment in self._segments.values())
+        ends: dict[Segment, int] = {}
+        for address, block in sorted(self._blocks.items()):
+            start = ends.get(block.segment, block.segment.address)
+            self._add_hole(block.segment, start, address - start)
+            ends[block.segment] = address + block.nbytes
+            if block.pending is not None:
+                self._dropped.append(block)
+        for segment in self._segments.values():
+            if segment in ends:
+                self._add_hole(segment, ends[segment], segment.address + segment.nbytes - ends[segment])
+            else:
+                self._idle[segment.address] = segment
 
     def _collect(self) -> None:
         """Take back the dropped blocks that no GPU can touch any more."""
@@ -161,7 +216,7 @@ class Pool:
 
     @property
     def is_retiring(self) -> bool:
-        return bool(self._dropped or self._retiring)
+        return bool(self._dropped or self._retiring or self._is_torn)
 
     @exclusive
     def could_grow(self, nbytes: int, others: Sequence["Pool"]) -> bool:
@@ -185,9 +240,9 @@ class Pool:
         excess = sum(segment.nbytes for segment in self._idle.values()) - cached_bytes
         while excess > 0 and len(self._segments) > (self.limit is not None):
             segment = self._idle.pop(next(iter(self._idle)))
-            del self._segments[segment.address]
             self.nbytes -= segment.nbytes
             excess -= segment.nbytes
+            del self._segments[segment.address]
             self._release(segment)
 
     def allocations(self, near: int | None = None) -> Iterator[Allocation]:
@@ -232,7 +287,9 @@ class Pool:
         return segment, segment.address
 
     def _retire(self, block: Block) -> None:
-        for ring, ticket in block.pending:
+        if self._blocks.get(block.address) is not block:  # never handed out, or queued twice by `_rebuild`
+            return
+        for ring, ticket in block.pending or ():
             if ticket > self._context.completed(ring):
                 heapq.heappush(self._retiring[ring], (ticket, next(self._arrival), block))
                 return
@@ -249,7 +306,6 @@ class Pool:
             self._idle[segment.address] = segment
             self._trim(CACHED_BYTES)
 
-    # Listed last and unlisted first, so that Ctrl-C can at worst leak a hole.
     def _add_hole(self, segment: Segment, address: int, nbytes: int) -> None:
         if nbytes:
             self._hole_at[address] = nbytes, segment
@@ -258,8 +314,6 @@ class Pool:
 
     def _remove_hole(self, address: int) -> tuple[int, Segment]:
         nbytes, segment = self._hole_at[address]
-        index = bisect.bisect_left(self._holes, (nbytes, address))
-        if self._holes[index : index + 1] == [(nbytes, address)]:
-            del self._holes[index]
-        self._hole_ending.pop((segment.address, address + nbytes), None)
+        del self._holes[bisect.bisect_left(self._holes, (nbytes, address))]
+        del self._hole_ending[segment.address, address + nbytes]
         return self._hole_at.pop(address)

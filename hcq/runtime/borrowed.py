@@ -80,7 +80,7 @@ class Borrowed:
             self._retiring.append(self._dropped.popleft())
         blocks, self._retiring = self._retiring, []
         for block in blocks:
-            if all(self._context.completed(ring) >= ticket for ring, ticket in block.pending):
+            if all(self._context.completed(ring) >= ticket for ring, ticket in block.pending or ()):
                 self._release(block)
             else:
                 self._retiring.append(block)

@@ -1,6 +1,7 @@
 """Linking recordings into something the native core can patch and submit, and the slow side of submitting it."""
 
 import contextlib
+import struct
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 IMAGE_BUDGET = 256 << 20  # an executable makes images up to this, and at least two, before it waits for one
 SIGNAL_BYTES = 64
 _PIECE_WORDS = 256
+_SLOT_BYTES = 16
 
 
 class Binding(NamedTuple):
@@ -228,6 +230,13 @@ class Executable(core.Executable):
         """Bind arguments that have been checked, and submit."""
         self.persist(lambda: self.run(*arguments))
 
+    def compute(self, *arguments: object) -> bytes:
+        """The value of every slot for these arguments. Nothing is submitted."""
+        values = self.evaluate(*arguments)
+        if not isinstance(values, bytes):
+            raise self.error(values)
+        return values
+
     def persist(self, attempt: Callable[[], "Outcome"]) -> None:
         while not self.settle(self.runtime.context.pump()[0], attempt()):
             pass
@@ -279,7 +288,9 @@ class Executable(core.Executable):
         if status == core.REFUSED:
             node = self._nodes[index]
             assert node is not None
-            return UsageError(describe_failure(node.op, node.what, *slot_values(operands)))
+            return UsageError(
+                describe_failure(node.op, node.what, *(int(slot_value(operands, each)) for each in range(3)))
+            )
         if status == core.FREED:
             return UsageError(f"{self._name_resource(index)} has been freed, and {self.what} still uses it")
         if status == core.UNSET:
@@ -297,5 +308,7 @@ class Executable(core.Executable):
         )
 
 
-def slot_values(packed: bytes) -> list[int]:
-    return [int.from_bytes(packed[at : at + 16], "little", signed=True) for at in range(0, len(packed), 16)]
+def slot_value(values: bytes, slot: int, *, is_float: bool = False) -> int | float:
+    if is_float:
+        return float(struct.unpack_from("<d", values, slot * _SLOT_BYTES)[0])
+    return int.from_bytes(values[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES], "little", signed=True)

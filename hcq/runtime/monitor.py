@@ -62,7 +62,7 @@ class Monitor:
         self.timeout = timeout
         self.note = ""  # ends the message of a timeout or a fault
         self.has_reported = False  # a failure that closing need neither wait for nor repeat
-        self.stalled_at: object = None  # the `state` at the last timeout
+        self._stalled_at: object = None  # the `_state` at the last timeout
         self._system = system
         self._context = context
         self._rings = rings
@@ -119,7 +119,15 @@ class Monitor:
             )
         self._accept_results()
 
-    def state(self) -> object:
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the user has seen a timeout, and nothing has happened since."""
+        return self._stalled_at == self._state()
+
+    def forget_stall(self) -> None:
+        self._stalled_at = None
+
+    def _state(self) -> object:
         """Changes when work is submitted or advances."""
         return self._context.pump()[0], self.all_tickets()
 
@@ -173,7 +181,7 @@ class Monitor:
                 last_change = now
             late = timeout is not None and now - last_change >= timeout
             if (hopeless or late) and not done():
-                self.stalled_at = self.state() if hopeless or timeout else None  # no time at all is only a poll
+                self._stalled_at = self._state() if hopeless or timeout else None  # no time at all is only a poll
                 cause = hopeless or f"nothing has advanced for {timeout:g} s"
                 raise WaitTimeoutError(f"gave up waiting for {describe()}: {cause}{self._describe_rings()}{self.note}")
             # A sleep in proportion to the wait so far keeps both the latency and the CPU's load low.

@@ -14,7 +14,7 @@ from typing import NoReturn, Protocol
 from hcq.compiler.binary import KernelCode
 from hcq.errors import OutOfMemoryError, UsageError, WaitTimeoutError
 from hcq.hal.backend import Driver, Engine, Gpu
-from hcq.hal.system import System, align_up
+from hcq.hal.system import System, align_up, linux
 from hcq.native import core
 from hcq.runtime import ring
 from hcq.runtime.allocator import SEGMENT_BYTES, Allocation, Pool, Segment, exclusive
@@ -160,7 +160,7 @@ class Runtime:
         try:
             self._wait_for_memory(pool, before, "freed memory to become idle")
         except WaitTimeoutError:
-            self.monitor.stalled_at = None  # the user hears of memory, not of this
+            self.monitor.forget_stall()  # the user hears of memory, not of this
             return False
         return True
 
@@ -211,11 +211,19 @@ class Runtime:
         allocation.reach = segment.reach
         return bool(segment.reach & agent.bit)
 
-    def provide_scratch(self, agent: Agent, code: KernelCode) -> None:
+    def provide_scratch(self, agent: Agent, code: KernelCode, kernel: str) -> None:
         """Grow by replacing: queued work keeps the old block, and every later submission gets the new one."""
         nbytes = agent.gpu.scratch_bytes(code)
-        if nbytes > agent.scratch_bytes:  # a segment to itself has the alignment that the chips want
-            self._replace_scratch(agent, code, nbytes, self.allocate(agent, max(nbytes, SEGMENT_BYTES)))
+        if nbytes <= agent.scratch_bytes:
+            return
+        try:
+            scratch = self.allocate(agent, max(nbytes, SEGMENT_BYTES))  # a whole segment is aligned as chips want
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"{kernel} has a stack of {code.scratch:,} bytes for every thread that can be resident, so shrink its "
+                f"local arrays: {error}"
+            ) from None
+        self._replace_scratch(agent, code, nbytes, scratch)
 
     @exclusive
     def _replace_scratch(self, agent: Agent, code: KernelCode, nbytes: int, scratch: Allocation) -> None:
@@ -224,6 +232,13 @@ class Runtime:
             agent.gpu.use_scratch(scratch.address, code)
             agent.compute.encode_prologue()
             agent.scratch, agent.scratch_bytes = [scratch], nbytes
+
+    @exclusive
+    def memory_info(self, agent: Agent) -> tuple[int, int, int]:
+        """Bytes of VRAM: free, in all, and held by hcq."""
+        self.monitor.check()
+        agent.vram.reclaim()
+        return *agent.gpu.memory_info(), agent.vram.nbytes
 
     def find(self, address: int) -> Allocation | None:
         """The live allocation that holds this address."""
@@ -259,7 +274,7 @@ class Runtime:
                 self._release()
 
     def _finish_work(self) -> None:
-        if self.monitor.stalled_at != self.monitor.state():
+        if not self.monitor.is_stalled:
             self.synchronize()
             return
         try:
@@ -343,6 +358,11 @@ class Runtime:
         return f"{address:#x} is {address - nearest.address:,} bytes into the {buffer}"
 
 
+def without_gpus() -> Runtime:
+    """For executables that only compute numbers."""
+    return Runtime(linux(), [], [], None)
+
+
 def refuse_unreachable(what: str, owner: Agent, agent: Agent) -> NoReturn:
     raise UsageError(
         f"{what} is on {owner}, which {agent} cannot reach; move it with hcq.copy, or allocate it with host=True"
@@ -357,7 +377,9 @@ def _out_of_memory(agent: Agent, nbytes: int, pool: Pool, cause: str) -> NoRetur
 
 
 def _allocate_vram(gpu: Gpu, index: int, nbytes: int) -> Segment:
-    return Segment(gpu.allocate(nbytes), nbytes, 1 << index)
+    segment = Segment(0, nbytes, 1 << index)  # first, since Ctrl-C strikes where a call begins
+    segment.address = gpu.allocate(nbytes)
+    return segment
 
 
 def _free_vram(gpu: Gpu, segment: Segment) -> None:

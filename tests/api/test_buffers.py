@@ -151,7 +151,7 @@ def test_narrow_integers_do_not_wrap(gpu, dtype, most):
 
 
 def test_a_fill_value_must_fit_the_type(gpu):
-    for dtype, value in (("u1", 256), ("u4", -1), ("i4", 0.5), ("f4", "1"), ("i8", float("nan")), ("c16", 1j)):
+    for dtype, value in (("u1", 256), ("u4", -1), ("i4", 0.5), ("f4", "1"), ("i8", float("nan")), ("c16", "1j")):
         with pytest.raises(hcq.UsageError):
             hcq.fill(gpu.empty(4, dtype), value)
 

@@ -164,7 +164,9 @@ def test_any_sequence_of_operations_agrees_with_numpy(tiny_rings, kernels, spec)
 
         @invariant()
         def live_allocations_are_disjoint(self):
-            ranges = sorted({(view._root.address, view._root.nbytes, id(origin)) for view, _, origin in self.views})
+            ranges = sorted(
+                {(view._view.root.address, view._view.root.nbytes, id(origin)) for view, _, origin in self.views}
+            )
             assert all(a + nbytes <= b for (a, nbytes, _), (b, _, _) in itertools.pairwise(ranges))
 
         def teardown(self):

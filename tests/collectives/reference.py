@@ -9,7 +9,7 @@ import hcq
 from hcq.mock import Machine
 
 FLOATS = [np.dtype(each) for each in (np.float16, bfloat16, np.float32, np.float64)]
-INTEGERS = [np.dtype(np.int32), np.dtype(np.int64)]
+INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum, "mean": np.add}
 
 
@@ -24,19 +24,23 @@ def upload(gpus, arrays):
 def samples(ranks, count, dtype=np.float32, seed=0):
     """Floats whose sums and products round, and integers whose sums and products wrap."""
     random, dtype = np.random.default_rng(seed), np.dtype(dtype)
-    if dtype.kind == "i":
+    if dtype.kind in "iu":
         return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (ranks, count), dtype)
     return random.standard_normal((ranks, count), np.float64 if dtype == np.float64 else np.float32).astype(dtype)
+
+
+def accumulator(dtype):
+    return np.float32 if dtype in FLOATS and dtype.itemsize == 2 else dtype
 
 
 def reduced(arrays, op="sum"):
     """In rank order, 16-bit floats in float32, rounded once, with numpy's NaN."""
     dtype = arrays[0].dtype
     with np.errstate(all="ignore"):
-        total = reduce(UFUNCS[op], [array.astype(np.float32 if dtype.itemsize == 2 else dtype) for array in arrays])
+        total = reduce(UFUNCS[op], [array.astype(accumulator(dtype)) for array in arrays])
         if op == "mean":
             total /= len(arrays)
-        if dtype.kind != "i":
+        if dtype.kind not in "iu":
             total[np.isnan(total)] = np.nan
         return total.astype(dtype)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hcq
-from hcq.api.work import CopyWork
+from hcq.api.nodes import Copy
 from hcq.graph.passes.plan import Plan
 from tests.collectives.reference import assert_all_hold, assert_each_holds, mock, reduced, samples, upload
 
@@ -74,7 +74,7 @@ def test_copies_go_on_while_earlier_pieces_are_reduced(spec, small_pieces):
     with mock(spec) as gpus:
         buffers = [gpu.empty(12 * 1024, np.float32) for gpu in gpus]
         plan = Plan(hcq.capture(lambda xs: hcq.allreduce(xs), buffers)._trace)
-    kernels = [index for index, node in enumerate(plan.nodes) if not isinstance(node.work, CopyWork)]
+    kernels = [index for index, node in enumerate(plan.nodes) if not isinstance(node, Copy)]
     for kernel in kernels[: -len(gpus)]:
         # Its GPU's copy engine has work for a later round before anything makes it wait for this kernel.
         engine = plan.rings.index(plan.nodes[kernel].device._agent.copy)

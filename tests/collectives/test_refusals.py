@@ -26,7 +26,7 @@ CALLS = {
     "'avg' is no op; there are sum": lambda gpus, xs: hcq.allreduce(xs, "avg"),
     "None is no op": lambda gpus, xs: hcq.reduce_scatter(floats(gpus, 2), xs, None),
     "'tree' is no algorithm": lambda gpus, xs: hcq.allreduce(xs, algorithm="tree"),
-    "cannot reduce uint8": lambda gpus, xs: hcq.allreduce(floats(gpus, 0, np.uint8)),
+    "cannot reduce complex64": lambda gpus, xs: hcq.allreduce(floats(gpus, 0, np.complex64)),
     "int64 has no mean": lambda gpus, xs: hcq.allreduce(floats(gpus, 4, np.int64), "mean"),
     "out has 1 buffers": lambda gpus, xs: hcq.allreduce(xs, out=xs[:1]),
     r"out\[0\] is on GPU 1": lambda gpus, xs: hcq.allreduce(xs, out=xs[::-1]),

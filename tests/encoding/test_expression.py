@@ -8,13 +8,13 @@ from hcq.encoding.expression import Slot, same
 @pytest.mark.parametrize(
     "ask",
     [
-        *(bool, int, range, np.sqrt, np.float32, "{:d}".format, lambda n: n > 4, lambda n: {n}),
-        *(lambda n: (n - 1).bit_length(), lambda n: n.item(), lambda n: pow(n, 2, 3)),
+        *(bool, int, range, np.sqrt, np.float32, lambda n: n > 4, lambda n: {n}),
+        *(lambda n: (n - 1).bit_length(), lambda n: pow(n, 2, 3)),
     ],
 )
 def test_asking_for_a_symbolic_value_suggests_static(ask):
     with pytest.raises(hcq.UsageError, match="static="):
-        ask(Slot("n"))
+        hcq.capture(lambda n: ask(n), 1)
 
 
 def test_a_number_is_named_by_the_arguments_nearest_to_it():

@@ -1,7 +1,6 @@
 """Capture is linear in the nodes. Time is counted in lines of Python that run."""
 
 import gc
-import os
 import sys
 import tracemalloc
 
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import hcq
-from hcq.graph.collector import uncollected
 from tests.graph.kernels import add
 
 
@@ -115,42 +113,6 @@ def test_a_graph_longer_than_its_rings_runs(gpu):
     y = gpu.zeros(2, np.uint32)
     hcq.capture(step, y)(y)
     assert y.numpy().tolist() == [25_000] * 2
-
-
-@pytest.mark.parametrize("threshold", [123, 0])
-def test_building_pauses_the_collector_and_leaves_it_as_it_was(threshold, monkeypatch, request):
-    seen = []
-
-    def fail(_builder):
-        seen.append(gc.get_threshold()[0])
-        raise hcq.OutOfMemoryError("no room")
-
-    def step(y):
-        seen.append(gc.get_threshold()[0])
-        hcq.fill(y, 1)
-
-    usual = gc.get_threshold()
-    request.addfinalizer(lambda: gc.set_threshold(*usual))
-    gc.set_threshold(threshold)
-    with hcq.open("mock:gfx1100") as (gpu,):
-        hcq.capture(step, gpu.empty(4))
-        monkeypatch.setattr("hcq.graph.encode.Builder.build", fail)
-        with pytest.raises(hcq.OutOfMemoryError):
-            hcq.capture(step, gpu.empty(4))
-    assert seen == [threshold, threshold, 0]
-    assert gc.get_threshold() == (threshold, *usual[1:])
-
-
-def test_a_fork_during_a_build_has_its_collector():
-    usual = gc.get_threshold()
-
-    @uncollected
-    def fork():
-        if not (child := os.fork()):
-            os._exit(40 + (gc.get_threshold() == usual))
-        return child
-
-    assert os.waitstatus_to_exitcode(os.waitpid(fork(), 0)[1]) == 41
 
 
 def test_a_profiler_may_keep_the_frames_of_a_capture(gpu):

@@ -6,7 +6,17 @@ from mpi4py import MPI
 
 import hcq
 from hcq.interop import mpi
-from tests.collectives.reference import FLOATS, INTEGERS, UFUNCS, assert_all_hold, mock, reduced, samples, upload
+from tests.collectives.reference import (
+    FLOATS,
+    INTEGERS,
+    UFUNCS,
+    accumulator,
+    assert_all_hold,
+    mock,
+    reduced,
+    samples,
+    upload,
+)
 
 world = MPI.COMM_WORLD
 is_first = world.rank == 0
@@ -15,7 +25,7 @@ own = slice(2 * world.rank, 2 * world.rank + 2)
 
 def expected(data, op):
     """Each process's GPUs first, then the processes, and one rounding to 16 bits."""
-    wide, inner = data.astype(np.float32 if data.itemsize == 2 else data.dtype), op.replace("mean", "sum")
+    wide, inner = data.astype(accumulator(data.dtype)), op.replace("mean", "sum")
     total = reduced([reduced(wide[:2], inner), reduced(wide[2:], inner)], inner)
     with np.errstate(over="ignore"):
         return (total / 4 if op == "mean" else total).astype(data.dtype)

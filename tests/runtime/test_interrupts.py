@@ -67,11 +67,12 @@ def test_interrupted_waits_leave_nothing_for_another_threads_close_to_wait_for(a
     gpus, tracebacks, pick = hcq.open(f"mock:{arch}"), [], random.Random(0)
     for _ in range(200):
         try:
-            signal.setitimer(signal.ITIMER_PROF, pick.uniform(5e-5, 3e-4))
+            signal.setitimer(signal.ITIMER_PROF, pick.uniform(5e-5, 3e-4), 1)  # again, if a finalizer swallows it
             while True:
                 gpus.synchronize()
         except KeyboardInterrupt as interrupt:
             tracebacks.append(interrupt)  # as an interactive shell does
+    signal.setitimer(signal.ITIMER_PROF, 0)
     closer = threading.Thread(target=gpus.close, daemon=True)
     closer.start()
     closer.join(30)

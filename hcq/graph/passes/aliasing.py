@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from hcq.api.buffer import Buffer, Placeholder
+from hcq.api.view import Root, View
 from hcq.graph.tracing.trace import Trace
 from hcq.runtime.allocator import Allocation
 
@@ -17,28 +17,28 @@ class Aliasing:
 
     def __init__(self, trace: Trace, overlaps: bytes = b"") -> None:
         """`overlaps` has a byte of flags for each buffer argument."""
-        roots = [parameter.value._root for parameter in trace.parameters if parameter.token.kind == "buffer"]
+        roots = [parameter.value.root for parameter in trace.buffers]
         flagged = [(root, flags) for root, flags in zip(roots, overlaps, strict=False) if flags]
         self._arguments = {root for root, _ in flagged}
         self.has_classes = bool(flagged)
         self._with_closure = {_memory(root) for root, flags in flagged if flags & _OVERLAPS_CLOSURE}
 
-    def class_of(self, root: Allocation | Placeholder) -> Hashable | None:
+    def class_of(self, root: Root) -> Hashable | None:
         if not self.has_classes:
             return None
         is_member = _memory(root) in self._with_closure if isinstance(root, Allocation) else root in self._arguments
         return _memory(root) if is_member else None
 
-    def may_overlap(self, first: Buffer, second: Buffer) -> bool:
-        if first._root is second._root:
-            return max(first._extent.start, second._extent.start) < min(first._extent.stop, second._extent.stop)
-        if not self.has_classes or (isinstance(first._root, Allocation) and isinstance(second._root, Allocation)):
+    def may_overlap(self, first: View, second: View) -> bool:
+        if first.root is second.root:
+            return max(first.extent.start, second.extent.start) < min(first.extent.stop, second.extent.stop)
+        if not self.has_classes or (isinstance(first.root, Allocation) and isinstance(second.root, Allocation)):
             return False
-        shared = self.class_of(first._root)
-        return shared is not None and shared == self.class_of(second._root)
+        shared = self.class_of(first.root)
+        return shared is not None and shared == self.class_of(second.root)
 
 
-def _memory(root: Allocation | Placeholder) -> tuple[str, int | None]:
+def _memory(root: Root) -> tuple[str, int | None]:
     if isinstance(root, Allocation):
         return "aliased", root.pool.owner
     return "aliased", None if root.host else root.device.index

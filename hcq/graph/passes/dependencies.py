@@ -25,7 +25,8 @@ class _Separate:
         found.update((self._users if writes else self._writers).values())
 
     def note(self, writes: bool, node: int, ring: int) -> None:
-        self._users[ring] = node
+        if node > self._users.get(ring, -1):
+            self._users[ring] = node
         if writes:
             self._writers[ring] = node
 
@@ -67,9 +68,9 @@ class _Overlapping:
             self._trees[ring, writes] = [-1] * self._vertices, [-1] * self._vertices
         wholly, partly = self._trees[ring, writes]
         for vertex in self._inside:
-            wholly[vertex] = partly[vertex] = node
-        for vertex in self._above:
-            partly[vertex] = node
+            wholly[vertex] = max(wholly[vertex], node)
+        for vertex in (*self._inside, *self._above):
+            partly[vertex] = max(partly[vertex], node)
 
 
 _History = _Separate | _Overlapping
@@ -82,8 +83,7 @@ def find_dependencies(
 
     Waiting for one of a ring's nodes waits for all before it, so only its last conflict must be listed.
     """
-    written = {extents[key][0] for own in uses for key, writes in own if writes}
-    histories = _histories({key: each for key, each in extents.items() if each[0] in written and each[1] < each[2]})
+    histories = _histories_of_written(uses, extents)
     dependencies = []
     for node, (own, ring) in enumerate(zip(uses, ring_of, strict=True)):
         found: set[int] = set()
@@ -95,6 +95,28 @@ def find_dependencies(
                 history.note(writes, node, ring)
         dependencies.append(tuple(sorted(found, reverse=True) if len(found) > 1 else found))
     return dependencies
+
+
+def find_levels(uses: Sequence[Sequence[tuple[_Key, bool]]], extents: Mapping[_Key, Extent]) -> list[int]:
+    """For each node, how many stand before it on its longest chain of conflicts. Here histories keep levels."""
+    histories, levels = _histories_of_written(uses, extents), []
+    for own in uses:
+        found = {-1}
+        for key, writes in own:
+            if history := histories.get(key):
+                history.add_conflicts(found, writes)
+        levels.append(level := max(found) + 1)
+        for key, writes in own:
+            if history := histories.get(key):
+                history.note(writes, level, 0)
+    return levels
+
+
+def _histories_of_written(
+    uses: Sequence[Sequence[tuple[_Key, bool]]], extents: Mapping[_Key, Extent]
+) -> dict[_Key, _History]:
+    written = {extents[key][0] for own in uses for key, writes in own if writes}
+    return _histories({key: each for key, each in extents.items() if each[0] in written and each[1] < each[2]})
 
 
 def _histories(extents: Mapping[_Key, Extent]) -> dict[_Key, _History]:

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from hcq.api.buffer import Placeholder
 from hcq.api.device import Device
-from hcq.api.work import LaunchWork
+from hcq.api.nodes import Launch
+from hcq.api.view import Placeholder
 from hcq.graph.passes.aliasing import Aliasing
-from hcq.graph.passes.dependencies import Extent, find_dependencies
+from hcq.graph.passes.dependencies import Extent, find_dependencies, find_levels
 from hcq.graph.passes.memory_plan import Lifetime, plan_memory
 from hcq.graph.passes.routing import route
 from hcq.graph.passes.schedule import schedule
@@ -29,9 +29,8 @@ class Plan:
     def __init__(self, trace: Trace, overlaps: bytes = b"") -> None:
         self.trace = trace
         self.aliasing = Aliasing(trace, overlaps)
-        self.outputs = trace.outputs
-        self.nodes = route(trace.nodes, self.aliasing)
-        self.uses = [trace.uses(node.origin, node.work) for node in self.nodes]
+        self.nodes, self.origins = route(trace.nodes, self.aliasing)
+        self.uses = [node.uses() for node in self.nodes]
 
         index_of: dict[Ring, int] = {}
         self.ring_of = [index_of.setdefault(node.ring, len(index_of)) for node in self.nodes]
@@ -42,20 +41,25 @@ class Plan:
         self.places: dict[object, tuple[Heap, int]] = {}  # of the temporaries
         self._place_temporaries()
 
-        self.extents = self._locate_buffers()
-        self.dependencies = self._find_dependencies()
+        self.extents = self._locate_views()
+        self._accesses = self._find_accesses()
+        self.dependencies = find_dependencies(self._accesses[0], self.ring_of, self._accesses[1])
         self.steps = schedule(self.dependencies, self.ring_of)
+
+    @property
+    def depth(self) -> int:
+        return max(find_levels(*self._accesses), default=-1) + 1
 
     def _find_ring_masks(self) -> dict[object, int]:
         ring_masks: dict[object, int] = {}
         for uses, ring in zip(self.uses, self.ring_of, strict=True):
             bit = 1 << ring
-            for buffer, _ in uses:
-                ring_masks[buffer._root] = ring_masks.get(buffer._root, 0) | bit
+            for view, _ in uses:
+                ring_masks[view.root] = ring_masks.get(view.root, 0) | bit
         return ring_masks
 
     def _place_temporaries(self) -> None:
-        outputs = set(self.outputs)
+        outputs = set(self.trace.outputs)
         temporaries = [
             root
             for root in self.ring_masks
@@ -63,7 +67,7 @@ class Plan:
         ]
         if not temporaries:
             return
-        users = [(buffer._root, index) for index, uses in enumerate(self.uses) for buffer, _ in uses]
+        users = [(view.root, index) for index, uses in enumerate(self.uses) for view, _ in uses]
         first, last = dict(reversed(users)), dict(users)  # a dict keeps the last value for a key
         lifetimes: defaultdict[tuple[Device, bool], dict[Placeholder, Lifetime]] = defaultdict(dict)
         for root in temporaries:
@@ -73,19 +77,19 @@ class Plan:
             offsets, self.heaps[heap] = plan_memory(list(own.values()))
             self.places |= {root: (heap, offset) for root, offset in zip(own, offsets, strict=True)}
 
-    def _locate_buffers(self) -> dict[Hashable, Extent]:
+    def _locate_views(self) -> dict[Hashable, Extent]:
         """Temporaries by their place in the heap, so that one which reuses memory follows its last user."""
         extents: dict[Hashable, Extent] = {}
-        for buffer in {buffer: None for uses in self.uses for buffer, _ in uses}:
-            root, extent = buffer._root, buffer._extent
+        for view in {view: None for uses in self.uses for view, _ in uses}:
+            root, extent = view.root, view.extent
             if root in self.places:
                 heap, offset = self.places[root]
-                extents[buffer] = heap, offset + extent.start, offset + extent.stop
+                extents[view] = heap, offset + extent.start, offset + extent.stop
             else:
-                extents[buffer] = root, extent.start, extent.stop
+                extents[view] = root, extent.start, extent.stop
         return extents
 
-    def _find_dependencies(self) -> list[tuple[int, ...]]:
+    def _find_accesses(self) -> tuple[list[Sequence[tuple[Hashable, bool]]], dict[Hashable, Extent]]:
         """Nodes also meet in the classes of their buffers, and in the globals of their kernels' modules."""
         uses: list[Sequence[tuple[Hashable, bool]]] = list(self.uses)
         extents = dict(self.extents)
@@ -96,10 +100,10 @@ class Plan:
 
         if self.aliasing.has_classes:
             for index, own in enumerate(self.uses):
-                for buffer, writes in own:
-                    if shared := self.aliasing.class_of(buffer._root):
+                for view, writes in own:
+                    if shared := self.aliasing.class_of(view.root):
                         add_use(index, shared, writes)
         for index, node in enumerate(self.nodes):
-            if type(work := node.work) is LaunchWork and work.program.has_state:
-                add_use(index, work.program.memory, True)
-        return find_dependencies(uses, self.ring_of, extents)
+            if type(node) is Launch and node.program.has_state:
+                add_use(index, node.program.memory, True)
+        return uses, extents

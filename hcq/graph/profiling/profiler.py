@@ -5,14 +5,14 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, assert_never
 
-from hcq.api import work
-from hcq.api.buffer import BYTE, Buffer
+from hcq.api import eager, work
 from hcq.api.device import Device
-from hcq.api.program import Program
+from hcq.api.nodes import Copy, Fill, Launch, Node
 from hcq.api.queue import Queue
+from hcq.api.view import BYTE, View
 from hcq.errors import UsageError
 from hcq.graph.encode import Builder
 from hcq.graph.graph import Graph
@@ -67,7 +67,7 @@ class _Label(NamedTuple):
 
 
 class _Submission(NamedTuple):
-    stamps: Buffer
+    stamps: View
     labels: Sequence[_Label]
 
 
@@ -79,68 +79,55 @@ class Profiler:
         self._graphs: weakref.WeakKeyDictionary[Graph, dict[bytes, tuple[Executable, list[_Label]]]]
         self._graphs = weakref.WeakKeyDictionary()
 
-    def launch(self, device: Device, program: Program, *arguments: Any) -> None:
-        def record(linker: Linker, commands: CommandBuffer) -> None:
-            program.record(linker, commands, f"kernel {program.name}")
-            linker.touch(device._agent.domain, commands.bit)
-
-        if all(arguments[0]):
-            details = {"grid": list(arguments[0]), "block": list(arguments[1])}
-            label = _Label(device._agent, device._agent.compute, program.name, "kernel", details)
-            self._run_eagerly(device, label, program, record, arguments)
-
-    def copy(self, device: Device, dest: Buffer, src: Buffer, most: int) -> None:
-        def record(linker: Linker, commands: CommandBuffer) -> None:
-            to, nbytes = linker.span("the destination", Buffer, commands)
-            commands.copy.copy(to, linker.span("the source", Buffer, commands)[0], nbytes, most)
-
-        label = _Label(device._agent, device._agent.copy, "copy", "copy", _describe_copy(dest, src))
-        self._run_eagerly(device, label, (device._agent, most), record, (dest, src))
-
-    def fill(self, device: Device, dest: Buffer, pattern: int, itemsize: int, most: int) -> None:
-        def record(linker: Linker, commands: CommandBuffer) -> None:
-            to, nbytes = linker.span("the destination", Buffer, commands)
-            commands.copy.fill(to, linker.integer("the pattern"), itemsize, nbytes, most)
-
-        label = _Label(device._agent, device._agent.copy, "fill", "fill", {"bytes": dest.nbytes})
-        self._run_eagerly(device, label, (device._agent, most, itemsize), record, (dest, pattern))
+    def add(self, node: Node) -> None:
+        form = eager.form_of(node)
+        if form not in self._eager:
+            self._eager[form] = eager.link(node, lambda linker, commands: timed(commands, declare_stamps(linker), 0))
+        stamps = self._stamps(node.device, 1)
+        self._eager[form].call(stamps.span(), *eager.arguments_of(node))
+        self._follow(stamps, [_label(node)])
 
     def submit(self, queue: Queue, patched: Executable) -> None:
         """Link the queue's commands anew with timestamps between them, and give them the values of `patched`."""
         device, labels = queue.device, list[_Label]()
         stamps = self._stamps(device, len(queue))
-        linker = Linker(device._runtime, patched.what)
-        commands = linker.add_commands(queue._ring)
-        for index, command in enumerate(queue._commands):
-            is_timed = command.verb not in ("signal", "timestamp", "raw")  # raw packets may span commands
-            around = timed(commands, stamps.address, len(labels)) if is_timed else contextlib.nullcontext()
-            with linker.binder(), around:
-                command.record(linker, commands, f"command {index}")
-            if is_timed:
+
+        @contextlib.contextmanager
+        def around(linker: Linker, commands: CommandBuffer, index: int) -> Iterator[None]:
+            command = queue._commands[index]
+            if command.verb in ("signal", "timestamp", "raw"):  # raw packets may span commands
+                yield
+            else:
                 name, category = (command.program.name, "kernel") if command.program else (command.verb,) * 2
                 labels.append(_Label(device._agent, queue._ring, name, category, {"command": index}))
-        linker.touch(device._agent.domain, commands.bit)
-        linker.touch(stamps._allocation, commands.bit)
-        executable = linker.link(core.SUBMISSION)
+                with timed(commands, stamps.address, len(labels) - 1):
+                    yield
+            if index == len(queue) - 1:
+                linker.touch(stamps.allocation, commands.bit)
+
+        executable = queue._encode(range(len(queue)), patched, around)
         assert len(executable._nodes) == len(patched._nodes)  # constant timestamps add no slots
-        executable.adopt(patched)
         executable.persist(executable.submit)
         self._follow(stamps, labels)
 
-    def replay(self, graph: Graph, overlaps: bytes, args: tuple[Any, ...], outputs: Sequence[Buffer]) -> None:
+    def replay(self, graph: Graph, overlaps: bytes, *arguments: object) -> None:
         schedules = self._graphs.setdefault(graph, {})
         if overlaps not in schedules:
             plan = Plan(graph._trace, overlaps)
-            schedules[overlaps] = Builder(graph._runtime, plan, graph._heaps).build(stamped=True), _labels_of(plan)
+            labels = [
+                _label(node, graph=plan.trace.name, node=origin)
+                for node, origin in zip(plan.nodes, plan.origins, strict=True)
+            ]
+            schedules[overlaps] = Builder(graph._runtime, plan, graph._heaps).build(stamped=True), labels
         executable, labels = schedules[overlaps]
-        stamps = self._stamps(graph._trace.first_device, len(labels))
-        executable.call(args, outputs, stamps)
+        stamps = self._stamps(graph._trace.nodes[0].device, len(labels))
+        executable.call(*arguments, stamps.span())
         self._follow(stamps, labels)
 
     def wait(self) -> None:
         for runtime, submissions in list(self._submissions.items()):
             for stamps, _ in list(submissions) if runtime.context.usable else ():
-                runtime.monitor.wait_for_domain(stamps._allocation.domain, "the work in a profile")
+                runtime.monitor.wait_for_domain(stamps.allocation.domain, "the work in a profile")
 
     def finish(self) -> list[Event]:
         with _lock:
@@ -149,28 +136,10 @@ class Profiler:
         self._collect_all()
         return self._events
 
-    def _run_eagerly(
-        self,
-        device: Device,
-        label: _Label,
-        key: Hashable,
-        record: Callable[[Linker, CommandBuffer], None],
-        arguments: Sequence[Any],
-    ) -> None:
-        if key not in self._eager:
-            linker = Linker(device._runtime, f"a {'launch' if label.category == 'kernel' else label.category}")
-            commands = linker.add_commands(label.ring)
-            with linker.binder(), timed(commands, declare_stamps(linker), 0):
-                record(linker, commands)
-            self._eager[key] = linker.link(core.ORDERED)
-        stamps = self._stamps(device, 1)
-        self._eager[key].call(stamps, *arguments)
-        self._follow(stamps, [label])
-
-    def _stamps(self, device: Device, count: int) -> Buffer:
+    def _stamps(self, device: Device, count: int) -> View:
         return device._allocate((count * PAIR_BYTES,), BYTE, host=True)
 
-    def _follow(self, stamps: Buffer, labels: Sequence[_Label]) -> None:
+    def _follow(self, stamps: View, labels: Sequence[_Label]) -> None:
         """Also reads the timestamps of work that has ended, so that a long profile pins little memory."""
         runtime = stamps.device._runtime
         with _lock:
@@ -179,14 +148,14 @@ class Profiler:
                 runtime.before_release.append(self._collect_all)
             submissions = self._submissions[runtime]
             submissions.append(_Submission(stamps, labels))
-            while submissions and not submissions[0].stamps._allocation.domain.pending():
+            while submissions and not submissions[0].stamps.allocation.domain.pending():
                 self._collect(submissions.popleft())
 
     def _collect_all(self) -> None:
         with _lock:
             for submissions in self._submissions.values():
                 for submission in [submissions.popleft() for _ in range(len(submissions))]:
-                    if submission.stamps._allocation.domain.pending():
+                    if submission.stamps.allocation.domain.pending():
                         submissions.append(submission)
                     else:
                         self._collect(submission)
@@ -202,29 +171,23 @@ class Profiler:
             self._events.append(Event._make((track, *times, *description)))
 
 
-def _labels_of(plan: Plan) -> list[_Label]:
-    labels = []
-    for routed in plan.nodes:
-        node = routed.work
-        details: dict[str, Any] = {"graph": plan.trace.name, "node": routed.origin}
-        if isinstance(node, work.LaunchWork):
-            name, category = node.program.name, "kernel"
-            if all(isinstance(length, int) for length in (*node.grid, *node.block)):
-                details |= {"grid": list(node.grid), "block": list(node.block)}
-        elif isinstance(node, work.CopyWork):
-            name = category = "copy"
-            details |= _describe_copy(node.dest, node.src)
-        else:
-            name = category = "fill"
-            details |= _describe_size(node.dest)
-        labels.append(_Label(routed.device._agent, routed.ring, name, category, details))
-    return labels
+def _label(node: Node, /, **details: Any) -> _Label:
+    match node:
+        case Launch(config=config):
+            if all(isinstance(length, int) for length in (*config.grid, *config.block)):
+                details |= {"grid": list(config.grid), "block": list(config.block)}
+        case Copy():
+            details |= _size(node.dest) | {"from": _place(node.src), "to": _place(node.dest)}
+        case Fill():
+            details |= _size(node.dest)
+        case _:
+            assert_never(node)
+    return _Label(node.device._agent, node.ring, node.name, node.kind, details)
 
 
-def _describe_copy(dest: Buffer, src: Buffer) -> dict[str, Any]:
-    places = ("host" if buffer.host else f"GPU {buffer.device.index}" for buffer in (src, dest))
-    return _describe_size(dest) | dict(zip(("from", "to"), places, strict=True))
+def _place(view: View) -> str:
+    return "host" if view.host else f"GPU {view.device.index}"
 
 
-def _describe_size(buffer: Buffer) -> dict[str, Any]:
-    return {"bytes" if isinstance(buffer.nbytes, int) else "bytes at most": buffer._most}
+def _size(view: View) -> dict[str, int]:
+    return {"bytes" if isinstance(view.nbytes, int) else "bytes at most": view.max_nbytes}

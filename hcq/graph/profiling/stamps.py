@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-from hcq.api.buffer import Buffer
 from hcq.encoding.expression import Operand, Slot
 from hcq.native import core
 from hcq.runtime.executable import CommandBuffer, Linker, Resource
@@ -15,7 +14,7 @@ PAIR_BYTES = 2 * STAMP_BYTES
 def declare_stamps(linker: Linker) -> Slot:
     """A parameter for that memory. Each submission gets memory of its own, so it orders nothing."""
     address, every_ring = Slot("the timestamps"), (1 << len(linker.command_buffers)) - 1
-    linker.declare(core.ADDRESS, address, resource=Resource("the timestamps", every_ring), exact_type=Buffer)
+    linker.declare(core.ADDRESS, address, resource=Resource("the timestamps", every_ring), exact_type=core.Span)
     return address
 
 

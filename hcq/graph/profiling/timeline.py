@@ -25,7 +25,7 @@ def write_timeline(file: BinaryIO, events: Iterable[Event], origin_ns: int) -> N
 
     file.write(b'{"displayTimeUnit": "ns", "traceEvents": [')
     for index, record in enumerate(_records(sorted(events, key=lambda event: event[:3]), origin_ns)):
-        file.write(b",\n"[not index :] + json.dumps(record).encode())
+        file.write((b",\n" if index else b"\n") + json.dumps(record).encode())
     file.write(b"\n]}\n")
 
 

@@ -1,5 +1,6 @@
 """Reading a graph file. Its nodes are issued into a capture, through the checks that a user's own calls get."""
 
+import functools
 import inspect
 import math
 import os
@@ -9,11 +10,14 @@ from typing import Any, get_args
 
 import numpy as np
 
-from hcq.api import compiler, transfer, work
-from hcq.api.buffer import BYTE, Buffer
+from hcq.api import compiler, work
+from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.kernel import MAX_BINARY_BYTES
+from hcq.api.nodes import Fill, Launch
 from hcq.api.program import KernelParameter, Program, Variant
+from hcq.api.staging import upload_internal
+from hcq.api.view import BYTE, View
 from hcq.compiler.signature import Kind, ParameterType
 from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require, same, where
 from hcq.errors import UsageError
@@ -22,14 +26,17 @@ from hcq.graph.storage import envelope
 from hcq.graph.storage.envelope import Envelope, check_limit
 from hcq.graph.storage.files import PathLike, check_path
 from hcq.graph.storage.values import decode_dtype, decode_value, expect, natural, pick
-from hcq.graph.tracing.arguments import BufferSpec, Signature
-from hcq.graph.tracing.trace import Tracer
+from hcq.graph.tracing.arguments import BufferSpec
+from hcq.graph.tracing.containers import map_leaves
+from hcq.graph.tracing.signature import Signature
+from hcq.graph.tracing.tracer import Tracer
 from hcq.hal.system import PAGE
 
 _OPERATIONS = {  # by their number of operands
-    1: "identity require float_abs to_float to_integer to_float32 to_float16 to_bfloat16",
+    1: "identity require float_abs to_float to_integer to_float32 to_float16 to_bfloat16 "
+    "round_float32 round_float16 round_bfloat16",
     2: "add sub mul floordiv mod truediv pow lshift rshift and or xor min max less "
-    "float_add float_sub float_mul float_truediv float_floordiv float_mod float_pow",
+    "float_add float_sub float_mul float_truediv float_floordiv float_mod float_pow float_less float_at_most",
     3: "where bounded",
 }
 _OPERANDS = {name: count for count, names in _OPERATIONS.items() for name in names.split()}
@@ -66,9 +73,9 @@ class _Reader:
         self._devices = _assign(manifest["devices"], devices)
         self._tracer = Tracer(expect(manifest["name"], str))
         self._programs: list[tuple[Device, Program]] = []
-        self._closure: dict[int, Buffer] = {}
+        self._closure: dict[int, View] = {}
         self._numbers: list[Number] = []
-        self._views: list[Buffer] = []
+        self._views: list[View] = []
         self._moved = 0
 
     def graph(self) -> Graph:
@@ -91,7 +98,7 @@ class _Reader:
     def _read(self, place: Any, limit: int) -> bytes:
         return b"".join(chunk for _, chunk in self._file.chunks(natural(place[0]), natural(place[1], limit)))
 
-    def _module(self, row: Any) -> tuple[Device, bytes, Buffer]:
+    def _module(self, row: Any) -> tuple[Device, bytes, View]:
         """Not shared with other users of the same binary, whose variables must keep their own values."""
         device = pick(self._devices, row["device"])
         binary = self._read(pick(self._manifest["binaries"], row["binary"]), MAX_BINARY_BYTES)
@@ -103,50 +110,53 @@ class _Reader:
             )
         changes = np.frombuffer(self._read(row["changes"], 2 * module.nbytes + 1), np.uint64).reshape(-1, 2)
         memory = device._runtime.allocate(device._agent, module.nbytes + PAGE)
-        image = Buffer(device, memory, (module.nbytes,), BYTE, -memory.address % PAGE)
+        image = View(device, memory, (module.nbytes,), BYTE, -memory.address % PAGE)
         words = np.frombuffer(module.image(image.address), np.uint64).copy()
         natural(int(changes[:, 0].max(initial=0)), len(words))
         words[changes[:, 0]] = changes[:, 1]
-        device._transfers.upload_internal(image, words.tobytes())
+        upload_internal(image, words.tobytes())
         return device, binary, image
 
     def _allocate(self, row: Any, nbytes: int) -> Buffer:
         check_limit(nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
         return pick(self._devices, row["device"]).empty(nbytes, host=expect(row["host"], bool))
 
-    def _upload(self, row: Any) -> Buffer:
+    def _upload(self, row: Any) -> View:
         start, nbytes = map(natural, row["contents"])
         buffer = self._allocate(row, nbytes)
         for offset, chunk in self._file.chunks(start, nbytes):
             buffer[offset : offset + len(chunk)].write(np.frombuffer(chunk, np.uint8))
-        return buffer
+        return buffer._view
 
     def _issue(self, /, *_: object, **__: object) -> Any:
         """The function that is captured. It finds its arguments among the trace's parameters."""
         manifest, parameters = self._manifest, self._tracer.trace.parameters
         inputs = [parameter.value for parameter in parameters if parameter.token.kind in ("int", "float")]
         for slot in inputs:
-            slot.needs_numpy_type = slot.numpy_type is not None
+            if slot.numpy_type:
+                slot.needs_numpy_type = True
+                self._tracer.ask_types()
         for row in manifest["numbers"]:
             self._numbers.append(pick(inputs, row[1]) if row[0] == "input" else self._number(*row))
         for index in manifest["checks"]:
-            self._tracer.check(self._integer(index))
+            work.check(self._integer(index))
 
         arguments = [parameter.value for parameter in parameters if parameter.token.kind == "buffer"]
         memory = [
             pick(arguments, row["argument"])
             if "argument" in row
-            else self._closure.get(index) or self._allocate(row, natural(row["nbytes"]))
+            else self._closure.get(index) or self._allocate(row, natural(row["nbytes"]))._view
             for index, row in enumerate(manifest["memory"])
         ]
         self._views = [self._view(pick(memory, whole), *rest) for whole, *rest in manifest["views"]]
         for first, second, message, or_equal in manifest["disjoint"]:
             views = pick(self._views, first), pick(self._views, second)
-            self._tracer.require_disjoint(*views, expect(message, str), or_equal=expect(or_equal, bool))
+            work.require_disjoint(*views, expect(message, str), or_equal=expect(or_equal, bool))
         verbs: dict[str, Any] = {"launch": self._launch, "copy": self._copy, "fill": self._fill}
         for verb, *fields in manifest["nodes"]:
             verbs[verb](*fields)
-        return self._value(manifest["result"])
+        buffer_of = functools.cache(Buffer)
+        return map_leaves(lambda leaf: buffer_of(leaf) if type(leaf) is View else leaf, self._value(manifest["result"]))
 
     def _value(self, encoded: Any) -> Any:
         symbols = {"view": lambda index: pick(self._views, index), "number": lambda index: pick(self._numbers, index)}
@@ -165,7 +175,7 @@ class _Reader:
     def _integer(self, index: Any) -> Operand:
         return _operand(pick(self._numbers, index))
 
-    def _view(self, whole: Buffer, dtype: Any, shape: Any, offset: Any, extent: Any) -> Buffer:
+    def _view(self, whole: View, dtype: Any, shape: Any, offset: Any, extent: Any) -> View:
         """Dependencies trust a view's extent, so the view is held to it: now, or at each call."""
         first = [_operand(self._value(length)) for length in shape[:1]]
         start, (low, high) = _operand(self._value(offset)), map(natural, extent)
@@ -178,44 +188,42 @@ class _Reader:
             low = 0
         inside = less(low - 1, start) & less(start + nbytes, stop + 1)
         for length in first:
-            self._tracer.check(bounded(length, 0, 1 << 63, "the length of a view"))
-        self._tracer.check(require(where(nbytes, inside, 1), "a view leaves its buffer"))
+            work.check(bounded(length, 0, 1 << 63, "the length of a view"))
+        work.check(require(where(nbytes, inside, 1), "a view leaves its buffer"))
         if isinstance(start, int):
             natural(start, envelope.MAX_BUFFER_BYTES + 1)
-        view = Buffer(whole.device, whole._root, (*first, *rest), element, start, range(low, stop))
+        view = View(whole.device, whole.root, (*first, *rest), element, start, range(low, stop))
         is_whole = same(start, 0) and isinstance(nbytes, int) and (view.shape, element) == (whole.shape, whole.dtype)
         return whole if is_whole else view  # an argument that is returned stays the caller's object
 
-    def _launch(self, kernel: Any, geometry: Any, arguments: Any) -> None:
+    def _launch(self, kernel: Any, sizes_and_shared: Any, arguments: Any) -> None:
         device, program = pick(self._programs, kernel)
-        *sizes, shared = map(self._integer, geometry)
-        grid, block, shared, conditions = program.check_geometry(sizes[:3], sizes[3:], shared)
-        for condition in conditions:
-            self._tracer.check(condition)
+        *sizes, shared = map(self._integer, sizes_and_shared)
+        config = program.check_config(sizes[:3], sizes[3:], shared)
         bits = tuple(map(self._value, arguments))
-        given = len(program.parameters) - program.variant.trailing_zeros
-        if len(bits) != len(program.parameters) or not all(same(value, 0) for value in bits[given:]):
+        given = len(program.given)
+        if len(bits) != len(program.parameters) or not all(value is None or same(value, 0) for value in bits[given:]):
             raise ValueError(f"{program.name} has the wrong arguments")
-        for parameter, value in zip(program.parameters[:given], bits, strict=False):
+        for parameter, value in zip(program.given, bits, strict=False):
             _check_link(device, program, value)
             _check_argument(program, parameter, value)
-        self._tracer.add(work.LaunchWork(device, program, grid, block, shared, bits))
+        work.submit(Launch(device, program, config, tuple(0 if each is None else each for each in bits)))
 
     def _copy(self, dest: Any, src: Any) -> None:
-        transfer.copy(self._destination(dest), pick(self._views, src))
+        work.copy(self._destination(dest), pick(self._views, src))
 
     def _fill(self, dest: Any, pattern: Any, itemsize: Any) -> None:
         view = self._destination(dest)
         if expect(itemsize, int) not in (1, 2, 4, 8):
             raise ValueError(f"a fill has elements of {itemsize} bytes")
         checked = bounded(self._integer(pattern), 0, (1 << 8 * itemsize) - 1, "the pattern of a fill")
-        self._tracer.check(require(less(view.nbytes % itemsize, 1), "a fill ends within an element"))
-        self._tracer.check(checked)
-        transfer.fill_bytes(view, self._integer(pattern), itemsize)
+        work.check(require(less(view.nbytes % itemsize, 1), "a fill ends within an element"))
+        work.check(checked)
+        work.submit(Fill(view, self._integer(pattern), itemsize))
 
-    def _destination(self, index: Any) -> Buffer:
+    def _destination(self, index: Any) -> View:
         view = pick(self._views, index)
-        self._moved = check_limit(self._moved + view._most, envelope.MAX_MOVED_BYTES, "bytes of copies and fills")
+        self._moved = check_limit(self._moved + view.max_nbytes, envelope.MAX_MOVED_BYTES, "bytes of copies and fills")
         return view
 
 
@@ -225,7 +233,8 @@ def _assign(saved: Any, devices: Sequence[Device]) -> list[Device]:
         return [devices[sorted(indices).index(index)] for index in indices]
     if len(devices) <= max(indices, default=-1):
         used = ", ".join(f"GPU {row['index']} ({row['arch']})" for row in sorted(saved, key=lambda row: row["index"]))
-        raise UsageError(f"it uses {used}, so give it {len(indices)} GPU{'s' * (len(indices) > 1)}, not {len(devices)}")
+        wanted = f"{len(indices)} GPUs" if len(indices) > 1 else "1 GPU"
+        raise UsageError(f"it uses {used}, so give it {wanted}, not {len(devices)}")
     return [devices[index] for index in indices]
 
 
@@ -234,7 +243,7 @@ def _parameter(name: Any, kind: Any, has_default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, kinds[kind], default=None if has_default else inspect.Parameter.empty)
 
 
-def _program(row: Any, device: Device, binary: bytes, image: Buffer) -> tuple[Device, Program]:
+def _program(row: Any, device: Device, binary: bytes, image: View) -> tuple[Device, Program]:
     module = compiler.parse(binary)
     code, types = module.kernel(expect(row["symbol"], str)), None
     if row["types"] is not None:
@@ -243,16 +252,16 @@ def _program(row: Any, device: Device, binary: bytes, image: Buffer) -> tuple[De
             sizes = {"pointer": [8] * (parameter.size == 8), "bytes": [0, parameter.size]}
             if type_.kind not in get_args(Kind) or type_.size not in sizes.get(type_.kind, [parameter.size]):
                 raise ValueError(f"{type_} does not fit a parameter of {parameter.size} bytes")
-    device._runtime.provide_scratch(device._agent, code)
+    device._runtime.provide_scratch(device._agent, code, expect(row["name"], str))
     zeros = natural(row["hidden"], len(code.parameters) + 1)
     multiples = tuple(natural(each) for each in row["multiples"])
     variant = Variant(expect(row["name"], str), binary, module, code, types, trailing_zeros=zeros, multiples=multiples)
     device._runtime.system.name_code(image.address + code.entry, variant.name)
-    return device, Program(device._runtime, device._agent, variant, image._allocation)
+    return device, Program(device._runtime, device._agent, variant, image.allocation)
 
 
 def _check_link(device: Device, program: Program, value: Any) -> None:
-    if isinstance(value, Buffer) and not value.host and not device.can_reach(value.device):
+    if isinstance(value, View) and not value.host and not device.can_reach(value.device):
         raise UsageError(
             f"its kernel {program.name} on {device._agent} uses the memory of {value.device._agent}, and these two "
             "have no peer link; give it linked GPUs, or capture and save it on these"
@@ -260,16 +269,26 @@ def _check_link(device: Device, program: Program, value: Any) -> None:
 
 
 def _check_argument(program: Program, parameter: KernelParameter, value: Any) -> None:
-    """A number is stored as its bits."""
-    is_number = not isinstance(value, Buffer | bytes)
-    if parameter.type and is_number == (parameter.type.kind in ("pointer", "bytes")):
-        raise ValueError(f"{parameter.what} is not a {parameter.type}")
-    if not is_number:
-        program._normalize(parameter, value)
-        return
-    bits = 8 * natural(parameter.size, 17)
+    """A number is stored as its bits, and a symbolic struct as its words."""
+    if isinstance(value, View) and parameter.may_be_buffer:
+        program.check_reach(parameter, value)
+    elif parameter.is_pointer:
+        if value is not None:
+            raise ValueError(f"{parameter.what} is not a {parameter.type}")
+    elif isinstance(value, bytes | tuple):
+        if parameter.number or len(value) != (parameter.size if isinstance(value, bytes) else -(-parameter.size // 8)):
+            raise ValueError(f"{parameter.what} is not a {parameter.type or 'struct'} of this size")
+        for index, word in enumerate(value if isinstance(value, tuple) else ()):
+            _check_bits(word, min(8, parameter.size - 8 * index), parameter.what)
+    elif isinstance(value, View):
+        raise ValueError(f"{parameter.what} is not a {parameter.type or 'buffer'}")
+    else:
+        _check_bits(value, natural(parameter.size, 17), parameter.what)
+
+
+def _check_bits(value: Any, nbytes: int, what: str) -> None:
     if isinstance(_operand(value), int):
-        bounded(value, -(1 << bits >> 1), (1 << bits) - 1, parameter.what)
+        bounded(value, -(1 << 8 * nbytes >> 1), (1 << 8 * nbytes) - 1, what)
 
 
 def _shape(encoded: Any) -> tuple[int, ...]:

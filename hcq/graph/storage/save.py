@@ -1,34 +1,36 @@
 """Writing a trace to a file, with its kernels and the present contents of its closure."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
-from hcq.api import work
-from hcq.api.buffer import BYTE, Buffer, Placeholder
+from hcq.api.buffer import Buffer
 from hcq.api.device import Device
-from hcq.api.program import Program
+from hcq.api.nodes import Argument, Copy, Fill, Launch, Node
+from hcq.api.program import KernelParameter, Program
+from hcq.api.staging import download
+from hcq.api.view import BYTE, Placeholder, Root, View
 from hcq.encoding.expression import Expr, Number, unvisited
 from hcq.errors import UsageError
 from hcq.graph.storage import envelope
 from hcq.graph.storage.envelope import check_limit
 from hcq.graph.storage.files import PathLike, replacing
 from hcq.graph.storage.values import encode_dtype, encode_value
-from hcq.graph.tracing.arguments import Keywords, Signature
+from hcq.graph.tracing.arguments import Keywords, number_kind
 from hcq.graph.tracing.pointers import Pointers
+from hcq.graph.tracing.signature import Signature
 from hcq.graph.tracing.trace import GraphParameter, Trace
-from hcq.runtime.allocator import Allocation
 
 
 def save(trace: Trace, signature: Signature, path: PathLike) -> None:
-    work.refuse_in_capture("saving a graph")
     check_limit(len(trace.nodes), envelope.MAX_NODES, "nodes")
-    moved = sum(node.dest._most for node in trace.nodes if not isinstance(node, work.LaunchWork))
+    moved = sum(node.dest.max_nbytes for node in trace.nodes if not isinstance(node, Launch))
     check_limit(moved, envelope.MAX_MOVED_BYTES, "bytes of copies and fills")
-    if trace.pointees:
+    if pointing := [index for index, node in enumerate(trace.nodes) if isinstance(node, Launch) and node.pointees]:
         raise UsageError(
-            f"node {next(iter(trace.pointees))} is given a buffer's address as a number or in a struct, which would "
+            f"node {pointing[0]} is given a buffer's address as a number or in a struct, which would "
             "be wrong after loading; pass the buffer itself"
         )
     with replacing(path) as file:
@@ -55,17 +57,15 @@ class _Writer:
     def __init__(self, trace: Trace) -> None:
         self.data_bytes = 0
         self._trace = trace
-        self._data: list[bytes | Buffer] = []
+        self._data: list[bytes | View] = []
         self._devices, self._memory, self._views = _Table(), _Table(), _Table()
         self._binaries, self._modules, self._kernels, self._numbers = _Table(), _Table(), _Table(), _Table()
         self._number_of: dict[int, int] = {}  # by the id of an expression
-        buffers = [parameter.value for parameter in trace.parameters if parameter.token.kind == "buffer"]
-        for position, buffer in enumerate(buffers):
-            self._memory.indices[buffer._root] = position
+        for position, parameter in enumerate(trace.buffers):
+            self._memory.indices[parameter.value.root] = position
             self._memory.rows.append({"argument": position})
-        inputs = [parameter.value for parameter in trace.parameters if parameter.token.kind in ("int", "float")]
-        for position, slot in enumerate(inputs):
-            self._number_of[id(slot)] = self._row("input", position)
+        for position, parameter in enumerate(trace.numbers):
+            self._number_of[id(parameter.value)] = self._row("input", position)
 
     def manifest(self, signature: Signature) -> dict[str, Any]:
         trace = self._trace
@@ -74,10 +74,12 @@ class _Writer:
         has_keywords = any(
             each.token.kind == "record" and each.token.detail[0] is Keywords for each in trace.parameters
         )
+        # A number is static without having been named if the function takes its type.
+        constants = {each.name for each in trace.parameters if each.token.kind == "static" and number_kind(each.value)}
         return {
             "name": trace.name,
             "parameters": [[each.name, each.kind.name, each.default is None] for each in signature.parameters],
-            "static": sorted(signature.static),
+            "static": sorted(signature.static | (constants & {each.name for each in signature.parameters})),
             "keywords": arguments.pop() if has_keywords else {"dict": []},
             "arguments": arguments,
             "nodes": [self._node(node) for node in trace.nodes],
@@ -99,18 +101,25 @@ class _Writer:
                 yield content
             else:
                 for start in range(0, content.nbytes, envelope.CHUNK_BYTES):
-                    yield content[start : start + envelope.CHUNK_BYTES].numpy().tobytes()
+                    yield download(content.piece(start, envelope.CHUNK_BYTES)).tobytes()
 
-    def _store(self, content: bytes | Buffer) -> list[int]:
+    def _store(self, content: bytes | View) -> list[int]:
         self._data.append(content)
-        self.data_bytes += len(content)
-        return [self.data_bytes - len(content), len(content)]
+        nbytes = len(content) if isinstance(content, bytes) else content.nbytes
+        self.data_bytes += nbytes
+        return [self.data_bytes - nbytes, nbytes]
 
     def _parameter(self, parameters: Iterator[GraphParameter]) -> Any:
         token, name, value = next(parameters)
         match token.kind:
+            case "struct":
+                return encode_value(token.detail.join([0 for _ in itertools.islice(parameters, token.children)]))
             case "sequence":
-                return {"list": [self._parameter(parameters) for _ in range(token.children)]}
+                return {
+                    "tuple" if token.form is tuple else "list": [
+                        self._parameter(parameters) for _ in range(token.children)
+                    ]
+                }
             case "record" if issubclass(token.detail[0], list | tuple):
                 return {"list": [self._parameter(parameters) for _ in range(token.children)]}
             case "record":
@@ -125,18 +134,25 @@ class _Writer:
         return encode_value(value)
 
     def _symbol(self, value: Any) -> dict[str, Any] | None:
-        if isinstance(value, Buffer):
-            return {"view": self._view(value)}
+        if isinstance(value, Buffer | View):
+            return {"view": self._view(value._view if isinstance(value, Buffer) else value)}
         return {"number": self._number(value)} if isinstance(value, Expr) else None
 
-    def _node(self, node: work.Work) -> list[Any]:
-        if isinstance(node, work.CopyWork):
-            return ["copy", self._view(node.dest), self._view(node.src)]
-        if isinstance(node, work.FillWork):
-            return ["fill", self._view(node.dest), self._number(node.pattern), node.itemsize]
-        kernel = self._kernels.index(node.program, lambda: self._kernel(node.device, node.program))
-        geometry = [self._number(each) for each in (*node.grid, *node.block, node.shared)]
-        return ["launch", kernel, geometry, [encode_value(each, self._symbol) for each in node.arguments]]
+    def _node(self, node: Node) -> list[Any]:
+        match node:
+            case Launch(config=config):
+                kernel = self._kernels.index(node.program, lambda: self._kernel(node.device, node.program))
+                sizes = [self._number(each) for each in (*config.grid, *config.block, config.shared)]
+                return ["launch", kernel, sizes, list(map(self._argument, node.program.parameters, node.arguments))]
+            case Copy():
+                return ["copy", self._view(node.dest), self._view(node.src)]
+            case Fill():
+                return ["fill", self._view(node.dest), self._number(node.pattern), node.itemsize]
+            case _:
+                assert_never(node)
+
+    def _argument(self, parameter: KernelParameter, value: Argument) -> Any:
+        return None if parameter.is_pointer and isinstance(value, int) else encode_value(value, self._symbol)
 
     def _device(self, device: Device) -> int:
         return self._devices.index(device, lambda: {"index": device.index, "arch": device.arch})
@@ -160,24 +176,25 @@ class _Writer:
             "changes": self._store(_changed_globals(device, program)),
         }
 
-    def _view(self, buffer: Buffer) -> int:
-        root, extent = buffer._root, buffer._extent
+    def _view(self, view: View) -> int:
+        root, extent = view.root, view.extent
         row = [
-            self._memory.index(root, lambda: self._allocation(buffer.device, root)),
-            encode_dtype(buffer.dtype),
-            [self._operand(length) for length in buffer.shape],
-            self._operand(buffer._offset),
+            self._memory.index(root, lambda: self._allocation(view.device, root)),
+            encode_dtype(view.dtype),
+            [self._operand(length) for length in view.shape],
+            self._operand(view.offset),
             [extent.start, extent.stop],
         ]
         return self._views.index(repr(row), lambda: row)
 
-    def _allocation(self, device: Device, root: Allocation | Placeholder) -> dict[str, Any]:
+    def _allocation(self, device: Device, root: Root) -> dict[str, Any]:
         check_limit(root.nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
         row: dict[str, Any] = {"device": self._device(device), "host": root.host}
         if isinstance(root, Placeholder):
             return row | {"nbytes": root.nbytes}
-        whole = Buffer(device, root, (root.nbytes,), BYTE)
-        whole._check(f"a buffer of {root.nbytes:,} bytes in the closure of {self._trace.name}")
+        whole = Buffer(View(device, root, (root.nbytes,), BYTE))._check(
+            f"a buffer of {root.nbytes:,} bytes in the closure of {self._trace.name}"
+        )
         return row | {"contents": self._store(whole)}
 
     def _operand(self, value: Number) -> Any:
@@ -204,8 +221,8 @@ def _changed_globals(device: Device, program: Program) -> bytes:
     module, memory = program.variant.module, program.memory
     if not module.has_state:
         return b""
-    image = Buffer(device, memory, (module.nbytes // 8,), np.dtype(np.uint64), program.address - memory.address)
-    words = image.numpy()
+    image = View(device, memory, (module.nbytes // 8,), np.dtype(np.uint64), program.address - memory.address)
+    words = download(image)
     (changed,) = np.nonzero(words != np.frombuffer(module.image(program.address), np.uint64))
     if any(map(Pointers(device._runtime).find, words[changed].tolist())):
         raise UsageError(

@@ -37,9 +37,11 @@ def encode_value(value: Any, symbol: Callable[[Any], dict[str, Any] | None] = la
         return value
     if type(value) is float:  # by its bits, since JSON has no infinity or NaN
         return {"float": struct.pack(">d", value).hex()}
+    if type(value) is complex:
+        return {"complex": struct.pack(">dd", value.real, value.imag).hex()}
     if type(value) is bytes:
         return {"bytes": value.hex()}
-    if isinstance(value, np.number | np.bool_):
+    if isinstance(value, np.number | np.bool_ | np.void):
         return {"numpy": [encode_dtype(value.dtype), value.tobytes().hex()]}
     if encoded := symbol(value):
         return encoded
@@ -60,6 +62,8 @@ def decode_value(encoded: Any, symbols: Mapping[str, Callable[[Any], Any]]) -> A
     match tag:
         case "float":
             return struct.unpack(">d", bytes.fromhex(content))[0]
+        case "complex":
+            return complex(*struct.unpack(">dd", bytes.fromhex(content)))
         case "bytes":
             return bytes.fromhex(content)
         case "numpy":

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 from hcq.errors import UsageError
@@ -14,8 +14,8 @@ MAX_DEPTH = 32
 
 def members(value: Any) -> dict[Any, Any] | None:
     """A container's items by index, key or attribute; None for anything else."""
-    if isinstance(value, list | tuple | dict):
-        if getattr(value, "__dict__", None):
+    if issubclass(type(value), list | tuple | dict):  # not `isinstance`, which a stand-in would take for a question
+        if type(value) not in (list, tuple, dict) and _attributes(value):
             raise UsageError(
                 f"a {type(value).__name__} has attributes beside its items, which a graph would lose; "
                 "use a plain list, tuple or dict, or a dataclass"
@@ -23,8 +23,15 @@ def members(value: Any) -> dict[Any, Any] | None:
         return dict(value.items() if isinstance(value, dict) else enumerate(value))
     if dataclasses.is_dataclass(type(value)):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+        return {name: getattr(value, name) for name in names} | _attributes(value)
     return dict(vars(value)) if type(value) is SimpleNamespace else None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__`, and those in slots."""
+    classes = (kind for kind in type(value).__mro__ if "__slots__" in vars(kind))
+    slots = [name for kind in classes for name, each in vars(kind).items() if type(each) is MemberDescriptorType]
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
 
 
 def rebuild(like: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from hcq.api.buffer import BYTE, Buffer
 from hcq.api.device import Device
-from hcq.api.work import LaunchWork
+from hcq.api.nodes import Launch
+from hcq.api.view import BYTE, View
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.runtime import Runtime
 
@@ -23,7 +23,7 @@ class Pointers:
             self._found[word] = self._runtime.find(word)
         return self._found.get(word)
 
-    def of_launch(self, launch: LaunchWork) -> list[Buffer]:
+    def of_launch(self, launch: Launch) -> tuple[View, ...]:
         """Whole allocations, since an address tells no length."""
         words: list[int] = []
         for value in launch.arguments:
@@ -32,14 +32,15 @@ class Pointers:
             elif isinstance(value, bytes):
                 words += np.frombuffer(value, np.uint64, len(value) // 8).tolist()
         if not words:
-            return []
-        return [_whole(launch.device, each) for each in map(self.find, words) if each and _reaches(launch.device, each)]
+            return ()
+        found = filter(None, map(self.find, words))
+        return tuple(_whole(launch.device, each) for each in found if _reaches(launch.device, each))
 
 
 def _reaches(device: Device, allocation: Allocation) -> bool:
     return bool(allocation.segment.reach & device._agent.bit)
 
 
-def _whole(user: Device, allocation: Allocation) -> Buffer:
+def _whole(user: Device, allocation: Allocation) -> View:
     owner = allocation.pool.owner
-    return Buffer(user if owner is None else user._devices[owner], allocation, (allocation.nbytes,), BYTE)
+    return View(user if owner is None else user._devices[owner], allocation, (allocation.nbytes,), BYTE)

@@ -1,76 +1,101 @@
-"""A trace with other things in place of its arguments: for inlining it, and for building its result."""
+"""A trace with other things in place of its parameters: for inlining it, and for building its result."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from hcq.api import work
-from hcq.api.buffer import Buffer, Placeholder
+from hcq.api.buffer import Buffer
+from hcq.api.nodes import Disjoint
+from hcq.api.symbol import unwrap, wrap
+from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr, Slot, to_float, unvisited
-from hcq.graph.tracing.arguments import to_number
+from hcq.errors import UsageError
+from hcq.graph.tracing.arguments import Flat, to_number
 from hcq.graph.tracing.containers import map_leaves
 from hcq.graph.tracing.trace import RECEIVER, GraphParameter, Trace
+from hcq.graph.tracing.tracer import Tracer
 
 
 class Substitution:
-    def __init__(self, number: Callable[[Expr], Any], allocate: Callable[[Placeholder], Buffer]) -> None:
+    def __init__(self, number: Callable[[Expr], Any], allocate: Callable[[Placeholder], View]) -> None:
         """`allocate` gives the memory for a placeholder that is no argument."""
         self._number = number
         self._allocate = allocate
-        self._roots: dict[object, Buffer] = {}
-        self._buffers: dict[Buffer, Buffer] = {}
+        self._roots: dict[object, View] = {}
+        self._views: dict[View, View] = {}
+        self._buffers: dict[View, Buffer] = {}
 
-    def bind(self, parameter: Buffer, actual: Buffer) -> None:
-        self._roots[parameter._root] = self._buffers[parameter] = actual
+    def bind(self, parameter: View, argument: Buffer) -> None:
+        self._roots[parameter.root] = self._views[parameter] = argument._view
+        self._buffers[parameter] = argument
 
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, Expr):
-            return self._number(value)
-        if not isinstance(value, Buffer):
-            return value
-        if value not in self._buffers:
-            self._buffers[value] = self._view(value)
-        return self._buffers[value]
+    def __call__(self, operand: Any) -> Any:
+        if isinstance(operand, Expr):
+            return self._number(operand)
+        if type(operand) is not View:
+            return operand
+        if operand not in self._views:
+            self._views[operand] = self._view(operand)
+        return self._views[operand]
 
-    def _view(self, view: Buffer) -> Buffer:
-        root, offset, extent = view._root, self(view._offset), view._extent
+    def result(self, tree: Any, receiver: object) -> Any:
+        """As the user gets it. An argument that is returned stays the caller's object."""
+
+        def for_user(leaf: Any) -> Any:
+            if type(leaf) is not View:
+                return receiver if leaf is RECEIVER else wrap(self(leaf))
+            if leaf not in self._buffers:
+                self._buffers[leaf] = Buffer(self(leaf))
+            return self._buffers[leaf]
+
+        return map_leaves(for_user, tree)
+
+    def _view(self, view: View) -> View:
+        if view.is_concrete:
+            return view
+        root, offset, extent = view.root, self(view.offset), view.extent
         shape = tuple(map(self, view.shape))
         if not isinstance(root, Placeholder):
-            is_constant = isinstance(view._offset, int) and isinstance(view.nbytes, int)
-            return view if is_constant else Buffer(view.device, root, shape, view.dtype, offset, extent)
+            return View(view.device, root, shape, view.dtype, offset, extent)
         if root not in self._roots:
             self._roots[root] = self._allocate(root)
         base = self._roots[root]
-        start = base._offset
-        extent = range(start + extent.start, start + extent.stop) if isinstance(start, int) else base._extent
-        return Buffer(base.device, base._root, shape, view.dtype, start + offset, extent)
+        start = base.offset
+        extent = range(start + extent.start, start + extent.stop) if isinstance(start, int) else base.extent
+        return View(base.device, base.root, shape, view.dtype, start + offset, extent)
 
 
-def inline(trace: Trace, values: Sequence[Any], recorder: work.Recorder) -> Any:
-    """Issue the trace's work into another capture. `values` has an entry for each of its parameters."""
+def inline(trace: Trace, values: Sequence[Any]) -> Any:
+    """Issue the trace's work into the capture in progress. `values` has an entry for each of its parameters."""
+    capture = work.current.capture
+    assert capture is not None
     numbers: dict[int, Expr] = {}
     substitute = Substitution(
-        lambda expr: _rewrite(expr, numbers), lambda root: root.device.empty(root.nbytes, host=root.host)
+        lambda expr: _rewrite(expr, numbers), lambda root: capture.allocate(root.device, root.nbytes, root.host)
     )
     for parameter, value in zip(trace.parameters, values, strict=True):
         if parameter.token.kind == "buffer":
             substitute.bind(parameter.value, value)
-        elif parameter.token.kind in ("int", "float"):
-            numbers[id(parameter.value)] = _as_expr(value, parameter)
+        elif parameter.token.is_number:
+            numbers[id(parameter.value)] = _as_expr(unwrap(value), parameter)
+            if parameter.token.form is not None:
+                capture.ask_types()
 
     for check in trace.checks:
-        recorder.check(substitute(check))
+        capture.check(substitute(check))
     for first, second, message, or_equal in trace.disjoint:
-        recorder.require_disjoint(substitute(first), substitute(second), message, or_equal=or_equal)
-    for index, node in enumerate(trace.nodes):
-        fields: list[Any] = [
-            tuple(map(substitute, field)) if isinstance(field, tuple) else substitute(field) for field in node
-        ]
-        inlined = type(node)(*fields)
-        for buffer, _ in trace.uses(index, inlined):
-            if not isinstance(buffer._root, Placeholder):
-                buffer._check(f"a buffer in the closure of {trace.name}")
-        recorder.add(inlined)
-    return map_leaves(lambda leaf: values[1] if leaf is RECEIVER else substitute(leaf), trace.result)
+        capture.require_disjoint(Disjoint(substitute(first), substitute(second), message, or_equal))
+    for node in trace.nodes:
+        if any(view.root.freed and not isinstance(view.root, Placeholder) for view, _ in node.uses()):
+            raise UsageError(f"a buffer in the closure of {trace.name} has been freed")
+        capture.add(node.map_operands(substitute))
+    return substitute.result(trace.result, values[1] if len(values) > 1 else None)
+
+
+def specialize(trace: Trace, flat: Flat) -> Trace:
+    """The same work, for a call of another form."""
+    tracer = Tracer(trace.name)
+    return tracer.run(lambda *_, **__: inline(trace, tracer.stand_ins), flat)
 
 
 def _as_expr(value: Any, parameter: GraphParameter) -> Expr:

@@ -9,8 +9,7 @@ import pytest
 
 import hcq
 import hcq.mock
-from hcq.api.work import CopyWork
-from hcq.graph.encode import Builder
+from hcq.api.nodes import Copy
 from hcq.graph.passes.dependencies import find_dependencies
 from hcq.graph.passes.memory_plan import Lifetime, plan_memory
 from hcq.graph.passes.plan import Plan
@@ -163,7 +162,7 @@ def test_a_copy_without_a_link_takes_turns_with_two_bounce_buffers():
     with hcq.open(hcq.mock.Machine("gfx1100*2", p2p="off")) as gpus:
         plan = plan_of(hcq.copy, gpus[1].empty(13 << 20), gpus[0].empty(13 << 20))
     assert [node.device.index for node in plan.nodes] == [0, 1] * 4
-    assert [node.work.dest.nbytes >> 20 for node in plan.nodes] == [4] * 6 + [1] * 2
+    assert [node.dest.nbytes >> 20 for node in plan.nodes] == [4] * 6 + [1] * 2
     assert [step.waits for step in plan.steps] == [[], [0], [], [2], [1], [4], [3], [6]]
 
 
@@ -175,7 +174,7 @@ def test_in_an_exchange_through_the_host_both_gpus_send_at_once(gpus):
 
     here, there = words(gpus[0], 1, 2), words(gpus[1], 3, 4)
     plan = plan_of(lambda a, b: exchange(a, b, 0), here, there)
-    assert [(node.origin, step.waits) for node, step in zip(plan.nodes, plan.steps, strict=True)] == [
+    assert [(origin, step.waits) for origin, step in zip(plan.origins, plan.steps, strict=True)] == [
         (0, []),
         (1, []),
         (0, [0]),
@@ -195,8 +194,8 @@ def test_only_a_copy_that_may_overlap_itself_goes_through_a_temporary(any_gpu):
 
     a, b = words(any_gpu, 0, 0, 0, 0), words(any_gpu, 0, 0, 0, 0)
     for overlaps, origins in [(b"", [1, 2, 2, 3, 3, 4]), (b"\1\1", [1, 2, 2, 3, 3, 4, 4])]:
-        nodes = plan_of(step, a, b, 0, overlaps=overlaps).nodes
-        assert [node.origin for node in nodes] == origins and all(isinstance(node.work, CopyWork) for node in nodes)
+        plan = plan_of(step, a, b, 0, overlaps=overlaps)
+        assert plan.origins == origins and all(isinstance(node, Copy) for node in plan.nodes)
 
 
 @pytest.mark.parametrize(("switch", "sent"), [("chain=1", 1), ("chain=0", 5)])
@@ -211,7 +210,7 @@ def test_dependent_kernels_are_chained_on_nvidia_unless_switched_off(monkeypatch
         graph = hcq.capture(step, y)
         graph(y)
         assert y.numpy().tolist() == [5]
-        executable = Builder(gpu._runtime, Plan(graph._trace), {}).build()
+        executable = graph._executable
         commands = executable.sections[1]
         packets = hcq.decode(np.frombuffer(executable.snapshot()[commands.start : commands.stop], "u4"), "nv", "sm_90")
     assert [packet.name for packet in packets].count("SEND_PCAS_A") == sent

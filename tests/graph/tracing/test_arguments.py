@@ -164,7 +164,7 @@ def test_what_cannot_be_rebound_is_refused_by_name(any_gpu):
     for value, message in [
         ([np.ones(2)], r"x\[0\] is a ndarray.*device.array"),
         (State(object(), 1), "x.x is a object.*static="),
-        (1j, "complex"),
+        ({1}, "set.*use a closure"),
         (freed, "x has been freed"),
         (endless, "nested deeper"),
         (tagged, "attributes"),
@@ -313,7 +313,7 @@ def test_each_object_has_its_own_graphs_and_they_die_with_it(any_gpu):
         assert first.bump(1).bump(amount=2) is first and Counter.bump(second, 5) is second
         same, total = first.both(4)
         assert same is first and (read(total), read(second.total)) == ([start + 7], [105])
-        watcher = weakref.ref(first.total._root)
+        watcher = weakref.ref(first.total._view.root)
         del first, second, same
         assert watcher() is None
 

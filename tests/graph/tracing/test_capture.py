@@ -200,7 +200,7 @@ def test_a_launch_is_not_captured_after_a_fault():
 
 def test_neither_examples_nor_arguments_are_kept(any_gpu):
     buffers = [words(any_gpu, 1), words(any_gpu, 2)]
-    watchers = [weakref.ref(buffer._root) for buffer in buffers]
+    watchers = [weakref.ref(buffer._view.root) for buffer in buffers]
     graph = hcq.capture(lambda state: (state["x"], plus(state["x"], 1)), {"x": buffers[0]})
     graph({"x": buffers[1]})
     buffers.clear()

@@ -81,7 +81,7 @@ def test_temporaries_that_nobody_keeps_cost_no_second_capture_and_no_collection(
 
     @hcq.jit
     def step(x, n):
-        captures.append(n)
+        captures.append(None)
         first, second = gpu.zeros(4, np.int32), gpu.array(np.int32([1, 2, 3, 4]))
         hcq.copy(first[:n], second[:n])
         hcq.copy(second[n : n + 1], second[:1])
@@ -90,7 +90,7 @@ def test_temporaries_that_nobody_keeps_cost_no_second_capture_and_no_collection(
         accumulate[1, 1](first, x)
         return first, {"again": [first, second[1:]]}
 
-    monkeypatch.setattr(gc, "collect", lambda: pytest.fail("a reference in the trace was not counted"))
+    monkeypatch.setattr(gc, "collect", lambda: pytest.fail("the trace holds a stand-in"))
     x = gpu.zeros(1, np.int32)
     for _ in range(3):
         step(x, 2)
@@ -112,7 +112,7 @@ def test_a_temporary_in_a_dead_cycle_is_no_state(gpu):
     assert (x.numpy().tolist(), len(captures)) == ([2], 1)
 
 
-def test_a_function_that_only_notes_a_temporary_is_replayed_all_the_same(gpu):
+def test_a_function_that_only_notes_a_temporary_goes_on_working(gpu):
     noted = []
 
     @hcq.jit
@@ -123,4 +123,4 @@ def test_a_function_that_only_notes_a_temporary_is_replayed_all_the_same(gpu):
     x = gpu.zeros(1, np.int32)
     for _ in range(5):
         step(x)
-    assert (x.numpy().tolist(), len(noted)) == ([5], 2)
+    assert (x.numpy().tolist(), len(noted)) == ([5], 5)

@@ -1,0 +1,42 @@
+"""Which engine makes a copy, and in how many steps. Eager work and graphs differ only in where they stage it."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from hcq.api.nodes import Copy, Node
+from hcq.api.view import View
+
+if TYPE_CHECKING:
+    from hcq.api.device import Device
+
+
+def choose_mover(dest: View, src: View) -> "Device | None":
+    """The device whose copy engine reaches both. The source's is preferred: writes cross a link faster than reads."""
+    receiver, sender = dest.device, src.device
+    if src.root.host:
+        return receiver
+    if dest.root.host or sender._agent.reaches(receiver._agent):
+        return sender
+    return receiver if receiver._agent.reaches(sender._agent) else None
+
+
+def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]]) -> Iterator[Node]:
+    """One node if an engine reaches both ends and they are apart; else two for each piece, by way of staging memory.
+
+    `staging` gives where each piece starts and the memory for it, and is only read if it is needed.
+    """
+    dest, src = copy.dest, copy.src
+    mover = choose_mover(dest, src)
+    if mover and not may_overlap:
+        yield _direct(mover, dest, src)
+        return
+    for start, memory in staging:
+        piece = src.piece(start, memory.nbytes)
+        staged = memory.window(0, piece.nbytes)
+        yield _direct(mover or src.device, staged, piece)
+        yield _direct(mover or dest.device, dest.piece(start, memory.nbytes), staged)
+
+
+def _direct(mover: "Device", dest: View, src: View) -> Node:
+    copy, kernel = Copy(mover, dest, src), mover._copy_kernel
+    return kernel.launch_for(copy) if kernel and kernel.suits(copy) else copy

@@ -1,0 +1,271 @@
+"""Symbols: what a captured function holds in place of a number or a struct.
+
+A symbol is to an `Expr` what a `Buffer` is to a `View`: the user's handle on a record. It answers a question as its
+value would, and tells the capture what the answer depends on; or it refuses.
+"""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from hcq.api import work
+from hcq.encoding.expression import Expr, Number, bounded, compared, require, rounded, to_float
+from hcq.errors import UsageError
+
+_ADVICE = 'to use its value, name the argument in @hcq.jit(static=("...",)), which captures again for each value'
+_OPERATOR_OF_UFUNC: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.power: operator.pow,
+    np.left_shift: operator.lshift,
+    np.right_shift: operator.rshift,
+    np.bitwise_and: operator.and_,
+    np.bitwise_or: operator.or_,
+    np.bitwise_xor: operator.xor,
+}
+
+
+class StandIn(ABC):
+    """`_sample` is a value of the type that it stands for."""
+
+    __slots__ = ("__weakref__", "_capture", "_name", "_sample")
+
+    def __init__(self, sample: Any, name: object) -> None:
+        assert work.current.capture is not None
+        self._sample = sample
+        self._name = name
+        self._capture = work.current.capture
+        self._capture.track(self)
+
+    def _live_capture(self) -> work.Capture:
+        if self._capture is not work.current.capture:
+            raise UsageError(
+                f"{self._name} exists only in the capture that made it, and the function has kept it; "
+                "keep such state in a buffer, or outside the function and pass it in"
+            )
+        return self._capture
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        self._live_capture()
+        raise UsageError(f"the value of {self._name} is not known during a capture; {_ADVICE}")
+
+    @abstractmethod
+    def _value(self) -> Any:
+        """In this call."""
+
+    def _text(self, show: Callable[[Any], str]) -> str:
+        """Outside all captures it is a debugger's or a traceback's question, which must not raise."""
+        return str(self._name) if work.current.capture is None else show(self._value())
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` asks here once the real class has not matched."""
+        if work.current.capture is None:
+            return type(self)
+        capture = self._live_capture()
+        capture.ask_types()
+        capture.has_told_types = True
+        return type(self._sample)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and work.current.capture is not None:
+            self._live_capture().ask_types()
+            if hasattr(self._sample, name):
+                self._refuse()
+        raise AttributeError(f"{type(self._sample).__name__!r} object has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return self._text(repr)
+
+    def __str__(self) -> str:
+        return self._text(str)
+
+    def __format__(self, spec: str) -> str:
+        return self._text(lambda value: format(value, spec))
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
+    __bool__ = __index__ = __int__ = __float__ = __complex__ = __array__ = __reduce_ex__ = _refuse
+    __round__ = __trunc__ = __floor__ = __ceil__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
+
+
+def _unary(function: Callable[[Any], Any]) -> Callable[["Symbol"], "Symbol"]:
+    return lambda self: _compute(function, self)
+
+
+def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[["Symbol", Any], "Symbol"], ...]:
+    return lambda self, other: _compute(function, self, other), lambda self, other: _compute(function, other, self)
+
+
+def _comparison(function: Callable[[Any, Any], bool]) -> Callable[["Symbol", Any], bool]:
+    """Answered for this call, and then required of every call."""
+
+    def compare(self: "Symbol", other: Any) -> bool:
+        capture = self._live_capture()
+        if not capture.has_told_types:
+            self._refuse()
+        if not isinstance(unwrap(other), int | float | Expr | np.number):
+            return function(self._value(), other)
+        outcome = compared(function.__name__, self._expr, _to_number(other))
+        holds = bool(capture.evaluate(outcome))
+        work.check(
+            require(
+                outcome if holds else outcome ^ 1, f"{self._name} compares otherwise than in the capture; {_ADVICE}"
+            )
+        )
+        return holds
+
+    return compare
+
+
+def _conversion(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *more: function(self._value(), *more) if self._live_capture().has_told_types else self._refuse()
+
+
+class Symbol(StandIn):
+    """A real number. Its value is refused; but code that `isinstance` has told that this is a number may rely on it."""
+
+    __slots__ = ("_expr",)
+
+    def __init__(self, expr: Expr, sample: Any = None) -> None:
+        super().__init__((1.0 if expr.is_float else 1) if sample is None else sample, expr)
+        self._expr = expr
+
+    def _value(self) -> Any:
+        capture = self._live_capture()
+        capture.ask_values()
+        return self._sample if self._expr.op == "input" else type(self._sample)(capture.evaluate(self._expr))
+
+    __add__, __radd__ = _binary(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod)
+    __lshift__, __rlshift__ = _binary(operator.lshift)
+    __rshift__, __rrshift__ = _binary(operator.rshift)
+    __and__, __rand__ = _binary(operator.and_)
+    __or__, __ror__ = _binary(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor)
+    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
+    __abs__, __invert__ = _unary(abs), _unary(operator.invert)
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)  # type: ignore[assignment]
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)  # type: ignore[assignment]
+    __index__, __int__, __float__ = _conversion(operator.index), _conversion(int), _conversion(float)
+    __bool__, __hash__, __round__ = _conversion(bool), _conversion(hash), _conversion(round)
+
+    def __pow__(self, exponent: Any, modulus: object = None) -> "Symbol":
+        return _compute(operator.pow, self, exponent) if modulus is None else self._refuse()
+
+    def __rpow__(self, base: Any) -> "Symbol":
+        return _compute(operator.pow, base, self)
+
+    def __divmod__(self, other: Any) -> tuple["Symbol", "Symbol"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple["Symbol", "Symbol"]:
+        return other // self, other % self
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: object) -> "Symbol":
+        """A numpy scalar on the left of an operator comes here."""
+        if ufunc not in _OPERATOR_OF_UFUNC or method != "__call__" or options:
+            self._refuse()
+        return _compute(_OPERATOR_OF_UFUNC[ufunc], *inputs)
+
+
+class StructSymbol(StandIn):
+    """A complex number, whose items are its two parts; or a numpy record or bytes, whose items are 64-bit words."""
+
+    __slots__ = ("_items",)
+
+    def __init__(self, sample: Any, name: str, items: tuple[Symbol, ...]) -> None:
+        super().__init__(sample, f"<{name}>")
+        self._items = items
+
+    def _value(self) -> Any:
+        for item in self._items:
+            item._value()
+        return self._sample
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("real", "imag") and is_complex(self._sample):
+            return self._items[("real", "imag").index(name)]
+        return super().__getattr__(name)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = StandIn._refuse
+    __pow__ = __rpow__ = __neg__ = __abs__ = __getitem__ = __len__ = __bytes__ = __array_ufunc__ = StandIn._refuse
+
+
+def is_complex(value: object) -> bool:
+    return issubclass(type(value), complex | np.complex64)
+
+
+def type_name(value: object) -> str:
+    """As the user knows it."""
+    sample = value._sample if issubclass(type(value), StandIn) else value  # type: ignore[attr-defined]
+    if isinstance(sample, Expr):
+        return "float" if sample.is_float else "int"
+    return type(sample).__name__
+
+
+def unwrap(value: Any) -> Any:
+    """The expression behind a symbol; anything else as it is. Call it before asking `isinstance` of a user's value."""
+    if type(value) is not Symbol:
+        return value
+    value._live_capture()
+    return value._expr
+
+
+def wrap(value: Any) -> Any:
+    """What the user gets for a number that may be symbolic."""
+    return Symbol(value) if type(value) is not int and isinstance(value, Expr) else value
+
+
+def _compute(function: Callable[..., Any], *given: Any) -> Symbol:
+    numbers = list(map(_to_number, given))
+    capture = work.current.capture
+    assert capture is not None
+    if not capture.follows_numpy:
+        return Symbol(function(*numbers))
+    capture.ask_types()
+    samples = [each._sample if type(each) is Symbol else each for each in given]
+    if not any(isinstance(each, np.generic | np.ndarray) for each in samples):
+        return Symbol(function(*numbers))
+    function(*numbers)  # first, for its errors
+    sample = function(*map(_one_like, samples))
+    if sample.dtype.kind in "iu":
+        result, limits = function(*numbers), np.iinfo(sample.dtype)
+        work.check(bounded(result, limits.min, limits.max, f"the numpy.{sample.dtype} {result!r}"))
+        return Symbol(result, sample)
+    name = sample.dtype.name
+    return Symbol(rounded(function(*(rounded(to_float(each), name) for each in numbers)), name), sample)
+
+
+def _to_number(value: Any) -> Number:
+    value = unwrap(value)
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+        value = value.item()
+    if not isinstance(value, int | float | Expr):
+        raise UsageError(f"a captured number cannot be combined with a {type_name(value)}; {_ADVICE}")
+    return value
+
+
+def _one_like(sample: Any) -> Any:
+    """The type of numpy's result depends on the types of its operands alone."""
+    if isinstance(sample, np.generic | np.ndarray):
+        return np.ones((), sample.dtype)
+    return 1 if isinstance(sample, int) else 1.0

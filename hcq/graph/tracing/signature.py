@@ -1,0 +1,98 @@
+"""How a function takes its arguments, so that a keyword and a position mean the same."""
+
+import inspect
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from hcq.api.buffer import Buffer
+from hcq.api.symbol import StandIn
+from hcq.errors import UsageError
+from hcq.graph.tracing import bytecode
+from hcq.graph.tracing.arguments import BufferSpec, Flat, Keywords, Passing, Token, flatten, number_kind, record_token
+
+_ORDINARY = Buffer, BufferSpec, StandIn, numbers.Number, np.generic, str, list, tuple, dict, type(None)
+
+
+class Signature:
+    def __init__(
+        self, parameters: Sequence[inspect.Parameter], static: Collection[str] = (), function: Any = None
+    ) -> None:
+        optional = [each if each.default is each.empty else each.replace(default=None) for each in parameters]
+        self.parameters = [each.replace(annotation=each.empty) for each in optional]
+        self.static = frozenset(static)
+        self.owners: tuple[type, ...] = ()  # the classes of which the function is a method
+        self._function = function
+        self._is_transparent = bytecode.is_transparent(function)
+        self._signature = inspect.Signature(self.parameters)
+        self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self.names = tuple(  # by position: the keyword that can stand for it
+            each.name if self._is_transparent and each.kind is not each.POSITIONAL_ONLY else None
+            for each in parameters[: len(self._positional)]
+        )
+        self._rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
+        self._extra = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
+        if unknown := [name for name in static if name not in self._signature.parameters and not self._extra]:
+            raise UsageError(f"static names {unknown[0]!r}, but the parameters are {list(self._signature.parameters)}")
+
+    @classmethod
+    def of(cls, function: Any, static: Collection[str] = ()) -> "Signature":
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"only a function can be captured: {error}") from None
+        return cls(parameters, static, function)
+
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Flat:
+        try:
+            bound = self._signature.bind(*args, **kwargs or {})
+        except TypeError as error:
+            raise UsageError(f"the arguments do not fit {self._signature}: {error}") from None
+        static = self.static | self._inspected(bound.arguments)
+        positional, keywords = bound.args, Keywords(bound.kwargs)  # only those for ** are left in the caller's order
+        passing = None
+        if kwargs and not self._is_transparent:
+            passing = Passing(tuple(kwargs), tuple(self._positional[len(args) : len(positional)]))
+        flat = Flat([Token("sequence", len(positional) + bool(keywords), passing)], [()], ["the call"])
+        for index, value in enumerate(positional):
+            extra = index - len(self._positional)
+            name = self._positional[index] if extra < 0 else self._rest
+            if not index and self._is_receiver(name, value):
+                flat.add(Token("receiver", id(value)), value, name)
+            else:
+                flatten(flat, value, name if extra < 0 else f"{name}[{extra}]", name in static)
+        if keywords:
+            flat.add(record_token(keywords, keywords), keywords, "the keywords")
+            for name, value in keywords.items():
+                is_extra = name not in self._signature.parameters
+                flatten(flat, value, name, name in static or (is_extra and self._extra in static))
+        flat.tie()
+        return flat
+
+    def _is_receiver(self, name: str, value: Any) -> bool:
+        """By its name too, since a function that was wrapped or attached later never hears of its class."""
+        kind = type(value)
+        return issubclass(kind, self.owners) or (name in ("self", "cls") and not issubclass(kind, _ORDINARY))
+
+    def _inspected(self, arguments: Mapping[str, Any]) -> set[str]:
+        """The arguments that no stand-in can play, and that are therefore static.
+
+        They are a number whose `type` the function takes, and a buffer of which it asks whether it `is` one of its own.
+        """
+        function = inspect.unwrap(getattr(self._function, "__func__", self._function))
+        if not isinstance(function, FunctionType):
+            return set()
+        questions = bytecode.find_questions(function.__code__)
+        inspected = {name for name in questions.typed if number_kind(arguments.get(name))}
+        for (name, *attributes), other in questions.compared:
+            if attributes or type(arguments.get(name)) is not Buffer or (len(other) == 1 and other[0] in arguments):
+                continue
+            receiver = dict.fromkeys(function.__code__.co_varnames[:1], getattr(self._function, "__self__", None))
+            if type(rival := bytecode.resolve(other, function, {**receiver, **arguments})) is Buffer:
+                if rival._capture:
+                    rival._check(".".join(other))
+                inspected.add(name)
+        return inspected

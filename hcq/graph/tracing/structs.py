@@ -1,0 +1,62 @@
+"""Complex numbers, numpy records and bytes as arguments of a graph: each is rebound as a few plain numbers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hcq.api.scalars import to_bytes
+from hcq.api.symbol import StructSymbol, is_complex
+
+
+class StructType(NamedTuple):
+    kind: type
+    dtype: np.dtype[Any] | None
+    shape: tuple[int, ...]
+    nbytes: int
+
+    @classmethod
+    def of(cls, value: Any) -> "StructType | None":
+        """None for what is no struct."""
+        value = value._sample if type(value) is StructSymbol else value
+        if type(value) is complex:
+            return cls(complex, None, (), 16)
+        if type(value) in (bytes, bytearray):
+            return cls(type(value), None, (), len(value))
+        if type(value) in (np.complex64, np.complex128, np.void) or (type(value) is np.ndarray and value.size == 1):
+            is_struct = value.dtype.names or (value.dtype.kind == "c" and type(value) is not np.ndarray)
+            if is_struct and not value.dtype.hasobject:
+                return cls(type(value), value.dtype, value.shape, value.nbytes)
+        return None
+
+    @property
+    def is_complex(self) -> bool:
+        return issubclass(self.kind, complex | np.complex64)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """Of its items."""
+        return 2 if self.is_complex else -(-self.nbytes // 8)
+
+    def join(self, items: Sequence[Any]) -> Any:
+        if self.is_complex:
+            return self.kind(complex(*items))
+        content = b"".join(int(item).to_bytes(8, "little") for item in items)[: self.nbytes]
+        if self.dtype is None:
+            return self.kind(content)
+        array = np.frombuffer(content, self.dtype.newbyteorder("=")).astype(self.dtype).reshape(self.shape)
+        return array if self.kind is np.ndarray else array[()]
+
+
+def split(value: Any) -> dict[str, Any]:
+    """A struct's items, by what follows its name in theirs."""
+    if type(value) is StructSymbol:
+        items: Sequence[Any] = value._items
+        value = value._sample
+    elif is_complex(value):
+        items = float(value.real), float(value.imag)
+    else:
+        content = to_bytes(value)
+        items = [int.from_bytes(content[start : start + 8], "little") for start in range(0, len(content), 8)]
+    names = [".real", ".imag"] if is_complex(value) else [f".word{index}" for index in range(len(items))]
+    return dict(zip(names, items, strict=True))

@@ -1,0 +1,198 @@
+"""Running a function on stand-ins for its arguments, to learn the work that it issues."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from hcq.api import work
+from hcq.api.buffer import Buffer
+from hcq.api.device import Device
+from hcq.api.nodes import Disjoint, Launch, Node
+from hcq.api.staging import as_bytes, host_bytes
+from hcq.api.symbol import Symbol, unwrap
+from hcq.api.view import Placeholder, View
+from hcq.encoding.expression import Expr, Slot
+from hcq.errors import UsageError
+from hcq.graph.tracing.arguments import Flat, Token, form_of, to_number
+from hcq.graph.tracing.call import SymbolicCall
+from hcq.graph.tracing.containers import map_leaves
+from hcq.graph.tracing.escapes import holds_stand_ins
+from hcq.graph.tracing.pointers import Pointers
+from hcq.graph.tracing.trace import RECEIVER, GraphParameter, Trace
+from hcq.native import core
+from hcq.runtime.executable import Linker, slot_value
+from hcq.runtime.interruptions import is_finalizer, is_signal_handler
+from hcq.runtime.runtime import Runtime, without_gpus
+
+
+class Tracer:
+    """The capture of one call. Afterwards it tells what the trace depends on, beside the call's tokens."""
+
+    def __init__(self, name: str, *, follows_numpy: bool = False) -> None:
+        self.trace = Trace(name)
+        self.follows_numpy = follows_numpy
+        self.has_told_types = False
+        self.closure = self.trace.closure
+        self.asked: set[int] = set()  # the arguments whose values or identities the function has used
+        self.stand_ins: list[Any] = []  # while the function runs, what it was given for each token
+        self._asked_types = False
+        self._asked_buffers: set[int] = set()
+        self._flat = Flat([], [], [])
+        self._watchers: list[weakref.ref[Any]] = []
+        self._snapshots: core.Domain | None = None  # they never change, so one domain serves them all
+        self._pointers: Pointers | None = None
+        self._receiver: object = RECEIVER
+        self._thread = threading.get_ident()
+        self._is_collecting = False
+        self._base: FrameType | None = None
+        self._ordinary: dict[int, object] = {}  # the code that the function has been seen to call, by its id
+
+    def run(self, function: Callable[..., Any], flat: Flat) -> Trace:
+        """Only once."""
+        work.refuse_in_capture("hcq.capture")
+        interrupted, trace = work.current.capture, self.trace
+        self._flat, self._base = flat, sys._getframe()
+        core.divert(True)
+        try:
+            gc.callbacks.append(self._note_collection)
+            work.current.capture = self
+            for token, example, name in zip(*flat, strict=True):
+                trace.parameters.append(self._parameter(token, example, name))
+            self._call(function)
+        finally:
+            work.current.capture = interrupted
+            core.divert(False)
+            gc.callbacks.remove(self._note_collection)
+            # A stand-in that the function keeps refers to this tracer, which must not keep all else alive.
+            self.trace, self._flat, self._base = Trace(trace.name), Flat([], [], []), None
+            self._receiver = self._pointers = None
+            self.stand_ins, self.closure = [], {}
+        for index, (token, name, value) in enumerate(trace.parameters):
+            if id(flat.values[index]) in self._asked_buffers:
+                self.asked.add(index)
+            if token.is_number:
+                form = form_of(flat.values[index]) if self._asked_types else None
+                trace.parameters[index] = GraphParameter(token._replace(form=form), name, value)
+        return trace
+
+    def kept(self) -> list[weakref.ref[Any]]:
+        """The stand-ins that something still refers to. The trace itself holds none."""
+        return [watcher for watcher in self._watchers if watcher() is not None]
+
+    def add(self, node: Node) -> None:
+        runtime = self._join(node.device)
+        if type(node) is Launch and node.program.may_hide_addresses:
+            self._pointers = self._pointers or Pointers(runtime)
+            node.pointees += self._pointers.of_launch(node)
+        self.trace.nodes.append(node)
+
+    def is_interrupted(self) -> bool:
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not self._base and frame is not None:
+            if id(frame.f_code) not in self._ordinary:
+                if is_finalizer(frame) or is_signal_handler(frame):
+                    return True
+                self._ordinary[id(frame.f_code)] = frame.f_code
+            frame = frame.f_back
+        return self._is_collecting
+
+    def allocate(self, device: Device, nbytes: int, host: bool) -> View:
+        self._join(device)
+        return Placeholder(device, nbytes, host).whole()
+
+    def snapshot(self, device: Device, array: np.ndarray) -> View:
+        runtime = self._join(device)
+        self._snapshots = self._snapshots or core.Domain(runtime.context)
+        allocation = runtime.allocate(device._agent, array.nbytes, host=True, own=True, domain=self._snapshots)
+        self.trace.snapshots.add(allocation)
+        view = View(device, allocation, array.shape, array.dtype)
+        host_bytes(view)[:] = as_bytes(array)
+        return view
+
+    def check(self, condition: Expr) -> None:
+        self.trace.checks.append(condition)
+
+    def require_disjoint(self, pair: Disjoint) -> None:
+        self.trace.disjoint.append(pair)
+
+    def track(self, stand_in: object) -> None:
+        self._watchers.append(weakref.ref(stand_in))
+
+    def ask_types(self) -> None:
+        self._asked_types = True
+
+    def ask_values(self) -> None:
+        self.ask_types()
+        self.asked.update(index for index, token in enumerate(self._flat.tokens) if token.is_number)
+
+    def evaluate(self, number: Expr) -> int | float:
+        linker, values = Linker(without_gpus(), f"the capture of {self.trace.name}"), []
+        with linker.binder():
+            for index, (token, name, slot) in enumerate(self.trace.parameters):
+                if token.is_number:
+                    linker.declare(core.REAL if slot.is_float else core.INTEGER, slot)
+                    values.append(to_number(self._flat.values[index], token, name))
+            place = linker.slots.index(number)
+        return slot_value(linker.link(core.ORDERED).compute(*values), place, is_float=number.is_float)
+
+    def ask_identity(self, argument: Buffer) -> None:
+        self._asked_buffers.add(id(argument))
+
+    def _call(self, function: Callable[..., Any]) -> None:
+        """In a frame of its own, whose stand-ins go when it ends."""
+        call = SymbolicCall(self._flat, self.trace.parameters)
+        self.stand_ins = call.stand_ins
+        self.trace.result = map_leaves(self._returned, function(*call.args, **call.kwargs), self._receiver)
+        call.refuse_changes()
+
+    def _note_collection(self, phase: str, _: object) -> None:
+        if threading.get_ident() == self._thread:
+            self._is_collecting = phase == "start"
+
+    def _parameter(self, token: Token, example: Any, name: str) -> GraphParameter:
+        value = None if token.is_container else example
+        if token.kind == "buffer" and token.form is not None:
+            value = self.trace.parameters[token.form].value
+        elif token.kind == "buffer":
+            self._join(example.device)
+            root = Placeholder(example.device, example.nbytes, example.host, is_argument=True)
+            value = View(example.device, root, example.shape, example.dtype)
+        elif token.is_number:
+            numpy_type = type(example) if isinstance(example, np.generic) else None
+            value = Slot(name, is_float=token.kind == "float", numpy_type=numpy_type)
+        elif token.kind == "receiver":
+            self._receiver = example
+        return GraphParameter(token, name, value)
+
+    def _returned(self, leaf: Any) -> Any:
+        if leaf is self._receiver:
+            return RECEIVER
+        if type(leaf) is Symbol:
+            return unwrap(leaf)
+        if type(leaf) is Buffer:
+            view = leaf._check("a returned buffer")
+            self._join(view.device)
+            return leaf if view.is_concrete else view
+        if holds_stand_ins(leaf):
+            raise UsageError(
+                f"{self.trace.name} returns buffers or numbers inside a {leaf.__class__.__name__}, which a graph "
+                "cannot make anew for each call; use lists, tuples, dicts or dataclasses"
+            )
+        if isinstance(leaf, Iterator | AsyncIterator | Awaitable):
+            raise UsageError(
+                f"{self.trace.name} returns a {type(leaf).__name__}, which would do its work after the capture; "
+                "return a list"
+            )
+        return leaf
+
+    def _join(self, device: Device) -> Runtime:
+        runtime = self.trace.runtime = self.trace.runtime or device._runtime
+        if runtime is not device._runtime:
+            raise UsageError("one graph cannot use the devices of two hcq.open() calls")
+        return runtime
