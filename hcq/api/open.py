@@ -16,7 +16,7 @@ from hcq.api.copy_kernel import CopyKernel
 from hcq.api.device import Device, Devices
 from hcq.api.nodes import Copy
 from hcq.api.staging import host_bytes
-from hcq.api.view import View
+from hcq.api.view import BYTE, View
 from hcq.errors import DriverError, UsageError, WaitTimeoutError
 from hcq.hal.backend import Candidate, Driver, Gpu
 from hcq.hal.system import System, linux
@@ -30,6 +30,7 @@ from hcq.runtime.runtime import MAX_GPUS, Runtime, close_abandoned
 log = logging.getLogger("hcq")
 
 _ROUND_TRIP_SECONDS = 3.0
+_PROBE_BYTES = 64
 _SPEC = re.compile(r"(amd|nv|nvidia)(?::(\d{1,4}(?:,\d{1,4})*),?)?")
 
 
@@ -184,20 +185,17 @@ def _probe_links(devices: Devices) -> None:
     if not pairs:
         return
     # For each pair: a row that the owner writes and the visitor reads, and one the other way round.
-    sent, received = (devices[0]._allocate((count, count, 2, 64), np.dtype("B"), host=True, own=True) for _ in range(2))
-    host_bytes(sent)[:] = np.frombuffer(os.urandom(sent.size), np.uint8)
+    nbytes = count * 2 * _PROBE_BYTES  # for each owner
+    sent, received = (devices[0]._allocate((count * nbytes,), BYTE, host=True, own=True) for _ in range(2))
+    host_bytes(sent)[:] = np.frombuffer(os.urandom(sent.nbytes), np.uint8)
     host_bytes(received)[:] = 0
-    remote = {device: device.empty(sent.shape[1:]) for device in devices}
-    pairs = [
-        (visitor, owner) for visitor, owner in pairs if runtime.map_peer(remote[owner]._view.allocation, visitor._agent)
-    ]
+    remote = {device: device._allocate((nbytes,), BYTE) for device in devices}
+    pairs = [(visitor, owner) for visitor, owner in pairs if runtime.map_peer(remote[owner].allocation, visitor._agent)]
 
     def rows_of(visitor: Device, owner: Device, row: int) -> tuple[View, View, View]:
-        return (
-            sent[owner.index][visitor.index][row]._view,
-            remote[owner][visitor.index][row]._view,
-            received[owner.index][visitor.index][row]._view,
-        )
+        start = (2 * visitor.index + row) * _PROBE_BYTES
+        source, dest = (each.window(owner.index * nbytes + start, _PROBE_BYTES) for each in (sent, received))
+        return source, remote[owner].window(start, _PROBE_BYTES), dest
 
     for visitor, owner in pairs:
         for row, writer in enumerate((owner, visitor)):
@@ -211,10 +209,9 @@ def _probe_links(devices: Devices) -> None:
     _finish(runtime, "the test of peer links")
 
     for visitor, owner in pairs:
-        if np.array_equal(
-            host_bytes(sent[owner.index][visitor.index]._view), host_bytes(received[owner.index][visitor.index]._view)
-        ):
+        rows = (rows_of(visitor, owner, row) for row in range(2))
+        if all(np.array_equal(host_bytes(source), host_bytes(dest)) for source, _, dest in rows):
             visitor._agent.links |= owner._agent.bit
         else:
             log.info("the link from %r to %r moves no data, so copies will go through the host", visitor, owner)
-            remote[owner]._view.allocation.segment.reach &= ~visitor._agent.bit
+            remote[owner].allocation.segment.reach &= ~visitor._agent.bit

@@ -14,6 +14,7 @@ import numpy as np
 import hcq
 from hcq.api import copy_kernel
 from hcq.api import open as opening
+from hcq.api.nodes import Copy
 from hcq.cli.selftest.rig import WORD, Rig, Stage, WrongResultError, expect, kernel
 from hcq.hal.system import PAGE
 from hcq.hal.vendor import VENDORS
@@ -180,7 +181,8 @@ def large_copies(rig: Rig) -> str:
             copy(dest[to : to + nbytes], source[start : start + nbytes])
             wanted = np.pad(sent[start : start + nbytes], (to, len(sent) - nbytes - to))
             expect(f"{nbytes:,} bytes copied from offset {start} to offset {to}", dest.numpy(), wanted)
-        return "made by a kernel" if gpu._copy_kernel and gpu._copy_kernel.suits(dest, source) else "made by an engine"
+        by_kernel = gpu._copy_kernel and gpu._copy_kernel.suits(Copy(gpu, dest._view, source._view))
+        return "made by a kernel" if by_kernel else "made by an engine"
 
 
 def endurance(rig: Rig) -> None:
