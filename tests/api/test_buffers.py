@@ -327,3 +327,17 @@ def test_slips_get_an_error_of_hcqs(gpu, kernels):
     ):
         with pytest.raises(hcq.UsageError):
             slip()
+
+
+def test_a_view_cannot_change_the_byte_order(gpu):
+    buffer = gpu.array(np.uint8([0, 0, 0, 1]))
+    for dtype in (">i4", [("high", ">u2"), ("low", "<u2")]):
+        with pytest.raises(hcq.UsageError, match="little-endian"):
+            buffer.view(dtype)
+    assert buffer.view("<i4").numpy().tolist() == [1 << 24]
+
+
+@pytest.mark.mock
+def test_memory_info_follows_allocations(gpu):
+    before, _buffer, after = gpu.memory_info(), gpu.empty(64 << 20), gpu.memory_info()
+    assert (before.free - after.free, after.held - before.held, after.total) == (64 << 20, 64 << 20, before.total)

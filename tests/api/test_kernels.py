@@ -195,3 +195,18 @@ def test_a_kernel_compiled_for_one_block_shape_refuses_another(gpu, kernels):
     # A patch that leaves the block alone is not held against another one.
     gpu.compute_queue().exec(kernel, [out], 1, (8, 4)).update_exec(np.int32(0), grid=2).submit()
     assert out.numpy()[-1] == 96
+
+
+def test_two_sources_with_one_binary_have_their_own_variables(gpu):
+    source = "__device__ int calls; __global__ void count(int *out) { *out = ++calls; }"
+    out, counts = gpu.zeros(1, np.int32), []
+    for comment in ("encoder", "decoder", "encoder", "decoder"):
+        hcq.Kernel(f"{source} // {comment}", "count")[1, 1](out)
+        counts += out.numpy().tolist()
+    assert counts == [1, 1, 2, 2]
+
+
+def test_a_stack_that_does_not_fit_names_its_kernel(arch):
+    source = "__global__ void hungry(int *out, int i) { volatile int table[40000]; table[i] = i; *out = table[i]; }"
+    with hcq.open(hcq.mock.Machine(arch, vram=2 << 30)) as (gpu,), pytest.raises(hcq.Error, match="hungry"):
+        hcq.Kernel(source, "hungry")[1, 1](gpu.zeros(1, np.int32), 5)

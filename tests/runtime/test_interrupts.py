@@ -86,3 +86,16 @@ def test_an_interrupted_close_can_be_repeated(arch):
         is_interrupted(gpus.close, "hcq/runtime/runtime.py", nth)
         gpus.close()
         assert gpus.machine.stats.vram_bytes < 1 << 20
+
+
+def test_an_interrupted_allocation_loses_no_memory():
+    with hcq.open("mock:gfx1100") as (gpu,):
+        pool = gpu._agent.vram
+        for nth in itertools.count(1):
+            kept = [gpu.empty(300 + nth) for _ in range(4)][::2]
+            was_interrupted = is_interrupted(lambda: gpu.empty(700), "hcq/runtime/allocator.py", nth)
+            del kept
+            pool.reclaim(0)
+            assert gpu.memory_info().held == 0, nth
+            if not was_interrupted:
+                break
