@@ -13,8 +13,6 @@ from hcq.cli.bench import loops
 from hcq.cli.bench.rows import ROWS, BenchRow
 from hcq.cli.bench.timing import Spread, Timing, TurnMedians, in_turns
 from hcq.cli.bench.trial import Trial
-from hcq.graph.encode import Builder
-from hcq.graph.passes.plan import Plan
 
 REAL_BATCHES = 101
 COLD_CALLS = 3
@@ -27,9 +25,6 @@ class NodeCost(NamedTuple):
     data_bytes: float  # that the commands point to: arguments and QMDs
     barriers: float  # after earlier work of its own queue
     waits: float  # for another queue
-
-
-Stream = NodeCost
 
 
 class RowFigures(NamedTuple):
@@ -52,7 +47,7 @@ def measure(bed: loops.Testbed, row: BenchRow, batches: int | None = None) -> Ro
     if not row.per_node:
         timing = timing._replace(cold=statistics.median(trial.sampler.cold() for _ in range(min(batches, COLD_CALLS))))
     counts = trial.count()
-    per_node = _stream(hcq.capture(trial.work.step, *trial.work.calls[0])) if row.loop is loops.replay else None
+    per_node = _node_cost(hcq.capture(trial.work.step, *trial.work.calls[0])) if row.loop is loops.replay else None
     return RowFigures(timing, all(each.verify() for each in trials), medians, *counts, per_node)
 
 
@@ -66,8 +61,7 @@ def measure_import(module: str, times: int) -> Timing:
     return Timing(Spread.of(samples), first)
 
 
-def _stream(graph: hcq.Graph) -> Stream:
-    plan = Plan(graph._trace)
-    data, *commands = Builder(graph._runtime, plan, {}).build().sections
-    barriers, waits = sum(step.barrier for step in plan.steps), sum(len(step.waits) for step in plan.steps)
-    return Stream(*(total / len(graph) for total in (sum(map(len, commands)) / 4, len(data), barriers, waits)))
+def _node_cost(graph: hcq.Graph) -> NodeCost:
+    stats, data_bytes = graph.stats, len(graph._executable.sections[0])
+    totals = (stats.command_bytes - data_bytes) / 4, data_bytes, stats.barriers, stats.waits
+    return NodeCost(*(total / stats.nodes for total in totals))
