@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 PYTEST := $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal --timeout 900
+PIP := $(VENV)/bin/pip install --quiet --disable-pip-version-check
+BUILD_NEEDS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 NATIVE := $(shell find hcq -name '*.c' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: demo test test-slow lint bench clean
@@ -8,13 +10,13 @@ NATIVE := $(shell find hcq -name '*.c' -o -name '*.h' -o -name '*.cu')
 demo: $(VENV)/built
 	@$(VENV)/bin/hcq demo
 
-test: $(VENV)/built
+test: $(VENV)/built $(VENV)/tools
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/built
+test-slow: $(VENV)/built $(VENV)/tools
 	$(PYTEST) -m slow
 
-lint: $(VENV)/built
+lint: $(VENV)/built $(VENV)/tools
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -27,7 +29,21 @@ clean:
 	rm -rf $(VENV) build dist *.egg-info hcq/compiler/prebuilt
 	find hcq -name '*.so' -delete
 
-$(VENV)/built: pyproject.toml setup.py $(NATIVE)
-	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --disable-pip-version-check --editable ".[dev]"
-	touch $@
+# Into the environment itself: an isolated build would unpack both compilers anew each time.
+$(VENV)/compilers: pyproject.toml
+	@echo "Installing hcq's dependencies and the two GPU compilers into $(VENV) (about 200 MB to download)"
+	@test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	@$(VENV)/bin/python -c '$(BUILD_NEEDS)' > $(VENV)/build-requirements.txt
+	@$(PIP) --requirement $(VENV)/build-requirements.txt
+	@touch $@
+
+$(VENV)/built: $(VENV)/compilers setup.py $(NATIVE)
+	@echo "Building the native core and the mock, and compiling hcq's own kernels for every GPU"
+	@$(PIP) --no-build-isolation --editable .
+	@touch $@
+
+# By name, which pip finds installed, so it adds the extra and does not build again.
+$(VENV)/tools: pyproject.toml | $(VENV)/built
+	@echo "Installing the tools for tests and linting into $(VENV)"
+	@$(PIP) "hcq[dev]"
+	@touch $@
