@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from hcq.amd import statics
 from hcq.compiler import toolchain
 from hcq.errors import CompileError
 
@@ -39,6 +40,7 @@ OPTIONS = (
     "-Wno-register",
     "-include", "hcq_prelude.h",
 )  # fmt: skip
+BACK_END_OPTIONS = ("-O3", "-mllvm", "-amdgpu-internalize-symbols", "-emit-obj")
 HEADERS = toolchain.STANDARD_HEADERS | dict.fromkeys(("vector_types.h", "vector_functions.h", "device_functions.h"), "")
 FOLDERS = (Path(__file__).parent / "include", toolchain.INCLUDE)
 
@@ -61,14 +63,17 @@ def describe() -> str:
 
 def compile(source: str, arch: str, kernels: Sequence[str]) -> bytes:
     with _workspace(source, kernels) as folder:
-        _clang(folder, arch, "-O3", "-mllvm", "-amdgpu-internalize-symbols", "-emit-obj", "-o", "kernel.o")
+        module = _clang(folder, arch, "-O3", *statics.FRONT_END_OPTIONS, "-o", "-", toolchain.SOURCE_NAME)
+        (folder / "kernel.ll").write_text(statics.expose(module), encoding="utf-8")
+        _clang(folder, arch, *BACK_END_OPTIONS, "-o", "kernel.o", "-x", "ir", "kernel.ll")
         _run(folder, arch, *locate().linker, "-shared", "--no-undefined", "--threads=1", "kernel.o", "-o", "kernel.co")
         return (folder / "kernel.co").read_bytes()
 
 
 def symbols(source: str, arch: str, kernels: Sequence[str]) -> list[str]:
     with _workspace(source, kernels) as folder:
-        module = _clang(folder, arch, "-include", "hcq_probe.h", "-disable-llvm-passes", "-emit-llvm", "-o", "-")
+        options = "-include", "hcq_probe.h", "-disable-llvm-passes", "-emit-llvm"
+        module = _clang(folder, arch, *options, "-o", "-", toolchain.SOURCE_NAME)
     found = dict(REFERENCE.findall(module))
     return [found[str(index)] for index in range(len(kernels))]
 
@@ -108,9 +113,7 @@ def _workspace(source: str, kernels: Sequence[str]) -> Iterator[Path]:
 
 def _clang(folder: Path, arch: str, *options: str) -> str:
     includes = [f"-I{path}" for path in (".", *FOLDERS)]
-    return _run(
-        folder, arch, *locate().clang, *OPTIONS, "-target-cpu", arch, *includes, *options, toolchain.SOURCE_NAME
-    )
+    return _run(folder, arch, *locate().clang, *OPTIONS, "-target-cpu", arch, *includes, *options)
 
 
 def _run(folder: Path, arch: str, *command: str) -> str:

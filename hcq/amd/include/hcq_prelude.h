@@ -6,7 +6,7 @@
 #define __device__ __attribute__((device))
 #define __host__ __attribute__((host))
 #define __shared__ __attribute__((shared))
-#define __constant__ __attribute__((constant))
+#define __constant__ __attribute__((constant, retain))  // statics.py tells them from other constants by that
 #define __managed__ __device__
 #define __grid_constant__
 #define __forceinline__ inline __attribute__((always_inline))
