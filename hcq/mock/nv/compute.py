@@ -6,7 +6,7 @@ import functools
 
 from hcq.encoding.structs import Register
 from hcq.mock.errors import RuleError
-from hcq.mock.nv.descriptors import BANKS, RELEASE_BYTES, Format, Shape, format_of, sked_error
+from hcq.mock.nv.descriptors import BANKS, DATA_BANK, RELEASE_BYTES, Format, Shape, format_of, sked_error
 from hcq.mock.nv.methods import Action, ChannelError, Registers, Release, Unit, named, reduction_name, unsupported
 from hcq.mock.nv.pipeline import Pipeline
 from hcq.mock.queue import Steps
@@ -78,6 +78,8 @@ class ComputeEngine(Unit):
     def _invalidate(self, word: int) -> None:
         data, constants, code = CACHE_BITS
         self._pipeline.invalidate(data=bool(word & data), constants=bool(word & constants), code=bool(word & code))
+        if word & constants:
+            self._pipeline.invalidate_data_bank()
 
     def _drain_and_invalidate(self, word: int) -> None:
         self._pipeline.drain_engine()
@@ -139,6 +141,8 @@ class ComputeEngine(Unit):
             pipeline.invalidate(
                 data=shape.invalidates_data, constants=shape.invalidates_constants, code=shape.invalidates_code
             )
+            if shape.invalidates_data_bank:
+                pipeline.invalidate_data_bank()
             pipeline.unflushed |= not shape.flushes
             yield from self._run_grid(form, descriptor, shape, grid)
             if len(self._launched) > KEPT_LAUNCHES:
@@ -168,6 +172,7 @@ class ComputeEngine(Unit):
         banks = [(0, 0)] * BANKS
         for index in shape.banks:
             banks[index] = form.bank(descriptor, index)
+        pipeline.data_bank = banks[DATA_BANK]
         if shape.wastes_cache:
             pipeline.gpu.system.wasteful.add("more shared memory than an SM's blocks can use")
         shared_window, local_window = self._windows()

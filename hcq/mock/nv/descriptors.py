@@ -19,6 +19,7 @@ BANKS, RELEASES, DEPENDANTS = 8, 3, 2
 MOST_THREADS, MOST_BLOCK_DEPTH, MOST_REGISTERS, MOST_BARRIERS = 1024, 64, 255, 16
 REGISTERS_PER_QUARTER = 16384  # a warp lives in one of an SM's four register files
 LEAST_SHARED_KIB = 32
+DATA_BANK = 3  # of `__constant__` variables
 MOST_BANK_BYTES = 1 << 16
 MOST_LOCAL_BYTES = 1 << 20
 BANK_ALIGNMENT, PROGRAM_ALIGNMENT = 64, 128
@@ -54,6 +55,7 @@ class Shape(NamedTuple):
     wastes_cache: bool  # it asks an SM for more shared memory than its blocks can use there
     invalidates_data: bool
     invalidates_constants: bool
+    invalidates_data_bank: bool
     invalidates_code: bool
     flushes: bool
     releases: tuple[tuple[int, Release, bool], ...]  # slot, form, and whether a memory barrier comes first
@@ -163,6 +165,9 @@ class Format:
             banks=tuple(bank for bank in range(BANKS) if number("CONSTANT_BUFFER_VALID", bank)),
             wastes_cache=False,
             invalidates_data=bool(number("INVALIDATE_SHADER_DATA_CACHE")),
+            invalidates_data_bank=bool(
+                number("INVALIDATE_SHADER_CONSTANT_CACHE") or number("CONSTANT_BUFFER_INVALIDATE", DATA_BANK)
+            ),
             invalidates_constants=bool(
                 number("INVALIDATE_SHADER_CONSTANT_CACHE") or number("CONSTANT_BUFFER_INVALIDATE", 0)
             ),

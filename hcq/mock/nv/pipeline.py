@@ -9,7 +9,7 @@ from hcq.mock.address_space import AddressSpace
 from hcq.mock.nv.methods import REDUCTIONS, ChannelError, Release
 from hcq.mock.ordering import COUNTER_MASK, Clock
 from hcq.mock.queue import Queue, Steps
-from hcq.mock.races import Command
+from hcq.mock.races import READ, Command, Extents
 
 if TYPE_CHECKING:
     from hcq.mock.nv.cards import Card
@@ -23,6 +23,8 @@ class Pipeline(Queue):
         self.card = card
         self.engine_type = 0
         self.unflushed = False  # some work has ended without a memory barrier of its own
+        self.data_bank = (0, 0)  # the address and length of the running kernel's `__constant__` variables
+        self._visible_in_bank: Clock = 0
         self._before_host: Clock = 0  # what is ordered before the host's next method
         self._last_command: Command | None = None
         self._extending = False
@@ -40,6 +42,9 @@ class Pipeline(Queue):
         if before_doorbell != self._before_host:
             self._before_host = self._ordering.merge(self._before_host, before_doorbell)
             super().begin_submission(before_doorbell)
+
+    def invalidate_data_bank(self) -> None:
+        self._visible_in_bank = self._after
 
     def drain_engine(self) -> None:
         self.barrier(write_back=not self.unflushed)
@@ -92,6 +97,15 @@ class Pipeline(Queue):
         if not (self._extending and self._last_command):
             self._last_command = super()._start(label)
         return self._last_command
+
+    def _record_extents(self, command: Command, kind: int, extents: Extents) -> None:
+        """A bank is read through the constant cache, which dropping the data caches leaves alone."""
+        address, nbytes = self.data_bank
+        if nbytes and kind == READ and self.cautious:
+            inside = extents.clip(address, address + nbytes)
+            for start, end in inside[inside[:, 0] < inside[:, 1]].tolist():
+                self._record_range(command, READ, start, end - start, self._visible_in_bank)
+        super()._record_extents(command, kind, extents)
 
     def _release(self, address: int, payload: int, release: Release, xid: int, *, after_work: bool) -> None:
         if address % release.alignment:
