@@ -98,6 +98,11 @@ class CodeObject(Module):
         tables = elf.of_type("SHT_DYNSYM", "SHT_SYMTAB")
         symbols = {symbol.name: symbol for table in tables for symbol in elf.symbols(table)}
         self.has_state = _has_state(elf, symbols)
+        self.variables = {
+            name: self._image.bytes_of(symbol, self._offset(symbol))
+            for name, symbol in symbols.items()
+            if symbol.section in self._image.offsets and _is_variable(elf, symbol)
+        }
         self._kernels: dict[str, AmdKernel] = {}
         self._refusals: dict[str, str | None] = {}
         metadata = _metadata(elf)
@@ -236,6 +241,13 @@ def _lacking(kernel: AmdKernel, entry: dict[str, Any], symbols: dict[str, Symbol
     kinds = {str(argument[".value_kind"]) for argument in entry.get(".args", ())} - {"by_value", "global_buffer"}
     needs += [f"an argument of kind {kind}" for kind in sorted(kinds) if not kind.startswith("hidden_")]
     return f"needs {needs[0]}, which hcq does not provide; take it out of the kernel" if needs else None
+
+
+def _is_variable(elf: Elf, symbol: Symbol) -> bool:
+    """A local constant is none, since the compiler was free to fold it into the code."""
+    is_folded = symbol.is_local and not elf.sections[symbol.section or 0].flags & SH_FLAGS.SHF_WRITE
+    is_data = symbol.type == "STT_OBJECT" and symbol.size > 0 and not symbol.name.endswith(".kd")
+    return is_data and not is_folded and mangling.is_users_variable(symbol.name)
 
 
 def _has_state(elf: Elf, symbols: dict[str, Symbol]) -> bool:

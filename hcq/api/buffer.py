@@ -166,6 +166,8 @@ class Buffer(core.Span):
         root = self._view.root
         if isinstance(root, Allocation):
             work.refuse_in_capture("freeing a buffer from outside the function")
+            if root in self._view.device._modules.binaries:
+                raise UsageError("this buffer is a kernel's variable, which cannot be freed; it goes with its device")
             root.free()
         elif root.is_argument:
             raise UsageError("a captured function cannot free its arguments")

@@ -1,5 +1,6 @@
 """Compiling source and parsing binaries, with the vendor that the architecture or the binary calls for."""
 
+from collections.abc import Collection
 from functools import lru_cache
 
 from hcq.compiler import formats
@@ -18,6 +19,10 @@ def compile(source: str, arch: str) -> bytes:
 def build(source: str, name: str, arch: str) -> Built:
     """Compile one kernel and learn its types. All that are not templates come from the one binary of their source."""
     return _source(source, arch).build(name)
+
+
+def without_const(source: str, arch: str, variables: Collection[str]) -> list[str]:
+    return _source(source, arch).without_const(variables)
 
 
 def parse(binary: bytes) -> Module:

@@ -13,6 +13,7 @@ from hcq.api import dlpack, work
 from hcq.api.buffer import Buffer, ShapeLike, check_dtype, check_shape
 from hcq.api.copy_kernel import CopyKernel
 from hcq.api.eager import Eager
+from hcq.api.modules import Modules
 from hcq.api.nodes import Fill
 from hcq.api.queue import ComputeQueue, CopyQueue
 from hcq.api.scalars import to_array
@@ -20,7 +21,6 @@ from hcq.api.signal import Signal
 from hcq.api.staging import host_bytes
 from hcq.api.view import View
 from hcq.errors import OutOfMemoryError, UsageError
-from hcq.runtime.allocator import Allocation
 from hcq.runtime.monitor import check_timeout
 from hcq.runtime.runtime import Agent, Runtime
 
@@ -48,9 +48,7 @@ class Device:
         self._agent = agent
         self._eager = Eager(self)
         self._copy_kernel: CopyKernel | None = None
-        self._modules: weakref.WeakValueDictionary[object, Allocation] = weakref.WeakValueDictionary()
-        self._first_sources: dict[bytes, str] = {}  # of the binaries that have variables
-        self._variables: list[Allocation] = []  # the modules that have any, whose values outlive their kernels
+        self._modules = Modules(self)
 
     def __repr__(self) -> str:
         return f"<Device {self.index}: {self.name} ({self.arch})>"

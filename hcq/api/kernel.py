@@ -5,17 +5,16 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import numpy.typing as npt
+
 from hcq.api import compiler, work
-from hcq.api.buffer import Buffer
+from hcq.api.buffer import Buffer, check_dtype
 from hcq.api.nodes import Launch
 from hcq.api.program import Program, Variant
-from hcq.api.staging import upload_internal
-from hcq.api.view import BYTE, View
+from hcq.compiler import mangling
 from hcq.compiler.signature import parse as parse_signature
 from hcq.errors import UsageError
-from hcq.hal.system import PAGE
 from hcq.native import core
-from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import Executable
 
 if TYPE_CHECKING:
@@ -80,6 +79,26 @@ class Kernel(core.Kernel):
         self._program(_check_device(device))
         return self
 
+    def variable(self, device: "Device", name: str, dtype: npt.DTypeLike) -> Buffer:
+        """A one-dimensional buffer over a `__device__` or `__constant__` variable of this kernel's source or binary."""
+        if not isinstance(name, str):
+            raise UsageError(f"a variable's name is text, not {type(name).__name__}")
+        element, program = check_dtype(dtype), self._program(_check_device(device))
+        program.runtime.monitor.check()
+        variables = program.variant.module.variables
+        symbols = list(variables)
+        if self._source and symbols:
+            symbols = compiler.without_const(self._source, device.arch, symbols)
+        place = variables[mangling.find_variable(name, symbols)]
+        length, rest = divmod(len(place), element.itemsize)
+        if rest:
+            raise UsageError(
+                f"the variable {name} has {len(place):,} bytes, which is no whole number of {element} "
+                f"({element.itemsize} bytes); give the type of its elements, or uint8"
+            )
+        image = device._modules.reach(program.memory, program.variant, self._source)
+        return Buffer(image.reinterpret((length,), element, place.start))
+
     def _program(self, device: "Device") -> Program:
         runtime, agent = device._runtime, device._agent
         if program := self._programs.get(agent.device_id):
@@ -87,7 +106,7 @@ class Kernel(core.Kernel):
         runtime.monitor.check()
         variant = self._variant_for(device.arch)
         runtime.provide_scratch(agent, variant.code, self.name)
-        program = Program(runtime, agent, variant, _upload(device, variant, self._source))
+        program = Program(runtime, agent, variant, device._modules.load(variant, self._source))
         program.executables = self._executables
         runtime.system.name_code(program.address + variant.code.entry, self.name)
         runtime.dependents.add(self)
@@ -158,18 +177,3 @@ def _read_binary(binary: object) -> bytes:
             return file.read(min(os.fstat(file.fileno()).st_size, MAX_BINARY_BYTES) or 1 << 24)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the binary {os.fspath(binary)[:200]!r}: {error}") from None
-
-
-def _upload(device: "Device", variant: Variant, source: str | None) -> Allocation:
-    """Once for each binary, so that its kernels share their variables; but another source gets its own."""
-    key: object = variant.binary
-    if source and variant.module.has_state and device._first_sources.setdefault(variant.binary, source) != source:
-        key = variant.binary, source
-    if memory := device._modules.get(key):
-        return memory
-    memory = device._runtime.allocate(device._agent, variant.module.nbytes + PAGE)
-    image = View(device, memory, (variant.module.nbytes,), BYTE, -memory.address % PAGE)
-    upload_internal(image, variant.module.image(image.address))
-    if variant.module.has_state:
-        device._variables.append(memory)
-    return device._modules.setdefault(key, memory)

@@ -73,7 +73,7 @@ class Program:
             for index, (each, type_) in enumerate(zip_longest(variant.code.parameters, variant.types or ()))
         ]
         self.given = self.parameters[: len(self.parameters) - variant.trailing_zeros]
-        self.has_state = variant.module.has_state
+        self.has_data = variant.module.has_data
         self.buffer_positions = [  # each with whether it may be written
             (index, parameter.is_written) for index, parameter in enumerate(self.parameters) if parameter.may_be_buffer
         ]

@@ -1,6 +1,7 @@
 """What hcq knows about compiled code, whichever vendor it is for. The ELF loaders subclass these."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
@@ -32,6 +33,12 @@ class Module(ABC):
     symbols: tuple[str, ...]  # of its kernels
     nbytes: int  # of `image`, including what instruction prefetch may run into
     has_state: bool  # its kernels share writable globals, so their launches must not overlap
+    variables: Mapping[str, range]  # by symbol: the bytes of the image that hold `__device__` and `__constant__` data
+
+    @property
+    def has_data(self) -> bool:
+        """Whether its kernels or the host can change its image."""
+        return self.has_state or bool(self.variables)
 
     @abstractmethod
     def runs_on(self, arch: str) -> bool:

@@ -39,6 +39,7 @@ class Symbol:
     section: int | None  # None for an undefined or absolute symbol
     value: int
     size: int
+    is_local: bool
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Elf:
                     section=entry.st_shndx if isinstance(entry.st_shndx, int) else None,
                     value=entry.st_value,
                     size=entry.st_size,
+                    is_local=entry.st_info.bind == "STB_LOCAL",
                 )
                 for entry in _records(self._structs.Elf_Sym, table.data)
             ]
@@ -180,6 +182,11 @@ class Image:
         if place + field.nbytes > self.nbytes:
             raise ValueError(f"a relocation at {place:#x} lies outside it")
         self._fixups.append((place, field, target))
+
+    def bytes_of(self, symbol: Symbol, offset: int) -> range:
+        if not 0 <= offset <= self.nbytes - symbol.size:
+            raise ValueError(f"{symbol.name} lies outside it")
+        return range(offset, offset + symbol.size)
 
     def relocated(self, address: int, nbytes: int) -> bytearray:
         image = bytearray(nbytes)

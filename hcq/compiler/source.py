@@ -1,12 +1,12 @@
 """One source compiled for one architecture: its binaries, and the types of its kernels' parameters."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import get_args
 
-from hcq.compiler import mangling
+from hcq.compiler import mangling, namespaces
 from hcq.compiler.binary import Module
 from hcq.compiler.cache import Cache, digest
 from hcq.compiler.signature import Kind, ParameterType
@@ -55,7 +55,7 @@ class Source:
         if not match:
             raise UsageError(f"{name!r} is not a kernel's name; write it as in the source, like `add` or `sum<float>`")
         if match[1]:
-            return self._instantiate(match[0])
+            return self._instantiate(match[0], match[1])
         module = self._parse(self.binary)
         if not mangling.matching(name, module.symbols):
             hint = f"; a template is named with its arguments, like `{match[0]}<float>`"
@@ -64,8 +64,46 @@ class Source:
         types = self._all_types.get(symbol)
         return Built(self.binary, symbol, self._types_alone(symbol, match[0]) if types is None else types)
 
-    def _instantiate(self, name: str) -> Built:
+    def without_const(self, variables: Collection[str]) -> list[str]:
+        """Of these symbols. A binary may keep a const variable, although the code no longer reads it."""
+        names = {symbol: name for symbol in variables if "<" not in (name := mangling.source_name(symbol))}
+        flags = self._fetch(("const", *names.values()), lambda: bytes(self._are_const(list(names.values()))))
+        const = {symbol for symbol, is_const in zip(names, flags, strict=True) if is_const}
+        return [symbol for symbol in variables if symbol not in const]
+
+    def _are_const(self, names: Sequence[str]) -> list[bool]:
+        """One that its name does not reach, such as a private member, is taken not to be."""
+        types = ", ".join(f"decltype(::{name})" for name in names)
+        try:
+            (probe,) = self._toolchain.symbols(self._source, self._arch, [f"__hcq::probe<__hcq::constness<{types}>>"])
+        except RejectedError:
+            half = len(names) // 2
+            return self._are_const(names[:half]) + self._are_const(names[half:]) if half else [False for _ in names]
+        return list(map(bool, _codes(probe)))
+
+    def _full_name(self, name: str, arguments: str) -> str:
+        """Of a template's instance. The name as it is given wins over those in namespaces."""
+        longer = [each + arguments for each in namespaces.full_names(self._source, name.removesuffix(arguments))]
+
+        def symbol_of(candidate: str) -> str | None:
+            try:
+                return self._symbols([candidate, _probe(candidate)])[0]
+            except RejectedError:
+                return None
+
+        def choose() -> bytes:
+            if symbol_of(name):
+                return name.encode()
+            found = {symbol: each for each in longer if (symbol := symbol_of(each))}
+            if len(found) > 1:
+                raise UsageError(f"{name!r} could be any of {', '.join(sorted(found.values()))}; give the namespace")
+            return next(iter(found.values()), longer[0]).encode()
+
+        return self._fetch(("full name", name), choose).decode() if longer else name
+
+    def _instantiate(self, name: str, arguments: str) -> Built:
         binary = self.binary  # first, so that a fault of the source is reported as one
+        name = self._full_name(name, arguments)
         try:
             symbol, probe = self._symbols([name, _probe(name)])
         except RejectedError as error:
@@ -160,6 +198,9 @@ def _probe(kernel: str) -> str:
 
 
 def _decode(symbol: str) -> tuple[ParameterType, ...]:
-    """Read the codes that `hcq_probe.h` puts into a symbol as template arguments."""
-    codes = map(int, re.findall(r"Lm(\d+)E", symbol))
-    return tuple(ParameterType(get_args(Kind)[code & 7], code >> 4, bool(code & 8)) for code in codes)
+    return tuple(ParameterType(get_args(Kind)[code & 7], code >> 4, bool(code & 8)) for code in _codes(symbol))
+
+
+def _codes(symbol: str) -> list[int]:
+    """What `hcq_probe.h` puts into a symbol as template arguments."""
+    return list(map(int, re.findall(r"Lm(\d+)E", symbol)))

@@ -10,13 +10,12 @@ from hcq.hal.backend import Dimensions, Launch, are_constant
 from hcq.hal.system import align_up
 from hcq.nv import qmd
 from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
-from hcq.nv.loader import NvKernel, warps_that_fit
+from hcq.nv.loader import CONSTANTS_BANK, NvKernel, warps_that_fit
 from hcq.nv.options import Options
 
 ALIGNMENT = 256  # of a QMD, and of a constant bank
 MOST_LAUNCH_BYTES = 3 * ALIGNMENT + (1 << 16)  # padding, a QMD and the largest bank
 WARP_THREADS = 32
-CONSTANTS_BANK = 3  # holds `__constant__` data
 
 LOCAL_WINDOW_BYTES = 1 << 24
 RESERVED_LOCAL_BYTES = 0x240  # of each thread, above its stack

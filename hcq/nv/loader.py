@@ -57,6 +57,7 @@ RUNTIME_SERVICES = {
 USER_CALLEE = re.compile(r"\$([^$]+)\$(?!__internal_|__cuda_)")
 
 NEVER_WRITTEN = ("$str", "__cudart_")  # strings and the math library's tables, which lie among the variables
+CONSTANTS_BANK = 3  # holds `__constant__` data
 ADDRESS_BANK = 4
 CONSTANT_OPERAND_FORMS = (3, 5)  # in bits 11:9 of an instruction
 
@@ -118,6 +119,7 @@ class Cubin(Module):
         self._lay_out()
         self.nbytes = round_up(self._image.nbytes, ALIGNMENT) + PREFETCH_BYTES
         self.has_state = self._reaches_variables()
+        self.variables = dict(self._find_variables())
 
         self._by_function: dict[tuple[int, int], int] = {
             (attribute, _number(value[:4])): _number(value[4:8])
@@ -189,6 +191,14 @@ class Cubin(Module):
         if symbol.section is None or symbol.name.startswith(NEVER_WRITTEN):
             return False
         return self._elf.sections[symbol.section].name.startswith(".nv.global")
+
+    def _find_variables(self) -> Iterator[tuple[str, range]]:
+        for symbol in self._symbols:
+            if symbol.type == "STT_OBJECT" and symbol.size and symbol.section in self._image.offsets:
+                section = self._elf.sections[symbol.section]
+                is_data = self._is_variable(symbol) or _bank_number(section) == CONSTANTS_BANK
+                if is_data and mangling.is_users_variable(symbol.name):
+                    yield symbol.name, self._image.bytes_of(symbol, self._image.offsets[section.index] + symbol.value)
 
     def _reaches_variables(self) -> bool:
         """NVRTC makes a variable of every constant too, so only those count whose address some instruction reads."""

@@ -36,5 +36,6 @@ template <class T> constexpr unsigned long code_of<T &> = code_of<T *>;
 template <unsigned long... Codes> struct codes {};
 template <class... Parameters> __host__ __device__ codes<code_of<Parameters>...> parameters(void (*)(Parameters...));
 template <class Codes> __global__ void probe() {}
+template <class... Variables> using constness = codes<is_const<Variables>...>;
 
 }  // namespace __hcq

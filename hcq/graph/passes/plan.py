@@ -1,10 +1,12 @@
 """The passes in order: from a trace to nodes with rings, places in memory, and synchronisation."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from hcq.api.device import Device
+from hcq.api.modules import image_in
 from hcq.api.nodes import Launch
 from hcq.api.view import Placeholder
 from hcq.graph.passes.aliasing import Aliasing
@@ -31,6 +33,7 @@ class Plan:
         self.aliasing = Aliasing(trace, overlaps)
         self.nodes, self.origins = route(trace.nodes, self.aliasing)
         self.uses = [node.uses() for node in self.nodes]
+        self._add_module_uses()
 
         index_of: dict[Ring, int] = {}
         self.ring_of = [index_of.setdefault(node.ring, len(index_of)) for node in self.nodes]
@@ -49,6 +52,14 @@ class Plan:
     @property
     def depth(self) -> int:
         return max(find_levels(*self._accesses), default=-1) + 1
+
+    def _add_module_uses(self) -> None:
+        """A kernel reads all variables of its module, and writes them unless they are only `__constant__` data."""
+        image_of = functools.cache(image_in)
+        for node, uses in zip(self.nodes, self.uses, strict=True):
+            if type(node) is Launch and node.program.has_data:
+                module = node.program.variant.module
+                uses.append((image_of(node.device, node.program.memory, module), module.has_state))
 
     def _find_ring_masks(self) -> dict[object, int]:
         ring_masks: dict[object, int] = {}
@@ -90,7 +101,7 @@ class Plan:
         return extents
 
     def _find_accesses(self) -> tuple[list[Sequence[tuple[Hashable, bool]]], dict[Hashable, Extent]]:
-        """Nodes also meet in the classes of their buffers, and in the globals of their kernels' modules."""
+        """Nodes also meet in the classes of their buffers."""
         uses: list[Sequence[tuple[Hashable, bool]]] = list(self.uses)
         extents = dict(self.extents)
 
@@ -103,7 +114,4 @@ class Plan:
                 for view, writes in own:
                     if shared := self.aliasing.class_of(view.root):
                         add_use(index, shared, writes)
-        for index, node in enumerate(self.nodes):
-            if type(node) is Launch and node.program.has_state:
-                add_use(index, node.program.memory, True)
         return uses, extents

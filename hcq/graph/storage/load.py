@@ -17,7 +17,7 @@ from hcq.api.kernel import MAX_BINARY_BYTES
 from hcq.api.nodes import Fill, Launch
 from hcq.api.program import KernelParameter, Program, Variant
 from hcq.api.staging import upload_internal
-from hcq.api.view import BYTE, View
+from hcq.api.view import View
 from hcq.compiler.signature import Kind, ParameterType
 from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require, same, where
 from hcq.errors import UsageError
@@ -30,7 +30,6 @@ from hcq.graph.tracing.arguments import BufferSpec
 from hcq.graph.tracing.containers import map_leaves
 from hcq.graph.tracing.signature import Signature
 from hcq.graph.tracing.tracer import Tracer
-from hcq.hal.system import PAGE
 
 _OPERATIONS = {  # by their number of operands
     1: "identity require float_abs to_float to_integer to_float32 to_float16 to_bfloat16 "
@@ -87,6 +86,9 @@ class _Reader:
         modules = [self._module(row) for row in manifest["modules"]]
         self._programs = [_program(row, *pick(modules, row["module"])) for row in manifest["kernels"]]
         self._closure = {index: self._upload(row) for index, row in enumerate(manifest["memory"]) if "contents" in row}
+        for index, row in enumerate(manifest["memory"]):
+            if "module" in row:
+                _, _, self._closure[index] = pick(modules, row["module"])
         return Graph(self._tracer.run(self._issue, flat), signature)
 
     def _example(self, row: Any) -> BufferSpec:
@@ -109,8 +111,7 @@ class _Reader:
                 "give it GPUs like those it was saved on, or capture and save it on these"
             )
         changes = np.frombuffer(self._read(row["changes"], 2 * module.nbytes + 1), np.uint64).reshape(-1, 2)
-        memory = device._runtime.allocate(device._agent, module.nbytes + PAGE)
-        image = View(device, memory, (module.nbytes,), BYTE, -memory.address % PAGE)
+        image = device._modules.allocate(binary, module)
         words = np.frombuffer(module.image(image.address), np.uint64).copy()
         natural(int(changes[:, 0].max(initial=0)), len(words))
         words[changes[:, 0]] = changes[:, 1]
@@ -192,7 +193,8 @@ class _Reader:
         work.check(require(where(nbytes, inside, 1), "a view leaves its buffer"))
         if isinstance(start, int):
             natural(start, envelope.MAX_BUFFER_BYTES + 1)
-        view = View(whole.device, whole.root, (*first, *rest), element, start, range(low, stop))
+        base = whole.extent.start  # a module's image starts at a page
+        view = View(whole.device, whole.root, (*first, *rest), element, start + base, range(base + low, base + stop))
         is_whole = same(start, 0) and isinstance(nbytes, int) and (view.shape, element) == (whole.shape, whole.dtype)
         return whole if is_whole else view  # an argument that is returned stays the caller's object
 

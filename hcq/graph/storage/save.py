@@ -6,8 +6,10 @@ from typing import Any, assert_never
 
 import numpy as np
 
+from hcq.api import compiler
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
+from hcq.api.modules import image_in
 from hcq.api.nodes import Argument, Copy, Fill, Launch, Node
 from hcq.api.program import KernelParameter, Program
 from hcq.api.staging import download
@@ -22,6 +24,7 @@ from hcq.graph.tracing.arguments import Keywords, number_kind
 from hcq.graph.tracing.pointers import Pointers
 from hcq.graph.tracing.signature import Signature
 from hcq.graph.tracing.trace import GraphParameter, Trace
+from hcq.runtime.allocator import Allocation
 
 
 def save(trace: Trace, signature: Signature, path: PathLike) -> None:
@@ -61,6 +64,7 @@ class _Writer:
         self._devices, self._memory, self._views = _Table(), _Table(), _Table()
         self._binaries, self._modules, self._kernels, self._numbers = _Table(), _Table(), _Table(), _Table()
         self._number_of: dict[int, int] = {}  # by the id of an expression
+        self._derived: list[Number] = []  # made here, and kept so that their ids stay their own
         for position, parameter in enumerate(trace.buffers):
             self._memory.indices[parameter.value.root] = position
             self._memory.rows.append({"argument": position})
@@ -160,7 +164,7 @@ class _Writer:
     def _kernel(self, device: Device, program: Program) -> dict[str, Any]:
         variant = program.variant
         return {
-            "module": self._modules.index(program.memory, lambda: self._module(device, program)),
+            "module": self._module(device, program.memory, f"a __device__ variable of {program.name}"),
             "name": variant.name,
             "symbol": variant.code.name,
             "multiples": variant.multiples,
@@ -168,21 +172,29 @@ class _Writer:
             "types": variant.types and [[each.kind, each.size, each.const] for each in variant.types],
         }
 
-    def _module(self, device: Device, program: Program) -> dict[str, Any]:
-        binary = program.variant.binary
-        return {
-            "device": self._device(device),
-            "binary": self._binaries.index(binary, lambda: self._store(binary)),
-            "changes": self._store(_changed_globals(device, program)),
-        }
+    def _module(self, device: Device, memory: Allocation, what: str) -> int:
+        binary = device._modules.binaries[memory]
+
+        def row() -> dict[str, Any]:
+            return {
+                "device": self._device(device),
+                "binary": self._binaries.index(binary, lambda: self._store(binary)),
+                "changes": self._store(_changed_globals(device, memory, what)),
+            }
+
+        return self._modules.index(memory, row)
 
     def _view(self, view: View) -> int:
-        root, extent = view.root, view.extent
+        root, offset, extent = view.root, view.offset, view.extent
+        if image := _image(view.device, root):  # which will start elsewhere in its next allocation
+            start = image.extent.start
+            offset, extent = offset - start, range(extent.start - start, extent.stop - start)
+            self._derived.append(offset)
         row = [
             self._memory.index(root, lambda: self._allocation(view.device, root)),
             encode_dtype(view.dtype),
             [self._operand(length) for length in view.shape],
-            self._operand(view.offset),
+            self._operand(offset),
             [extent.start, extent.stop],
         ]
         return self._views.index(repr(row), lambda: row)
@@ -192,6 +204,8 @@ class _Writer:
         row: dict[str, Any] = {"device": self._device(device), "host": root.host}
         if isinstance(root, Placeholder):
             return row | {"nbytes": root.nbytes}
+        if _image(device, root):
+            return {"module": self._module(device, root, f"a variable in the closure of {self._trace.name}")}
         whole = Buffer(View(device, root, (root.nbytes,), BYTE))._check(
             f"a buffer of {root.nbytes:,} bytes in the closure of {self._trace.name}"
         )
@@ -213,19 +227,24 @@ class _Writer:
         return self._numbers.index(row, lambda: row)
 
 
-def _changed_globals(device: Device, program: Program) -> bytes:
+def _image(device: Device, root: Root) -> View | None:
+    """If the root holds a module."""
+    if isinstance(root, Allocation) and (binary := device._modules.binaries.get(root)):
+        return image_in(device, root, compiler.parse(binary))
+    return None
+
+
+def _changed_globals(device: Device, memory: Allocation, what: str) -> bytes:
     """The 64-bit words of the module that differ from a fresh upload, each behind its index.
 
     The others, among them all that hold the module's own addresses, come from the binary when it is loaded.
     """
-    module, memory = program.variant.module, program.memory
-    if not module.has_state:
+    module = compiler.parse(device._modules.binaries[memory])
+    if not module.has_data:
         return b""
-    image = View(device, memory, (module.nbytes // 8,), np.dtype(np.uint64), program.address - memory.address)
+    image = image_in(device, memory, module).reinterpret((module.nbytes // 8,), np.dtype(np.uint64))
     words = download(image)
-    (changed,) = np.nonzero(words != np.frombuffer(module.image(program.address), np.uint64))
+    (changed,) = np.nonzero(words != np.frombuffer(module.image(image.address), np.uint64))
     if any(map(Pointers(device._runtime).find, words[changed].tolist())):
-        raise UsageError(
-            f"a __device__ variable of {program.name} holds a buffer's address, which would be wrong after loading"
-        )
+        raise UsageError(f"{what} holds a buffer's address, which would be wrong after loading")
     return np.stack([changed.astype(np.uint64), words[changed]], axis=1).tobytes()

@@ -60,7 +60,7 @@ class _Describer:
         if not isinstance(node, Launch):
             return node.kind
         program = node.program
-        return program.variant.binary, program.variant.code.name, program.memory if program.has_state else None
+        return program.variant.binary, program.variant.code.name, program.memory if program.has_data else None
 
     def _operand(self, value: Any) -> object:
         if type(value) is Buffer:
