@@ -10,8 +10,9 @@ import numpy as np
 
 from hcq.api import work
 from hcq.errors import UsageError
+from hcq.graph.bindings import is_native
 from hcq.graph.dot import draw
-from hcq.graph.encode import Builder, is_native, map_for
+from hcq.graph.encode import Builder, map_for
 from hcq.graph.passes.plan import Heap, Plan
 from hcq.graph.recipe import Recipe
 from hcq.graph.result import Result

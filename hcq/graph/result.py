@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hcq.api.buffer import Buffer, signature_of
 from hcq.api.view import BYTE, Placeholder, View
 from hcq.encoding.expression import Expr
-from hcq.graph.encode import declare_arguments
+from hcq.graph.bindings import declare_arguments
 from hcq.graph.tracing.containers import leaves, members, rebuild
 from hcq.graph.tracing.substitute import Substitution
 from hcq.graph.tracing.trace import RECEIVER, GraphParameter, Trace
