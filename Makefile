@@ -3,17 +3,18 @@ VENV := .venv
 PYTEST := $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal --timeout 900
 PIP := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 BUILD_NEEDS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
-NATIVE := $(shell find hcq -name '*.c' -o -name '*.h' -o -name '*.cu')
+NATIVE := $(shell find hcq/native hcq/mock -name '*.[ch]')
+KERNELS := $(shell find hcq -name '*.cu' -o -name '*.h')
 
 .PHONY: demo test test-slow lint bench clean
 
 demo: $(VENV)/built
 	@$(VENV)/bin/hcq demo
 
-test: $(VENV)/built $(VENV)/tools
+test: $(VENV)/kernels $(VENV)/tools
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/built $(VENV)/tools
+test-slow: $(VENV)/kernels $(VENV)/tools
 	$(PYTEST) -m slow
 
 lint: $(VENV)/built $(VENV)/tools
@@ -38,8 +39,14 @@ $(VENV)/compilers: pyproject.toml
 	@touch $@
 
 $(VENV)/built: $(VENV)/compilers setup.py $(NATIVE)
-	@echo "Building the native core and the mock, and compiling hcq's own kernels for every GPU"
-	@$(PIP) --no-build-isolation --editable .
+	@echo "Building the native core and the mock"
+	@HCQ_PREBUILD=0 $(PIP) --no-build-isolation --editable .
+	@touch $@
+
+# The demo does without this, and compiles the few that it uses.
+$(VENV)/kernels: $(VENV)/built $(KERNELS)
+	@echo "Compiling hcq's own kernels for every GPU"
+	@$(VENV)/bin/python -m hcq.cli.prebuild
 	@touch $@
 
 # By name, which pip finds installed, so it adds the extra and does not build again.

@@ -27,6 +27,8 @@ def extension(name: str, pattern: str, *flags: str) -> Extension:
 class BuildWithKernels(build_ext):
     def run(self) -> None:
         super().run()
+        if os.environ.get("HCQ_PREBUILD") == "0":  # for the Makefile, which does it only where it pays
+            return
         root = os.path.abspath("." if self.inplace else self.build_lib)
         if subprocess.run([sys.executable, "-B", "-m", "hcq.cli.prebuild"], cwd=root, check=False).returncode:
             self.warn("the built-in kernels were not compiled: collectives and `hcq demo` will need a compiler")
