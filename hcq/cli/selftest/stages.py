@@ -155,6 +155,25 @@ def variables(rig: Rig) -> None:
             expect("constants, globals and parameters", out.numpy(), wanted)
 
 
+def written_variables(rig: Rig) -> None:
+    def rewrite_and_read(out: hcq.Buffer, table: hcq.Buffer, value: int) -> None:
+        """Each launch reads what the one before it has cached."""
+        kernel("data")[1, 1](out[0], 0, bytes(32))
+        hcq.fill(table, value)
+        kernel("data")[1, 1](out[1], 0, bytes(32))
+        kernel("store")[1, 1](table, value + 1)
+        kernel("data")[1, 1](out[2], 0, bytes(32))
+
+    with rig.open() as (gpu,):
+        out, table = gpu.zeros((3, 6), WORD), kernel("data").variable(gpu, "table", WORD)
+        wanted = 10
+        for value, run in enumerate([rewrite_and_read, *[hcq.jit(rewrite_and_read)] * 3], 1):
+            run(out, table, 100 * value)
+            found = out.numpy()[:, 0]
+            expect("constants that a fill and a kernel have rewritten", found, [wanted, 100 * value, 100 * value + 1])
+            wanted = 100 * value + 1
+
+
 def launch_order(rig: Rig) -> None:
     with rig.open() as (gpu,):
         _check_steps(gpu, _steps, rig.scaled(1000), "dependent launches")
@@ -293,6 +312,7 @@ LADDER = (
         ("mirror=0", "chain_action=3", "chain=0", "mirror=0,chain=0", "mirror=0,chain=0,launch_action=3"),
         amd=_CAUTIOUS_LAUNCHES,
     ),
+    Stage("written variables", written_variables, ("chain_action=3", "chain=0"), amd=("barrier=full",)),
     Stage("large copies", large_copies, ("vram_copy=engine",)),
     Stage("timelines", timelines),
     Stage("endurance", endurance, _DOORBELLS, amd=("fence=kfdtest",)),
