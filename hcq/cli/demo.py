@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         hcq.allreduce(ys)
 
     random = np.random.default_rng(0)
-    with hcq.open(options.spec_or_mock(arguments.devices, "mock:gfx1100*2,sm_90*2")) as gpus:
+    with options.spec_or_mock(arguments.devices, "mock:gfx1100*2,sm_90*2") as spec, hcq.open(spec) as gpus:
         print(f"Running on {options.describe(gpus)}")
         inputs, outputs = ([[gpu.empty(COUNT, np.float32) for gpu in gpus] for _ in range(CALLS)] for _ in range(2))
         graph = hcq.capture(step, outputs[0], inputs[0], 1.0, COUNT)

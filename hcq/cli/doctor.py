@@ -6,7 +6,7 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -59,14 +59,15 @@ def examine(target: Selection) -> Iterator[Finding]:
         yield Finding("note", "GPUs", "these are mocks, which say nothing of this machine's own")
     if settings := [f"{name}={os.environ[name]!r}" for name in VARIABLES if name in os.environ]:
         yield Finding("note", "variables", ", ".join(settings))
-    inventory = target.survey()
-    yield from _drivers(target, inventory)
-    for gpu in inventory.gpus:
-        yield from _chip(gpu, "warning" if inventory.usable and not target.indices else "FAILED")
-    if inventory.usable:
-        yield from _opening(target, inventory.usable)
-    else:
-        yield Finding("FAILED", "GPUs", 'none is usable; to work without one, open "mock:gfx1100,sm_90"')
+    with ExitStack() as awake:  # so that opening does not boot them again
+        inventory = target.survey(awake=awake)
+        yield from _drivers(target, inventory)
+        for gpu in inventory.gpus:
+            yield from _chip(gpu, "warning" if inventory.usable and not target.indices else "FAILED")
+        if inventory.usable:
+            yield from _opening(target, inventory.usable)
+        else:
+            yield Finding("FAILED", "GPUs", 'none is usable; to work without one, open "mock:gfx1100,sm_90"')
     for vendor in target.vendors:
         yield _compiler(vendor, [gpu.arch for gpu in inventory.usable if gpu.vendor == vendor])
     yield _cache()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -50,8 +51,8 @@ class Selection:
     def system(self) -> System:
         return linux() if self.machine is None else self.machine.system
 
-    def survey(self, system: System | None = None) -> "Inventory":
-        found, problems = opening.survey(system or self.system, self.vendors, self.indices)
+    def survey(self, system: System | None = None, awake: ExitStack | None = None) -> "Inventory":
+        found, problems = opening.survey(system or self.system, self.vendors, self.indices, awake)
         if self.indices and found:
             by_index = {candidate.index: candidate for candidate in found}
             found = [by_index[index] for index in self.indices if index in by_index]

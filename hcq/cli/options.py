@@ -3,6 +3,8 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import hcq
 from hcq.api.open import survey
@@ -17,13 +19,18 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def spec_or_mock(spec: str | None, mock: str) -> str | None:
-    """For commands that can do without a GPU: `mock` if no spec is given and there is none, which it then says."""
+@contextmanager
+def spec_or_mock(spec: str | None, mock: str) -> Iterator[str | None]:
+    """For commands that can do without a GPU: `mock` if no spec is given and there is none, which it then says.
+
+    Open the GPUs inside the block, where those that the survey has booted are still up.
+    """
     spec = spec or os.environ.get("HCQ_DEVICES", "").strip() or None
-    if spec is not None or any(not candidate.problem for candidate in survey(linux())[0]):
-        return spec
-    print(f"No usable GPU found (`hcq doctor` says why), so this uses {mock}", file=sys.stderr)
-    return mock
+    with ExitStack() as awake:
+        if spec is None and all(candidate.problem for candidate in survey(linux(), awake=awake)[0]):
+            print(f"No usable GPU found (`hcq doctor` says why), so this uses {mock}", file=sys.stderr)
+            spec = mock
+        yield spec
 
 
 def describe(devices: hcq.Devices) -> str:

@@ -5,6 +5,7 @@ import pytest
 
 import hcq
 from hcq.cli import COMMANDS, main
+from hcq.mock import Machine
 
 
 def test_the_demo_checks_its_results_and_reports_a_time(hcq_spec, capsys):
@@ -17,7 +18,7 @@ def test_the_demo_checks_its_results_and_reports_a_time(hcq_spec, capsys):
 
 def test_the_demo_says_when_it_falls_back_to_mocks(monkeypatch, capsys):
     monkeypatch.delenv("HCQ_DEVICES", raising=False)
-    monkeypatch.setattr("hcq.cli.options.survey", lambda system: ([], []))
+    monkeypatch.setattr("hcq.cli.options.survey", lambda system, awake: ([], []))
     assert main(["demo"]) == 0
     captured = capsys.readouterr()
     assert "No usable GPU" in captured.err
@@ -48,3 +49,13 @@ def test_every_command_has_help(command, capsys):
 def test_the_package_runs_as_a_module():
     result = subprocess.run([sys.executable, "-m", "hcq", "--version"], capture_output=True, text=True, check=True)
     assert result.stdout == f"hcq {hcq.__version__}\n"
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+def test_a_command_that_surveys_and_then_opens_boots_a_gpu_once(monkeypatch, command):
+    machine = Machine("sm_90")
+    monkeypatch.delenv("HCQ_DEVICES", raising=False)
+    for module in ("api.open", "cli.options", "cli.inventory"):
+        monkeypatch.setattr(f"hcq.{module}.linux", lambda: machine.system)
+    assert main([command]) == 0
+    assert [gpu.boots for gpu in machine.system.gpus] == [1]

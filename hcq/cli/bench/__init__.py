@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         return int(_SUITES[arguments.suite][0].run(arguments))
     names = [name for name in NAMES if name in (arguments.rows or NAMES)]
     records = []
-    with open_pinned(options.spec_or_mock(arguments.host_devices, MOCK)) as devices:
+    with options.spec_or_mock(arguments.host_devices, MOCK) as spec, open_pinned(spec) as devices:
         as_table = not (arguments.host_json or arguments.host_markdown)
         if not arguments.host_json:
             print(f"# {options.describe(devices)}; {show_host()}")

@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.iterations is not None and not 1 <= arguments.iterations <= _MOST_ITERATIONS:
         raise hcq.UsageError(f"--iterations is {arguments.iterations}, but must be from 1 to {_MOST_ITERATIONS:,}")
     dtype = np.dtype(arguments.dtype)
-    with hcq.open(options.spec_or_mock(arguments.devices, _MOCK)) as gpus:
+    with options.spec_or_mock(arguments.devices, _MOCK) as spec, hcq.open(spec) as gpus:
         is_real = gpus.machine is None
         measure = _bandwidth if is_real else _structure
         iterations = arguments.iterations or (20 if is_real else 3)
