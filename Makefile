@@ -32,7 +32,7 @@ clean:
 
 # Into the environment itself: an isolated build would unpack both compilers anew each time.
 $(VENV)/compilers: pyproject.toml
-	@echo "Installing hcq's dependencies and the two GPU compilers into $(VENV) (about 200 MB to download)"
+	@echo "Installing hcq's dependencies and the two GPU compilers into $(VENV)"
 	@test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	@$(VENV)/bin/python -c '$(BUILD_NEEDS)' > $(VENV)/build-requirements.txt
 	@$(PIP) --requirement $(VENV)/build-requirements.txt

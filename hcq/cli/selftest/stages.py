@@ -166,8 +166,9 @@ def written_variables(rig: Rig) -> None:
 
     with rig.open() as (gpu,):
         out, table = gpu.zeros((3, 6), WORD), kernel("data").variable(gpu, "table", WORD)
-        wanted = 10
-        for value, run in enumerate([rewrite_and_read, *[hcq.jit(rewrite_and_read)] * 3], 1):
+        wanted, replay = 10, hcq.jit(rewrite_and_read)
+        for value in range(1, 5):
+            run: Callable[..., object] = rewrite_and_read if value == 1 else replay
             run(out, table, 100 * value)
             found = out.numpy()[:, 0]
             expect("constants that a fill and a kernel have rewritten", found, [wanted, 100 * value, 100 * value + 1])
