@@ -384,6 +384,13 @@ PyObject *result_take_spare(const Result *self);
 PyObject *result_outputs(const Result *self, PyObject *spare);
 PyObject *result_build(const Result *self, PyObject *args, PyObject *spare);
 
+/* stamp.c and passes.c: the inner loops of building a graph. */
+
+PyObject *stamp_template(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *pass_raise_levels(PyObject *module, PyObject *args);
+PyObject *pass_find_conflicts(PyObject *module, PyObject *args);
+PyObject *pass_synchronize(PyObject *module, PyObject *args);
+
 /* module.c */
 
 extern PyType_Spec ring_spec, context_spec, domain_spec, lease_spec, allocation_spec, span_spec, executable_spec,

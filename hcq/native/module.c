@@ -62,6 +62,10 @@ static PyModuleDef definition = {
     .m_name = "hcq.native.core",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"view", view, METH_VARARGS, NULL}, {"address_of", address_of, METH_O, NULL},
+                                 {"stamp", (PyCFunction)(void (*)(void))stamp_template, METH_FASTCALL, NULL},
+                                 {"raise_levels", pass_raise_levels, METH_VARARGS, NULL},
+                                 {"find_conflicts", pass_find_conflicts, METH_VARARGS, NULL},
+                                 {"synchronize", pass_synchronize, METH_VARARGS, NULL},
                                  {"float_bits", float_bits, METH_VARARGS, NULL}, {"fence", fence, METH_NOARGS, NULL},
                                  {"divert", divert, METH_O, NULL}, {0}},
 };
