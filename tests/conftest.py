@@ -85,6 +85,6 @@ def any_gpu(_shared):
 @pytest.fixture
 def through_python(monkeypatch):
     """One entry for each replay that the native core has left to Python."""
-    calls, call = [], hcq.Graph._call
-    monkeypatch.setattr(hcq.Graph, "_call", lambda graph, *rest: calls.append(repr(graph)) or call(graph, *rest))
+    calls, call = [], hcq.Graph._run
+    monkeypatch.setattr(hcq.Graph, "_run", lambda graph, *rest: calls.append(repr(graph)) or call(graph, *rest))
     return calls

@@ -4,13 +4,13 @@ import contextlib
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
 
 from hcq.api import dlpack, staging, work
+from hcq.api.buffer_type import BufferType, remember, type_of
 from hcq.api.scalars import to_array
 from hcq.api.symbol import type_name, unwrap, wrap
 from hcq.api.view import View
@@ -26,18 +26,21 @@ ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 _MAX_DIMENSIONS = 32
 
 
-class Buffer(core.Span):
+class Buffer(core.Buffer):
     """Contiguous memory on a GPU, or pinned on the host. Get one from `Device.empty`, `zeros` or `array`."""
 
-    __slots__ = ("__weakref__", "_argument", "_capture", "_view")
+    __slots__ = ()
+    _view: View
+    _type: BufferType | None  # None for a stand-in
+    _argument: "Buffer | None"
+    _capture: work.Capture | None  # that a stand-in belongs to
 
     def __init__(self, view: View, argument: "Buffer | None" = None) -> None:
         """With a view that is not concrete it is a stand-in, perhaps for the `argument` of a captured call."""
         self._view = view
         self._argument = argument
-        self._capture: work.Capture | None = None
         if view.is_concrete:
-            super().__init__(view.allocation, view.address, view.nbytes, signature_of(view))
+            super().__init__(view.allocation, view.address, view.nbytes, type_of(view))
         elif capture := work.current.capture:
             self._capture = capture
             capture.track(self)
@@ -99,8 +102,8 @@ class Buffer(core.Span):
     def __iter__(self) -> Iterator["Buffer"]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, key: "slice | SupportsIndex") -> "Buffer":
-        """A view along the first axis: some rows for a slice, one row for an integer."""
+    def _index(self, key: "slice | SupportsIndex") -> "Buffer":
+        """What the native `buffer[key]` leaves: symbols, conversions and errors. A slice gives rows, an integer one."""
         view = self._check()
         if not view.shape:
             raise UsageError("a buffer with no dimensions cannot be indexed; use reshape(1)")
@@ -119,6 +122,8 @@ class Buffer(core.Span):
 
     def view(self, dtype: npt.DTypeLike) -> "Buffer":
         """The same bytes as another type. As in numpy, the last dimension changes to suit."""
+        if (recalled := self._recall("view", dtype)) is not None:
+            return recalled
         view, new = self._check(), check_dtype(dtype)
         if new != np.dtype(dtype):
             raise UsageError(f"GPUs are little-endian, so a buffer has no view as {np.dtype(dtype)}; view its numpy()")
@@ -127,10 +132,12 @@ class Buffer(core.Span):
             last = (shape[-1] if shape else 1) * view.dtype.itemsize
             work.check(require(less(last % new.itemsize, 1), f"the last axis of {view!r} is no whole number of {new}"))
             shape = (*shape[:-1], last // new.itemsize)
-        return Buffer(view.reinterpret(shape, new))
+        return self._derive(view.reinterpret(shape, new), "view", dtype)
 
     def reshape(self, shape: ShapeLike, *more: SupportsIndex) -> "Buffer":
         """The same elements in another shape. One dimension may be -1."""
+        if (recalled := self._recall("reshape", shape, more)) is not None:
+            return recalled
         view = self._check()
         wanted: list[Operand] = [*_dimensions(shape), *_dimensions(more)]
         problem = f"{view!r} cannot take the shape {tuple(wanted)}"
@@ -144,10 +151,16 @@ class Buffer(core.Span):
             raise UsageError(f"{problem}: only the first dimension can be symbolic")
         size = wanted[0] * math.prod(map(operator.index, wanted[1:])) if wanted else 1
         work.check(require(less(abs(size - view.size), 1), problem))
-        return Buffer(view.reinterpret(tuple(wanted), view.dtype))
+        return self._derive(view.reinterpret(tuple(wanted), view.dtype), "reshape", shape, more)
 
     def write(self, array: npt.ArrayLike) -> None:
         """Upload as ordered work. The array may be changed as soon as this returns."""
+        own = self._type
+        if own and type(array) is np.ndarray and array.dtype is own.dtype and array.shape == own.shape:
+            staging_type, executable = own.known.get("write", (None, None))
+            chunk = staging_type and staging_type.allocate()
+            if chunk is not None and chunk._store(array) and executable.try_run(self, chunk):
+                return
         view = self._check()
         content = to_array(array, view.dtype)
         if isinstance(view.size, int) and not _shapes_agree(content.shape, view.shape):
@@ -215,6 +228,13 @@ class Buffer(core.Span):
             )
         return view
 
+    def _derive(self, view: View, *key: Any) -> "Buffer":
+        """Of the same bytes. `_recall` then finds its type by `key`."""
+        derived = Buffer(view)
+        if self._type and derived._type and core.is_plain_key(key):
+            remember(self._type.known, key, derived._type)
+        return derived
+
     def _check_outside_capture(self, what: str) -> View:
         view = self._check()
         work.refuse_in_capture(what, stand_in=self._capture is not None)
@@ -231,17 +251,6 @@ class Buffer(core.Span):
             return self._argument or self
         work.current.capture.ask_identity(self._argument)
         return self._argument
-
-
-def signature_of(view: View) -> bytes:
-    """What a graph's parameter and its argument must share."""
-    return _signature(view.device._agent.device_id, view.root.host, view.dtype, view.shape)
-
-
-@lru_cache(maxsize=4096)
-def _signature(device_id: int, host: bool, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    """Cached, so that equal ones are usually the same object."""
-    return repr((device_id, host, str(dtype), shape)).encode()
 
 
 def check_buffer(value: object, what: str, runtime: object = None) -> View:

@@ -1,8 +1,9 @@
 """Devices: the factories of buffers, signals and queues."""
 
 import math
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, Self, overload
 
@@ -11,6 +12,7 @@ import numpy.typing as npt
 
 from hcq.api import dlpack, work
 from hcq.api.buffer import Buffer, ShapeLike, check_dtype, check_shape
+from hcq.api.buffer_type import BufferType, remember
 from hcq.api.copy_kernel import CopyKernel
 from hcq.api.eager import Eager
 from hcq.api.modules import Modules
@@ -21,6 +23,8 @@ from hcq.api.signal import Signal
 from hcq.api.staging import host_bytes
 from hcq.api.view import View
 from hcq.errors import OutOfMemoryError, UsageError
+from hcq.native import core
+from hcq.runtime.allocator import SMALL_BYTES
 from hcq.runtime.monitor import check_timeout
 from hcq.runtime.runtime import Agent, Runtime
 
@@ -38,6 +42,8 @@ class MemoryInfo(NamedTuple):
 class Device:
     """One GPU. Get it from `hcq.open`."""
 
+    _buffer_class = Buffer  # for the modules that `Buffer` itself needs
+
     def __init__(self, devices: "Devices", agent: Agent) -> None:
         self.vendor = agent.gpu.vendor
         self.arch = agent.gpu.arch
@@ -47,6 +53,9 @@ class Device:
         self._runtime: Runtime = devices._runtime
         self._agent = agent
         self._eager = Eager(self)
+        self._buffer_types: weakref.WeakValueDictionary[Hashable, BufferType] = weakref.WeakValueDictionary()
+        self._interning = threading.RLock()
+        self._allocated: dict[Hashable, BufferType] = {}  # by the arguments of `empty`, for small buffers in VRAM
         self._copy_kernel: CopyKernel | None = None
         self._modules = Modules(self)
 
@@ -55,6 +64,10 @@ class Device:
 
     def empty(self, shape: ShapeLike, dtype: npt.DTypeLike = np.uint8, *, host: bool = False) -> Buffer:
         """With `host`, pinned host memory that every open GPU can reach."""
+        key: Any = shape, dtype, host
+        is_plain = core.is_plain_key(key)
+        if is_plain and (known := self._allocated.get(key)) and (buffer := known.allocate()) is not None:
+            return buffer  # type: ignore[no-any-return]
         dimensions, element = check_shape(shape), check_dtype(dtype)
         nbytes = math.prod(dimensions) * element.itemsize
         if nbytes > _MAX_BYTES:
@@ -62,7 +75,13 @@ class Device:
         if capture := work.capturing():
             self._runtime.monitor.check()
             return Buffer(capture.allocate(self, nbytes, bool(host)).reinterpret(dimensions, element))
-        return Buffer(self._allocate(dimensions, element, host=bool(host)))
+        if host or nbytes > SMALL_BYTES:
+            return Buffer(self._allocate(dimensions, element, host=bool(host)))
+        known = self._buffer_type(False, element, dimensions)
+        known.bin = known.bin or self._agent.vram.bin_for(nbytes)
+        if is_plain:
+            remember(self._allocated, key, known)
+        return Buffer(View(self, self._runtime.allocate(self._agent, nbytes, bin_=known.bin), dimensions, element))
 
     def zeros(self, shape: ShapeLike, dtype: npt.DTypeLike = np.uint8, *, host: bool = False) -> Buffer:
         buffer = self.empty(shape, dtype, host=host)
@@ -118,6 +137,13 @@ class Device:
         compute, copy = agent.compute, agent.copy
         tickets = [*agent.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
         self._runtime.finish(tickets, f"the work on {agent}", check_timeout(timeout))
+
+    def _buffer_type(self, host: bool, dtype: np.dtype[Any], shape: tuple[int, ...]) -> BufferType:
+        key = host, dtype, dtype.isalignedstruct, shape
+        if known := self._buffer_types.get(key):
+            return known
+        with self._interning:
+            return self._buffer_types.setdefault(key, BufferType(Buffer, self, host, dtype, shape))
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, host: bool = False, own: bool = False) -> View:
         allocation = self._runtime.allocate(self._agent, math.prod(shape) * dtype.itemsize, host=host, own=own)

@@ -8,6 +8,7 @@ from hcq.api import work
 from hcq.api.nodes import Copy, Fill, Launch, Node
 from hcq.api.routing import route_copy
 from hcq.api.view import BYTE, View
+from hcq.encoding.expression import less, require
 from hcq.native import core
 from hcq.runtime.allocator import SMALL_BYTES
 from hcq.runtime.executable import CommandBuffer, Executable, Linker
@@ -25,7 +26,7 @@ class Eager:
 
     def __init__(self, device: "Device") -> None:
         self._device = device
-        self._executables: dict[Hashable, Executable] = {}
+        self.executables: dict[Hashable, Executable] = {}
 
     def add(self, node: Node) -> None:
         if node.is_empty:
@@ -47,23 +48,23 @@ class Eager:
             profiler.add(node)
         else:
             arguments = arguments_of(node)
-            self._executable(node).call(*arguments)
+            self.executable(node).call(*arguments)
 
     def run_internal(self, copy: Copy) -> None:
         """It waits for nothing, and comes before all later work on its views' devices."""
         form = "internal", form_of(copy)
-        if form not in self._executables:
-            self._executables[form] = link(copy, internal=True)
-        self._executables[form].call(*arguments_of(copy))
+        if form not in self.executables:
+            self.executables[form] = link(copy, internal=True)
+        self.executables[form].call(*arguments_of(copy))
 
     def take_chunk(self, nbytes: int, *, wait: bool = True) -> View | None:
         """Of the staging pool. Release it once its last copy is submitted."""
         allocation = self._device._runtime.stage(self._device._agent, nbytes, wait=wait)
         return View(self._device, allocation, (nbytes,), BYTE) if allocation else None
 
-    def _executable(self, node: Node) -> Executable:
+    def executable(self, node: Node) -> Executable:
         # A launch's is kept with its kernel, where the native launcher finds it.
-        cache = node.program.executables if isinstance(node, Launch) else self._executables
+        cache = node.program.executables if isinstance(node, Launch) else self.executables
         key = self._device._agent.device_id if isinstance(node, Launch) else form_of(node)
         return cache.get(key) or cache.setdefault(key, link(node))
 
@@ -74,9 +75,9 @@ def form_of(node: Node) -> Hashable:
         case Launch():
             return node.program
         case Copy():
-            return node.ring, _size_class(node.dest.nbytes)
+            return node.ring, size_class(node.dest.nbytes)
         case Fill():
-            return node.ring, _size_class(node.dest.nbytes), node.itemsize
+            return node.ring, size_class(node.dest.nbytes), node.itemsize
         case _:
             assert_never(node)
 
@@ -92,13 +93,14 @@ def link(node: Node, around: Around | None = None, *, internal: bool = False) ->
                 node.program.record(linker, commands, f"kernel {node.name}")
                 linker.touch(agent.domain, commands.bit)
             case Copy():
-                dest, nbytes = linker.span("the destination", core.Span, commands)
-                src, _ = linker.span("the source", core.Span, commands)
-                commands.copy.copy(dest, src, nbytes, _size_class(node.dest.nbytes))
+                dest, nbytes = linker.span("the destination", node.device._buffer_class, commands)
+                src, _ = linker.span("the source", node.device._buffer_class, commands)
+                linker.slots.index(require(less(nbytes - 1, abs(dest - src)), "the ends of a copy overlap"))
+                commands.copy.copy(dest, src, nbytes, size_class(node.dest.nbytes))
             case Fill():
-                dest, nbytes = linker.span("the destination", core.Span, commands)
+                dest, nbytes = linker.span("the destination", node.device._buffer_class, commands)
                 pattern = linker.integer("the pattern")
-                commands.copy.fill(dest, pattern, node.itemsize, nbytes, _size_class(node.dest.nbytes))
+                commands.copy.fill(dest, pattern, node.itemsize, nbytes, size_class(node.dest.nbytes))
             case _:
                 assert_never(node)
     return linker.link(core.INTERNAL if internal else core.ORDERED)
@@ -132,6 +134,6 @@ def staged_pieces(view: View, *, backwards: bool = False) -> Generator[tuple[int
             chunk.allocation.release()
 
 
-def _size_class(nbytes: int) -> int:
+def size_class(nbytes: int) -> int:
     """The bound that an executable is linked for. It sets the number of packets, of which the unused ones are NOPs."""
     return max(CHUNK_BYTES, 1 << (nbytes - 1).bit_length())

@@ -37,6 +37,13 @@ def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]
         yield _direct(mover or dest.device, dest.piece(start, memory.nbytes), staged)
 
 
+def direct_copy(dest: View, src: View) -> Copy | None:
+    """The one node that copies between any such views, wherever they lie apart; None if there is no such."""
+    mover = choose_mover(dest, src)
+    node = _direct(mover, dest, src) if mover and dest.nbytes else None
+    return node if isinstance(node, Copy) else None
+
+
 def _direct(mover: "Device", dest: View, src: View) -> Node:
     copy, kernel = Copy(mover, dest, src), mover._copy_kernel
     return kernel.launch_for(copy) if kernel and kernel.suits(copy) else copy

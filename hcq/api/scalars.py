@@ -63,6 +63,11 @@ def to_bits(number: Number, type_: ParameterType, what: str) -> Operand:
     return bounded(number, low, low + (1 << bits) - 1, what)
 
 
+def to_pattern(number: Number, type_: ParameterType, what: str) -> Operand:
+    """`to_bits`, unsigned."""
+    return to_bits(number, type_, what) & (1 << 8 * type_.size) - 1
+
+
 def from_bits(bits: int, type_: ParameterType) -> int | float:
     """A number that `to_bits` turns into these."""
     if not is_floating(type_):
@@ -122,7 +127,7 @@ def fill_patterns(value: Any, dtype: np.dtype[Any]) -> tuple[list[Operand], int]
     """The unsigned patterns, one after the other, of an element of `dtype` that holds `value`, and their size."""
     if type_ := element_type(dtype):
         what = f"the value to fill a {dtype} buffer with"
-        return [to_bits(to_number(value, type_, what), type_, what) & (1 << 8 * type_.size) - 1], type_.size
+        return [to_pattern(to_number(value, type_, what), type_, what)], type_.size
     size = math.gcd(dtype.itemsize, 8)
     if issubclass(type(value), StandIn):
         words, mask = _symbolic_element(value, dtype), (1 << 8 * size) - 1

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from hcq.api.buffer_type import remember, type_of
 from hcq.api.eager import CHUNK_BYTES, staged_pieces
 from hcq.api.nodes import Copy
 from hcq.api.view import BYTE, View
 from hcq.errors import UsageError
 from hcq.runtime import forks
+from hcq.runtime.allocator import Segment
 
+SMALL_UPLOAD_BYTES = 64 << 10
 _CHUNKS_AHEAD = 4  # of a download: enough to keep the engine busy while the host copies
 
 
@@ -33,7 +36,7 @@ def host_bytes(view: View) -> npt.NDArray[np.uint8]:
 def share(view: View) -> npt.NDArray[np.uint8]:
     """For another library, which may read it in a forked child too."""
     memory = _HostMemory(view)
-    if not view.allocation.is_borrowed:
+    if type(view.allocation.segment) is Segment:  # or else it is another library's own
         forks.inherit(memory, view.address, view.nbytes)
     return np.asarray(memory)
 
@@ -54,10 +57,29 @@ def upload(dest: View, content: npt.NDArray[np.uint8]) -> None:
             return
         content = content.copy()  # the array may be this very buffer, shared through DLPack
     device = dest.device
+    if 0 < dest.nbytes <= SMALL_UPLOAD_BYTES and not dest.host:
+        _upload_small(dest, content)
+        return
     with contextlib.closing(staged_pieces(dest)) as pieces:
         for start, chunk in pieces:
             host_bytes(chunk)[:] = content[start : start + CHUNK_BYTES]
             device._eager.run(Copy(device, dest.piece(start, CHUNK_BYTES), chunk))
+
+
+def _upload_small(dest: View, content: npt.NDArray[np.uint8]) -> None:
+    """Through a bin, so that `Buffer.write` can do the next one natively."""
+    device, own = dest.device, type_of(dest)
+    staging = device._buffer_type(True, BYTE, (dest.nbytes,))
+    staging.bin = device._agent.staging.bin_for(dest.nbytes)
+    allocation = device._runtime.stage(device._agent, dest.nbytes, wait=True, bin_=staging.bin)
+    assert allocation is not None
+    try:
+        copy = Copy(device, dest, staging.view(allocation, allocation.address))
+        host_bytes(copy.src)[:] = content
+        device._eager.run(copy)
+    finally:
+        allocation.release()
+    remember(own.known, "write", (staging, device._eager.executable(copy)))
 
 
 def upload_internal(dest: View, content: bytes) -> None:

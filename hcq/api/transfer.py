@@ -5,24 +5,57 @@ from typing import Any, assert_never
 
 from hcq.api import work
 from hcq.api.buffer import Buffer, check_buffer
+from hcq.api.buffer_type import remember
+from hcq.api.eager import size_class
 from hcq.api.nodes import Copy, Fill
-from hcq.api.scalars import fill_patterns
+from hcq.api.routing import direct_copy
+from hcq.api.scalars import element_type, fill_patterns, is_floating, to_pattern
 from hcq.api.view import View
-from hcq.encoding.expression import Expr, Operand, less, require
-from hcq.runtime.executable import CommandBuffer
+from hcq.compiler.signature import ParameterType
+from hcq.encoding.expression import Expr, Operand, Slot, less, require
+from hcq.native import core
+from hcq.runtime.executable import CommandBuffer, Executable, Linker
 
 
 def copy(dest: Buffer, src: Buffer) -> None:
     """Copy between any two buffers of equal `nbytes`, as ordered work. They may overlap."""
+    own = dest._type if type(dest) is Buffer is type(src) else None
+    if own and (known := own.known.get(src._type)) and known.try_run(dest, src):
+        return
     to = check_buffer(dest, "the destination")
-    work.copy(to, check_buffer(src, "the source", to.device._runtime))
+    source = check_buffer(src, "the source", to.device._runtime)
+    work.copy(to, source)
+    if own and src._type and not work.current.capture and (direct := direct_copy(to, source)):
+        remember(own.known, src._type, direct.device._eager.executable(direct))
 
 
 def fill(dest: Buffer, value: Any) -> None:
     """Set every element to `value`, as ordered work."""
+    own = dest._type if type(dest) is Buffer else None
+    if own and (known := own.known.get("fill")) and known.try_run(dest, value):
+        return
     view = check_buffer(dest, "the destination")
     for node in fill_nodes(view, *fill_patterns(value, view.dtype)):
         work.submit(node)
+    if own and view.nbytes and not work.current.capture and (element := element_type(view.dtype)):
+        remember(own.known, "fill", _number_fill(view, element))
+
+
+def _number_fill(like: View, element: ParameterType) -> Executable:
+    """It takes a buffer of this device and size class, and a number, which it checks and converts."""
+    device, max_nbytes = like.device, size_class(like.nbytes)
+    executables, form = device._eager.executables, (element, max_nbytes)
+    if form not in executables:
+        linker = Linker(device._runtime, "a fill")
+        commands = linker.add_commands(device._agent.copy)
+        with linker.binder():
+            dest, nbytes = linker.span("the destination", Buffer, commands)
+            number = Slot("the value", is_float=is_floating(element))
+            linker.declare(core.REAL if number.is_float else core.INTEGER, number)
+            linker.slots.index(check_fill_alignment(dest, element.size))
+            commands.copy.fill(dest, to_pattern(number, element, "the value"), element.size, nbytes, max_nbytes)
+        executables[form] = linker.link(core.ORDERED)
+    return executables[form]
 
 
 def fill_nodes(dest: View, patterns: Sequence[Operand], itemsize: int) -> Iterator[Copy | Fill]:

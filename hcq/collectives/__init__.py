@@ -8,7 +8,7 @@ from hcq.api.view import View
 from hcq.collectives import algorithms
 from hcq.collectives.algorithms import Views
 from hcq.collectives.checks import check_apart, check_choice, check_op, check_out, check_ranks
-from hcq.collectives.eager import issue, views
+from hcq.collectives.eager import issue, replay, views
 from hcq.collectives.pipeline import Workspace
 from hcq.collectives.reduction import Reduction
 
@@ -21,6 +21,8 @@ def allreduce(
     The algorithms "auto", "naive" and "direct" give the same bits, whatever the size and the GPUs. "ring" rounds at
     each hop.
     """
+    if replay(_allreduce, buffers, out, buffers, op, algorithm):
+        return
     inputs = check_ranks(buffers, "buffers")
     outputs = None if out is None else check_out(out, inputs)
     op = check_op(op, inputs[0].dtype)
@@ -39,6 +41,8 @@ def broadcast(buffers: Iterable[Buffer], root: int = 0) -> None:
 
 def allgather(out: Iterable[Buffer], buffers: Iterable[Buffer]) -> None:
     """Fill each of `out` with all of `buffers`, one after another. `buffers[r]` may be its own block of `out[r]`."""
+    if replay(_allgather, buffers, out, buffers):
+        return
     inputs = check_ranks(buffers, "buffers")
     outputs = check_out(out, inputs, gathers=True)
     issue(_allgather, inputs[0].device, outputs, None if _are_own_blocks(inputs, outputs) else inputs)
@@ -46,6 +50,8 @@ def allgather(out: Iterable[Buffer], buffers: Iterable[Buffer]) -> None:
 
 def reduce_scatter(out: Iterable[Buffer], buffers: Iterable[Buffer], op: str = "sum") -> None:
     """Give `out[r]` block `r` of what `allreduce` computes. `out[r]` may be that block of `buffers[r]`."""
+    if out is not None and replay(_reduce_scatter, buffers, out, buffers, op):
+        return
     inputs = check_ranks(buffers, "buffers")
     outputs = check_out(out, inputs, scatters=True)
     op = check_op(op, inputs[0].dtype)
@@ -54,6 +60,8 @@ def reduce_scatter(out: Iterable[Buffer], buffers: Iterable[Buffer], op: str = "
 
 def alltoall(out: Iterable[Buffer], buffers: Iterable[Buffer]) -> None:
     """Copy block `r` of `buffers[s]` to block `s` of `out[r]`, for all ranks `r` and `s`."""
+    if replay(_alltoall, buffers, out, buffers):
+        return
     inputs = check_ranks(buffers, "buffers")
     issue(_alltoall, inputs[0].device, check_out(out, inputs, gathers=True, scatters=True), inputs)
 

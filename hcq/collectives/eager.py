@@ -25,14 +25,21 @@ class Replays:
 
     def __init__(self, depth: int = DEPTH) -> None:
         self._workspace = Workspace(is_shared=True, depth=depth)
-        self._jits: dict[Collective, Jit] = {}
+        self.jits: dict[Collective, Jit] = {}
 
     def jit(self, collective: Collective) -> Jit:
-        if collective not in self._jits:
+        if collective not in self.jits:
             function = partial(_on_views, collective, self._workspace)
             vars(function)["__name__"] = collective.__name__.lstrip("_")  # for profiles and errors
-            self._jits[collective] = Jit(function, (), check=False)
-        return self._jits[collective]
+            self.jits[collective] = Jit(function, (), check=False)
+        return self.jits[collective]
+
+
+def replay(collective: Collective, buffers: Any, *arguments: Any) -> bool:
+    """Run the graph that takes these arguments as they are, if there is one. An equal call has passed all checks."""
+    own = buffers[0]._type if type(buffers) is list and buffers and type(buffers[0]) is Buffer else None
+    replays = own and own.device._devices._collectives
+    return bool(replays and (jit := replays.jits.get(collective)) and jit._try(*arguments))
 
 
 def issue(collective: Collective, device: Device, *arguments: Any) -> None:

@@ -1,11 +1,16 @@
 """How the native core reads a call of a graph, and where it finds the numbers of the result."""
 
+import inspect
 from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
 
-from hcq.api.buffer import Buffer, signature_of
+from hcq.api.buffer import Buffer
+from hcq.api.buffer_type import BufferType, type_of
 from hcq.api.view import View
 from hcq.encoding.expression import Expr, Operand, Slot
-from hcq.graph.tracing.containers import leaves
+from hcq.graph.tracing.arguments import Keywords
+from hcq.graph.tracing.containers import leaves, slot_names
 from hcq.graph.tracing.trace import GraphParameter, Trace
 from hcq.native import core
 from hcq.runtime.executable import Linker, Resource
@@ -19,7 +24,7 @@ def declare_arguments(
     """Returns the slots for the addresses of arguments and outputs."""
     addresses: dict[object, Operand] = {}
 
-    def declare_span(root: object, name: str, exact_type: type, signature: bytes | None) -> None:
+    def declare_span(root: object, name: str, exact_type: type, signature: BufferType | None) -> None:
         addresses[root] = slot = Slot(name)
         resource = Resource(name, ring_masks.get(root, 0))
         linker.declare(
@@ -35,7 +40,7 @@ def declare_arguments(
             linker.declare(core.SAME, size=resources[view])
         else:
             resources[view] = len(linker.resources)
-            declare_span(view.root, parameter.name, Buffer, signature_of(view))
+            declare_span(view.root, parameter.name, Buffer, type_of(view))
     linker.declare(core.SEQUENCE, size=len(trace.outputs))
     for root in trace.outputs:
         declare_span(root, "an output", core.Span, None)
@@ -47,15 +52,31 @@ def is_native(trace: Trace) -> bool:
     return trace.tokens[0].form is None and all(each.token.native_type for each in trace.numbers if each.token.form)
 
 
+def _native_record(kind: Any, keys: list[Any]) -> tuple[int, type | None]:
+    """The kind of binding, and the class if the native core can read all of an instance without running Python."""
+    slots, has_dict = slot_names(kind), kind.__dictoffset__ != 0
+    if issubclass(kind, dict | list | tuple):
+        is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields") and not has_dict
+        return core.RECORD, kind if kind in (dict, Keywords) or (is_named_tuple and _is_read_as_tuple(kind)) else None
+    if kind.__getattribute__ not in (object.__getattribute__, SimpleNamespace.__getattribute__):
+        return core.RECORD, None
+    if has_dict:
+        is_computed = any(inspect.isdatadescriptor(inspect.getattr_static(kind, key, None)) for key in keys)
+        return core.RECORD, None if slots or is_computed else kind
+    return core.SLOTS, kind if set(keys) == set(slots) else None
+
+
+def _is_read_as_tuple(kind: type[Any]) -> bool:
+    return bool(kind.__getitem__ is tuple.__getitem__ and kind.__iter__ is tuple.__iter__)
+
+
 def _declare_other(linker: Linker, parameter: GraphParameter) -> None:
     token, _, value = parameter
     if token.kind == "sequence":
         linker.declare(core.SEQUENCE, size=token.children, exact_type=list if token.form is list else tuple)
-    elif token.is_plain_record:
-        linker.declare(core.RECORD, size=token.children, exact_type=token.detail[0], expected=token.detail[1])
-    elif token.is_container:  # behind its token, so that no plain tuple can pass for it
-        linker.declare(core.SEQUENCE, size=token.children + 1)
-        linker.declare(core.IDENTITY, size=id(token))
+    elif token.is_container:
+        kind, exact_type = _native_record(token.detail[0], value) if token.kind == "record" else (core.RECORD, None)
+        linker.declare(kind, size=token.children, exact_type=exact_type, expected=value)
     elif token.kind == "receiver":
         linker.declare(core.IDENTITY, size=token.detail)
     elif token.is_number:

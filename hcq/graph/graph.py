@@ -15,7 +15,7 @@ from hcq.graph.dot import draw
 from hcq.graph.encode import Builder, map_for
 from hcq.graph.passes.plan import Heap, Plan
 from hcq.graph.recipe import Recipe
-from hcq.graph.result import Result
+from hcq.graph.result import describe_outputs, describe_result
 from hcq.graph.stats import GraphStats, measure
 from hcq.graph.storage.files import PathLike
 from hcq.graph.storage.save import save
@@ -75,8 +75,9 @@ class Graph(core.Replay):
         self._executable = builder.build()
         roots = [*(parameter.value.root for parameter in trace.buffers), *trace.outputs]
         self._needs = {root: builder.needs.get(root, 0) for root in roots}
-        self._result = Result(self._runtime, trace, plan.ring_masks)
-        super().__init__(self._executable, self._schedules, _closure_ranges(plan), self._result.native, signature.names)
+        self._outputs = describe_outputs(trace, plan.ring_masks)
+        result = describe_result(trace, builder.result_slots), self._outputs
+        super().__init__(self._executable, self._schedules, _closure_ranges(plan), result, signature.naming)
         self._variants = ()
         self._adopt(recipe)
 
@@ -109,15 +110,12 @@ class Graph(core.Replay):
         save(self._trace, self._signature, path)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        """All that the native call leaves: captures, conversions, allocation, new overlaps, full rings, and errors."""
+        """All that the native call leaves: captures, conversions, other forms, and errors."""
         self._runtime.monitor.check()
-        is_captured = work.capturing() is not None
-        if self._is_native and not is_captured and not kwargs and self._overlaps(args) is not None:
-            return self._run(args)
         flat = self._signature.flatten(args, kwargs)
         check_fit(self._trace, flat)
         recipe = self._recipe
-        if is_captured:
+        if work.capturing():
             return (
                 recipe.function(*args, **kwargs or {}) if recipe and recipe.doubt else inline(self._trace, flat.values)
             )
@@ -170,15 +168,17 @@ class Graph(core.Replay):
         return self._run(self._to_native(zip(self._trace.parameters, flat.values, strict=True)))
 
     def _run(self, args: tuple[Any, ...]) -> Any:
-        """For arguments as the native core takes them."""
+        """For arguments as the native core takes them, where that met a lack: of memory, a schedule, or room."""
         runtime = self._runtime
-        allocations = [
-            runtime.allocate(root.device._agent, root.nbytes, host=root.host) for root in self._trace.outputs
-        ]
-        for root, allocation in zip(self._trace.outputs, allocations, strict=True):
-            map_for(runtime, allocation, self._needs[root])
-        outputs = [core.Span(each, each.address, each.nbytes, None) for each in allocations]
-        result = self._result.build(args, outputs, allocations)
+        runtime.monitor.check()
+        outputs = []
+        for root, output in zip(self._trace.outputs, self._outputs, strict=True):
+            memory = runtime.allocate(root.device._agent, root.nbytes, host=root.host, bin_=output.bin)
+            map_for(runtime, memory, self._needs[root])
+            outputs.append(core.Span(memory, memory.address, memory.nbytes, None))
+        refusal, result = self._result(args, outputs)
+        if refusal:
+            raise self._executable.error(refusal)
         self._has_run = True
         profiler = work.profiler
         if profiler and self._trace.nodes and (overlaps := self._overlaps(args, outputs)) is not None:
@@ -190,7 +190,6 @@ class Graph(core.Replay):
             if overlaps is not None:
                 self._add_schedule(overlaps)
             elif executable.settle(before, outcome):
-                self._result.keep(allocations)
                 return result
 
     def _add_schedule(self, overlaps: bytes) -> None:
@@ -202,12 +201,9 @@ class Graph(core.Replay):
         (token, name, own), value = next(pairs)
         if token.is_container:
             items = [self._to_native(pairs) for _ in range(token.children)]
-            if token.is_plain_record:
-                kind, keys, _ = token.detail
-                return dict(zip(keys, items, strict=True)) if kind is dict else tuple.__new__(kind, items)
             if token.kind == "sequence":
                 return items if token.form is list else tuple(items)
-            return token, *items
+            return own, *items
         if token.kind == "buffer":
             map_for(self._runtime, value._view.allocation, self._needs[own.root])
         elif token.is_number:

@@ -50,7 +50,7 @@ class Jit(core.Jit):
         self._function = function
         self._graphs: dict[Key, Graph] = {}
         self._replays = ()
-        self._names = self._signature.names
+        self._naming = self._signature.naming
 
     def __repr__(self) -> str:
         return f"<jit of {name_of(self._function)}: {len(self._graphs)} graphs>"
@@ -107,7 +107,7 @@ class Jit(core.Jit):
 
     def _evict(self, pool: Pool) -> bool:
         for key, graph in self._by_last_use()[:-1]:
-            if any(heap.pool is pool for heap in graph._heaps.values()):
+            if any(heap.owner == pool.owner for heap in graph._heaps.values()):
                 self._drop(key)
                 return True
         return False

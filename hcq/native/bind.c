@@ -87,14 +87,15 @@ static bool is_equal(PyObject *object, PyObject *expected) {
            PyObject_RichCompareBool(object, expected, Py_EQ) == 1;
 }
 
-/* A signature names its device, and so its context too. */
+/* A buffer's type names its device, and so its context too. */
 static inline bool span_fits(const Executable *self, const Binding *binding, const Span *span) {
     if (binding->expected == Py_None) return span->allocation->domain->context == self->context;
-    return span->signature == binding->expected || is_equal(span->signature, binding->expected);
+    return span->signature == binding->expected;
 }
 
 static inline bool read_span(Executable *self, const Binding *binding, PyObject *object, Matching how) {
-    if ((PyObject *)Py_TYPE(object) != binding->type && Py_TYPE(object) != span_type) return false;
+    PyTypeObject *type = Py_TYPE(object); /* only hcq itself has bare spans */
+    if ((PyObject *)type != binding->type && type != span_type) return false;
     Span *span = (Span *)object;
     Allocation *allocation = span->allocation;
     if (!allocation || (allocation->freed && how != RESTORE) || binding->needs & ~allocation->reach) return false;
@@ -111,11 +112,11 @@ static inline bool read_span(Executable *self, const Binding *binding, PyObject 
 
 static bool match(Matcher *matcher, PyObject *object);
 
-static bool match_items(Matcher *matcher, PyObject *sequence) {
+static bool match_items(Matcher *matcher, PyObject *sequence, Py_ssize_t first) {
     Executable *self = matcher->executable;
     PyObject *(*item_at)(PyObject *, Py_ssize_t) = PyList_CheckExact(sequence) ? PyList_GetItem : PyTuple_GetItem;
     const Binding *next = matcher->next;
-    for (Py_ssize_t i = 0, count = Py_SIZE(sequence); i < count; i++) {
+    for (Py_ssize_t i = first, count = Py_SIZE(sequence); i < count; i++) {
         PyObject *item = item_at(sequence, i);
         if ((next->kind == ADDRESS || next->kind == POINTER) && item != Py_None) { /* spare these the recursion */
             if (!read_span(self, next++, item, matcher->how)) return false;
@@ -133,8 +134,27 @@ static bool match_dict(Matcher *matcher, PyObject *dict, PyObject *keys) {
     if (PyDict_Size(dict) != Py_SIZE(keys)) return false;
     PyObject *key, *item;
     for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, &item); i++)
-        if (!is_equal(key, PyTuple_GetItem(keys, i)) || !match(matcher, item)) return false;
+        if (!is_equal(key, PyList_GetItem(keys, i)) || !match(matcher, item)) return false;
     return true;
+}
+
+/* Python has seen to it that a `type` keeps its items in a dict, a tuple, its `__dict__` or slots, and nowhere else. */
+static bool match_record(Matcher *matcher, const Binding *binding, PyObject *object) {
+    PyObject *keys = binding->expected;
+    if (PyTuple_CheckExact(object))
+        return Py_SIZE(object) == binding->count + 1 && PyTuple_GetItem(object, 0) == keys && match_items(matcher, object, 1);
+    if ((PyObject *)Py_TYPE(object) != binding->type) return false;
+    if (PyDict_Check(object)) return match_dict(matcher, object, keys);
+    if (PyTuple_Check(object)) return Py_SIZE(object) == binding->count && match_items(matcher, object, 0);
+    bool fits = true, has_slots = binding->kind == SLOTS;
+    for (Py_ssize_t i = 0; fits && i < (has_slots ? binding->count : 1); i++) {
+        PyObject *found = has_slots ? PyObject_GenericGetAttr(object, PyList_GetItem(keys, i))
+                                    : PyObject_GenericGetDict(object, NULL);
+        if (!found) PyErr_Clear();
+        fits = found && (has_slots ? match(matcher, found) : match_dict(matcher, found, keys));
+        Py_XDECREF(found);
+    }
+    return fits;
 }
 
 static bool match(Matcher *matcher, PyObject *object) {
@@ -157,15 +177,13 @@ static bool match(Matcher *matcher, PyObject *object) {
     case CONSTANT: return is_equal(object, binding->expected);
     case IDENTITY: return (Py_ssize_t)object == binding->count;
     case RECORD:
-        if (!type_fits) return false;
-        if (PyDict_CheckExact(object)) return match_dict(matcher, object, binding->expected);
-        return Py_SIZE(object) == binding->count && match_items(matcher, object);
+    case SLOTS: return match_record(matcher, binding, object);
     case BYTES:
         if (binding->resource < 0) return read_bytes(object, binding->count, value);
         self->resources[binding->resource].staged = Py_None;
         if (object == Py_None) return *value = 0, true;
         return read_span(self, binding, object, matcher->how) || read_bytes(object, binding->count, value);
-    default: return type_fits && length_of(object) == binding->count && match_items(matcher, object);
+    default: return type_fits && length_of(object) == binding->count && match_items(matcher, object, 0);
     }
 }
 
@@ -256,7 +274,7 @@ Outcome bind_commit(Executable *self, Binder *binder, bool keep) {
     Resource *each = self->resources + binder->first_resource, *last = self->resources + binder->end_resource;
     for (; each < last; each++) {
         if (each->staged) resource_set(self, each, each->staged == Py_None ? NULL : ((Span *)each->staged)->allocation, keep);
-        each->staged = NULL;
+        if (keep) each->staged = NULL;
     }
     for (int i = binder->first_resource; keep && i < binder->end_resource; i++) Py_CLEAR(self->resources[i].dropped);
     return (Outcome){DONE, 0};

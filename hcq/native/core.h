@@ -195,15 +195,40 @@ typedef struct {
     int visit_index;
 } Domain;
 
+Mark *domain_mark(Domain *domain, Ring *ring);
+
+/* memory.c */
+
+typedef struct Block Block;
+typedef struct Lease Lease;
+
+/* What a buffer and all its views share. */
 typedef struct {
     PyObject_HEAD
     Domain *domain;
-    PyObject *device_id; /* names its device among all that are open */
-    uint64_t reach; /* a bit for each GPU that has it mapped */
+    uint64_t reach;            /* a bit for each GPU that has it mapped */
     uint64_t seen, seen_twice; /* the last matches that met it so, for finding arguments that share it */
-    char freed, captured;
-    uint64_t address;
+    char freed, captured, host;
+    PyObject *device_id; /* names its device among all that are open */
+    PyObject *owner;     /* the index of the GPU whose VRAM it is, or None */
+    uint64_t address, nbytes;
+    Lease *lease;
+    PyObject *weak_references;
 } Allocation;
+
+enum { BIN_BLOCKS = 256 };
+
+/* Dropped blocks of one size, the oldest first. Those beyond its capacity go to `overflow`. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *overflow, *owner, *device_id, *weak_references;
+    unsigned first, count, capacity;
+    Block *blocks[BIN_BLOCKS]; /* circular */
+} Bin;
+
+PyObject *bin_take(Bin *self, uint64_t nbytes, bool ordered);
+
+/* buffer.c */
 
 /* The core of a buffer or signal. One that is symbolic has no allocation. */
 typedef struct {
@@ -214,7 +239,18 @@ typedef struct {
     uint64_t seen; /* the last match that met it among overlapping arguments */
 } Span;
 
-Mark *domain_mark(Domain *domain, Ring *ring);
+typedef struct {
+    PyObject_HEAD
+    PyTypeObject *buffer_class;
+    uint64_t nbytes, row_bytes;
+    Py_ssize_t length; /* -1 if it has no dimensions */
+    PyObject *known, *bin;
+} BufferType;
+
+PyObject *span_make(PyTypeObject *class, Allocation *allocation, uint64_t address, uint64_t nbytes, PyObject *signature);
+PyObject *buffer_make(BufferType *type, Allocation *allocation, uint64_t address);
+PyObject *buffer_make_rows(BufferType *type, int64_t count, Allocation *allocation, uint64_t address);
+PyObject *module_is_plain_key(PyObject *module, PyObject *key);
 
 /* spin.c: the start of a wait. */
 
@@ -233,18 +269,19 @@ bool evaluate(const Step *step, const Value *values, Value *result);
 
 /* bind.c, executable.c: slots, images and submission. */
 
-#define BINDING_KINDS(X)                                                                 \
-    X(SEQUENCE)   /* a list or tuple (of `type`) of the next `count` bindings */         \
-    X(RECORD)     /* likewise a named tuple of `type`, or a dict with keys `expected` */ \
-    X(CONSTANT)   /* equal to `expected` */                                              \
-    X(IDENTITY)   /* the object whose id is `count` */                                   \
-    X(INTEGER)                                                                           \
-    X(REAL)       /* a float; an integer too, unless the match is strict */              \
-    X(DIMENSIONS) /* one to three integers, in three slots */                            \
-    X(ADDRESS)    /* a span, of the signature `expected` if that is not None */          \
-    X(POINTER)    /* a span, or None for the null pointer */                             \
-    X(SAME)       /* the very span that the resource `count` was given */                \
-    X(RANGE)      /* a span, with its length in a second slot */                         \
+#define BINDING_KINDS(X)                                                                                     \
+    X(SEQUENCE)   /* a list or tuple (of `type`) of the next `count` bindings */                             \
+    X(RECORD)     /* a `type` with the keys in the list `expected`; or a tuple of that list and the items */ \
+    X(SLOTS)      /* likewise, where the keys are the slots of `type` */                                     \
+    X(CONSTANT)   /* equal to `expected` */                                                                  \
+    X(IDENTITY)   /* the object whose id is `count` */                                                       \
+    X(INTEGER)                                                                                               \
+    X(REAL)       /* a float; an integer too, unless the match is strict */                                  \
+    X(DIMENSIONS) /* one to three integers, in three slots */                                                \
+    X(ADDRESS)    /* a span, of the BufferType `expected` if that is not None */                             \
+    X(POINTER)    /* a span, or None for the null pointer */                                                 \
+    X(SAME)       /* the very span that the resource `count` was given */                                    \
+    X(RANGE)      /* a span, with its length in a second slot */                                             \
     X(BYTES)      /* `count` bytes, eight to a slot; or a span, if the binding has a resource */
 typedef enum { BINDING_KINDS(AS_ENUMERATOR) } BindingKind;
 
@@ -267,7 +304,7 @@ typedef struct {
     Domain *domain;
     uint64_t ring_mask; /* a bit for each command buffer that touches it */
     Allocation *kept, *dropped;
-    PyObject *staged; /* borrowed, during a bind: a span, None for no memory, or NULL for no change */
+    PyObject *staged; /* borrowed from the last bind: a span, None for no memory, or NULL for no change */
     bool required;
 } Resource;
 
@@ -352,37 +389,47 @@ void resource_set(Executable *self, Resource *resource, Allocation *allocation, 
 void image_fill(Executable *self, uint32_t *words, uint64_t address);
 Outcome executable_submit(Executable *self);
 Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t count);
+int executable_try(Executable *self, PyObject *const *arguments, Py_ssize_t count);
+bool executable_drain(Executable *self);
 PyObject *outcome_to_python(Executable *self, Outcome outcome);
 
 /* result.c: what a graph returns. */
 
-#define PART_KINDS(X)                                                   \
-    X(FIXED)     /* `detail` */                                         \
-    X(ARGUMENT)  /* the one at the path of keys `detail` */             \
-    X(VIEW)      /* like the buffer `detail`, in the output `number` */ \
-    X(CONTAINER) /* a tuple of the next `number` parts, passed through `detail` unless that is None */
+#define PART_KINDS(X)                                                                                               \
+    X(FIXED)         /* `detail` */                                                                                 \
+    X(RECEIVER)      /* the first argument */                                                                       \
+    X(ARGUMENT)      /* the span of the resource `number` */                                                        \
+    X(INTEGER_VALUE) /* of `slot` */                                                                                \
+    X(REAL_VALUE)                                                                                                   \
+    X(VIEW)          /* of the type `detail`, at `offset` plus `slot` in `base` or else in the resource `number` */ \
+    X(REPEAT)        /* the view that the part `number` has made */                                                 \
+    X(CONTAINER)     /* a tuple of the next `number` parts, passed through `detail` unless that is None */
 typedef enum { PART_KINDS(AS_ENUMERATOR) } PartKind;
 
 typedef struct {
-    int kind;
+    int kind, slot, rows_slot; /* -1 for none */
     Py_ssize_t number;
-    PyObject *detail, *view, *placeholder, *signature;
-    uint64_t offset, nbytes;
+    PyObject *detail, *base;
+    long long offset;
 } Part;
 
 typedef struct {
-    PyObject *description; /* all other objects are borrowed from it; NULL if Python has to build the result */
+    PyObject *bin;
+    uint64_t nbytes;
+    int is_used;
+} Output;
+
+typedef struct {
+    PyObject *description; /* all other objects are borrowed from it */
     Part *parts;           /* in preorder */
-    PyObject *sizes;       /* a tuple: the bytes of each output */
-    Py_ssize_t noutputs;
-    PyObject *spares; /* a list: for some recent calls, a tuple of their outputs' allocations */
+    Output *outputs;
+    Py_ssize_t nparts, noutputs;
 } Result;
 
 bool result_init(Result *self, PyObject *description);
 void result_clear(Result *self);
-PyObject *result_take_spare(const Result *self);
-PyObject *result_outputs(const Result *self, PyObject *spare);
-PyObject *result_build(const Result *self, PyObject *args, PyObject *spare);
+PyObject *result_allocate(const Result *self);
+PyObject *result_build(const Result *self, Executable *used, PyObject *args, bool must_drain);
 
 /* stamp.c and passes.c: the inner loops of building a graph. */
 
@@ -393,11 +440,23 @@ PyObject *pass_synchronize(PyObject *module, PyObject *args);
 
 /* module.c */
 
-extern PyType_Spec ring_spec, context_spec, domain_spec, lease_spec, allocation_spec, span_spec, executable_spec,
-    kernel_spec, launcher_spec, replay_spec, jit_spec;
-extern PyTypeObject *ring_type, *context_type, *domain_type, *lease_type, *allocation_type, *span_type, *executable_type,
-    *kernel_type, *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_number;
-extern int diversions; /* captures and profiles under way: while there is one, every call goes through Python */
+#define TYPES(X)                                                                                                       \
+    X(ring) X(context) X(domain) X(block) X(lease) X(allocation) X(bin) X(span) X(buffer_type) X(executable) X(kernel) \
+    X(launcher) X(replay) X(jit)
+#define DECLARE_TYPE(name)          \
+    extern PyType_Spec name##_spec; \
+    extern PyTypeObject *name##_type;
+TYPES(DECLARE_TYPE)
+extern PyType_Spec buffer_spec;
+extern PyTypeObject *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype;
+
+#define MEMBER(type, name, kind) {#name, kind, offsetof(type, name), READONLY, NULL}
+#define WEAK_REFERENCES(type) {"__weaklistoffset__", T_PYSSIZET, offsetof(type, weak_references), READONLY, NULL}
+
+/* A capture sends the calls of its own thread to Python, and a profile those of all threads. */
+extern int diversions, profiles;
+extern _Thread_local int captures;
+static inline bool is_diverted(void) { return diversions && (profiles || captures); }
 
 void *allocate_array(size_t count, size_t size);
 void free_object(void *object);

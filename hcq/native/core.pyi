@@ -1,12 +1,13 @@
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Self, SupportsIndex, TypeAlias
 
-from typing_extensions import Buffer
+from typing_extensions import Buffer as Bytes
 
 # None when done; else a status, the slot or resource concerned, and a refused step's three 128-bit operands.
 Outcome: TypeAlias = tuple[int, int, bytes] | None
 
 STORE_DOORBELL: int
+BIN_BLOCKS: int
 
 UNUSABLE: int
 MISMATCH: int
@@ -21,6 +22,7 @@ BACKLOG: int
 
 SEQUENCE: int
 RECORD: int
+SLOTS: int
 CONSTANT: int
 IDENTITY: int
 INTEGER: int
@@ -37,7 +39,11 @@ SUBMISSION: int
 INTERNAL: int
 
 FIXED: int
+RECEIVER: int
 ARGUMENT: int
+INTEGER_VALUE: int
+REAL_VALUE: int
+REPEAT: int
 VIEW: int
 CONTAINER: int
 
@@ -55,13 +61,16 @@ def stamp(
     /,
 ) -> int: ...
 def raise_levels(accesses: Any, ring_of: Any, levels: Any, /) -> None: ...
-def find_conflicts(accesses: Any, ring_of: Any, latest: Any, chain_of: Any, leaders: Any, outsiders: Any, /) -> None: ...
+def find_conflicts(
+    accesses: Any, ring_of: Any, latest: Any, chain_of: Any, leaders: Any, outsiders: Any, /
+) -> None: ...
 def synchronize(ring_of: Any, latest: Any, waits: Any, barriers: Any, /) -> None: ...
 def view(address: int, nbytes: int, /) -> memoryview: ...
-def address_of(buffer: Buffer, /) -> int: ...
+def address_of(buffer: Bytes, /) -> int: ...
 def float_bits(op: str, number: float, /) -> int: ...
 def fence() -> None: ...
-def divert(on: bool, /) -> None: ...
+def divert(on: bool, all_threads: bool = False, /) -> None: ...
+def is_plain_key(key: object, /) -> bool: ...
 
 class Ring:
     index: int
@@ -86,21 +95,59 @@ class Domain:
     def __init__(self, context: Context, /) -> None: ...
     def pending(self) -> list[tuple[int, int]]: ...
 
-class Lease:
-    block: Any
-    def __init__(self, block: Any, domain: Domain, sink: Callable[[Any], None], /) -> None: ...
+class Block:
+    segment: Any
+    domain: Domain
+    address: int
+    nbytes: int
+    is_leased: bool
+    allocation: Allocation | None
+    def __init__(self, segment: object, address: int, nbytes: int, domain: Domain, /) -> None: ...
+    def blocker(self) -> tuple[int, int] | None:
+        """The ring and ticket of some work that may still touch it, once its lease has gone."""
 
 class Allocation:
     domain: Domain
+    owner: int | None
+    lease: object  # whoever holds it keeps the memory, also past `free`
+    segment: Any  # None once it is released
     address: int
+    nbytes: int
     reach: int
+    host: bool
     freed: bool
     captured: bool
-    def __init__(self, domain: Domain, device_id: int, reach: int, address: int, /) -> None: ...
-    def mark_freed(self) -> None: ...
+    def __init__(
+        self, block: Block, nbytes: int, owner: int | None, device_id: int, sink: Bin | Callable[[Block], None], /
+    ) -> None: ...
+    def free(self) -> None: ...
+    def release(self) -> None:
+        """For memory that no recording holds. Dropping it is not enough: a traceback may keep the frame."""
+
+class Bin:
+    capacity: int
+    def __init__(self, owner: int | None, device_id: int, overflow: Callable[[Block], None], /) -> None: ...
+    def take(self, nbytes: int, /) -> Allocation | None: ...
+    def stock(self, blocks: list[Block], /) -> None: ...
+    def close(self) -> None: ...
 
 class Span:
     def __init__(self, allocation: Allocation, address: int, nbytes: int, signature: object, /) -> None: ...
+
+class Buffer(Span):
+    _view: Any
+    _type: Any  # None for a stand-in
+    _capture: Any
+    _argument: Any
+    def __getitem__(self, key: slice | SupportsIndex, /) -> Self: ...
+    def _recall(self, *key: object) -> Self | None: ...
+    def _store(self, array: object, /) -> bool: ...
+
+class BufferType:
+    nbytes: int
+    bin: Bin | None
+    def __init__(self, cls: type, nbytes: int, row_bytes: int, length: int, known: dict[Any, Any], /) -> None: ...
+    def allocate(self) -> Any: ...
 
 class Executable:
     def __init__(
@@ -121,6 +168,7 @@ class Executable:
         command_buffers: list[tuple[Ring, tuple[str, ...], bytes, bool]],
     ) -> None: ...
     def run(self, *arguments: object) -> Outcome: ...
+    def try_run(self, *arguments: object) -> bool: ...
     def update(self, index: object, tag: int, /, *arguments: object) -> Outcome: ...
     def restore(self, index: int, tag: int, /, *arguments: object) -> Outcome: ...
     def evaluate(self, *arguments: object) -> bytes | tuple[int, int, bytes]: ...
@@ -143,16 +191,18 @@ class Replay:
         plain: Executable,
         schedules: dict[bytes, Any],
         closure: bytes,
-        result: tuple[tuple[Any, ...], tuple[Any, ...], list[Any]] | None,
-        names: tuple[str | None, ...],
+        result: tuple[tuple[Any, ...], tuple[Any, ...]],
+        naming: tuple[Any, ...] | None,
         /,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _result(self, *arguments: object) -> tuple[Outcome, Any]: ...
     def _replay(self, *arguments: object) -> tuple[Outcome, Any, bytes | None]: ...
     def _overlaps(self, *arguments: object) -> bytes | None: ...
 
 class Jit:
     _replays: tuple[Replay, ...]
     _calls: int
-    _names: tuple[str | None, ...]
+    _naming: tuple[Any, ...] | None
+    def _try(self, *arguments: object) -> bool: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

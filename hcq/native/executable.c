@@ -174,12 +174,17 @@ static PyObject *method_run(Executable *self, PyObject *const *arguments, Py_ssi
     return outcome_to_python(self, executable_run(self, arguments, count));
 }
 
+static PyObject *method_try_run(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    int has_run = executable_try(self, arguments, count);
+    return has_run < 0 ? NULL : PyBool_FromLong(has_run);
+}
+
 static PyObject *method_submit(Executable *self, PyObject *Py_UNUSED(unused)) {
     return outcome_to_python(self, executable_submit(self));
 }
 
 static PyObject *method_try_submit(Executable *self, PyObject *Py_UNUSED(unused)) {
-    return outcome_to_python(self, diversions ? (Outcome){MISMATCH, 0} : executable_submit(self));
+    return outcome_to_python(self, is_diverted() ? (Outcome){MISMATCH, 0} : executable_submit(self));
 }
 
 /* The arguments are a binder's index, its tag, and its own. */
@@ -234,6 +239,7 @@ static PyObject *method_evaluate(Executable *self, PyObject *const *arguments, P
 
 static PyMethodDef executable_methods[] = {
     {"run", (PyCFunction)(void (*)(void))method_run, METH_FASTCALL, NULL},
+    {"try_run", (PyCFunction)(void (*)(void))method_try_run, METH_FASTCALL, NULL},
     {"update", (PyCFunction)(void (*)(void))method_update, METH_FASTCALL, NULL},
     {"restore", (PyCFunction)(void (*)(void))method_restore, METH_FASTCALL, NULL},
     {"evaluate", (PyCFunction)(void (*)(void))method_evaluate, METH_FASTCALL, NULL},

@@ -55,15 +55,14 @@ static Executable *executable_for(Kernel *kernel, PyObject *args) {
 static PyObject *launcher_call(Launcher *self, PyObject *args, PyObject *kwargs) {
     PyObject *configuration = self->configuration;
     Py_ssize_t length = PyTuple_CheckExact(configuration) ? Py_SIZE(configuration) : 0;
-    Executable *executable = !diversions && !kwargs && (length == 2 || length == 3) ? executable_for(self->kernel, args) : NULL;
+    Executable *executable = !kwargs && (length == 2 || length == 3) ? executable_for(self->kernel, args) : NULL;
     if (executable) {
         PyObject *zero = PyLong_FromLong(0);
         PyObject *arguments[] = {PyTuple_GetItem(configuration, 0), PyTuple_GetItem(configuration, 1),
                                  length == 3 ? PyTuple_GetItem(configuration, 2) : zero, args};
-        Status status = executable_run(executable, arguments, 4).status;
+        int has_run = executable_try(executable, arguments, 4);
         Py_DECREF(zero);
-        if (status == DONE) Py_RETURN_NONE;
-        if (status == BACKLOG) return PyObject_CallMethod((PyObject *)executable, "drain", NULL);
+        if (has_run) return has_run < 0 ? NULL : Py_NewRef(Py_None);
     }
     static PyObject *name; /* made once, since a capture comes here for every node */
     if (!name && !(name = PyUnicode_InternFromString("_launch"))) return NULL;

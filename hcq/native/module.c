@@ -1,9 +1,11 @@
 /* The module `hcq.native.core`. core.pyi describes it for Python. */
 #include "core.h"
 
-PyTypeObject *ring_type, *context_type, *domain_type, *lease_type, *allocation_type, *span_type, *executable_type, *kernel_type,
-    *launcher_type, *replay_type, *jit_type, *numpy_integer, *numpy_floating, *numpy_number;
-int diversions;
+#define DEFINE_TYPE(name) PyTypeObject *name##_type;
+TYPES(DEFINE_TYPE)
+PyTypeObject *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype;
+int diversions, profiles;
+_Thread_local int captures;
 
 void *allocate_array(size_t count, size_t size) {
     void *array = calloc(count + 1, size);
@@ -52,8 +54,11 @@ static PyObject *fence(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
-static PyObject *divert(PyObject *Py_UNUSED(module), PyObject *on) {
-    diversions += on == Py_True ? 1 : -1;
+static PyObject *divert(PyObject *Py_UNUSED(module), PyObject *args) {
+    int on, all_threads = false;
+    if (!PyArg_ParseTuple(args, "p|p", &on, &all_threads)) return NULL;
+    diversions += on ? 1 : -1;
+    *(all_threads ? &profiles : &captures) += on ? 1 : -1;
     Py_RETURN_NONE;
 }
 
@@ -67,29 +72,31 @@ static PyModuleDef definition = {
                                  {"find_conflicts", pass_find_conflicts, METH_VARARGS, NULL},
                                  {"synchronize", pass_synchronize, METH_VARARGS, NULL},
                                  {"float_bits", float_bits, METH_VARARGS, NULL}, {"fence", fence, METH_NOARGS, NULL},
-                                 {"divert", divert, METH_O, NULL}, {0}},
+                                 {"divert", divert, METH_VARARGS, NULL},
+                                 {"is_plain_key", module_is_plain_key, METH_O, NULL}, {0}},
 };
 
-static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
-    return (*type = (PyTypeObject *)PyType_FromSpec(spec)) && PyModule_AddType(module, *type) == 0;
+static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base, PyTypeObject **type) {
+    *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
+    return *type && PyModule_AddType(module, *type) == 0;
 }
 
 static bool find_type(PyObject *module, const char *name, PyTypeObject **type) {
     return (*type = (PyTypeObject *)PyObject_GetAttrString(module, name));
 }
 
-#define ADD_TYPE(name) add_type(module, &name##_spec, &name##_type)
+#define AND_ADD_TYPE(name) &&add_type(module, &name##_spec, NULL, &name##_type)
 #define AND_ADD_CONSTANT(name) &&PyModule_AddIntConstant(module, #name, name) == 0
 
 PyMODINIT_FUNC PyInit_core(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
     PyObject *module = numpy ? PyModule_Create(&definition) : NULL;
+    PyTypeObject *buffer;
     bool ready = module && find_type(numpy, "integer", &numpy_integer) && find_type(numpy, "floating", &numpy_floating) &&
-                 find_type(numpy, "number", &numpy_number) && ADD_TYPE(ring) && ADD_TYPE(context) && ADD_TYPE(domain) &&
-                 ADD_TYPE(lease) && ADD_TYPE(allocation) && ADD_TYPE(span) && ADD_TYPE(executable) && ADD_TYPE(kernel) &&
-                 ADD_TYPE(launcher) && ADD_TYPE(replay) && ADD_TYPE(jit) &&
+                 find_type(numpy, "number", &numpy_number) && find_type(numpy, "dtype", &numpy_dtype)
+                 TYPES(AND_ADD_TYPE) && add_type(module, &buffer_spec, span_type, &buffer) &&
                  PyModule_AddIntConstant(module, "STORE_DOORBELL", (long)store_doorbell) == 0
-                 STATUSES(AND_ADD_CONSTANT) BINDING_KINDS(AND_ADD_CONSTANT) ORDERS(AND_ADD_CONSTANT)
+                 AND_ADD_CONSTANT(BIN_BLOCKS) STATUSES(AND_ADD_CONSTANT) BINDING_KINDS(AND_ADD_CONSTANT) ORDERS(AND_ADD_CONSTANT)
                  PART_KINDS(AND_ADD_CONSTANT);
     Py_XDECREF(numpy);
     if (!ready) Py_CLEAR(module);

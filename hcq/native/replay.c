@@ -17,7 +17,7 @@ typedef struct {
     Executable *plain;   /* the schedule for arguments that overlap nothing */
     PyObject *schedules; /* a dict of the others, by their overlaps: a byte of flags for each buffer argument */
     PyObject *closure;   /* bytes: the Ranges that the function reaches by itself; starts and ends both ascend */
-    PyObject *names;     /* a tuple: for each position, the keyword that can stand for it, or None */
+    PyObject *naming;    /* for `normalize` */
     PyObject *variants;  /* a tuple of the graphs that take calls of its signature in other forms */
     Py_ssize_t last_variant;
     char is_native;      /* or else Python must see every call */
@@ -30,7 +30,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *replays; /* a tuple of its graphs, in the order of their capture */
-    PyObject *names;
+    PyObject *naming;
     Py_ssize_t last; /* the one used last */
     long long calls;
 } Jit;
@@ -51,16 +51,15 @@ static int by_start(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* Fill `overlaps` for the arguments just matched; false if there is none. */
-static bool find_overlaps(Replay *self) {
+/* Fill `overlaps` for the first `count` resources, just matched; false if there is none. */
+static bool find_overlaps(Replay *self, int count) {
     if (self->plain->shared != matches) return false;
     Resource *resources = self->plain->resources;
-    int count = self->plain->binders->end_resource, nsuspects = 0;
+    int nsuspects = 0;
     bool sorted = true, found = false;
-    memset(self->overlaps, 0, count);
+    memset(self->overlaps, 0, self->plain->binders->end_resource);
     for (int i = 0; i < count; i++) {
         Span *span = (Span *)resources[i].staged;
-        if (!span) continue; /* an output that is not allocated yet */
         Range range = {span->address, span->address + span->nbytes};
         if (!span->nbytes) continue;
         if (span->allocation->captured && overlaps_closure(self, range)) {
@@ -97,7 +96,7 @@ static bool has_ties(Replay *self) {
 /* DONE or OVERLAP with the arguments staged in the plain schedule; or MISMATCH. */
 static inline Status replay_match(Replay *self, PyObject *const *arguments, Py_ssize_t count, Matching how) {
     if (!bind_match(self->plain, self->plain->binders, arguments, count, how)) return MISMATCH;
-    if (!find_overlaps(self)) return DONE;
+    if (!find_overlaps(self, self->plain->binders->end_resource - self->result.noutputs)) return DONE;
     if (!has_ties(self)) return OVERLAP;
     bind_abandon(self->plain, self->plain->binders);
     return MISMATCH;
@@ -128,37 +127,24 @@ static PyObject *call_python(void *self, PyObject *args, PyObject *kwargs) {
     return PyObject_CallMethod(self, "_call", "OO", args, kwargs ? kwargs : Py_None);
 }
 
-/* `arguments` are the call's own, and then its outputs if there is a `spare` for them. */
-static PyObject *replay_and_return(Replay *self, PyObject *const *arguments, PyObject *spare, Matching how) {
-    Executable *used;
-    Status status = replay_run(self, arguments, spare ? 2 : 1, how, &used).status;
-    if (status == MISMATCH) return NULL;
-    if (status == BACKLOG) {
-        PyObject *drained = PyObject_CallMethod((PyObject *)used, "drain", NULL);
-        if (!drained) return NULL;
-        Py_DECREF(drained);
-    } else if (status != DONE) {
-        return call_python(self, arguments[0], NULL);
-    }
-    return result_build(&self->result, arguments[0], spare);
-}
-
 /* Returns the call's result, or NULL with no exception if the arguments are not this graph's. */
 static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
-    Result *result = &self->result;
     if (!self->is_native) return NULL;
-    if (result->description && !result->noutputs) return replay_and_return(self, &args, NULL, how);
-    PyObject *spare = result->description ? result_take_spare(result) : NULL;
-    if (!spare) {
+    PyObject *outputs = self->result.noutputs ? result_allocate(&self->result) : NULL, *result = NULL;
+    Status status = MISMATCH;
+    if (outputs || !self->result.noutputs) {
+        Executable *used;
+        status = replay_run(self, (PyObject *[]){args, outputs}, outputs ? 2 : 1, how, &used).status;
+        if (status == DONE || status == BACKLOG) result = result_build(&self->result, used, args, status == BACKLOG);
+        if (status == DONE || status == BACKLOG || (status == MISMATCH && !outputs)) return Py_XDECREF(outputs), result;
+        Py_XDECREF(outputs);
+    }
+    if (PyErr_Occurred()) return NULL;
+    if (status == MISMATCH) { /* perhaps only of the outputs */
         if (replay_match(self, &args, 1, how) == MISMATCH) return NULL;
         bind_abandon(self->plain, self->plain->binders);
-        return call_python(self, args, NULL);
     }
-    PyObject *arguments[] = {args, result_outputs(result, spare)};
-    PyObject *returned = arguments[1] ? replay_and_return(self, arguments, spare, how) : NULL;
-    Py_XDECREF(arguments[1]);
-    Py_DECREF(spare);
-    return returned;
+    return PyObject_CallMethod((PyObject *)self, "_run", "(O)", args);
 }
 
 /* Try a tuple of graphs, from `*last` on. That suits both a repeated signature and a round of them. */
@@ -178,26 +164,51 @@ static PyObject *replay_try_each(PyObject *graphs, Py_ssize_t *last, long long *
     return result;
 }
 
-/* The call's arguments, all by position; or NULL, if its keywords are not those of the very next positions. */
-static PyObject *by_position(PyObject *args, PyObject *kwargs, PyObject *names) {
-    if (!kwargs) return Py_NewRef(args);
-    Py_ssize_t given = Py_SIZE(args), count = given + PyDict_Size(kwargs);
-    PyObject *all = count <= Py_SIZE(names) ? PyTuple_New(count) : NULL;
+/* A call in the order of its function's parameters: by position as far as that goes, and then one dict of keywords.
+ * `naming` has the class of that dict, each position's name, and all names in order. NULL if it is None. */
+static PyObject *normalize(PyObject *args, PyObject *kwargs, PyObject *naming) {
+    if (!kwargs || !PyDict_Size(kwargs)) return Py_NewRef(args);
+    if (naming == Py_None) return NULL;
+    PyObject *positions = PyTuple_GetItem(naming, 1), *names = PyTuple_GetItem(naming, 2);
+    Py_ssize_t given = Py_SIZE(args), count = given;
+    while (count < Py_SIZE(positions) && PyDict_GetItem(kwargs, PyTuple_GetItem(positions, count))) count++;
+    Py_ssize_t left = PyDict_Size(kwargs) - (count - given);
+    PyObject *all = PyTuple_New(count + (left > 0));
     for (Py_ssize_t i = 0; all && i < count; i++) {
-        PyObject *item = i < given ? PyTuple_GetItem(args, i) : PyDict_GetItem(kwargs, PyTuple_GetItem(names, i));
-        if (item) PyTuple_SetItem(all, i, Py_NewRef(item));
-        else Py_CLEAR(all);
+        PyObject *item = i < given ? PyTuple_GetItem(args, i) : PyDict_GetItem(kwargs, PyTuple_GetItem(positions, i));
+        PyTuple_SetItem(all, i, Py_NewRef(item));
     }
+    if (!all || !left) return all;
+    PyObject *keywords = PyObject_CallNoArgs(PyTuple_GetItem(naming, 0));
+    bool fits = keywords && PyTuple_SetItem(all, count, keywords) == 0;
+    for (Py_ssize_t i = count < Py_SIZE(positions) ? count : Py_SIZE(positions); fits && i < Py_SIZE(names); i++) {
+        PyObject *name = PyTuple_GetItem(names, i), *item = PyDict_GetItem(kwargs, name);
+        fits = !item || PyDict_SetItem(keywords, name, item) == 0;
+    }
+    if (fits && PyDict_Size(keywords) < left) { /* the others keep the caller's order */
+        fits = PyDict_Merge(keywords, kwargs, false) == 0;
+        for (Py_ssize_t i = given; fits && i < count; i++) fits = PyDict_DelItem(keywords, PyTuple_GetItem(positions, i)) == 0;
+    }
+    if (!fits) Py_CLEAR(all);
     return all;
 }
 
 static PyObject *replay_call(Replay *self, PyObject *args, PyObject *kwargs) {
-    PyObject *all = !diversions && self->plain ? by_position(args, kwargs, self->names) : NULL;
+    PyObject *all = self->plain && self->is_native && !is_diverted() ? normalize(args, kwargs, self->naming) : NULL;
     PyObject *result = all ? replay_try(self, all, LENIENT) : NULL;
-    if (!result && all && self->is_native && !PyErr_Occurred())
+    if (all && !result && !PyErr_Occurred())
         result = replay_try_each(self->variants, &self->last_variant, &self->used_at, all, LENIENT);
     Py_XDECREF(all);
     return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
+}
+
+/* _result(arguments, outputs) gives (outcome, what the call returns), and submits nothing. */
+static PyObject *method_result(Replay *self, PyObject *const *arguments, Py_ssize_t count) {
+    Executable *plain = self->plain;
+    Outcome outcome = {MISMATCH, 0};
+    if (bind_match(plain, plain->binders, arguments, count, LENIENT)) outcome = bind_commit(plain, plain->binders, false);
+    PyObject *result = outcome.status == DONE ? result_build(&self->result, plain, arguments[0], false) : Py_NewRef(Py_None);
+    return result ? Py_BuildValue("NN", outcome_to_python(plain, outcome), result) : NULL;
 }
 
 /* _replay(arguments, *outputs) gives (outcome, the schedule used, overlaps). */
@@ -220,17 +231,17 @@ static PyObject *method_overlaps(Replay *self, PyObject *const *arguments, Py_ss
 
 static int replay_init(Replay *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     Executable *plain;
-    PyObject *schedules, *closure, *result, *names;
-    if (!PyArg_ParseTuple(args, "O!O!SOO!", executable_type, &plain, &PyDict_Type, &schedules, &closure, &result,
-                          &PyTuple_Type, &names) ||
-        (result != Py_None && !result_init(&self->result, result)) ||
+    PyObject *schedules, *closure, *result, *naming;
+    if (!PyArg_ParseTuple(args, "O!O!SOO", executable_type, &plain, &PyDict_Type, &schedules, &closure, &result,
+                          &naming) ||
+        !result_init(&self->result, result) ||
         !(self->suspects = allocate_array(plain->binders->end_resource, sizeof(Suspect))) ||
         !(self->overlaps = allocate_array(plain->binders->end_resource, 1)))
         return -1;
     self->plain = (Executable *)Py_NewRef((PyObject *)plain);
     self->schedules = Py_NewRef(schedules);
     self->closure = Py_NewRef(closure);
-    self->names = Py_NewRef(names);
+    self->naming = Py_NewRef(naming);
     return 0;
 }
 
@@ -250,7 +261,7 @@ static void replay_dealloc(Replay *self) {
     Py_XDECREF(self->schedules);
     Py_XDECREF(self->variants);
     Py_XDECREF(self->closure);
-    Py_XDECREF(self->names);
+    Py_XDECREF(self->naming);
     result_clear(&self->result);
     free(self->suspects);
     free(self->overlaps);
@@ -268,17 +279,30 @@ PyType_Spec replay_spec = {
                                         {"_is_native", T_BOOL, offsetof(Replay, is_native), 0, NULL},
                                         {"_variants", T_OBJECT_EX, offsetof(Replay, variants), 0, NULL}, {0}}},
         {Py_tp_methods,
-         (PyMethodDef[]){{"_replay", (PyCFunction)(void (*)(void))method_replay, METH_FASTCALL, NULL},
+         (PyMethodDef[]){{"_result", (PyCFunction)(void (*)(void))method_result, METH_FASTCALL, NULL},
+                         {"_replay", (PyCFunction)(void (*)(void))method_replay, METH_FASTCALL, NULL},
                          {"_overlaps", (PyCFunction)(void (*)(void))method_overlaps, METH_FASTCALL, NULL}, {0}}},
         {0},
     },
 };
 
-static PyObject *jit_call(Jit *self, PyObject *args, PyObject *kwargs) {
-    PyObject *all = !diversions && self->names ? by_position(args, kwargs, self->names) : NULL;
+static PyObject *jit_try(Jit *self, PyObject *args, PyObject *kwargs) {
+    PyObject *all = self->naming && !is_diverted() ? normalize(args, kwargs, self->naming) : NULL;
     PyObject *result = all ? replay_try_each(self->replays, &self->last, &self->calls, all, STRICT) : NULL;
     Py_XDECREF(all);
+    return result;
+}
+
+static PyObject *jit_call(Jit *self, PyObject *args, PyObject *kwargs) {
+    PyObject *result = jit_try(self, args, kwargs);
     return result || PyErr_Occurred() ? result : call_python(self, args, kwargs);
+}
+
+/* _try(*arguments) replays the graph that takes them as they are, and tells whether there is one. */
+static PyObject *method_try(Jit *self, PyObject *args) {
+    PyObject *result = jit_try(self, args, NULL);
+    Py_XDECREF(result);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(result != NULL);
 }
 
 static int jit_traverse(Jit *self, visitproc visit, void *arg) {
@@ -290,7 +314,7 @@ static int jit_traverse(Jit *self, visitproc visit, void *arg) {
 static void jit_dealloc(Jit *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->replays);
-    Py_XDECREF(self->names);
+    Py_XDECREF(self->naming);
     free_object(self);
 }
 
@@ -300,9 +324,10 @@ PyType_Spec jit_spec = {
         {Py_tp_traverse, jit_traverse},
         {Py_tp_dealloc, jit_dealloc},
         {Py_tp_call, jit_call},
+        {Py_tp_methods, (PyMethodDef[]){{"_try", (PyCFunction)method_try, METH_VARARGS, NULL}, {0}}},
         {Py_tp_members, (PyMemberDef[]){{"_replays", T_OBJECT_EX, offsetof(Jit, replays), 0, NULL},
                                         {"_calls", T_LONGLONG, offsetof(Jit, calls), 0, NULL},
-                                        {"_names", T_OBJECT_EX, offsetof(Jit, names), 0, NULL}, {0}}},
+                                        {"_naming", T_OBJECT_EX, offsetof(Jit, naming), 0, NULL}, {0}}},
         {0},
     },
 };

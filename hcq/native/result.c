@@ -1,123 +1,120 @@
-/* What a graph returns, where that takes no arithmetic. hcq/graph/result.py describes it, and builds all other results. */
+/* What a graph returns. hcq/graph/result.py describes it. */
 #include "core.h"
+#include <stdio.h>
+
+/* What a part is made of in one call. */
+typedef struct {
+    PyObject *object; /* the span that it is, or is a view of */
+    PyObject *built;  /* a view, once it is made */
+    Value value, rows;
+} Ingredient;
 
 bool result_init(Result *self, PyObject *description) {
-    PyObject *rows;
-    if (!PyArg_ParseTuple(description, "O!O!O!", &PyTuple_Type, &rows, &PyTuple_Type, &self->sizes, &PyList_Type,
-                          &self->spares) ||
-        !(self->parts = allocate_array(PyTuple_Size(rows), sizeof(Part))))
+    PyObject *parts, *outputs;
+    if (!PyArg_ParseTuple(description, "O!O!", &PyTuple_Type, &parts, &PyTuple_Type, &outputs) ||
+        !(self->parts = allocate_array(self->nparts = PyTuple_Size(parts), sizeof(Part))) ||
+        !(self->outputs = allocate_array(self->noutputs = PyTuple_Size(outputs), sizeof(Output))))
         return false;
-    for (Py_ssize_t i = 0; i < PyTuple_Size(rows); i++) {
-        Part *part = self->parts + i;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(rows, i), "iOnOOKKO", &part->kind, &part->detail, &part->number, &part->view,
-                              &part->placeholder, &part->offset, &part->nbytes, &part->signature))
+    for (Part *part = self->parts; part < self->parts + self->nparts; part++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(parts, part - self->parts), "iOnOiiL", &part->kind, &part->detail,
+                              &part->number, &part->base, &part->slot, &part->rows_slot, &part->offset))
             return false;
-    }
-    self->noutputs = PyTuple_Size(self->sizes);
+    for (Output *each = self->outputs; each < self->outputs + self->noutputs; each++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(outputs, each - self->outputs), "OKp", &each->bin, &each->nbytes,
+                              &each->is_used))
+            return false;
     self->description = Py_NewRef(description);
     return true;
 }
 
 void result_clear(Result *self) {
     free(self->parts);
+    free(self->outputs);
     Py_XDECREF(self->description);
 }
 
-/* Every buffer, recording and export holds its allocation, so one that only the spare holds is out of all sight. */
-static bool is_idle(PyObject *spare) {
-    if (Py_REFCNT(spare) != 1) return false;
-    for (Py_ssize_t i = 0; i < Py_SIZE(spare); i++) {
-        PyObject *allocation = PyTuple_GetItem(spare, i);
-        if (Py_REFCNT(allocation) != 1 || ((Allocation *)allocation)->freed) return false;
+/* A span for each output, or NULL: with no exception if Python has to allocate. A replay comes after all earlier work
+ * on the memory that it uses, so an output that some node uses may take a block whose last user is still queued. */
+PyObject *result_allocate(const Result *self) {
+    PyObject *spans = PyTuple_New(self->noutputs);
+    for (Py_ssize_t i = 0; spans && i < self->noutputs; i++) {
+        const Output *output = &self->outputs[i];
+        Allocation *memory =
+            output->bin == Py_None ? NULL : (Allocation *)bin_take((Bin *)output->bin, output->nbytes, output->is_used);
+        PyObject *span = memory ? span_make(span_type, memory, memory->address, memory->nbytes, Py_None) : NULL;
+        Py_XDECREF((PyObject *)memory);
+        if (!span || PyTuple_SetItem(spans, i, span) < 0) Py_CLEAR(spans);
     }
-    return true;
+    return spans;
 }
 
-/* The memory of an earlier call's outputs, if the user has let go of it; or NULL. Work on it may still be queued,
- * but the replay uses every output, and comes after all earlier work on the memory that it uses. */
-PyObject *result_take_spare(const Result *self) {
-    for (Py_ssize_t i = 0; i < Py_SIZE(self->spares); i++)
-        if (is_idle(PyList_GetItem(self->spares, i))) return Py_NewRef(PyList_GetItem(self->spares, i));
-    return NULL;
+static PyObject *integer_of(Value value) {
+    if (value == (int64_t)value) return PyLong_FromLongLong((int64_t)value);
+    unsigned __int128 magnitude = value < 0 ? -(unsigned __int128)value : (unsigned __int128)value;
+    char digits[40];
+    snprintf(digits, sizeof digits, "%s%llx%016llx", value < 0 ? "-" : "", (unsigned long long)(magnitude >> 64),
+             (unsigned long long)magnitude);
+    return PyLong_FromString(digits, NULL, 16);
 }
 
-/* A copy of an object whose class has only `__slots__`, with `new` wherever it has `old`. */
-static PyObject *copy_slots(PyObject *object, PyObject *old, PyObject *new) {
-    PyObject *copy = PyType_GenericAlloc(Py_TYPE(object), 0);
-    for (const PyMemberDef *member = PyType_GetSlot(Py_TYPE(object), Py_tp_members); copy && member->name; member++) {
-        PyObject *value = *(PyObject **)((char *)object + member->offset);
-        *(PyObject **)((char *)copy + member->offset) = Py_XNewRef(value == old ? new : value);
-    }
-    return copy;
-}
+static PyObject *build(const Result *self, Ingredient *ingredients, Py_ssize_t *next, PyObject *args);
 
-static PyObject *place_span(PyObject *object, PyObject *allocation, uint64_t offset, uint64_t nbytes, PyObject *signature) {
-    Span *span = (Span *)object;
-    if (!span) return NULL;
-    span->allocation = (Allocation *)Py_NewRef(allocation);
-    span->address = span->allocation->address + offset;
-    span->nbytes = nbytes;
-    span->signature = Py_NewRef(signature);
-    return object;
-}
-
-/* The traced buffer, with an allocation in the place of its placeholder. */
-static PyObject *make_buffer(const Part *part, PyObject *spare) {
-    PyObject *allocation = PyTuple_GetItem(spare, part->number);
-    PyObject *view = copy_slots(part->view, part->placeholder, allocation);
-    PyObject *buffer = view ? copy_slots(part->detail, part->view, view) : NULL;
-    Py_XDECREF(view);
-    return place_span(buffer, allocation, part->offset, part->nbytes, part->signature);
-}
-
-static PyObject *follow(PyObject *path, PyObject *args) {
-    PyObject *found = Py_NewRef(args);
-    for (Py_ssize_t i = 0; found && i < Py_SIZE(path); i++) {
-        PyObject *container = found;
-        found = PyObject_GetItem(container, PyTuple_GetItem(path, i));
-        Py_DECREF(container);
-    }
-    return found;
-}
-
-static PyObject *build(const Part **next, PyObject *args, PyObject *spare);
-
-static PyObject *build_tuple(const Part **next, Py_ssize_t count, PyObject *args, PyObject *spare) {
-    PyObject *items = PyTuple_New(count);
-    for (Py_ssize_t i = 0; items && i < count; i++) {
-        PyObject *item = build(next, args, spare);
+static PyObject *build_container(const Result *self, Ingredient *ingredients, Py_ssize_t *next, PyObject *args) {
+    const Part *part = &self->parts[*next - 1];
+    PyObject *items = PyTuple_New(part->number);
+    for (Py_ssize_t i = 0; items && i < part->number; i++) {
+        PyObject *item = build(self, ingredients, next, args);
         if (!item || PyTuple_SetItem(items, i, item) < 0) Py_CLEAR(items);
     }
-    return items;
-}
-
-static PyObject *build(const Part **next, PyObject *args, PyObject *spare) {
-    const Part *part = (*next)++;
-    switch (part->kind) {
-    case FIXED: return Py_NewRef(part->detail);
-    case ARGUMENT: return follow(part->detail, args);
-    case VIEW: return make_buffer(part, spare);
-    default: break;
-    }
-    PyObject *items = build_tuple(next, part->number, args, spare);
     if (!items || part->detail == Py_None) return items;
     PyObject *container = PyObject_CallFunctionObjArgs(part->detail, items, NULL);
     Py_DECREF(items);
     return container;
 }
 
-/* The outputs as the graph's executable takes them. */
-PyObject *result_outputs(const Result *self, PyObject *spare) {
-    PyObject *spans = PyTuple_New(self->noutputs);
-    for (Py_ssize_t i = 0; spans && i < self->noutputs; i++) {
-        uint64_t nbytes = PyLong_AsUnsignedLongLong(PyTuple_GetItem(self->sizes, i));
-        PyObject *span = place_span(PyType_GenericAlloc(span_type, 0), PyTuple_GetItem(spare, i), 0, nbytes, Py_None);
-        if (!span || PyTuple_SetItem(spans, i, span) < 0) Py_CLEAR(spans);
-    }
-    return spans;
+static PyObject *build_view(const Part *part, const Ingredient *own) {
+    Span *base = (Span *)own->object;
+    BufferType *type = (BufferType *)part->detail;
+    uint64_t address = base->address + part->offset + (int64_t)own->value;
+    return part->rows_slot < 0 ? buffer_make(type, base->allocation, address)
+                               : buffer_make_rows(type, (int64_t)own->rows, base->allocation, address);
 }
 
-PyObject *result_build(const Result *self, PyObject *args, PyObject *spare) {
-    const Part *next = self->parts;
-    return build(&next, args, spare);
+static PyObject *build(const Result *self, Ingredient *ingredients, Py_ssize_t *next, PyObject *args) {
+    const Part *part = &self->parts[*next];
+    Ingredient *own = &ingredients[(*next)++];
+    switch ((PartKind)part->kind) {
+    case FIXED: return Py_NewRef(part->detail);
+    case RECEIVER: return Py_NewRef(PyTuple_GetItem(args, 0));
+    case ARGUMENT: return Py_NewRef(own->object);
+    case INTEGER_VALUE: return integer_of(own->value);
+    case REAL_VALUE: return PyFloat_FromDouble(value_as_double(own->value));
+    case VIEW: return Py_XNewRef(own->built = build_view(part, own));
+    case REPEAT: return Py_NewRef(ingredients[part->number].built);
+    case CONTAINER: return build_container(self, ingredients, next, args);
+    }
+    __builtin_unreachable();
+}
+
+/* For the call that `used` has just bound. All that it needs of that is taken before any Python can bind another. */
+PyObject *result_build(const Result *self, Executable *used, PyObject *args, bool must_drain) {
+    Ingredient few[8], *ingredients = self->nparts <= 8 ? few : allocate_array(self->nparts, sizeof(Ingredient));
+    if (!ingredients) return NULL;
+    for (Py_ssize_t i = 0; i < self->nparts; i++) {
+        const Part *part = &self->parts[i];
+        bool has_resource = (part->kind == ARGUMENT || part->kind == VIEW) && part->base == Py_None;
+        ingredients[i] = (Ingredient){
+            .object = Py_NewRef(has_resource ? used->resources[part->number].staged : part->base),
+            .value = part->slot < 0 ? 0 : used->values[part->slot],
+            .rows = part->rows_slot < 0 ? 0 : used->values[part->rows_slot],
+        };
+    }
+    Py_ssize_t next = 0;
+    PyObject *result = !must_drain || executable_drain(used) ? build(self, ingredients, &next, args) : NULL;
+    for (Py_ssize_t i = 0; i < self->nparts; i++) {
+        Py_DECREF(ingredients[i].object);
+        Py_XDECREF(ingredients[i].built);
+    }
+    if (ingredients != few) free(ingredients);
+    return result;
 }

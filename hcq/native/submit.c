@@ -157,3 +157,15 @@ Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t 
     Outcome outcome = bind_commit(self, self->binders, false);
     return outcome.status == DONE ? executable_submit(self) : outcome;
 }
+
+bool executable_drain(Executable *self) {
+    PyObject *drained = PyObject_CallMethod((PyObject *)self, "drain", NULL);
+    Py_XDECREF(drained);
+    return drained;
+}
+
+/* 1 if it has run; 0 if that takes Python, and nothing has happened; -1 with an exception. */
+int executable_try(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    Status status = is_diverted() ? MISMATCH : executable_run(self, arguments, count).status;
+    return status == BACKLOG ? (executable_drain(self) ? 1 : -1) : status == DONE;
+}

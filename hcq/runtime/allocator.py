@@ -11,19 +11,26 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.hal.system import align_up
 from hcq.native import core
+from hcq.native.core import Allocation as Allocation
+from hcq.native.core import Bin, Block
 from hcq.runtime.interruptions import is_signal_handler
 
 ALIGNMENT = 256
 SEGMENT_BYTES = 2 << 20
 SMALL_BYTES = 1 << 20  # a larger block gets a segment to itself
-CACHED_BYTES = 256 << 20  # of wholly free segments, for each pool
+CACHED_BYTES = 256 << 20  # for each pool: of wholly free segments, and again of blocks in bins
+
+# A bin keeps dropped blocks of one size for the native core to hand out again, up to a number and
+# a total; but a few of any size, so that a loop over a graph's own results finds one.
+BIN_BYTES = 256 << 10
+LEAST_BIN_BLOCKS, MAX_BIN_BYTES = 4, 64 << 20  # a GPU takes longer to write more than Python takes to allocate it
+_MAX_OPEN_BINS = 64
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -78,53 +85,6 @@ class Segment:
         self.reach = reach
 
 
-@dataclass(eq=False, slots=True)
-class Block:
-    """Bytes of a segment. It outlives its allocation, until the tickets in `pending` have passed."""
-
-    segment: Segment
-    address: int
-    nbytes: int
-    domain: core.Domain
-    allocation: "Callable[[], Allocation | None]" = lambda: None
-    pending: Sequence[tuple[int, int]] | None = None  # noted when its lease goes
-
-
-class Allocation(core.Allocation):
-    """What a buffer and all its views share. When its lease goes, the block is handed to `sink`."""
-
-    __slots__ = ("__weakref__", "host", "lease", "nbytes", "pool")
-
-    def __init__(self, pool: "Pool", block: Block, nbytes: int, device_id: int, sink: Callable[[Block], None]) -> None:
-        super().__init__(block.domain, device_id, block.segment.reach, block.address)
-        self.pool = pool
-        self.host = pool.owner is None
-        self.nbytes = nbytes
-        self.lease: core.Lease | None = core.Lease(block, block.domain, sink)
-        block.allocation = weakref.ref(self)
-
-    @property
-    def segment(self) -> Segment:
-        """Through the lease alone, so that freed host memory is unmapped even while its buffer has a name."""
-        if (lease := self.lease) is None:
-            raise UsageError("a buffer was freed while it was being used")
-        segment: Segment = lease.block.segment
-        return segment
-
-    @property
-    def is_borrowed(self) -> bool:
-        """Whether it is another library's memory."""
-        return type(self.segment) is not Segment
-
-    def free(self) -> None:
-        self.mark_freed()
-        self.release()
-
-    def release(self) -> None:
-        """For memory that no recording holds. Dropping it is not enough: a traceback may keep the frame."""
-        self.lease = None
-
-
 class Pool:
     """Best fit among small blocks, which merge when freed; whole segments for large ones."""
 
@@ -135,12 +95,19 @@ class Pool:
         acquire: Callable[[int], Segment],
         release: Callable[[Segment], None],
         limit: int | None = None,
+        device_id: int = -1,
     ) -> None:
-        """`owner` is the GPU whose VRAM this is. A pool with a `limit` is for staging, and keeps one segment."""
+        """`owner` is the GPU whose VRAM this is. A pool with a `limit` is for staging, and keeps one segment.
+
+        One that serves a single device, `device_id`, can have bins.
+        """
         self.owner = owner
         self.limit = limit
         self.nbytes = 0
         self._dropped: deque[Block] = deque()
+        self._device_id = device_id
+        self._bins: weakref.WeakValueDictionary[int, Bin] = weakref.WeakValueDictionary()  # by the size of their blocks
+        self._open_bins: dict[int, Bin] = {}  # the one opened longest ago first
         self._returns = 0
         self._is_torn = False  # an exception, such as Ctrl-C, has cut a change of the tables short
         self._context = context
@@ -156,24 +123,72 @@ class Pool:
         self._retiring: defaultdict[int, list[tuple[int, int, Block]]] = defaultdict(list)  # heaps, by ring
         self._arrival = itertools.count()
 
-    def take(self, nbytes: int, domain: core.Domain, device_id: int) -> Allocation | None:
-        """Without waiting; None at the pool's limit. The caller is `exclusive`."""
+    def take(self, nbytes: int, domain: core.Domain, device_id: int, bin_: Bin | None = None) -> Allocation | None:
+        """Without waiting; None at the pool's limit. The caller is `exclusive`.
+
+        With its bin, whose blocks all have one `domain`, it also stocks that for the allocations to come.
+        """
+        if bin_ and (allocation := bin_.take(nbytes)):
+            return allocation
+        size, count = _block_size(nbytes), 1
+        if bin_:
+            capacity = bin_.capacity
+            bin_.close()  # what it holds is busy
+            count = max(1, min(capacity, BIN_BYTES // size))
         self._begin_change()
-        size = align_up(nbytes, SEGMENT_BYTES) if nbytes > SMALL_BYTES else align_up(nbytes or 1, ALIGNMENT)
-        place = self._take_hole(size) or self._take_segment(size)
+        place = self._take_hole(size, count) or self._take_segment(size, count)
+        if place is None and self._open_bins:
+            self._close_bins()
+            self._collect()
+            place = self._take_hole(size, 1) or self._take_segment(size, 1)
         allocation = None
         if place:
-            block = Block(*place, size, domain)
-            allocation = Allocation(self, block, nbytes, device_id, self._dropped.append)
+            segment, addresses = place
+            blocks = [Block(segment, address, size, domain) for address in addresses]
             self._starts = None
-            self._blocks[block.address] = block  # only now, when a lease is sure to give it back
+            self._blocks.update(zip(addresses, blocks, strict=True))
+            allocation = Allocation(blocks[0], nbytes, self.owner, device_id, bin_ or self._dropped.append)
+            if bin_:
+                self._open_bin(size, bin_, 2 * capacity)
+                bin_.stock(blocks[1:])
         self._is_torn = False
         return allocation
+
+    @exclusive
+    def bin_for(self, nbytes: int) -> Bin | None:
+        size = _block_size(nbytes)
+        if size > MAX_BIN_BYTES:
+            return None
+        return self._bins.get(size) or self._bins.setdefault(
+            size, Bin(self.owner, self._device_id, self._dropped.append)
+        )
+
+    def _open_bin(self, size: int, bin_: Bin, wanted: int) -> None:
+        """It grows each time that it runs dry. Older ones close, so that all stay within `CACHED_BYTES`."""
+        most = min(core.BIN_BLOCKS, max(LEAST_BIN_BLOCKS, BIN_BYTES // size))
+        self._open_bins.pop(size, None)
+        self._open_bins[size] = bin_
+        bin_.capacity = min(max(wanted, LEAST_BIN_BLOCKS), most, MAX_BIN_BYTES // size)
+        while len(self._open_bins) > _MAX_OPEN_BINS or self._bin_bytes() > CACHED_BYTES:
+            self._close_bin(next(iter(self._open_bins)))
+
+    def _bin_bytes(self) -> int:
+        return sum([size * each.capacity for size, each in self._open_bins.items()])
+
+    def _close_bin(self, size: int) -> None:
+        self._open_bins[size].close()
+        del self._open_bins[size]
+
+    def _close_bins(self) -> None:
+        for size in list(self._open_bins):
+            self._close_bin(size)
 
     @exclusive
     def reclaim(self, cached_bytes: int = CACHED_BYTES) -> bool:
         """Collect, and give idle segments back down to `cached_bytes`. Tells whether the driver got any."""
         before = self.nbytes
+        if not cached_bytes:
+            self._close_bins()
         self._begin_change()
         self._trim(cached_bytes)
         self._is_torn = False
@@ -187,6 +202,7 @@ class Pool:
 
     def _rebuild(self) -> None:
         """All other tables follow from the segments and the blocks."""
+        self._close_bins()
         for table in (self._idle, self._holes, self._hole_at, self._hole_ending, self._retiring):
             table.clear()
         self.nbytes = sum(segment.nbytes for segment in self._segments.values())
@@ -195,7 +211,7 @@ class Pool:
             start = ends.get(block.segment, block.segment.address)
             self._add_hole(block.segment, start, address - start)
             ends[block.segment] = address + block.nbytes
-            if block.pending is not None:
+            if not block.is_leased:
                 self._dropped.append(block)
         for segment in self._segments.values():
             if segment in ends:
@@ -248,7 +264,7 @@ class Pool:
     def allocations(self, near: int | None = None) -> Iterator[Allocation]:
         """The live allocations; with `near`, only one that could hold that address."""
         for block in list(self._blocks.values()) if near is None else [self._block_before(near)]:
-            if block and (allocation := block.allocation()) and not allocation.freed:
+            if block and (allocation := block.allocation) and not allocation.freed:
                 yield allocation
 
     @exclusive
@@ -260,20 +276,26 @@ class Pool:
 
     def forget(self) -> None:
         """The driver has released everything."""
+        self._close_bins()
         self._blocks.clear()
         for table in (self._segments, self._idle, self._holes, self._hole_at, self._retiring, self._dropped):
             table.clear()
 
-    def _take_hole(self, size: int) -> tuple[Segment, int] | None:
+    def _take_hole(self, size: int, count: int) -> tuple[Segment, range] | None:
+        """The addresses of up to `count` blocks."""
         index = bisect.bisect_left(self._holes, (size, 0))
         if size > SMALL_BYTES or index == len(self._holes):
             return None
         address = self._holes[index][1]
         nbytes, segment = self._remove_hole(address)
-        self._add_hole(segment, address + size, nbytes - size)
-        return segment, address
+        return self._carve(segment, address, nbytes, size, count)
 
-    def _take_segment(self, size: int) -> tuple[Segment, int] | None:
+    def _carve(self, segment: Segment, address: int, nbytes: int, size: int, count: int) -> tuple[Segment, range]:
+        taken = size * min(count, nbytes // size)
+        self._add_hole(segment, address + taken, nbytes - taken)
+        return segment, range(address, address + taken, size)
+
+    def _take_segment(self, size: int, count: int) -> tuple[Segment, range] | None:
         nbytes = max(size, SEGMENT_BYTES)
         if idle := next((segment for segment in reversed(self._idle.values()) if segment.nbytes == nbytes), None):
             segment = self._idle.pop(idle.address)
@@ -283,16 +305,15 @@ class Pool:
             segment = self._acquire(nbytes)
             self._segments[segment.address] = segment
             self.nbytes += nbytes
-        self._add_hole(segment, segment.address + size, nbytes - size)
-        return segment, segment.address
+        return self._carve(segment, segment.address, nbytes, size, count)
 
     def _retire(self, block: Block) -> None:
-        if self._blocks.get(block.address) is not block:  # never handed out, or queued twice by `_rebuild`
+        if self._blocks.get(block.address) is not block:  # `_rebuild` has queued it twice
             return
-        for ring, ticket in block.pending or ():
-            if ticket > self._context.completed(ring):
-                heapq.heappush(self._retiring[ring], (ticket, next(self._arrival), block))
-                return
+        if blocker := block.blocker():
+            ring, ticket = blocker
+            heapq.heappush(self._retiring[ring], (ticket, next(self._arrival), block))
+            return
         segment, address, end = block.segment, block.address, block.address + block.nbytes
         del self._blocks[address]
         self._returns += 1
@@ -317,3 +338,7 @@ class Pool:
         del self._holes[bisect.bisect_left(self._holes, (nbytes, address))]
         del self._hole_ending[segment.address, address + nbytes]
         return self._hole_at.pop(address)
+
+
+def _block_size(nbytes: int) -> int:
+    return align_up(nbytes, SEGMENT_BYTES) if nbytes > SMALL_BYTES else align_up(nbytes or 1, ALIGNMENT)

@@ -15,7 +15,8 @@ from typing import TypeVar, cast
 from hcq.errors import DriverError, OutOfMemoryError, UsageError
 from hcq.hal.system import align_up
 from hcq.native import core
-from hcq.runtime.allocator import Allocation, Block, Pool, Segment, exclusive
+from hcq.native.core import Block
+from hcq.runtime.allocator import Allocation, Pool, Segment, exclusive
 from hcq.runtime.monitor import Monitor
 
 _T = TypeVar("_T")
@@ -80,7 +81,7 @@ class Borrowed:
             self._retiring.append(self._dropped.popleft())
         blocks, self._retiring = self._retiring, []
         for block in blocks:
-            if all(self._context.completed(ring) >= ticket for ring, ticket in block.pending or ()):
+            if block.blocker() is None:
                 self._release(block)
             else:
                 self._retiring.append(block)
@@ -89,7 +90,7 @@ class Borrowed:
     def allocations(self, near: int | None = None) -> Iterator[Allocation]:
         start, stop = (0, _ADDRESS_LIMIT) if near is None else (near, near + 1)
         for block in self._blocks(start, stop):
-            if (allocation := block.allocation()) and not allocation.freed:
+            if (allocation := block.allocation) and not allocation.freed:
                 yield allocation
 
     def forget(self) -> None:
@@ -114,7 +115,7 @@ class Borrowed:
         lent = _Lent(start, nbytes, self._everyone, keeper)
         domain = busy[0] if busy else core.Domain(self._context)
         block = Block(lent, start, nbytes, domain)
-        allocation = Allocation(self._host, block, nbytes, device_id, self._dropped.append)
+        allocation = Allocation(block, nbytes, None, device_id, self._dropped.append)
         self._register(block, lent)
         self._holders[allocation] = holder
         return allocation, holder
@@ -124,7 +125,7 @@ class Borrowed:
         own = [each for each in self.exported if each.address < stop and start < each.address + each.nbytes]
         if any(each.freed and each not in self._holders for each in own):
             raise UsageError("this tensor shares a host buffer that has been freed; use device.array()")
-        for allocation in (*own, *(block.allocation() for block in self._blocks(start, stop))):
+        for allocation in (*own, *(block.allocation for block in self._blocks(start, stop))):
             if allocation is None or allocation.freed:
                 continue
             if not allocation.address <= start < stop <= allocation.address + allocation.nbytes:

@@ -21,7 +21,6 @@ from hcq.runtime.allocator import SEGMENT_BYTES, Allocation, Pool, Segment, excl
 from hcq.runtime.borrowed import Borrowed
 from hcq.runtime.monitor import Monitor
 from hcq.runtime.ring import Ring
-from hcq.runtime.spares import SpareBudget
 
 log = logging.getLogger("hcq")
 
@@ -60,7 +59,8 @@ class Agent:
     vram: Pool
     staging: Pool
     links: int  # a bit for each GPU whose VRAM this one reaches
-    device_id: int = field(default_factory=lambda: next(_device_ids))  # unique in the process
+    device_id: int  # unique in the process
+    uploads: core.Domain  # of the staging memory that comes from bins
     scratch: list[Allocation] = field(default_factory=list)
     scratch_bytes: int = 0
 
@@ -86,7 +86,6 @@ class Runtime:
         self.abandoned = False  # nothing of the user's refers to it any more
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         self.caches: weakref.WeakSet[Evictable] = weakref.WeakSet()
-        self.spares = SpareBudget()
         self.before_release: list[Callable[[], None]] = []
         self._drivers = drivers
         self._everyone = (1 << len(gpus)) - 1
@@ -109,11 +108,15 @@ class Runtime:
                 gpu,
                 *rings[index],
                 domain=core.Domain(self.context),
-                vram=Pool(self.context, index, partial(_allocate_vram, gpu, index), partial(_free_vram, gpu)),
-                staging=Pool(self.context, None, self._pin_own, self.unregister, STAGING_BYTES),
+                vram=Pool(
+                    self.context, index, partial(_allocate_vram, gpu, index), partial(_free_vram, gpu), None, device_id
+                ),
+                staging=Pool(self.context, None, self._pin_own, self.unregister, STAGING_BYTES, device_id),
                 links=1 << index,
+                device_id=device_id,
+                uploads=core.Domain(self.context),
             )
-            for index, gpu in enumerate(gpus)
+            for index, (gpu, device_id) in enumerate(zip(gpus, _device_ids, strict=False))
         ]
         for agent in self.agents:  # so that transfers work however little can be pinned later
             agent.staging.take(1, agent.domain, agent.device_id)
@@ -123,7 +126,14 @@ class Runtime:
             _open.add(self)
 
     def allocate(
-        self, agent: Agent, nbytes: int, *, host: bool = False, own: bool = False, domain: core.Domain | None = None
+        self,
+        agent: Agent,
+        nbytes: int,
+        *,
+        host: bool = False,
+        own: bool = False,
+        domain: core.Domain | None = None,
+        bin_: core.Bin | None = None,
     ) -> Allocation:
         """VRAM is ordered with its device. Host memory has a domain of its own, unless one is given.
 
@@ -135,13 +145,12 @@ class Runtime:
         while True:
             before = self._memory_state(pool)
             try:
-                allocation = self._take(pool, nbytes, domain, agent)
+                allocation = self._take(pool, nbytes, domain, agent, bin_)
                 assert allocation is not None  # only staging has a limit
                 return allocation
             except OutOfMemoryError as error:
                 cause = str(error)
             if not collected:
-                self.spares.trim(0)
                 gc.collect()  # buffers may be caught in reference cycles
                 collected = True
             elif not self._wait_for_retiring(pool, nbytes, before) and not self._shrink_a_cache(pool):
@@ -164,19 +173,23 @@ class Runtime:
             return False
         return True
 
-    def stage(self, agent: Agent, nbytes: int, *, wait: bool) -> Allocation | None:
+    def stage(self, agent: Agent, nbytes: int, *, wait: bool, bin_: core.Bin | None = None) -> Allocation | None:
         """A chunk of the staging pool. The caller releases it once its last copy is submitted."""
         while True:
             before = self._memory_state(agent.staging)
-            chunk = self.try_allocate(agent.staging, agent, nbytes, core.Domain(self.context))
+            chunk = self.try_allocate(
+                agent.staging, agent, nbytes, agent.uploads if bin_ else core.Domain(self.context), bin_
+            )
             if chunk or not wait:
                 return chunk
             self._wait_for_memory(agent.staging, before, "room in the staging pool")
 
-    def try_allocate(self, pool: Pool, agent: Agent, nbytes: int, domain: core.Domain) -> Allocation | None:
+    def try_allocate(
+        self, pool: Pool, agent: Agent, nbytes: int, domain: core.Domain, bin_: core.Bin | None = None
+    ) -> Allocation | None:
         """For memory that is only wanted: a caller without it waits for what it already has."""
         try:
-            return self._take(pool, nbytes, domain, agent)
+            return self._take(pool, nbytes, domain, agent, bin_)
         except OutOfMemoryError:
             return None
 
@@ -194,19 +207,18 @@ class Runtime:
         """Make sure that `agent` can address the allocation, mapping a peer's memory on first use."""
         if allocation.reach & agent.bit:
             return
-        assert allocation.pool.owner is not None
-        owner = self.agents[allocation.pool.owner]
+        assert allocation.owner is not None
+        owner = self.agents[allocation.owner]
         if not agent.reaches(owner) or not self.map_peer(allocation, agent):
             refuse_unreachable(what, owner, agent)
 
     @exclusive
     def map_peer(self, allocation: Allocation, agent: Agent) -> bool:
         self.monitor.check()
-        segment = allocation.segment
-        assert allocation.pool.owner is not None
-        if not segment.reach & agent.bit and agent.gpu.map_peer(
-            self.agents[allocation.pool.owner].gpu, segment.address
-        ):
+        if (segment := allocation.segment) is None:
+            raise UsageError("a buffer was freed while it was being used")
+        assert allocation.owner is not None
+        if not segment.reach & agent.bit and agent.gpu.map_peer(self.agents[allocation.owner].gpu, segment.address):
             segment.reach |= agent.bit
         allocation.reach = segment.reach
         return bool(segment.reach & agent.bit)
@@ -297,14 +309,16 @@ class Runtime:
         _open.discard(self)
 
     @exclusive
-    def _take(self, pool: Pool, nbytes: int, domain: core.Domain, agent: Agent) -> Allocation | None:
+    def _take(
+        self, pool: Pool, nbytes: int, domain: core.Domain, agent: Agent, bin_: core.Bin | None
+    ) -> Allocation | None:
         self.monitor.check()
         try:
-            return pool.take(nbytes, domain, agent.device_id)
+            return pool.take(nbytes, domain, agent.device_id, bin_)
         except OutOfMemoryError:
             if not sum(each.reclaim(0) for each in self._pools if each.owner == pool.owner):
                 raise
-        return pool.take(nbytes, domain, agent.device_id)
+        return pool.take(nbytes, domain, agent.device_id, bin_)
 
     def _create_rings(self, index: int, gpu: Gpu, count: int) -> tuple[Ring, Ring, Ring, Ring]:
         def create(engine: Engine, nbytes: int, arena_bytes: int, role: str) -> Ring:
@@ -349,7 +363,7 @@ class Runtime:
         nearest = min((each for pool in self._pools for each in pool.allocations()), key=distance, default=None)
         if nearest is None:
             return f"{address:#x} is in no buffer"
-        place = "in host memory" if nearest.pool.owner is None else f"on {self.agents[nearest.pool.owner]}"
+        place = "in host memory" if nearest.owner is None else f"on {self.agents[nearest.owner]}"
         buffer = f"buffer of {nearest.nbytes:,} bytes at {nearest.address:#x} {place}"
         if address < nearest.address:
             return f"{address:#x} is {nearest.address - address:,} bytes before the nearest {buffer}"

@@ -232,7 +232,7 @@ def test_stale_reads_of_a_peers_writes_are_found_and_cured(selftest, only, monke
 
 def test_a_wrong_copy_kernel_gives_way_to_the_engine(selftest, only, monkeypatch):
     only("large copies")
-    monkeypatch.setattr("hcq.api.copy_kernel._tiles", lambda nbytes: 1)
+    monkeypatch.setattr("hcq.api.copy_kernel.TILE_BYTES", 1 << 40)
     assert history(selftest("sm_90")[2]) == [("large copies", "", False), ("large copies", "vram_copy=engine", True)]
 
 

@@ -11,8 +11,7 @@ import pytest
 
 import hcq
 from hcq.mock import Machine
-from hcq.runtime.allocator import CACHED_BYTES
-from hcq.runtime.spares import GRAPH_BYTES, MAX_CALLS
+from hcq.runtime.allocator import CACHED_BYTES, LEAST_BIN_BLOCKS, MAX_BIN_BYTES
 from tests.graph.kernels import add, plus, read, words
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -55,7 +54,7 @@ def test_a_replay_returns_what_the_function_would_without_python(any_gpu, throug
     assert not through_python
 
 
-def test_results_that_python_must_build(any_gpu):
+def test_a_result_may_repeat_a_buffer_or_be_a_view_of_an_argument(any_gpu):
     def twice(x):
         y = plus(x, 1)
         return y, y
@@ -179,38 +178,61 @@ def test_results_kept_and_dropped_at_random_keep_their_values(gpu, seed):
 
 
 @pytest.mark.mock
-def test_spare_outputs_make_way_when_memory_runs_out():
+def test_dropped_results_make_way_when_memory_runs_out():
     with hcq.open(Machine("gfx1100", vram=128 << 20)) as (gpu,):
         step = hcq.jit(lambda: gpu.zeros(16 << 20))
-        results = [step() for _ in range(MAX_CALLS)]
+        results = [step() for _ in range(LEAST_BIN_BLOCKS)]
         del results
         assert gpu.empty(100 << 20).nbytes == 100 << 20
         assert not step().numpy().any()
 
 
-@pytest.mark.mock
-def test_the_spares_of_many_graphs_share_one_budget():
+def test_the_dropped_results_of_many_graphs_share_one_budget():
     with hcq.open("mock:gfx1100") as (gpu,):
 
-        @hcq.jit(static="signature")
-        def step(signature):
-            hcq.fill((out := gpu.empty(GRAPH_BYTES // MAX_CALLS))[:1], 0)
+        @hcq.jit(static="megabytes")
+        def step(megabytes):
+            hcq.fill((out := gpu.empty(megabytes << 20))[:1], 0)
             return out
 
-        for signature in range(12):
-            results = [step(signature) for _ in range(MAX_CALLS)]
+        for megabytes in range(16, 48, 2):
+            results = [step(megabytes) for _ in range(LEAST_BIN_BLOCKS)]
         del results
         gpu.synchronize()
-        assert sum(allocation.nbytes for allocation in gpu._agent.vram.allocations()) == CACHED_BYTES
+        assert CACHED_BYTES < gpu.memory_info().held <= 2 * CACHED_BYTES
 
 
-def test_graphs_that_take_turns_are_charged_only_for_the_results_they_hold():
+def test_graphs_that_take_turns_share_the_memory_of_their_results():
     def step():
-        hcq.fill((out := gpu.empty(GRAPH_BYTES // MAX_CALLS))[:1], 0)
+        hcq.fill((out := gpu.empty(MAX_BIN_BYTES))[:1], 0)
         return out
 
     with hcq.open("mock:gfx1100") as (gpu,):
         graphs = [hcq.capture(step) for _ in range(8)]
-        first, second = ([graph().address for graph in graphs] for _ in range(2))
-        assert first == second
-        assert len(set(first)) == len(graphs)
+        assert len({graph().address for graph in graphs * 2}) == 1
+
+
+def test_a_caller_that_keeps_every_result_seldom_needs_python(any_gpu, through_python):
+    step, x, kept = hcq.jit(plus), words(any_gpu, 0), []
+    for value in range(300):
+        kept.append(step(x, value))
+        any_gpu.synchronize()
+    assert [read(result) for result in kept] == [[value] for value in range(300)]
+    assert len(through_python) < 20
+
+
+def test_numbers_and_slices_are_returned_without_python(any_gpu, through_python):
+    closure = words(any_gpu, 5, 6, 7)
+
+    def step(x, n):
+        tail = plus(x, 1)[n:]
+        return n << 100, -n << 70, n / 4, x[n], x.reshape(2, 2)[:n], closure[n:], tail, [tail]
+
+    x, replay = words(any_gpu, 1, 2, 3, 4), hcq.jit(step)
+    replay(x, 0)
+    any_gpu.synchronize()
+    through_python.clear()
+    for n in (1, 2, 0):
+        result = replay(x, n)
+        assert described(result) == described(step(x, n)) and result[-2] is result[-1][0]
+    assert not through_python

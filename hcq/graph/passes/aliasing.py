@@ -40,5 +40,5 @@ class Aliasing:
 
 def _memory(root: Root) -> tuple[str, int | None]:
     if isinstance(root, Allocation):
-        return "aliased", root.pool.owner
+        return "aliased", root.owner
     return "aliased", None if root.host else root.device.index

@@ -16,8 +16,6 @@ from hcq.errors import UsageError
 from hcq.graph.tracing.containers import MAX_DEPTH, member_name, members, rebuild
 from hcq.graph.tracing.structs import StructType, split
 
-_ACCESS = ("__getitem__", "__iter__")  # a class with its own has other items than its tuple holds
-
 
 class Token(NamedTuple):
     """One node of the arguments, in preorder. A graph takes any call with the same kinds and details.
@@ -29,7 +27,7 @@ class Token(NamedTuple):
     | sequence   | its length                               | list or tuple; for the root, a `Passing`   |
     | record     | its type, its keys, and those told apart |                                            |
     | struct     | a `StructType`                           |                                            |
-    | buffer     | its device, place, dtype and shape       | the place of the same object, if earlier   |
+    | buffer     | a `BufferType`                           | the place of the same object, if earlier   |
     | int, float |                                          | its type; None in a trace that never asked |
     | static     | equal only for an interchangeable value  |                                            |
     | receiver   | the id of a method's object              |                                            |
@@ -46,15 +44,6 @@ class Token(NamedTuple):
     @property
     def is_number(self) -> bool:
         return self.kind in ("int", "float")
-
-    @property
-    def is_plain_record(self) -> bool:
-        """A dict or a named tuple, which the native core reads as it is. It gets others as `(token, *items)`."""
-        if self.kind != "record":
-            return False
-        kind = self.detail[0]
-        is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
-        return kind is dict or (is_named_tuple and all(getattr(kind, name) is getattr(tuple, name) for name in _ACCESS))
 
     @property
     def native_type(self) -> type | None:
@@ -121,6 +110,8 @@ class Flat(NamedTuple):
 class Keywords(dict[str, Any]):
     """Told apart by its type from a dict that is passed by position."""
 
+    __slots__ = ()
+
 
 class BufferSpec:
     """Serves as a capture's example where no buffer exists."""
@@ -180,7 +171,7 @@ def _rebound(value: Any, name: str) -> Token | None:
         if kind := number_kind(value):
             return Token(kind, None, form_of(value))
         return Token("struct", struct) if (struct := StructType.of(value)) else None
-    return Token("buffer", (value.device._agent.device_id, value.host, value.dtype, value.shape))
+    return Token("buffer", value.device._buffer_type(value.host, value.dtype, value.shape))
 
 
 def _compares_by_identity(kind: Any) -> bool:

@@ -27,11 +27,14 @@ def members(value: Any) -> dict[Any, Any] | None:
     return dict(vars(value)) if type(value) is SimpleNamespace else None
 
 
+def slot_names(kind: type) -> list[str]:
+    classes = (each for each in kind.__mro__ if "__slots__" in vars(each))
+    return [name for each in classes for name, member in vars(each).items() if type(member) is MemberDescriptorType]
+
+
 def _attributes(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__`, and those in slots."""
-    classes = (kind for kind in type(value).__mro__ if "__slots__" in vars(kind))
-    slots = [name for kind in classes for name, each in vars(kind).items() if type(each) is MemberDescriptorType]
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    in_slots = {name: getattr(value, name) for name in slot_names(type(value)) if hasattr(value, name)}
+    return in_slots | getattr(value, "__dict__", {})
 
 
 def rebuild(like: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:

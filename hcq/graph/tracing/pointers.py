@@ -38,9 +38,9 @@ class Pointers:
 
 
 def _reaches(device: Device, allocation: Allocation) -> bool:
-    return bool(allocation.segment.reach & device._agent.bit)
+    return bool((segment := allocation.segment) and segment.reach & device._agent.bit)
 
 
 def _whole(user: Device, allocation: Allocation) -> View:
-    owner = allocation.pool.owner
+    owner = allocation.owner
     return View(user if owner is None else user._devices[owner], allocation, (allocation.nbytes,), BYTE)

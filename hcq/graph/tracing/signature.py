@@ -29,10 +29,10 @@ class Signature:
         self._is_transparent = bytecode.is_transparent(function)
         self._signature = inspect.Signature(self.parameters)
         self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        self.names = tuple(  # by position: the keyword that can stand for it
-            each.name if self._is_transparent and each.kind is not each.POSITIONAL_ONLY else None
-            for each in parameters[: len(self._positional)]
-        )
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        names = tuple(None if each.kind is each.POSITIONAL_ONLY else each.name for each in named)
+        # For the native core, which orders a call's keywords as `flatten` does.
+        self.naming = (Keywords, names[: len(self._positional)], names) if self._is_transparent else None
         self._rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
         self._extra = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
         if unknown := [name for name in static if name not in self._signature.parameters and not self._extra]:

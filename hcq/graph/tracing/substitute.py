@@ -1,4 +1,4 @@
-"""A trace with other things in place of its parameters: for inlining it, and for building its result."""
+"""A trace with other things in place of its parameters: another capture's stand-ins."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast

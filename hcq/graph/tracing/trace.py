@@ -17,7 +17,10 @@ RECEIVER = object()  # stands for a method's object in its result, which must no
 
 
 class GraphParameter(NamedTuple):
-    """One node of a graph's arguments. `value` is the view or the slot that stands for it, or its static value."""
+    """One node of a graph's arguments. `value` is the view or the slot that stands for it, or its static value.
+
+    For a container it is a list of its keys, by whose identity the native core knows `(keys, *items)` to stand for one.
+    """
 
     token: Token
     name: str

@@ -156,8 +156,10 @@ class Tracer:
             self._is_collecting = phase == "start"
 
     def _parameter(self, token: Token, example: Any, name: str) -> GraphParameter:
-        value = None if token.is_container else example
-        if token.kind == "buffer" and token.form is not None:
+        value = example
+        if token.is_container:
+            value = list(token.detail[1]) if token.kind == "record" else []
+        elif token.kind == "buffer" and token.form is not None:
             value = self.trace.parameters[token.form].value
         elif token.kind == "buffer":
             self._join(example.device)

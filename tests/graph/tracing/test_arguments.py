@@ -405,8 +405,8 @@ def test_keywords_dicts_and_named_tuples_replay_without_python(any_gpu, through_
         return table["x"], pair.x
 
     out, x, y = (words(any_gpu, value) for value in (0, 1000, 2000))
-    replay = make(step, out, {"x": x, 7: 0}, Pair(x, 0), 0)
-    replay(out, {"x": x, 7: 0}, Pair(x, 0), 0)
+    replay = make(step, out, {"x": x, 7: 0}, Pair(y, 0), 0)
+    replay(out, {"x": x, 7: 0}, Pair(y, 0), 0)
     any_gpu.synchronize()
     through_python.clear()
     assert replay(out, {"x": y, 7: 1}, Pair(x, 20), a=300) == (y, x) and read(out) == [2321]
@@ -443,3 +443,26 @@ def test_a_record_or_a_keyword_that_is_nearly_right_is_refused(any_gpu, call):
     with pytest.raises(hcq.UsageError):
         call(graph, x)
     assert read(x) == [0]
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "frozen dataclass", "namespace"])
+def test_objects_and_any_keywords_replay_without_python(any_gpu, through_python, kind):
+    make, _ = CONTAINERS[kind]
+
+    @hcq.jit
+    def step(out, skipped=0, late=0, *, state, **more):
+        add[1, 1](out, state.x, state.a + late + more["extra"])
+
+    out, x = words(any_gpu, 0), words(any_gpu, 1000)
+    step(out, late=0, state=make(x=x, a=0), extra=0)
+    any_gpu.synchronize()
+    through_python.clear()
+    step(extra=3, state=make(x=x, a=20), late=100, out=out)
+    assert read(out) == [1123] and not through_python
+
+
+def test_an_attribute_that_is_added_later_is_seen(any_gpu):
+    step, state = hcq.jit(lambda state: getattr(state, "extra", state.a)), State(None, 1)
+    assert [step(state), step(state)] == [1, 1]
+    state.extra = 5
+    assert step(state) == 5

@@ -107,11 +107,13 @@ def test_symbols_die_with_their_capture(any_gpu):
             hcq.capture(use)
 
 
-def test_a_capture_is_local_to_its_thread(gpu):
+def test_a_capture_is_local_to_its_thread(gpu, through_python):
     inside, graphs = threading.Barrier(3, timeout=30), {}
     y, eager = words(gpu, 0), words(gpu, 0)
     bump = hcq.jit(lambda x: add[1, 1](x, x, 1000))
     bump(eager)
+    gpu.synchronize()
+    through_python.clear()
 
     def capture(amount):
         def step(x):
@@ -128,7 +130,7 @@ def test_a_capture_is_local_to_its_thread(gpu):
     inside.wait()
     add[1, 1](eager, eager, 100)
     bump(eager)
-    assert read(eager) == [2100]
+    assert read(eager) == [2100] and not through_python
     inside.wait()
     for thread in threads:
         thread.join()
