@@ -134,15 +134,17 @@ class Kernel(core.Kernel):
             raise UsageError(f"launch a kernel as {self.name}[grid, block](...) or [grid, block, shared_bytes](...)")
         if keywords:
             raise UsageError(f"the arguments of {self.name} go by position, not by name ({', '.join(keywords)})")
-        device = device or self._device_of(args)
-        program = self._program(device)
+        if device is None:
+            for each in args:
+                if type(each) is Buffer:
+                    device = each._view.device
+                    break
+            else:
+                raise UsageError(
+                    f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)"
+                )
+        program = self._programs.get(device._agent.device_id) or self._program(device)
         work.submit(Launch(device, program, program.check_config(*configuration), program.check_arguments(args)))
-
-    def _device_of(self, args: tuple[Any, ...]) -> "Device":
-        for each in args:
-            if type(each) is Buffer:
-                return each._view.device
-        raise UsageError(f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)")
 
 
 class _Placed(core.Kernel):

@@ -10,6 +10,7 @@ import numpy as np
 
 from hcq.api import work
 from hcq.api.buffer import Buffer, check_buffer
+from hcq.api.buffer_type import remember
 from hcq.api.nodes import Argument
 from hcq.api.scalars import element_type, from_bits, is_floating, to_bits, to_bytes, to_number, to_struct
 from hcq.api.symbol import StructSymbol, Symbol, type_name, unwrap
@@ -27,7 +28,6 @@ from hcq.runtime.executable import CommandBuffer, Executable, Linker, Resource
 from hcq.runtime.runtime import Agent, Runtime, refuse_unreachable
 
 _POINTER_BYTES = 8
-_REMEMBERED_CONFIGS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,21 +83,18 @@ class Program:
 
     def check_config(self, grid: Any, block: Any, shared: Any = 0) -> LaunchConfig:
         """Conditions on symbolic sizes go to the capture."""
-        is_flat = int is type(grid) is type(block) is type(shared)
-        if is_flat and (known := self._configs.get(((grid, 1, 1), (block, 1, 1), shared))):
+        if core.is_plain_key(given := (grid, block, shared)) and (known := self._configs.get(given)):
             return known
         block = self.variant.block if block is None else block
         sizes = _dimensions(grid, "grid"), _dimensions(block, "block"), _count(shared, "shared_bytes")
-        if not are_constant(*sizes):
-            config, conditions = self._check_limits(*sizes)
-            for condition in conditions:
-                work.check(condition)
+        if are_constant(*sizes):
+            config = self._configs.get(sizes) or self._check_limits(*sizes)[0]
+            remember(self._configs, given if core.is_plain_key(given) else sizes, config)
             return config
-        if (known := self._configs.get(sizes)) is None:
-            if len(self._configs) >= _REMEMBERED_CONFIGS:
-                self._configs.clear()
-            known = self._configs[sizes] = self._check_limits(*sizes)[0]
-        return known
+        config, conditions = self._check_limits(*sizes)
+        for condition in conditions:
+            work.check(condition)
+        return config
 
     def _check_limits(self, grid: Dimensions, block: Dimensions, shared: Operand) -> tuple[LaunchConfig, list[Expr]]:
         """Also returns the conditions that could not be settled yet."""
@@ -125,19 +122,28 @@ class Program:
 
     def check_arguments(self, values: Sequence[object]) -> tuple[Argument, ...]:
         """One for every parameter, the trailing zeros too."""
-        if not isinstance(values, tuple | list):
+        if not isinstance(values, (tuple, list)):
             raise UsageError(f"the arguments of {self.name} come in a list or tuple, not {type_name(values)}")
         if len(values) != len(self.given):
             listed = ", ".join(str(parameter.type or f"{parameter.size} bytes") for parameter in self.given)
             raise UsageError(f"{self.name}({listed}) takes {len(self.given)} arguments, not {len(values)}")
-        return (*map(self._check_argument, self.given, values), *self._zeros)
+        arguments: list[Argument] = []
+        runtime, bit = self.runtime, self.agent.bit
+        for parameter, value in zip(self.given, values):  # noqa: B905 (the keyword costs a capture 5%)
+            if type(value) is Buffer and parameter.may_be_buffer:
+                view = value._check(parameter.what, runtime)
+                arguments.append(view if view.root.reach & bit else self.check_reach(parameter, view))
+            else:
+                arguments.append(self._check_other(parameter, value))
+        return tuple(arguments) + self._zeros
 
     def check_reach(self, parameter: KernelParameter, view: View) -> View:
         root, agent = view.root, self.agent
         if isinstance(root, Allocation):
-            if not root.reach & agent.bit:
-                self.runtime.map_for(root, agent, parameter.what)
-        elif not root.host and not agent.reaches(root.device._agent):
+            self.runtime.map_for(root, agent, parameter.what)
+        elif root.host or agent.reaches(root.device._agent):
+            root.reach |= agent.bit
+        else:
             refuse_unreachable(parameter.what, root.device._agent, agent)
         return view
 
@@ -202,11 +208,9 @@ class Program:
         )
         return slots
 
-    def _check_argument(self, parameter: KernelParameter, value: Any) -> Argument:
+    def _check_other(self, parameter: KernelParameter, value: Any) -> Argument:
         what = parameter.what
         if parameter.may_be_buffer:
-            if type(value) is Buffer:
-                return self.check_reach(parameter, value._check(what, self.runtime))
             if type(value) is View:  # from hcq's own algorithms
                 return self.check_reach(parameter, value)
             if value is None:

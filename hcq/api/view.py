@@ -25,6 +25,7 @@ class Placeholder:
     host: bool
     is_argument: bool = False
     freed: bool = False
+    reach: int = 0  # a bit for each GPU that is known to reach it
 
     def whole(self) -> "View":
         return View(self.device, self, (self.nbytes,), BYTE)

@@ -6,7 +6,7 @@ import math
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from hcq.api import compiler, work
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.kernel import MAX_BINARY_BYTES
-from hcq.api.nodes import Fill, Launch
-from hcq.api.program import KernelParameter, Program, Variant
+from hcq.api.nodes import Argument, Fill, Launch
+from hcq.api.program import Program, Variant
 from hcq.api.staging import upload_internal
 from hcq.api.view import View
 from hcq.compiler.signature import Kind, ParameterType
@@ -30,6 +30,7 @@ from hcq.graph.tracing.arguments import BufferSpec
 from hcq.graph.tracing.containers import map_leaves
 from hcq.graph.tracing.signature import Signature
 from hcq.graph.tracing.tracer import Tracer
+from hcq.hal.backend import LaunchConfig
 
 _OPERATIONS = {  # by their number of operands
     1: "identity require float_abs to_float to_integer to_float32 to_float16 to_bfloat16 "
@@ -64,6 +65,13 @@ def load(path: PathLike, devices: Device | Sequence[Device]) -> Graph:
         raise UsageError(f"cannot load {name}: its manifest is not one that hcq writes ({error!r:.200})") from error
 
 
+class _Launcher(NamedTuple):
+    device: Device
+    program: Program
+    configs: dict[tuple[Any, ...], LaunchConfig]  # that have passed, by their row
+    views: list[dict[Any, Argument]]  # likewise for each parameter, by their index
+
+
 class _Reader:
     def __init__(self, file: Envelope, devices: Sequence[Device]) -> None:
         self._file = file
@@ -71,7 +79,7 @@ class _Reader:
         check_limit(len(manifest["nodes"]), envelope.MAX_NODES, "nodes")
         self._devices = _assign(manifest["devices"], devices)
         self._tracer = Tracer(expect(manifest["name"], str))
-        self._programs: list[tuple[Device, Program]] = []
+        self._launchers: list[_Launcher] = []
         self._closure: dict[int, View] = {}
         self._numbers: list[Number] = []
         self._views: list[View] = []
@@ -84,7 +92,7 @@ class _Reader:
         arguments = [decode_value(each, examples) for each in manifest["arguments"]]
         flat = signature.flatten(arguments, decode_value(manifest["keywords"], examples))
         modules = [self._module(row) for row in manifest["modules"]]
-        self._programs = [_program(row, *pick(modules, row["module"])) for row in manifest["kernels"]]
+        self._launchers = [_launcher(row, *pick(modules, row["module"])) for row in manifest["kernels"]]
         self._closure = {index: self._upload(row) for index, row in enumerate(manifest["memory"]) if "contents" in row}
         for index, row in enumerate(manifest["memory"]):
             if "module" in row:
@@ -198,18 +206,23 @@ class _Reader:
         is_whole = same(start, 0) and isinstance(nbytes, int) and (view.shape, element) == (whole.shape, whole.dtype)
         return whole if is_whole else view  # an argument that is returned stays the caller's object
 
-    def _launch(self, kernel: Any, sizes_and_shared: Any, arguments: Any) -> None:
-        device, program = pick(self._programs, kernel)
-        *sizes, shared = map(self._integer, sizes_and_shared)
-        config = program.check_config(sizes[:3], sizes[3:], shared)
-        bits = tuple(map(self._value, arguments))
-        given = len(program.given)
-        if len(bits) != len(program.parameters) or not all(value is None or same(value, 0) for value in bits[given:]):
+    def _launch(self, kernel: Any, sizes: Any, encoded: Any) -> None:
+        """A launch's sizes, and a view in one place of a kernel, are checked where they first appear."""
+        device, program, configs, views = pick(self._launchers, kernel)
+        if (config := configs.get(key := tuple(sizes))) is None:
+            *grid_and_block, shared = map(self._integer, sizes)
+            config = configs[key] = program.check_config(grid_and_block[:3], grid_and_block[3:], shared)
+        if len(encoded) != len(views):
             raise ValueError(f"{program.name} has the wrong arguments")
-        for parameter, value in zip(program.given, bits, strict=False):
-            _check_link(device, program, value)
-            _check_argument(program, parameter, value)
-        work.submit(Launch(device, program, config, tuple(0 if each is None else each for each in bits)))
+        arguments = []
+        for position, value in enumerate(encoded):
+            index = value.get("view") if type(value) is dict else None
+            if (argument := views[position].get(index)) is None:
+                argument = _check_argument(device, program, position, self._value(value))
+                if index is not None:
+                    views[position][index] = argument
+            arguments.append(argument)
+        self._tracer.add(Launch(device, program, config, tuple(arguments)))
 
     def _copy(self, dest: Any, src: Any) -> None:
         work.copy(self._destination(dest), pick(self._views, src))
@@ -245,7 +258,7 @@ def _parameter(name: Any, kind: Any, has_default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, kinds[kind], default=None if has_default else inspect.Parameter.empty)
 
 
-def _program(row: Any, device: Device, binary: bytes, image: View) -> tuple[Device, Program]:
+def _launcher(row: Any, device: Device, binary: bytes, image: View) -> _Launcher:
     module = compiler.parse(binary)
     code, types = module.kernel(expect(row["symbol"], str)), None
     if row["types"] is not None:
@@ -259,7 +272,8 @@ def _program(row: Any, device: Device, binary: bytes, image: View) -> tuple[Devi
     multiples = tuple(natural(each) for each in row["multiples"])
     variant = Variant(expect(row["name"], str), binary, module, code, types, trailing_zeros=zeros, multiples=multiples)
     device._runtime.system.name_code(image.address + code.entry, variant.name)
-    return device, Program(device._runtime, device._agent, variant, image.allocation)
+    program = Program(device._runtime, device._agent, variant, image.allocation)
+    return _Launcher(device, program, {}, [{} for _ in program.parameters])
 
 
 def _check_link(device: Device, program: Program, value: Any) -> None:
@@ -270,9 +284,14 @@ def _check_link(device: Device, program: Program, value: Any) -> None:
         )
 
 
-def _check_argument(program: Program, parameter: KernelParameter, value: Any) -> None:
+def _check_argument(device: Device, program: Program, position: int, value: Any) -> Argument:
     """A number is stored as its bits, and a symbolic struct as its words."""
-    if isinstance(value, View) and parameter.may_be_buffer:
+    parameter = program.parameters[position]
+    if position >= len(program.given):
+        if value is not None and not same(value, 0):
+            raise ValueError(f"{program.name} has the wrong arguments")
+    elif isinstance(value, View) and parameter.may_be_buffer:
+        _check_link(device, program, value)
         program.check_reach(parameter, value)
     elif parameter.is_pointer:
         if value is not None:
@@ -286,6 +305,7 @@ def _check_argument(program: Program, parameter: KernelParameter, value: Any) ->
         raise ValueError(f"{parameter.what} is not a {parameter.type or 'buffer'}")
     else:
         _check_bits(value, natural(parameter.size, 17), parameter.what)
+    return 0 if value is None else value
 
 
 def _check_bits(value: Any, nbytes: int, what: str) -> None:

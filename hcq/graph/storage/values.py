@@ -28,7 +28,9 @@ def natural(value: Any, limit: int = 1 << 63) -> int:
 
 
 def pick(table: Sequence[T], index: Any) -> T:
-    return table[natural(index, len(table))]
+    if type(index) is not int or not 0 <= index < len(table):
+        raise ValueError(f"{index!r:.40} is no index of a table of {len(table)}")
+    return table[index]
 
 
 def encode_value(value: Any, symbol: Callable[[Any], dict[str, Any] | None] = lambda _: None) -> Any:

@@ -57,7 +57,7 @@ class Tracer:
         """Only once."""
         work.refuse_in_capture("hcq.capture")
         interrupted, trace = work.current.capture, self.trace
-        self._flat, self._base = flat, sys._getframe()
+        self._flat = flat
         core.divert(True)
         try:
             gc.callbacks.append(self._note_collection)
@@ -86,19 +86,21 @@ class Tracer:
         return [watcher for watcher in self._watchers if watcher() is not None]
 
     def add(self, node: Node) -> None:
-        runtime = self._join(node.device)
+        if (runtime := node.device._runtime) is not self.trace.runtime:
+            self._join(node.device)
         if type(node) is Launch and node.program.may_hide_addresses:
             self._pointers = self._pointers or Pointers(runtime)
             node.pointees += self._pointers.of_launch(node)
         self.trace.nodes.append(node)
 
     def is_interrupted(self) -> bool:
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not self._base and frame is not None:
-            if id(frame.f_code) not in self._ordinary:
+        frame: FrameType | None = sys._getframe(3)  # the first that may be the user's
+        base, ordinary = self._base, self._ordinary
+        while frame is not base and frame is not None:
+            if id(frame.f_code) not in ordinary:
                 if is_finalizer(frame) or is_signal_handler(frame):
                     return True
-                self._ordinary[id(frame.f_code)] = frame.f_code
+                ordinary[id(frame.f_code)] = frame.f_code
             frame = frame.f_back
         return self._is_collecting
 
@@ -147,7 +149,7 @@ class Tracer:
     def _call(self, function: Callable[..., Any]) -> None:
         """In a frame of its own, whose stand-ins go when it ends."""
         call = SymbolicCall(self._flat, self.trace.parameters)
-        self.stand_ins = call.stand_ins
+        self.stand_ins, self._base = call.stand_ins, sys._getframe()
         self.trace.result = map_leaves(self._returned, function(*call.args, **call.kwargs), self._receiver)
         call.refuse_changes()
 
