@@ -11,7 +11,10 @@ void image_fill(Executable *self, uint32_t *words, uint64_t address) {
     for (int i = 0; i < self->nslots; i++) apply_slot(self->sites, &self->slots[i], words, i ? self->values[i] : address);
 }
 
-static void image_refresh(Executable *self, Image *image) {
+/* The next submission will probably change the same slots, in the `next` image. AMD's pinned pages are small, so each
+   of those stores could miss the TLB; a few prefetches get the page walks done meanwhile. */
+static void image_refresh(Executable *self, Image *image, const uint32_t *next) {
+    int prefetches = next == image->words ? 0 : 4;
     const Site *sites = self->sites; /* in locals, since a store to the image could change anything */
     const Slot *slots = self->slots;
     const Value *values = self->values;
@@ -19,7 +22,13 @@ static void image_refresh(Executable *self, Image *image) {
     uint64_t refreshed = image->refreshed;
     for (const Group *group = self->newest; group && group->changed > refreshed; group = group->older)
         for (size_t i = (group - self->groups) * GROUP_SLOTS, end = i + GROUP_SLOTS; i < end; i++)
-            if (slots[i].changed > refreshed) apply_slot(sites, &slots[i], words, values[i]);
+            if (slots[i].changed > refreshed) {
+                apply_slot(sites, &slots[i], words, values[i]);
+                if (prefetches > 0 && slots[i].first_site < slots[i].end_site) {
+                    __builtin_prefetch(next + sites[slots[i].first_site].word);
+                    prefetches--;
+                }
+            }
     image->refreshed = self->clock++;
     memset(words, 0, self->signal_bytes);
 }
@@ -139,7 +148,7 @@ Outcome executable_submit(Executable *self) {
     }
 
     Image *image = image_at(self, self->last_image = chosen);
-    image_refresh(self, image);
+    image_refresh(self, image, image_at(self, chosen + 1 < self->nimages ? chosen + 1 : 0)->words);
     if (!self->in_place && self->data_bytes) {
         char *data = ring_take_arena(self->command_buffers[0].ring, self->data_bytes);
         apply_slot(self->sites, &self->slots[0], image->words, (uintptr_t)data);
