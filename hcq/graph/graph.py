@@ -141,7 +141,14 @@ class Graph(core.Replay):
 
     def _adopt(self, recipe: Recipe | None) -> None:
         self._recipe = recipe
-        self._is_native = is_native(self._trace) and not (recipe and (recipe.doubt or recipe.checks))
+        self._is_native = False
+        if not is_native(self._trace) or (recipe and (recipe.has_state or recipe.checks)):
+            return
+        asked = [(self._trace.parameters[place], value) for place, value in recipe.asked.items()] if recipe else []
+        if all(parameter.token.kind == "buffer" for parameter, _ in asked):
+            resources = {parameter.value: index for index, parameter in enumerate(self._trace.buffers)}
+            self._pinned = tuple((resources[parameter.value], watcher) for parameter, watcher in asked)
+            self._is_native = True
 
     def _variant(self, flat: Flat) -> "Graph":
         """For a call of this signature in another form, such as one buffer for two parameters or a tuple for a list.

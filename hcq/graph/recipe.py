@@ -48,12 +48,12 @@ class Recipe:
         self._name = name
         self._follows_numpy = follows_numpy
         self._oldest_kept: list[weakref.ref[Any]] = []
-        self._asked: dict[int, object] = {}  # by their places, the arguments that the last trace depends on
+        self.asked: dict[int, object] = {}  # by their places, the arguments that the last trace depends on
         self._traces = 0
 
     def is_due(self, flat: Flat) -> bool:
         """Whether the last trace may be wrong for this call, even if the function has not run since."""
-        return self.checks or any(_remember(flat.values[place]) != value for place, value in self._asked.items())
+        return self.checks or any(_remember(flat.values[place]) != value for place, value in self.asked.items())
 
     def trace(self, flat: Flat, last: Trace | None = None) -> tuple[Trace, str | None]:
         """Also tells how the new trace differs from the `last`."""
@@ -70,7 +70,7 @@ class Recipe:
         kept = tracer.kept()
         if is_overwritten:
             self._oldest_kept = kept
-        self._asked = {place: _remember(flat.values[place]) for place in tracer.asked}
+        self.asked = {place: _remember(flat.values[place]) for place in tracer.asked}
         self.has_state = bool(changed or (kept and not only_stores))
         names = ", ".join(flat.names[place] for place in sorted(tracer.asked)[:3])
         if changed:

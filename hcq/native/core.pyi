@@ -184,6 +184,7 @@ class Kernel:
 
 class Replay:
     _is_native: bool
+    _pinned: tuple[tuple[int, Any], ...]
     _variants: tuple[Any, ...]
     _used_at: int
     def __init__(

@@ -19,6 +19,7 @@ typedef struct {
     PyObject *closure;   /* bytes: the Ranges that the function reaches by itself; starts and ends both ascend */
     PyObject *naming;    /* for `normalize` */
     PyObject *variants;  /* a tuple of the graphs that take calls of its signature in other forms */
+    PyObject *pinned;    /* a tuple of (resource, weak reference): arguments that must be these very objects */
     Py_ssize_t last_variant;
     char is_native;      /* or else Python must see every call */
     Result result;
@@ -127,9 +128,22 @@ static PyObject *call_python(void *self, PyObject *args, PyObject *kwargs) {
     return PyObject_CallMethod(self, "_call", "OO", args, kwargs ? kwargs : Py_None);
 }
 
+static bool has_pinned_arguments(Replay *self, PyObject *args, Matching how) {
+    if (!self->pinned || !Py_SIZE(self->pinned)) return true;
+    if (replay_match(self, &args, 1, how) == MISMATCH) return false;
+    bool same = true;
+    for (Py_ssize_t i = 0; same && i < Py_SIZE(self->pinned); i++) {
+        PyObject *pin = PyTuple_GetItem(self->pinned, i), *object = PyObject_CallNoArgs(PyTuple_GetItem(pin, 1));
+        same = object == self->plain->resources[PyLong_AsLong(PyTuple_GetItem(pin, 0))].staged;
+        Py_XDECREF(object);
+    }
+    bind_abandon(self->plain, self->plain->binders);
+    return same;
+}
+
 /* Returns the call's result, or NULL with no exception if the arguments are not this graph's. */
 static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
-    if (!self->is_native) return NULL;
+    if (!self->is_native || !has_pinned_arguments(self, args, how)) return NULL;
     PyObject *outputs = self->result.noutputs ? result_allocate(&self->result) : NULL, *result = NULL;
     Status status = MISMATCH;
     if (outputs || !self->result.noutputs) {
@@ -260,6 +274,7 @@ static void replay_dealloc(Replay *self) {
     Py_XDECREF((PyObject *)self->plain);
     Py_XDECREF(self->schedules);
     Py_XDECREF(self->variants);
+    Py_XDECREF(self->pinned);
     Py_XDECREF(self->closure);
     Py_XDECREF(self->naming);
     result_clear(&self->result);
@@ -277,6 +292,7 @@ PyType_Spec replay_spec = {
         {Py_tp_call, replay_call},
         {Py_tp_members, (PyMemberDef[]){{"_used_at", T_LONGLONG, offsetof(Replay, used_at), 0, NULL},
                                         {"_is_native", T_BOOL, offsetof(Replay, is_native), 0, NULL},
+                                        {"_pinned", T_OBJECT_EX, offsetof(Replay, pinned), 0, NULL},
                                         {"_variants", T_OBJECT_EX, offsetof(Replay, variants), 0, NULL}, {0}}},
         {Py_tp_methods,
          (PyMethodDef[]){{"_result", (PyCFunction)(void (*)(void))method_result, METH_FASTCALL, NULL},

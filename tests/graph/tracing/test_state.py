@@ -256,3 +256,16 @@ def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
     monkeypatch.setenv("HCQ_CHECK", "maybe")
     with pytest.raises(hcq.UsageError, match="HCQ_CHECK is 'maybe'"):
         hcq.capture(lambda: None)
+
+
+def test_a_function_that_hashes_its_arguments_replays_natively_while_they_stay(any_gpu, through_python):
+    totals, x, y = (any_gpu.array(np.int32([value])) for value in (0, 1, 10))
+    frozen = {y}
+    step = hcq.jit(lambda x: None if x in frozen else accumulate[1, 1](totals, x))
+    step(x)
+    any_gpu.synchronize()
+    through_python.clear()
+    step(x)
+    assert not through_python
+    step(y)
+    assert totals.numpy().tolist() == [2]
