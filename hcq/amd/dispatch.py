@@ -10,9 +10,10 @@ from hcq.amd.abi import gfx11, gfx12
 from hcq.amd.loader import USER_SGPRS, AmdKernel
 from hcq.amd.target import Target
 from hcq.compiler.binary import KernelCode
-from hcq.encoding.expression import Expr, Operand
+from hcq.encoding.expression import Operand
+from hcq.encoding.image import Section, SlotTable
 from hcq.errors import UsageError
-from hcq.hal.backend import Launch
+from hcq.hal.backend import Dispatch
 from hcq.hal.system import align_up
 
 WAVE_LANES = 32
@@ -41,20 +42,20 @@ _ZEROED = (*range(START_X, START_X + 3), gfx11.COMPUTE_RESOURCE_LIMITS.number, *
 class KernargSegment(NamedTuple):
     """The memory of one launch: its arguments, and after them the dispatch packet if the kernel reads that."""
 
-    content: bytes
-    variable: list[tuple[int, int, Expr]]  # the offset, size and value of what is not in `content`
+    template: Section  # with a blank for each argument
+    alignment: int
     packet: int | None  # offset
 
 
-def registers(launch: Launch, code: AmdKernel, target: Target) -> dict[int, Operand]:
+def registers(launch: Dispatch, code: AmdKernel, target: Target) -> dict[int, Operand]:
     """All but the pointers into the launch's segment, by number and in order."""
     entry = launch.module_address + code.entry
-    lds_granules = (launch.shared + (code.static_shared + LDS_GRANULE - 1)) // LDS_GRANULE
+    lds_granules = (launch.config.shared + (code.static_shared + LDS_GRANULE - 1)) // LDS_GRANULE
     # On gfx12 the bit of TRAP_PRESENT means dynamic VGPRs instead.
     trap_present = TRAP_PRESENT if target.has_trap_handler and target.generation < 12 else 0
     rsrc2 = code.rsrc2 & ~LDS_SIZE.encode(LDS_SIZE.mask) | trap_present
     values: dict[int, Operand] = dict.fromkeys(_ZEROED, 0)
-    values.update(enumerate(launch.block, NUM_THREAD_X))
+    values.update(enumerate(launch.config.block, NUM_THREAD_X))
     values |= {
         gfx11.COMPUTE_PGM_LO.number: entry >> 8 & 0xFFFFFFFF,
         gfx11.COMPUTE_PGM_HI.number: entry >> 40,
@@ -79,7 +80,7 @@ def user_registers(code: AmdKernel) -> dict[str, int]:
     return places
 
 
-def segment(launch: Launch, code: AmdKernel, target: Target) -> KernargSegment:
+def segment(launch: Dispatch, code: AmdKernel, target: Target, slots: SlotTable) -> KernargSegment:
     # Scalar loads are merged, and so can read past the last argument.
     nbytes, packet = align_up(code.kernarg_size, 16), None
     fields = list(_hidden_arguments(launch, code, target))
@@ -87,26 +88,29 @@ def segment(launch: Launch, code: AmdKernel, target: Target) -> KernargSegment:
         packet = align_up(nbytes, DISPATCH_PACKET_BYTES)
         nbytes = packet + DISPATCH_PACKET_BYTES
         fields += [(packet + offset, size, value) for offset, size, value in _dispatch_packet(launch, code)]
-    content, variable = bytearray(nbytes), []
+    template = Section(slots)
+    template.allocate(nbytes)
     for offset, size, value in fields:
-        if isinstance(value, Expr):
-            variable.append((offset, size, value))
-        else:
-            content[offset : offset + size] = value.to_bytes(size, "little")
-    return KernargSegment(bytes(content), variable, packet)
+        template.store(offset, size, value)
+    for number, parameter in enumerate(code.parameters):
+        template.leave_blank(parameter.offset, parameter.size, number)
+    if packet is None:
+        return KernargSegment(template, code.kernarg_alignment, None)
+    template.store(packet + KERNARG_ADDRESS_OFFSET, 8, template.address(0))
+    return KernargSegment(template, max(code.kernarg_alignment, DISPATCH_PACKET_BYTES), packet)
 
 
-def _hidden_arguments(launch: Launch, code: AmdKernel, target: Target) -> Iterator[tuple[int, int, Operand]]:
+def _hidden_arguments(launch: Dispatch, code: AmdKernel, target: Target) -> Iterator[tuple[int, int, Operand]]:
     """Those left out are zero: the remainders and global offsets, since a grid is of whole blocks from the origin."""
     values: dict[str, Operand] = {
-        "block_count_x": launch.grid[0],
-        "block_count_y": launch.grid[1],
-        "block_count_z": launch.grid[2],
-        "group_size_x": launch.block[0],
-        "group_size_y": launch.block[1],
-        "group_size_z": launch.block[2],
+        "block_count_x": launch.config.grid[0],
+        "block_count_y": launch.config.grid[1],
+        "block_count_z": launch.config.grid[2],
+        "group_size_x": launch.config.block[0],
+        "group_size_y": launch.config.block[1],
+        "group_size_z": launch.config.block[2],
         "grid_dims": DIMENSIONS,
-        "dynamic_lds_size": launch.shared,
+        "dynamic_lds_size": launch.config.shared,
         "queue_ptr": target.queue_descriptor,
         "shared_base": target.shared_base,
         "private_base": target.private_base,
@@ -114,15 +118,15 @@ def _hidden_arguments(launch: Launch, code: AmdKernel, target: Target) -> Iterat
     return ((place.offset, place.size, values[kind]) for kind, place in code.hidden.items() if kind in values)
 
 
-def _dispatch_packet(launch: Launch, code: AmdKernel) -> Iterator[tuple[int, int, Operand]]:
+def _dispatch_packet(launch: Dispatch, code: AmdKernel) -> Iterator[tuple[int, int, Operand]]:
     """An hsa_kernel_dispatch_packet_t, whose grid counts threads."""
     yield 0, 2, KERNEL_DISPATCH_HEADER
     yield 2, 2, DIMENSIONS
-    for axis, (blocks, threads) in enumerate(zip(launch.grid, launch.block, strict=True)):
+    for axis, (blocks, threads) in enumerate(zip(launch.config.grid, launch.config.block, strict=True)):
         yield 4 + 2 * axis, 2, threads
         yield 12 + 4 * axis, 4, blocks * threads
     yield 24, 4, code.scratch
-    yield 28, 4, launch.shared + code.static_shared
+    yield 28, 4, launch.config.shared + code.static_shared
     yield 32, 8, launch.module_address + code.descriptor
 
 

@@ -9,10 +9,16 @@ from hcq.amd.abi import gfx11, pm4
 from hcq.amd.loader import AmdKernel
 from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
 from hcq.amd.target import Target
-from hcq.encoding.expression import Expr, Operand, are_integers, minimum, where
-from hcq.encoding.image import IMAGE_SLOT, ImageAddress, Recording, constant_part
-from hcq.encoding.layout import SemaphorePacket
-from hcq.hal.backend import ComputeEncoder, Dimensions, Launch, RingWords, are_constant
+from hcq.encoding.expression import Expr, Operand, minimum, where
+from hcq.encoding.image import (
+    IMAGE_SLOT,
+    Blank,
+    ImageAddress,
+    Recording,
+    Section,
+    packet_template,
+)
+from hcq.hal.backend import ComputeEncoder, Dimensions, Dispatch, Needs, RingWords
 
 EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
 SEND_32_BITS, SEND_GPU_CLOCK = 1, 3  # data_sel
@@ -70,32 +76,32 @@ _POLL = WAIT_REG_MEM.with_preset(
     poll_interval=POLL_INTERVAL,
     optimize_ace_offload_mode=1,  # other queues of the pipe run meanwhile
 )
-_SIGNAL = SemaphorePacket(_RELEASE.with_preset(gcr_cntl=RELEASE_L2), "addr", "data")
-_WAIT = SemaphorePacket(_POLL.with_preset(function=packets.GREATER_OR_EQUAL), "addr", "reference")
+_SIGNAL = packet_template(_RELEASE.with_preset(gcr_cntl=RELEASE_L2), "addr", "data")
+_WAIT = packet_template(_POLL.with_preset(function=packets.GREATER_OR_EQUAL), "addr", "reference")
 
+SET_POINTER_HEADER = pm4_header(pm4.PACKET3_SET_SH_REG, 2)
 DISPATCH_HEADER = pm4_header(pm4.PACKET3_DISPATCH_DIRECT, 3)
 SKIPPED_DISPATCH_HEADER = pm4_header(pm4.PACKET3_NOP, 3)
 
 
 @dataclass(eq=False)
 class RegisterState:
-    """The registers of a kernel with one block size, and the packets that lead to them from each earlier state."""
+    """The registers of a kernel with one block size, and the words that lead to them from each earlier state."""
 
     sizes: tuple[Operand, ...]  # of the block and its dynamic LDS
     registers: dict[int, Operand]
-    changes: dict["RegisterState | None", bytes] = field(default_factory=dict)
+    changes: dict["RegisterState | None", list[Operand]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedLaunch:
-    """A launch, ready to be appended at any place in a recording."""
+    """A launch, ready to be stamped out at any place in a recording."""
 
+    launch: Dispatch  # kept, so that its id is not reused
     program: RegisterState
     segment: dispatch.KernargSegment
-    alignment: int
-    commands: bytes  # the pointers into the segment, and the dispatch
-    pointers: list[tuple[int, int]]  # for each, its offset back from the end of `commands`, and where it points
-    variable: list[tuple[int, Expr]]  # for each word that follows a slot, its offset back and its value
+    # Templates of its commands: by whether a barrier comes first, whether a mark does, and the state before.
+    commands: dict[tuple[bool, bool, RegisterState | None], Section]
 
 
 class Pm4Encoder(ComputeEncoder):
@@ -115,7 +121,7 @@ class Pm4Encoder(ComputeEncoder):
         self._signal_in_flight = False
         self._program: RegisterState | None = None  # whose values the registers hold
         self._programs: dict[tuple[object, ...], RegisterState] = {}
-        self._plans: dict[Launch, EncodedLaunch] = {}
+        self._plans: dict[int, EncodedLaunch] = {}  # by the id of the dispatch
 
     def begin(self) -> None:
         self.memory_barrier()
@@ -128,20 +134,20 @@ class Pm4Encoder(ComputeEncoder):
         self.out.emit(*_set_registers(scratch, {}))
 
     def finish(self, address: Operand, value: Operand) -> None:
-        self.out.semaphore(_SIGNAL, address, value)
+        self.out.stamp(_SIGNAL, (address, value))
         event_id = self._target.event_id
         self._release(self._target.event_slot, event_id, int_sel=INTERRUPT_AFTER_CONFIRM, int_ctxid=event_id)
 
     def wait(self, address: Operand, value: Operand) -> None:
         if self._signal_in_flight:
             self._land_signals()
-        self.out.semaphore(_WAIT, address, value)
+        self.out.stamp(_WAIT, (address, value))
 
     def acquire(self) -> None:
         self.out.raw(self._acquire)
 
     def signal(self, address: Operand, value: Operand) -> None:
-        self.out.semaphore(_SIGNAL, address, value)
+        self.out.stamp(_SIGNAL, (address, value))
         self._signal_in_flight |= not isinstance(address, ImageAddress)  # a graph's edges are never lowered
 
     def timestamp(self, address: Operand) -> None:
@@ -170,82 +176,54 @@ class Pm4Encoder(ComputeEncoder):
             self.out.raw(DRAIN + self._mark + bytes(4))
             self._marked = False
 
-    def launch(self, launch: Launch) -> int:
-        if not are_constant(launch.grid, launch.block, launch.shared):
-            plan = self._plan(launch)
-        elif (known := self._plans.get(launch)) is not None:
-            plan = known
-        else:
-            plan = self._plans[launch] = self._plan(launch)
-        out, data = self.out, self.out.data
-
-        start = data.append(plan.segment.content, plan.alignment)
-        for offset, size, value in plan.segment.variable:
-            data.store(start + offset, size, value)
-        if plan.segment.packet is not None:
-            data.store(start + plan.segment.packet + dispatch.KERNARG_ADDRESS_OFFSET, 8, data.address(start))
-
-        commands = self._barrier if self._barrier_due else b""
-        if self._launches and (self._barrier_due or not self._busy):
-            commands += self._mark + self._launches.to_bytes(4, "little")
-            self._marked = True
-        if plan.program is not self._program:
-            commands = self._switch_program(plan.program, commands)
-        out.raw(commands + plan.commands)
-        end = len(out.content)
-        for back, offset in plan.pointers:
-            out.relocate(bit=8 * (end - back), width=64, slot=IMAGE_SLOT, addend=start + offset)
-        for back, value in plan.variable:
-            out.store(end - back, 4, value)
+    def launch(self, launch: Dispatch, arguments: tuple[object, ...] = (), needs: Needs | None = None) -> None:
+        plan = self._plans.get(id(launch)) or self._plan(launch)
+        start = self.out.data.place(plan.segment.template, arguments, plan.segment.alignment)
+        marks = self._launches > 0 and (self._barrier_due or not self._busy)
+        situation = self._barrier_due, marks, self._program
+        if (commands := plan.commands.get(situation)) is None:
+            commands = plan.commands[situation] = self._commands(plan, *situation)
+        self.out.stamp(commands, (self._launches,), start)
 
         self._launches += 1
+        self._marked |= marks
+        self._program = plan.program if self._keeps_registers else None
         self._busy, self._barrier_due = True, False
-        return start
 
-    def _plan(self, launch: Launch) -> EncodedLaunch:
+    def _plan(self, launch: Dispatch) -> EncodedLaunch:
         code = launch.code
         assert isinstance(code, AmdKernel)
-        segment = dispatch.segment(launch, code, self._target)
-        places = dispatch.user_registers(code)
-        offsets = {
-            places[name]: offset
-            for name, offset in (("dispatch_ptr", segment.packet), ("kernarg_segment_ptr", 0))
-            if name in places and offset is not None
-        }
-        words: list[Operand] = []
-        pointers = []
-        for register, offset in offsets.items():
-            pointers.append((len(words) + 2, offset))
-            words += (pm4_header(pm4.PACKET3_SET_SH_REG, 2), register, 0, 0)
-        words += (_dispatch_header(launch.grid), *launch.grid, dispatch.INITIATOR)
-        return EncodedLaunch(
-            self._find_program(launch, code),
-            segment,
-            code.kernarg_alignment if segment.packet is None else max(code.kernarg_alignment, 64),
-            constant_part(words),
-            [(4 * (len(words) - index), offset) for index, offset in pointers],
-            [(4 * (len(words) - index), word) for index, word in enumerate(words) if isinstance(word, Expr)],
-        )
+        segment = dispatch.segment(launch, code, self._target, self.out.slots)
+        plan = self._plans[id(launch)] = EncodedLaunch(launch, self._find_program(launch, code), segment, {})
+        return plan
 
-    def _find_program(self, launch: Launch, code: AmdKernel) -> RegisterState:
-        sizes = (*launch.block, launch.shared)
+    def _commands(self, plan: EncodedLaunch, barrier: bool, marks: bool, previous: RegisterState | None) -> Section:
+        """The blank is for the count in the mark."""
+        out, program, (code, _, config) = Recording(self.out.data), plan.program, plan.launch
+        assert isinstance(code, AmdKernel)
+        if barrier:
+            out.raw(self._barrier)
+        if marks:
+            out.raw(self._mark)
+            out.emit(Blank(0))
+        if previous not in program.changes:
+            program.changes[previous] = _set_registers(program.registers, previous.registers if previous else {})
+        out.emit(*program.changes[previous])
+        places = dispatch.user_registers(code)
+        for name, offset in (("dispatch_ptr", plan.segment.packet), ("kernarg_segment_ptr", 0)):
+            if name in places and offset is not None:
+                out.emit(SET_POINTER_HEADER, places[name], 0, 0)
+                out.relocate(bit=32 * (len(out) - 2), width=64, slot=IMAGE_SLOT, addend=offset)
+        out.emit(_dispatch_header(config.grid), *config.grid, dispatch.INITIATOR)
+        return out
+
+    def _find_program(self, launch: Dispatch, code: AmdKernel) -> RegisterState:
+        sizes = (*launch.config.block, launch.config.shared)
         # Symbolic sizes are keyed by identity. The RegisterState keeps them alive, so no id is reused.
         key = (code, launch.module_address, *[size if isinstance(size, int) else (id(size),) for size in sizes])
         if key not in self._programs:
             self._programs[key] = RegisterState(sizes, dispatch.registers(launch, code, self._target))
         return self._programs[key]
-
-    def _switch_program(self, program: RegisterState, commands: bytes) -> bytes:
-        """Add the registers that differ to `commands`, and return what of it is still to be emitted."""
-        previous, self._program = self._program, program if self._keeps_registers else None
-        if previous not in program.changes:
-            words = _set_registers(program.registers, previous.registers if previous else {})
-            if not are_integers(words):
-                self.out.raw(commands)
-                self.out.emit(*words)
-                return b""
-            program.changes[previous] = constant_part(words)
-        return commands + program.changes[previous]
 
     def _hand_over(self) -> None:
         """Before packets that the encoder cannot see into: emit what is held back, and forget the registers."""

@@ -7,8 +7,8 @@ from hcq.amd.abi import sdma
 from hcq.amd.packets import CONSTANT_FILL, COPY_LINEAR, FENCE, POLL_REGMEM, TIMESTAMP_GET_GLOBAL, TRAP, USER_GCR
 from hcq.amd.target import Target
 from hcq.encoding.expression import Operand, maximum, minimum, where
-from hcq.encoding.image import Recording, high, low
-from hcq.encoding.layout import PacketFormat, SemaphorePacket
+from hcq.encoding.image import Recording, high, low, packet_template, words_template
+from hcq.encoding.layout import PacketFormat
 from hcq.hal.backend import CopyEncoder
 
 MAX_PIECE_BYTES = (1 << 30) - 256  # within the 30-bit count, and aligned so that later pieces run as fast as the first
@@ -24,11 +24,12 @@ ACQUIRE = packets.prebuilt(USER_GCR, gcr_control=_WRITE_BACK | _INVALIDATE)
 # A peer's writes arrive through the BAR, and can linger in the host data path. The packet is ROCm's.
 FLUSH_HDP = packets.prebuilt(POLL_REGMEM, addr=1 << 63)
 _POLL = POLL_REGMEM.with_preset(mem_poll=1, mask=0xFFFFFFFF, interval=POLL_INTERVAL, retry_count=POLL_FOREVER)
-_WAIT = SemaphorePacket(_POLL.with_preset(func=packets.GREATER_OR_EQUAL), "addr")
-_FENCE_11 = SemaphorePacket(FENCE.with_preset(mtype=MTYPE_UNCACHED), "addr", "data")
+_WAIT = packet_template(_POLL.with_preset(func=packets.GREATER_OR_EQUAL), "addr", "value")
+_FENCE_11 = packet_template(FENCE.with_preset(mtype=MTYPE_UNCACHED), "addr", "data")
 # gfx12 must be told that the word is in host memory.
-_FENCE_12 = SemaphorePacket(FENCE.with_preset(mtype=MTYPE_UNCACHED, sys=1), "addr", "data")
-_FENCE_KFDTEST = SemaphorePacket(FENCE.with_preset(mtype=MTYPE_UNCACHED, sys=1, snp=1), "addr", "data")
+_FENCE_12 = packet_template(FENCE.with_preset(mtype=MTYPE_UNCACHED, sys=1), "addr", "data")
+_FENCE_KFDTEST = packet_template(FENCE.with_preset(mtype=MTYPE_UNCACHED, sys=1, snp=1), "addr", "data")
+_COPY = words_template(lambda header, dest, src, length: (header, length - 1, 0, src, high(src), dest, high(dest)))
 _FILL_WORDS = CONSTANT_FILL.with_preset(fillsize=2).preset
 _NOP_COUNT = sdma.SDMA_PKT_NOP["count"]
 
@@ -57,7 +58,7 @@ class SdmaEncoder(CopyEncoder):
         self.out.packet(TRAP, int_context=self._target.event_id)
 
     def wait(self, address: Operand, value: Operand) -> None:
-        self.out.semaphore(_WAIT, address, value)
+        self.out.stamp(_WAIT, (address, value))
         self.out.content += self._end_of_poll
 
     def acquire(self) -> None:
@@ -89,10 +90,9 @@ class SdmaEncoder(CopyEncoder):
 
     def copy(self, dest: Operand, src: Operand, nbytes: Operand, most: int) -> None:
         for offset, length in _pieces(nbytes, most):
-            source, destination = src + offset, dest + offset
             self._start_transfer()
             header = _unless_empty(length, COPY_LINEAR, COPY_LINEAR.preset)
-            self.out.emit(header, length - 1, 0, low(source), high(source), low(destination), high(destination))
+            self.out.stamp(_COPY, (header, dest + offset, src + offset, length))
 
     def fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
         if itemsize == 8 and isinstance(pattern, int) and pattern >> 32 == pattern & 0xFFFFFFFF:
@@ -148,7 +148,7 @@ class SdmaEncoder(CopyEncoder):
         self._fence(self._dummy, 0)
 
     def _fence(self, address: Operand, value: Operand) -> None:
-        self.out.semaphore(self._fence_packet, address, value)
+        self.out.stamp(self._fence_packet, (address, value))
         self._busy = self._barrier_due = False
 
 

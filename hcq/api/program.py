@@ -18,9 +18,9 @@ from hcq.api.view import View
 from hcq.compiler.binary import KernelCode, Module
 from hcq.compiler.signature import ParameterType
 from hcq.encoding.expression import Expr, Operand, Slot, bounded, less, maximum, require
+from hcq.encoding.image import SlotTable
 from hcq.errors import UsageError
-from hcq.hal import backend
-from hcq.hal.backend import Dimensions, LaunchConfig, are_constant
+from hcq.hal.backend import Dimensions, Dispatch, LaunchConfig, Needs, are_constant
 from hcq.hal.system import PAGE, align_up
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
@@ -80,6 +80,7 @@ class Program:
         self.may_hide_addresses = any(each.size >= _POINTER_BYTES and not each.is_pointer for each in self.parameters)
         self._zeros = (0,) * variant.trailing_zeros
         self._configs: dict[Hashable, LaunchConfig] = {}  # that have passed
+        self._dispatches: dict[Hashable, Dispatch] = {}  # by the id of a config, and by the value of a constant one
 
     def check_config(self, grid: Any, block: Any, shared: Any = 0) -> LaunchConfig:
         """Conditions on symbolic sizes go to the capture."""
@@ -151,21 +152,19 @@ class Program:
         """Concrete arguments as the executable of `record` takes them."""
         return tuple(map(_to_native, self.given, arguments))
 
-    def encode(self, commands: CommandBuffer, label: str, config: LaunchConfig, arguments: Sequence[Any]) -> None:
-        """Views are given by address."""
-        data = commands.out.data
-        start = commands.compute.launch(backend.Launch(self.variant.code, self.address, *config))
-        commands.launches.append(label)
-        for condition in self._check_multiples(arguments) if self.variant.multiples else ():
-            data.slots.index(condition)
-        for parameter, value in zip(self.parameters, arguments, strict=True):
-            if type(value) is bytes:
-                data.write(start + parameter.offset, value)
-            elif type(value) is tuple:
-                for offset, word in zip(range(0, parameter.size, 8), value, strict=True):
-                    data.store(start + parameter.offset + offset, min(8, parameter.size - offset), word)
-            else:
-                data.store(start + parameter.offset, parameter.size, value)
+    def encode(
+        self, commands: CommandBuffer, config: LaunchConfig, arguments: tuple[object, ...], needs: Needs | None = None
+    ) -> None:
+        """Views are given by address, unless the slot table has names for them. See also `require_multiples`."""
+        commands.compute.launch(self._dispatches.get(id(config)) or self._new_dispatch(config), arguments, needs)
+
+    def require_multiples(self, slots: SlotTable, arguments: Sequence[Any]) -> None:
+        """Refuse what the code was not compiled for: now, or else whenever it is given. Views are given by address."""
+        for parameter, multiple, value in zip(self.parameters, self.variant.multiples, arguments, strict=False):
+            if multiple > 1 and not isinstance(value, bytes | tuple):
+                message = f"{parameter.what} must be a multiple of {multiple}{_advice(parameter)}"
+                if isinstance(condition := require(less(value % multiple, 1), message), Expr):
+                    slots.index(condition)
 
     def record(self, linker: Linker, commands: CommandBuffer, label: str, suffix: str = "") -> None:
         """Encode a launch that is all slots. It binds the fields of a `LaunchConfig`, and then the arguments."""
@@ -180,17 +179,17 @@ class Program:
             tuple(words) if len(words) > 1 else to_bits(words[0], each.number, each.what) if each.number else words[0]
             for each, words in zip(self.given, slots, strict=True)
         ]
-        self.encode(commands, label, config, [*arguments, *self._zeros])
+        self.encode(commands, config, (*arguments, *self._zeros))
+        self.require_multiples(linker.slots, arguments)
+        commands.name_launch(label)
         linker.kept.add(self.memory)
 
-    def _check_multiples(self, arguments: Sequence[Any]) -> list[Expr]:
-        """Returns the conditions that could not be settled yet."""
-        conditions = [
-            require(less(value % multiple, 1), f"{parameter.what} must be a multiple of {multiple}{_advice(parameter)}")
-            for parameter, multiple, value in zip(self.parameters, self.variant.multiples, arguments, strict=False)
-            if multiple > 1 and not isinstance(value, bytes | tuple)
-        ]
-        return [condition for condition in conditions if isinstance(condition, Expr)]
+    def _new_dispatch(self, config: LaunchConfig) -> Dispatch:
+        dispatch = Dispatch(self.variant.code, self.address, config)
+        if are_constant(*config):
+            remember(self._dispatches, config, dispatch := self._dispatches.get(config, dispatch))
+        remember(self._dispatches, id(dispatch.config), dispatch)
+        return dispatch
 
     def _declare(self, linker: Linker, commands: CommandBuffer, parameter: KernelParameter, what: str) -> list[Slot]:
         if type_ := parameter.number:

@@ -1,16 +1,21 @@
-"""Relocatable images: words, the sites in them that slots fill, and the program that derives slots from others."""
+"""Relocatable images: words, the sites in them that slots fill, and the program that derives slots from others.
+
+What is encoded again and again is recorded once, as a *template*: a section with blanks, which is then stamped out.
+"""
 
 import functools
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from hcq.encoding.expression import Expr, Number, Operand, Slot, are_integers, split_addend, unvisited
-from hcq.encoding.layout import PacketFormat, SemaphorePacket
+from hcq.encoding.layout import PacketFormat
 from hcq.errors import UsageError
+from hcq.native import core
 
 IMAGE_ALIGNMENT = 256
 IMAGE_SLOT = 0  # holds the image's own address
@@ -29,6 +34,16 @@ class ImageAddress(Expr):
         self.offset = offset
 
 
+class Blank(Slot):
+    """In a template: the operand of this number, which each stamp gives. It can only be offset and shifted."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"blank {number}")
+        self.number = number
+
+
 class SlotTable:
     """Numbers the slots of an image. Slot 0 is the image's own address; each later one uses only earlier ones."""
 
@@ -39,6 +54,8 @@ class SlotTable:
         # The first slot of the command being recorded. It may not derive from an earlier command's slots, because
         # patching that command recomputes only its own.
         self.scope = 1
+        # By id, for stamps: an integer, or a slot and an addend, with the expression so that its id is not reused.
+        self.places: dict[int, int | tuple[int, int, Expr]] = {}
         self._by_identity: dict[int, tuple[int, Expr]] = {}
         self._by_row: dict[tuple[str, int, int, int], int] = {}
         self.add_input(self.base)
@@ -67,6 +84,20 @@ class SlotTable:
             known[id(node)] = self._intern((node.op, first, second, third), node), node
         return known[id(value)][0]
 
+    def locate(self, value: Expr) -> tuple[int, int, Expr]:
+        """The slot and the addend with which a site follows `value`."""
+        base, addend = split_addend(value)
+        if abs(addend) >> 62:
+            base, addend = value, 0
+        place = self.places[id(value)] = ~base.number if type(base) is Blank else self.index(base), addend, value
+        return place
+
+    def name(self, operands: Mapping[Any, Operand]) -> None:
+        """Let stamps take each key in place of its value. The caller keeps the keys alive."""
+        self.places.update(
+            {id(key): self.locate(each) if isinstance(each, Expr) else each for key, each in operands.items()}
+        )
+
     def _intern(self, row: tuple[str, int, int, int], node: Expr | None) -> int:
         index = self._by_row.setdefault(row, len(self.rows))
         if index == len(self.rows):
@@ -82,6 +113,7 @@ class Section:
         self.slots = slots
         self.content = bytearray()
         self.sites = bytearray()
+        self._stamp = functools.partial(core.stamp, self.content, self.sites, slots.places, slots.locate)
 
     def allocate(self, nbytes: int, alignment: int = 4) -> int:
         return self.append(bytes(nbytes), alignment)
@@ -92,6 +124,14 @@ class Section:
             self.content += bytes(padding)
         self.content += content
         return len(self.content) - len(content)
+
+    def place(self, template: "Section", operands: tuple[object, ...], alignment: int, base: int = IMAGE_SLOT) -> int:
+        """Append a template of data, and return its offset. The GPU finds this section at the slot `base`.
+
+        An operand is an integer or an expression, of which a blank takes the bits that fit; bytes; a tuple of 64-bit
+        words; or something that the slot table has a `name` for.
+        """
+        return self._stamp(template.content, template.sites, operands, alignment, base, None)
 
     def address(self, offset: int) -> ImageAddress:
         """Where a GPU finds this offset of the data section, which starts the image."""
@@ -125,10 +165,12 @@ class Section:
             inner, amount = value.operands
             if isinstance(inner, Expr) and isinstance(amount, int) and 0 <= amount < 64:
                 value, shift = inner, shift + amount
-        base, addend = split_addend(value)
-        if abs(addend) >> 63:
-            base, addend = value, 0
-        self.relocate(position, width, self.slots.index(base), addend, shift)
+        slot, addend, _ = self.slots.locate(value)
+        self.relocate(position, width, slot, addend, shift)
+
+    def leave_blank(self, offset: int, nbytes: int, number: int) -> None:
+        """For the operand of this number, which may be of any length."""
+        self.relocate(8 * offset, 8 * nbytes, ~number)
 
     def relocate(self, bit: int, width: int, slot: int, addend: int = 0, shift: int = 0) -> None:
         """Have `width` bits, from `bit` on, hold `(slot's value + addend) >> shift`.
@@ -176,32 +218,42 @@ class Recording(Section):
         """Append one packet given as fields."""
         self.put(self._begin_packet(4 * layout.nwords), layout, **fields)
 
-    def semaphore(self, packet: SemaphorePacket, address: Operand, value: Operand) -> None:
-        """Append a wait or a signal.
-
-        A graph has two for each edge between its queues, with a constant value and an address in the image. That
-        case is encoded from prepared bytes, which makes a graph with many edges a third quicker to build.
-        """
-        start = self._begin_packet(packet.nbytes)
-        if type(address) is ImageAddress and type(value) is int:
-            self.content += packet.with_value(value)
-            for position, width, shift in packet.address_bits:
-                self.relocate(8 * start + position, width, IMAGE_SLOT, address.offset, shift)
-        else:
-            self.put(start, packet.layout, **dict(zip(packet.fields, (address, value), strict=True)))
+    def stamp(self, template: Section, operands: tuple[object, ...], origin: int = 0, base: int = IMAGE_SLOT) -> None:
+        """Append a template of commands, never split. Its addresses in the image count from `origin` past `base`."""
+        if len(self.content) + len(template.content) > self._piece_end:
+            self._cut()
+        self._stamp(template.content, template.sites, operands, 4, base, origin)
 
     def raw(self, words: Sequence[int] | bytes) -> None:
         """Append constant words, which are never split."""
         content = words if isinstance(words, bytes) else array("I", words).tobytes()
-        self._begin_packet(len(content))
+        if len(self.content) + len(content) > self._piece_end:
+            self._cut()
         self.content += content
 
     def _begin_packet(self, nbytes: int) -> int:
-        start = len(self.content)
-        if start + nbytes > self._piece_end and start > 4 * self.cuts[-1]:
-            self.cuts.append(start // 4)
-            self._piece_end = start + self._piece_bytes
-        return start
+        if len(self.content) + nbytes > self._piece_end:
+            self._cut()
+        return len(self.content)
+
+    def _cut(self) -> None:
+        if len(self) > self.cuts[-1]:
+            self.cuts.append(len(self))
+            self._piece_end = len(self.content) + self._piece_bytes
+
+
+def words_template(words: Callable[..., Sequence[Operand]]) -> Section:
+    """Of the words that a function returns, with a blank for each of its parameters."""
+    template = Recording(Section(SlotTable()))
+    template.emit(*words(*map(Blank, range(words.__code__.co_argcount))))
+    return template
+
+
+def packet_template(layout: PacketFormat, *fields: str) -> Section:
+    """Of a packet that is all preset, but for these fields."""
+    template = Section(SlotTable())
+    template.put(0, layout, **{field: Blank(number) for number, field in enumerate(fields)})
+    return template
 
 
 @functools.lru_cache(maxsize=64)

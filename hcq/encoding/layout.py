@@ -59,23 +59,3 @@ class PacketFormat:
             field: sum((bits >> position & ((1 << width) - 1)) << shift for position, width, shift in pieces)
             for field, pieces in self.fields.items()
         }
-
-
-class SemaphorePacket:
-    """A wait or a signal: a layout that is all preset, but for the fields of an address and a 32-bit value."""
-
-    def __init__(self, layout: PacketFormat, address: str = "address", value: str = "value") -> None:
-        self.layout = layout
-        self.fields = address, value
-        self.nbytes = 4 * layout.nwords
-        self.address_bits = layout.fields[address]
-        (value_bits,) = layout.fields[value]
-        preset, start = layout.preset.to_bytes(self.nbytes, "little"), value_bits.position // 8
-        self._before_value, self._after_value = preset[:start], preset[start + 4 :]
-
-    def at(self, address: int) -> "SemaphorePacket":
-        """With its address preset, for `with_value`."""
-        return SemaphorePacket(self.layout.with_preset(**{self.fields[0]: address}), *self.fields)
-
-    def with_value(self, value: int) -> bytes:
-        return self._before_value + value.to_bytes(4, "little") + self._after_value

@@ -18,15 +18,16 @@ def draw(plan: Plan) -> str:
     """
     names: dict[object, str] = {parameter.value.root: parameter.name for parameter in plan.trace.buffers}
     names |= dict.fromkeys(plan.trace.outputs, "output")
+    ring_of: list[int] = plan.ring_of.tolist()
     boxes: list[list[str]] = [[] for _ in plan.rings]
-    for index, (node, ring) in enumerate(zip(plan.nodes, plan.ring_of, strict=True)):
+    for index, (node, ring) in enumerate(zip(plan.nodes, ring_of, strict=True)):
         boxes[ring].append(f"    n{index} [label={_quoted(_label(node, plan.origins[index], names))}];")
     lines = [
         f"digraph {_quoted([plan.trace.name])} {{",
         '  graph [fontname="Helvetica", fontsize=11, style=rounded, color="#999999", newrank=true];',
         '  node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled"];',
     ]
-    devices = dict(zip(plan.ring_of, (node.device for node in plan.nodes), strict=True))
+    devices = dict(zip(ring_of, (node.device for node in plan.nodes), strict=True))
     for ring, each in enumerate(plan.rings):
         lines += [
             f"  subgraph cluster_{ring} {{",
@@ -36,13 +37,14 @@ def draw(plan: Plan) -> str:
             "  }",
         ]
     previous: dict[int, int] = {}
-    for index, (after, step, ring) in enumerate(zip(plan.dependencies, plan.steps, plan.ring_of, strict=True)):
+    for index, (after, ring) in enumerate(zip(plan.dependencies, ring_of, strict=True)):
         if ring in previous and previous[ring] not in after:
             lines.append(f"  n{previous[ring]} -> n{index} [style=invis];")
         previous[ring] = index
         implied = {each for earlier in after for each in plan.dependencies[earlier]}
+        waits = plan.schedule.waits.get(index, ())
         for earlier in sorted(set(after) - implied):
-            lines.append(f"  n{earlier} -> n{index}{' [style=bold]' if earlier in step.waits else ''};")
+            lines.append(f"  n{earlier} -> n{index}{' [style=bold]' if earlier in waits else ''};")
     return "\n".join([*lines, "}", ""])
 
 

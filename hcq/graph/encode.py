@@ -1,15 +1,20 @@
 """Encoding a plan as one executable, whose single binder takes the graph's arguments and then its outputs."""
 
-from collections.abc import Sequence
-from typing import Any, assert_never
+from collections.abc import Mapping, Sequence
+from typing import cast
 
-from hcq.api.nodes import Copy, Disjoint, Fill, Launch
+import numpy as np
+
+from hcq.api.nodes import Disjoint, Launch, Node
 from hcq.api.transfer import encode_transfer
 from hcq.api.view import View
 from hcq.encoding.expression import Operand, less, require
 from hcq.graph.bindings import declare_arguments, index_result
+from hcq.graph.passes.accesses import Column
 from hcq.graph.passes.plan import Heap, Plan
+from hcq.graph.positions import LaunchNames
 from hcq.graph.profiling.stamps import declare_stamps, timed
+from hcq.hal.backend import Needs
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import CommandBuffer, Executable, Linker
@@ -25,7 +30,7 @@ class Builder:
         self._plan = plan
         self._linker = Linker(runtime, f"the graph of {plan.trace.name}")
         self._addresses: dict[object, Operand] = {}  # by root
-        self._ring_masks = dict(plan.ring_masks)
+        self._ring_masks: dict[object, int] = dict(plan.ring_masks)
         gpus_of = {mask: _gpus(plan.rings, mask) for mask in set(self._ring_masks.values())}
         self.needs = {root: gpus_of[mask] for root, mask in self._ring_masks.items()}  # the GPUs that must reach it
 
@@ -91,48 +96,64 @@ class Builder:
     def _encode(self, command_buffers: Sequence[CommandBuffer], stamps: Operand | None) -> None:
         """A ring's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
         plan = self._plan
-        signals = [self._linker.add_signal() for _ in command_buffers] if len(command_buffers) > 1 else []
-        members: list[list[int]] = [[] for _ in command_buffers]
-        for index, ring in enumerate(plan.ring_of):
-            members[ring].append(index)
-        awaited = ([index for index in own if plan.steps[index].signals] for own in members)
-        values = {index: value for own in awaited for value, index in enumerate(own, 1)}
+        members = [np.flatnonzero(plan.ring_of == ring) for ring in range(len(command_buffers))]
+        signalling = plan.schedule.signalling
+        edges: dict[int, tuple[Operand, int]] = {}  # by the node that signals
+        for own in members if len(members) > 1 else ():
+            signal = self._linker.add_signal()
+            awaited = [index for index in own.tolist() if index in signalling]
+            edges |= {index: (signal, value) for value, index in enumerate(awaited, 1)}
+        addresses = self._addresses
+        self._linker.slots.name({view: addresses[view.root] + view.offset for view in plan.views})
         # Ring by ring, so that each one's data lies together.
-        for ring, (commands, own) in enumerate(zip(command_buffers, members, strict=True)):
-            encoder = commands.encoder
-            if commands.ring.engine == "compute" and stamps is None:  # what the hint adds would fall between stamps
-                commands.compute.expect(len(own))
-            for index in own:
-                step = plan.steps[index]
-                for earlier in step.waits:
-                    encoder.wait(signals[plan.ring_of[earlier]], values[earlier])
-                if step.barrier:
-                    encoder.barrier()
-                if step.waits:
-                    encoder.acquire()
-                if stamps is None:
-                    self._encode_node(index, commands)
-                else:
-                    with timed(commands, stamps, index):
-                        self._encode_node(index, commands)
-                if step.signals:
-                    encoder.signal(signals[ring], values[index])
+        for commands, own in zip(command_buffers, members, strict=True):
+            if commands.ring.engine == "compute":
+                self._announce(commands, own, is_timed=stamps is not None)
+            self._encode_ring(commands, own, edges, stamps)
 
-    def _encode_node(self, index: int, commands: CommandBuffer) -> None:
-        match node := self._plan.nodes[index]:
-            case Launch():
-                program = node.program
-                arguments: list[Any] = list(node.arguments)
-                for position, _ in program.buffer_positions:
-                    if type(view := arguments[position]) is View:
-                        arguments[position] = self._addresses[view.root] + view.offset
-                label = f"node {self._plan.origins[index]} (kernel {program.name})"
-                program.encode(commands, label, node.config, arguments)
-                self._linker.kept.add(program)
-            case Copy() | Fill():
-                encode_transfer(commands, node, self._address)
-            case _:
-                assert_never(node)
+    def _announce(self, commands: CommandBuffer, own: Column, *, is_timed: bool) -> None:
+        """All nodes of a compute ring are launches."""
+        nodes, origins, barriers = self._plan.nodes, self._plan.origins, self._plan.schedule.barriers
+        programs = [launch.program for launch in cast(list[Launch], [nodes[index] for index in own.tolist()])]
+        self._linker.kept.update(programs)
+        commands.launches = LaunchNames(np.take(origins, own), [program.name for program in programs], barriers[own])
+        if not is_timed:  # what the hint adds would fall between stamps
+            commands.compute.expect(len(own))
+
+    def _encode_ring(
+        self, commands: CommandBuffer, own: Column, edges: Mapping[int, tuple[Operand, int]], stamps: Operand | None
+    ) -> None:
+        plan, encoder = self._plan, commands.encoder
+        nodes, waits, barriers = plan.nodes, plan.schedule.waits, plan.schedule.barriers[own].tolist()
+        # As the ring counts its nodes. -1 stays as it is.
+        leaders, outsiders = (
+            (own.searchsorted(each[own], side="right") - 1).tolist()
+            for each in (plan.conflicts.leaders, plan.conflicts.outsiders)
+        )
+        for index, barrier, needs in zip(own.tolist(), barriers, zip(leaders, outsiders, strict=True), strict=True):
+            if barrier:
+                encoder.barrier()
+            if index in waits:
+                for earlier in waits[index]:
+                    encoder.wait(*edges[earlier])
+                encoder.acquire()
+            if stamps is None:
+                self._encode_node(nodes[index], commands, needs)
+            else:
+                with timed(commands, stamps, index):
+                    self._encode_node(nodes[index], commands, needs)
+            if index in edges:
+                encoder.signal(*edges[index])
+
+    def _encode_node(self, node: Node, commands: CommandBuffer, needs: Needs) -> None:
+        if isinstance(node, Launch):
+            program = node.program
+            program.encode(commands, node.config, node.arguments, needs)
+            if program.variant.multiples:
+                arguments = [self._address(each) if type(each) is View else each for each in node.arguments]
+                program.require_multiples(self._linker.slots, arguments)
+        else:
+            encode_transfer(commands, node, self._address)
 
 
 def _gpus(rings: Sequence[Ring], mask: int) -> int:

@@ -225,11 +225,10 @@ def _closure_ranges(plan: Plan) -> bytes:
     Starts and ends are sorted apart. That pairs them anew, but covers the same bytes, and suits a binary search.
     """
     compared = [view for pair in plan.trace.disjoint for view in (pair.first, pair.second)]
-    extents = [*plan.extents.values(), *((each.root, each.extent.start, each.extent.stop) for each in compared)]
     starts, stops = [], []
-    for root, start, stop in extents:
-        if isinstance(root, Allocation) and start < stop:
+    for view in (*plan.views, *compared):
+        if isinstance(root := view.root, Allocation) and (extent := view.extent):
             root.captured = True
-            starts.append(root.address + start)
-            stops.append(root.address + stop)
+            starts.append(root.address + extent.start)
+            stops.append(root.address + extent.stop)
     return np.sort(np.array([starts, stops], np.uint64)).T.tobytes()

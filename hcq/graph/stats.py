@@ -20,8 +20,8 @@ def measure(plan: Plan, executable: Executable) -> GraphStats:
     return GraphStats(
         nodes=len(plan.trace.nodes),
         depth=plan.depth,
-        barriers=sum(step.barrier for step in plan.steps),
-        waits=sum(len(step.waits) for step in plan.steps),
+        barriers=int(plan.schedule.barriers.sum()),
+        waits=sum(map(len, plan.schedule.waits.values())),
         command_bytes=sum(map(len, executable.sections)),
         temporary_bytes=sum(plan.heaps.values()),
     )

@@ -85,14 +85,17 @@ class LaunchConfig(NamedTuple):
     shared: Operand  # dynamic bytes
 
 
-class Launch(NamedTuple):
-    """One kernel launch. A constant grid has no zero; a symbolic one may turn out to, and then nothing may run."""
+class Dispatch(NamedTuple):
+    """A launch without its arguments. A constant grid has no zero; a symbolic one may, and then nothing may run."""
 
     code: KernelCode
     module_address: int
-    grid: Dimensions
-    block: Dimensions
-    shared: Operand  # dynamic bytes
+    config: LaunchConfig
+
+
+# What a launch needs of the barriers before it, in launches as the recording counts them, with -1 for none: to follow
+# its *leader* and all that that one follows, and to follow all up to its *outsider*. No two launches have one leader.
+Needs: TypeAlias = tuple[int, int]
 
 
 def are_constant(grid: Dimensions, block: Dimensions, shared: Operand) -> bool:
@@ -163,11 +166,13 @@ class ComputeEncoder(Encoder):
         """A hint, before any command: the recording will have so many launches. It may add constant slots."""
 
     @abstractmethod
-    def launch(self, launch: Launch) -> int:
-        """Return the offset in `out.data` of the explicit arguments, which the caller stores.
+    def launch(self, launch: Dispatch, arguments: tuple[object, ...] = (), needs: Needs | None = None) -> None:
+        """`arguments` are operands of a stamp, one for each parameter. Give the same `Dispatch` object again where
+        possible: each is encoded once. With `needs`, the encoder may let the launch pass all other earlier work.
 
         In a recording of several launches, the 32 bits at the ring's `progress` address tell which one is running:
-        0 before and after the recording, else the count of launches before it (the earliest, where they overlap).
+        0 before and after the recording, else the count of launches before it (where launches overlap, before one of
+        those).
         """
 
     @abstractmethod

@@ -41,6 +41,7 @@ class Command:
     after: Clock
     gpu: int
     peer_writes_landed: Clock | None  # those to its GPU's VRAM that have been flushed, if they need to be
+    is_chain: bool = False  # more work will join it, which need not follow the commands before it on its queue
 
     def __str__(self) -> str:
         return f"{self.label} on {self.queue}"
@@ -109,7 +110,8 @@ class RaceChecker:
                     ):
                         self._report_overlap(index, earlier, access, to_host, PEER_REMEDY)
                 # Whatever would conflict with an access that is dropped here conflicts with the new one too.
-                implied = (ordered or other.lane == command.lane) if kind == other_kind else ordered and kind == WRITE
+                supersedes = other.lane == command.lane and not command.is_chain
+                implied = (ordered or supersedes) if kind == other_kind else ordered and kind == WRITE
                 if not (implied and (extents is None or _same(extents, other_extents))):
                     kept.append(earlier)
             kept.append(access)

@@ -13,14 +13,12 @@ ONE_WORD = qmd.TABLES[4]["RELEASE_STRUCTURE_SIZE"].values["SEMAPHORE_ONE_WORD"]
 
 
 class Links(list[int]):
-    """The links of one recording, four numbers each.
+    """The links of one recording, four numbers each: `first`, `second`, `base` and `count`.
+
+    The QMD at offset `first` is to store `count` and schedule the one at `second`, as found from the slot `base`.
 
     numpy writes them all at once. A loop over the QMDs makes a long chain of launches a tenth slower to build.
     """
-
-    def add(self, first: int, second: int, base: int, count: int) -> None:
-        """The QMD at offset `first` is to store `count` and schedule the one at `second`, as found from slot `base`."""
-        self += first, second, base, count
 
     def write(self, data: Section, layout: PacketFormat, action: int, progress: int) -> None:
         first, second, base, count = np.array(self, np.int64).reshape(-1, 4).T

@@ -2,16 +2,15 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from hcq.encoding.expression import Expr, Operand, minimum, where
-from hcq.encoding.image import IMAGE_SLOT, Recording, constant_part, high, low
-from hcq.encoding.layout import SemaphorePacket
-from hcq.hal.backend import ComputeEncoder, Launch
+from hcq.encoding.image import IMAGE_SLOT, Recording, Section, high, low, words_template
+from hcq.hal.backend import ComputeEncoder, Dispatch, Needs
 from hcq.nv import copy, methods
 from hcq.nv.abi import clc6c0
 from hcq.nv.chain import Links
-from hcq.nv.launch import ComputeContext, is_constant
-from hcq.nv.loader import NvKernel
+from hcq.nv.launch import ALIGNMENT, ComputeContext
 from hcq.nv.methods import COMPUTE, header, immediate
 from hcq.nv.mirror import LEAST_LAUNCHES, Mirror
 
@@ -30,6 +29,9 @@ DROP_QMDS = immediate(COMPUTE, clc6c0.INVALIDATE_SKED_CACHES)
 DROP_DATA = immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI, GLOBAL_DATA="TRUE", CONSTANT="TRUE")
 DROP_DATA_AND_CODE = DROP_DATA | immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI, INSTRUCTION="TRUE")
 
+_SEND = words_template(lambda action: (SEND_QMD, 0, SEND_ACTION, action))
+_SEND.relocate(bit=32, width=32, slot=IMAGE_SLOT, shift=QMD_ADDRESS_SHIFT)
+
 
 def set_up(context: ComputeContext) -> list[int]:
     """What a channel runs once, before its first submission."""
@@ -41,12 +43,21 @@ def set_up(context: ComputeContext) -> list[int]:
     ]
 
 
-class NvComputeEncoder(ComputeEncoder):
-    """Launches overlap unless a barrier separates them. The launch after a barrier waits in one of two ways.
+class EncodedLaunch(NamedTuple):
+    launch: Dispatch  # kept, so that its id is not reused
+    template: Section  # of its QMD and bank
+    action: Operand  # with which it is sent
+    can_link: bool  # a link cannot skip an empty grid
 
-    If only one launch is running, its QMD can schedule the next one's, and the engine never drains. Such a link
-    orders only those two, so the second is held back until it is clear that no other launch runs beside it.
-    Otherwise the host engine waits for idle.
+
+class NvComputeEncoder(ComputeEncoder):
+    """Launches overlap unless a barrier separates them. A launch after a barrier waits in one of two ways.
+
+    If all that it needs and that may still run is one chain of launches, the last QMD of that chain schedules it, and
+    the engine never drains. Several chains can run side by side. Otherwise the host engine waits for idle.
+
+    That wait must not cover the launches since the last barrier, or they would not overlap those after it. So their
+    links are held back until the next barrier, and if the wait comes first, they are sent after it instead.
     """
 
     def __init__(self, out: Recording, context: ComputeContext, progress: int, mirror_address: int) -> None:
@@ -56,18 +67,16 @@ class NvComputeEncoder(ComputeEncoder):
         self._mirror_address = mirror_address
         self._mirror: Mirror | None = None
         self._base = IMAGE_SLOT  # the slot with the address of the launches' data: the image or its mirror
-        self._send_words = constant_part((SEND_QMD, 0, SEND_ACTION, context.options.launch_action))
+        self._side_chains = context.options.side_chains
+        self._encoded: dict[int, EncodedLaunch] = {}  # by the id of the dispatch
         self._links = Links()
+        self._held = Links()
         self._launches = 0
+        self._ended = 0  # so many of the first launches are known to have ended
+        self._running = 0  # the chains, and runs of the user's packets, that may not have
+        self._barrier = False  # whether some of those stand before a barrier
+        self._tails: dict[int, int] = {}  # by their number: the QMDs of launches that a successor can be linked to
         self._reported = False  # whether the progress word will need clearing
-        self._busy = False  # whether work may be running
-        self._barrier = False  # whether the next launch must wait for that work
-        self._tail: int | None = None  # the QMD of the only running launch, if a successor can be linked to it
-        self._held: int | None = None  # the last launch's QMD, which waits to be linked to the tail or sent
-
-    @functools.cached_property
-    def _progress_packet(self) -> SemaphorePacket:
-        return methods.RELEASE.at(self._progress)
 
     def begin(self) -> None:
         context = self._context
@@ -86,11 +95,11 @@ class NvComputeEncoder(ComputeEncoder):
         self.signal(address, value)
 
     def wait(self, address: Operand, value: Operand) -> None:
-        self._end_chain()
-        self.out.semaphore(methods.ACQUIRE, address, value)
+        self._end_chains()
+        self.out.stamp(methods.ACQUIRE, (address, value))
 
     def acquire(self) -> None:
-        self._end_chain()
+        self._end_chains()
         self.out.emit(DROP_DATA)
 
     def signal(self, address: Operand, value: Operand) -> None:
@@ -101,7 +110,7 @@ class NvComputeEncoder(ComputeEncoder):
 
     def barrier(self) -> None:
         self._link_held()
-        self._barrier = self._busy
+        self._barrier = self._running > 0
 
     def memory_barrier(self) -> None:
         self._link_held()
@@ -109,11 +118,11 @@ class NvComputeEncoder(ComputeEncoder):
         self._now_idle()
 
     def raw(self, words: Sequence[int]) -> None:
-        self._end_chain()
+        self._end_chains()
         if self._barrier:
             self.out.emit(methods.WAIT_FOR_ENGINE)
         self.out.raw(words)
-        self._busy, self._barrier = True, False
+        self._running, self._barrier = self._running + 1, False
 
     def close(self) -> None:
         self._link_held()
@@ -121,7 +130,7 @@ class NvComputeEncoder(ComputeEncoder):
             self._links.write(self.out.data, self._context.qmd, self._context.options.chain_action, self._progress)
         if self._mirror:
             self._mirror.close()
-        if self._reported:
+        if self._reported or self._links:
             self._release(self._progress, 0, methods.RELEASE)
 
     def call(self, address: Operand, nwords: Operand) -> None:
@@ -131,30 +140,39 @@ class NvComputeEncoder(ComputeEncoder):
         if launches >= LEAST_LAUNCHES and self._context.options.mirror:
             self._fill_mirror()
 
-    def launch(self, launch: Launch) -> int:
-        assert isinstance(launch.code, NvKernel)
-        data = self.out.data
+    def launch(self, launch: Dispatch, arguments: tuple[object, ...] = (), needs: Needs | None = None) -> None:
+        _, template, action, can_link = self._encoded.get(id(launch)) or self._encode(launch)
+        data, number = self.out.data, self._launches
         if self._mirror and len(data.content) > self._mirror.limit:
             self._link_held()
-            self._report(self._launches)
+            self._report(number)
             self._fill_mirror()
-        qmd = self._context.describe(data, launch, self._base)
+        qmd = data.place(template, arguments, ALIGNMENT, self._base)
         if self._mirror:
             self._mirror.end = len(data.content)
-        always_runs = is_constant(launch.grid)
-        if self._held is not None:
-            self._end_chain()
-        if self._barrier and self._tail is not None and always_runs:
-            self._held = qmd
+        if needs and self._side_chains:
+            leader, outsider = needs
+            waits, can_follow = leader >= self._ended or outsider >= self._ended, outsider < self._ended
         else:
-            alone = self._barrier or not self._busy
-            if self._barrier or (alone and self._launches):
-                self._report(self._launches)
-            self._send(qmd, None if always_runs else launch)
-            self._tail = qmd if alone and always_runs and self._context.options.chain else None
-        self._busy, self._barrier = True, False
-        self._launches += 1
-        return qmd + self._context.bank_offset + launch.code.parameter_base
+            leader, waits, can_follow = number - 1, self._barrier, self._running == 1 and not self._held
+        if waits and can_follow and can_link and leader in self._tails:
+            self._held += self._tails.pop(leader), qmd, self._base, number
+        else:
+            if waits or (number and not self._running):
+                self._drain()
+            self._send(qmd, action)
+        if can_link:
+            self._tails[number] = qmd
+        self._launches = number + 1
+
+    def _encode(self, launch: Dispatch) -> EncodedLaunch:
+        options, template = self._context.options, self._context.describe(launch, self.out.slots)
+        unknown: list[Operand] = [size for size in launch.config.grid if isinstance(size, Expr)]
+        action = where(functools.reduce(minimum, unknown) if unknown else 1, options.launch_action, NO_ACTION)
+        self._encoded[id(launch)] = encoded = EncodedLaunch(
+            launch, template, action, bool(options.chain) and not unknown
+        )
+        return encoded
 
     def _fill_mirror(self) -> None:
         if self._mirror:
@@ -164,41 +182,42 @@ class NvComputeEncoder(ComputeEncoder):
         self.out.emit(DROP_QMDS, DROP_DATA)
         self._now_idle()
 
-    def _send(self, qmd: int, unless_empty: Launch | None = None) -> None:
-        out = self.out
-        address_word = len(out) + 1
-        if unless_empty is None:
-            out.raw(self._send_words)
-        else:
-            sizes: list[Operand] = [size for size in unless_empty.grid if isinstance(size, Expr)]
-            smallest = functools.reduce(minimum, sizes)
-            out.emit(SEND_QMD, 0, SEND_ACTION, where(smallest, self._context.options.launch_action, NO_ACTION))
-        out.relocate(bit=32 * address_word, width=32, slot=self._base, addend=qmd, shift=QMD_ADDRESS_SHIFT)
+    def _send(self, qmd: int, action: Operand) -> None:
+        self.out.stamp(_SEND, (action,), qmd, self._base)
+        self._running += 1
 
     def _link_held(self) -> None:
-        """Whatever comes next waits for the held launch, so that launch can be the tail's only successor."""
-        if self._held is not None and self._tail is not None:
-            self._links.add(self._tail, self._held, self._base, self._launches - 1)
-            self._tail, self._held = self._held, None
-            self._reported = True
+        """Whatever comes next may wait for the held launches."""
+        self._links += self._held
+        self._held.clear()
 
-    def _end_chain(self) -> None:
-        """Whatever comes next does not wait for the held launch, but must still wait for the work before it."""
-        if self._held is not None:
-            self._report(self._launches - 1)
-            self._send(self._held)
-        self._tail = self._held = None
+    def _drain(self) -> None:
+        """Wait for all but the held launches, and send those."""
+        qmds, numbers = self._held[1::4], self._held[3::4]
+        self._held.clear()
+        self._report(numbers[0] if numbers else self._launches)
+        self._now_idle()
+        for qmd in qmds:
+            self._send(qmd, self._context.options.launch_action)
+        if numbers:
+            self._ended, self._tails = numbers[0], dict(zip(numbers, qmds, strict=True))
+
+    def _end_chains(self) -> None:
+        """Before a command that holds back only what is sent after it, and not what is linked."""
+        if self._held:
+            self._drain()
+        self._tails.clear()
 
     def _report(self, finished: int) -> None:
         """Wait for idle, and note how many launches have finished."""
-        self.out.raw(self._progress_packet.with_value(finished))
+        self.out.stamp(methods.RELEASE, (self._progress, finished))
         self._reported = True
 
-    def _release(self, address: Operand, value: Operand, packet: SemaphorePacket) -> None:
+    def _release(self, address: Operand, value: Operand, packet: Section) -> None:
         self._link_held()
-        self.out.semaphore(packet, address, value)
+        self.out.stamp(packet, (address, value))
         self._now_idle()
 
     def _now_idle(self) -> None:
-        self._busy = self._barrier = False
-        self._tail = None
+        self._ended, self._running, self._barrier = self._launches, 0, False
+        self._tails.clear()

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from hcq.encoding.expression import Operand, maximum, minimum, where
-from hcq.encoding.image import ImageAddress, Recording, high, low
-from hcq.encoding.layout import PacketFormat, Piece, SemaphorePacket
+from hcq.encoding.image import ImageAddress, Recording, Section, high, low, packet_template, words_template
+from hcq.encoding.layout import PacketFormat, Piece
 from hcq.hal.backend import CopyEncoder
 from hcq.nv import methods
 from hcq.nv.abi import clc6b5, clc56f
@@ -29,12 +29,12 @@ FLUSHED = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="GL")
 REMAPPED = LINEAR | _launch(REMAP_ENABLE="TRUE")
 
 
-def _release(semaphore_type: str) -> SemaphorePacket:
+def _release(semaphore_type: str) -> Section:
     fields = {"header": Piece(0, 32), "value": Piece(96, 32), "launch": Piece(128, 64)}
     address = {"address": (Piece(32, 32, shift=32), Piece(64, 32))}
     launch = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="SYS", SEMAPHORE_TYPE=semaphore_type) << 32 | LAUNCH
     preset = {"header": header(COPY, clc6b5.SET_SEMAPHORE_A, 3), "launch": launch}
-    return SemaphorePacket(PacketFormat("SET_SEMAPHORE", 6, {**fields, **address}, **preset))
+    return packet_template(PacketFormat("SET_SEMAPHORE", 6, {**fields, **address}, **preset), "address", "value")
 
 
 RELEASE = _release("RELEASE_ONE_WORD_SEMAPHORE")
@@ -59,6 +59,9 @@ def addresses(dest: Operand, src: Operand) -> tuple[Operand, ...]:
     return OFFSETS, high(src), low(src), high(dest), low(dest)
 
 
+_COPY = words_template(lambda dest, src, length, launch: (*addresses(dest, src), LINE_LENGTH, length, LAUNCH, launch))
+
+
 class NvCopyEncoder(CopyEncoder):
     """A barrier costs no words: the transfer after it is launched as one that waits for those before it."""
 
@@ -71,22 +74,22 @@ class NvCopyEncoder(CopyEncoder):
         self.barrier()
 
     def finish(self, address: Operand, value: Operand) -> None:
-        self.out.semaphore(RELEASE, address, value)
+        self.out.stamp(RELEASE, (address, value))
 
     def wait(self, address: Operand, value: Operand) -> None:
         self._land_signals()
-        self.out.semaphore(methods.ACQUIRE, address, value)
+        self.out.stamp(methods.ACQUIRE, (address, value))
 
     def acquire(self) -> None:
         """The engine has no cache, and L2 holds only this GPU's own VRAM."""
 
     def signal(self, address: Operand, value: Operand) -> None:
-        self.out.semaphore(RELEASE, address, value)
+        self.out.stamp(RELEASE, (address, value))
         if not isinstance(address, ImageAddress):  # a graph's own signals are never lowered: see `_land_signals`
             self._signal_in_flight = True
 
     def timestamp(self, address: Operand) -> None:
-        self.out.semaphore(RELEASE_WITH_TIME, address, 0)
+        self.out.stamp(RELEASE_WITH_TIME, (address, 0))
 
     def barrier(self) -> None:
         self._order = ORDERED
@@ -106,11 +109,7 @@ class NvCopyEncoder(CopyEncoder):
 
     def copy(self, dest: Operand, src: Operand, nbytes: Operand, most: int) -> None:
         for offset, length in _pieces(nbytes, most):
-            self.out.emit(
-                *addresses(dest + offset, src + offset),
-                *(LINE_LENGTH, length),
-                *(LAUNCH, self._transfer(LINEAR, length)),
-            )
+            self.out.stamp(_COPY, (dest + offset, src + offset, length, self._transfer(LINEAR, length)))
 
     def fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
         for offset, length in _pieces(nbytes, most):

@@ -5,8 +5,8 @@ import struct
 
 from hcq.compiler.binary import KernelCode
 from hcq.encoding.expression import Expr, Operand, less, maximum, minimum, where
-from hcq.encoding.image import Section, SlotTable
-from hcq.hal.backend import Dimensions, Launch, are_constant
+from hcq.encoding.image import IMAGE_SLOT, Section, SlotTable
+from hcq.hal.backend import Dimensions, Dispatch
 from hcq.hal.system import align_up
 from hcq.nv import qmd
 from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
@@ -62,35 +62,29 @@ class ComputeContext:
         """Every thread that the chip can hold has its own place."""
         return align_up(self.local_bytes_per_tpc(code) * self._geometry.tpcs, 0x20000)
 
-    def describe(self, data: Section, launch: Launch, base: int) -> int:
-        """Append the QMD and the bank to `data`, and return the QMD's offset. The GPU finds `data` at slot `base`."""
-        code, module_address, grid, block, shared = launch
+    def describe(self, launch: Dispatch, slots: SlotTable) -> Section:
+        """A template of the QMD and the bank, with a blank for each argument."""
+        code, module_address, (grid, block, shared) = launch
         assert isinstance(code, NvKernel)
-        if are_constant(grid, block, shared):
-            offset = data.append(self._launch_bytes(code, module_address, grid, (block, shared)), ALIGNMENT)
-        else:
-            offset = self._append_symbolic(data, code, launch)
-        area, bank = self._area, offset + self.bank_offset
-        position, width, shift = self._bank_address
-        data.relocate(bit=8 * offset + position, width=width, slot=base, addend=bank, shift=shift)
-        own_address = bank if area.own_address_is_bank else bank + code.parameter_base
-        data.relocate(bit=8 * (bank + area.own_address), width=64, slot=base, addend=own_address)
-        return offset
-
-    def _append_symbolic(self, data: Section, code: NvKernel, launch: Launch) -> int:
-        _, module_address, grid, block, shared = launch
         fixed_block = is_constant(block) and isinstance(shared, int)
         known_grid = tuple(size if isinstance(size, int) else 0 for size in grid)
-        content = self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
-        offset = data.append(content, ALIGNMENT)
+        data = Section(slots)
+        data.content += self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
         if not fixed_block:
-            self._put_block(data, offset, code, block, shared)
+            self._put_block(data, code, block, shared)
         for size, places in zip(grid, self._grid_places, strict=True):
             if isinstance(size, Expr):
-                slot = data.slots.index(size)
                 for place, nbytes in places:
-                    data.relocate(bit=8 * (offset + place), width=8 * nbytes, slot=slot)
-        return offset
+                    data.store(place, nbytes, size)
+
+        area, bank = self._area, self.bank_offset
+        position, width, shift = self._bank_address
+        data.relocate(bit=position, width=width, slot=IMAGE_SLOT, addend=bank, shift=shift)
+        own_address = bank if area.own_address_is_bank else bank + code.parameter_base
+        data.relocate(bit=8 * (bank + area.own_address), width=64, slot=IMAGE_SLOT, addend=own_address)
+        for number, parameter in enumerate(code.parameters):
+            data.leave_blank(bank + code.parameter_base + parameter.offset, parameter.size, number)
+        return data
 
     def _places_of_grid(self, axis: int) -> list[tuple[int, int]]:
         """The offset and length of each copy of one of the grid's sizes."""
@@ -108,7 +102,7 @@ class ComputeContext:
             for place, nbytes in places:
                 data.store(place, nbytes, size)
         if block is not None:
-            self._put_block(data, 0, code, *block)
+            self._put_block(data, code, *block)
         return bytes(data.content)
 
     def _build_kernel(self, code: NvKernel, module_address: int) -> bytes:
@@ -160,10 +154,10 @@ class ComputeContext:
             }
         return fields
 
-    def _put_block(self, data: Section, offset: int, code: NvKernel, block: Dimensions, dynamic: Operand) -> None:
+    def _put_block(self, data: Section, code: NvKernel, block: Dimensions, dynamic: Operand) -> None:
         shared = (dynamic + (RESERVED_SHARED_BYTES + code.static_shared + 0xFF)) & ~0xFF
         data.put(
-            offset,
+            0,
             self.qmd,
             CTA_THREAD_DIMENSION0=block[0],
             CTA_THREAD_DIMENSION1=block[1],
@@ -172,7 +166,7 @@ class ComputeContext:
             MIN_SM_CONFIG_SHARED_MEM_SIZE=self._carveout(shared),
             TARGET_SM_CONFIG_SHARED_MEM_SIZE=self._carveout(shared * self._resident_blocks(code, block, shared)),
         )
-        bank = offset + self.bank_offset
+        bank = self.bank_offset
         for axis, size in enumerate(block):
             data.store(bank + self._area.block + 4 * axis, 4, size)
         data.store(bank + self._area.dynamic_shared, 4, dynamic)

@@ -1,7 +1,8 @@
 """Method headers, and the host engine's methods, which every channel has."""
 
 from hcq.encoding import structs
-from hcq.encoding.layout import PacketFormat, Piece, SemaphorePacket
+from hcq.encoding.image import Section, packet_template
+from hcq.encoding.layout import PacketFormat, Piece
 from hcq.nv.abi import clc56f
 
 # Subchannels. The host engine takes its own methods from any.
@@ -26,12 +27,14 @@ def immediate(subchannel: int, method: structs.Register, **fields: int | str) ->
     )
 
 
-def _semaphore(**operation: str) -> SemaphorePacket:
+def _semaphore(**operation: str) -> Section:
     """Unlike the engines, the host takes an address's low word first."""
     fields = {"header": Piece(0, 32), "address": Piece(32, 64), "value": Piece(96, 32), "execute": Piece(160, 32)}
     execute = clc56f.SEM_EXECUTE.encode(PAYLOAD_SIZE="32BIT", **operation)
-    return SemaphorePacket(
-        PacketFormat("SEM_EXECUTE", 6, fields, header=header(HOST, clc56f.SEM_ADDR_LO, 5), execute=execute)
+    return packet_template(
+        PacketFormat("SEM_EXECUTE", 6, fields, header=header(HOST, clc56f.SEM_ADDR_LO, 5), execute=execute),
+        "address",
+        "value",
     )
 
 

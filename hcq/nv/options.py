@@ -26,4 +26,5 @@ class Options(VendorOptions):
     local_count: str = choice("unlimited", "tpcs")
     mirror: int = choice(1, 0)
     chain: int = choice(1, 0)
+    side_chains: int = choice(1, 0)
     chain_action: int = choice(1, 3)

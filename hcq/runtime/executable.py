@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from hcq.encoding.expression import Slot, describe_failure
 from hcq.encoding.image import IMAGE_ALIGNMENT, ImageAddress, Recording, Section, SlotTable
@@ -48,6 +48,12 @@ class Resource:
     content: core.Allocation | core.Domain | None = None
 
 
+class Names(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> str: ...
+
+
 @dataclass(eq=False)
 class CommandBuffer:
     """The commands of one executable for one ring."""
@@ -56,7 +62,11 @@ class CommandBuffer:
     out: Recording
     encoder: ComputeEncoder | CopyEncoder
     bit: int
-    launches: list[str] = field(default_factory=list)  # their names, for errors
+    launches: Names = field(default_factory=list)  # for errors. A graph gives them all at once
+
+    def name_launch(self, name: str) -> None:
+        assert isinstance(self.launches, list)
+        self.launches.append(name)
 
     @cached_property
     def compute(self) -> ComputeEncoder:
@@ -160,7 +170,7 @@ class Linker:
         for commands, place in zip(self.command_buffers, places[1:], strict=True):
             called = in_place and commands.ring.spec.call_words > 0
             cuts = _cuts(commands.out, commands.ring.spec.call_words if called else 0)
-            label = (self.what, *commands.launches)
+            label = self.what, commands.launches
             command_buffers.append(
                 (commands.ring, label, array("I", [place.start // 4 + at for at in cuts]).tobytes(), called)
             )

@@ -67,7 +67,7 @@ class Ring(core.Ring):
 
     def describe_position(self) -> str:
         """Where the oldest unfinished submission stands."""
-        (what, *launches), user_wait = self.oldest() or (["its last submission"], None)
+        (what, launches), user_wait = self.oldest() or (("its last submission", ()), None)
         if user_wait:
             return "{}, which waits for the signal at {:#x} to reach {} (it is at {})".format(what, *user_wait)
         if not launches:

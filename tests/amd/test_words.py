@@ -4,7 +4,7 @@ import pytest
 
 from hcq.amd.decode import decode
 from hcq.amd.loader import AmdKernel
-from hcq.hal.backend import Launch
+from hcq.hal.backend import Dispatch, LaunchConfig
 
 ADDRESS = 0x7F12_89AB_CDE0
 SOURCE = 0x7E34_1020_3040
@@ -25,7 +25,7 @@ KERNEL = AmdKernel(
     kernarg_alignment=16,
     hidden={},
 )
-LAUNCH = Launch(KERNEL, 0x3F55_6677_0000, (7, 5, 3), (64, 2, 1), 1000)
+LAUNCH = Dispatch(KERNEL, 0x3F55_6677_0000, LaunchConfig((7, 5, 3), (64, 2, 1), 1000))
 
 # fmt: off
 CS_PARTIAL_FLUSH = [0xC0004602, 0x407]
@@ -64,7 +64,7 @@ def test_repeated_dependent_launch_is_a_light_barrier_a_mark_and_a_dispatch(afte
 
 
 def test_independent_launch_writes_only_the_registers_that_changed(after_launch):
-    words = after_launch(lambda queue: queue.launch(LAUNCH._replace(block=(64, 4, 1))))
+    words = after_launch(lambda queue: queue.launch(LAUNCH._replace(config=LAUNCH.config._replace(block=(64, 4, 1)))))
     assert words == [0xC0017602, 0x208, 4, *KERNARG_POINTER, *DISPATCH]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import hcq
 from hcq.amd import pm4
-from hcq.encoding.layout import SemaphorePacket
+from hcq.encoding.image import packet_template
 from hcq.mock import RaceError, RuleError
 
 pytestmark = pytest.mark.mock
@@ -75,7 +75,7 @@ def two_steps(gpu):
         ("BARRIER", pm4.BARRIER.removeprefix(pm4.DRAIN), RaceError, "a barrier"),
         ("BARRIER", pm4.DRAIN, RuleError, "missing cache maintenance"),
         ("ACQUIRE_WITH_CODE", pm4.ACQUIRE, RuleError, "missing cache maintenance"),
-        ("_SIGNAL", SemaphorePacket(pm4._RELEASE, "addr", "data"), RuleError, "missing cache maintenance"),
+        ("_SIGNAL", packet_template(pm4._RELEASE, "addr", "data"), RuleError, "missing cache maintenance"),
     ],
     ids=["barrier", "data invalidation", "code invalidation", "write-back"],
 )

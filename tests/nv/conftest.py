@@ -6,7 +6,7 @@ import pytest
 
 from hcq.encoding.expression import Slot
 from hcq.encoding.image import Recording, Section, SlotTable
-from hcq.hal.backend import Launch
+from hcq.hal.backend import Dispatch, LaunchConfig
 from hcq.nv.chips import CHIPS, Geometry
 from hcq.nv.compute import NvComputeEncoder
 from hcq.nv.copy import NvCopyEncoder
@@ -108,6 +108,7 @@ def launch():
     def build(grid=(1, 1, 1), block=(1, 1, 1), shared=0, arch="sm_90", **changes):
         base = CHIPS[arch].driver_area.nbytes
         facts = {
+            "parameters": (),
             "registers": 40,
             "static_shared": 0,
             "scratch": 0,
@@ -117,7 +118,6 @@ def launch():
         }
         code = NvKernel(
             name="kernel",
-            parameters=(),
             max_threads=1024,
             entry=0x100,
             code_size=0x200,
@@ -125,6 +125,6 @@ def launch():
             shared_section=0,
             **facts | changes,
         )
-        return Launch(code, 0x3456_789A_0000, grid, block, shared)
+        return Dispatch(code, 0x3456_789A_0000, LaunchConfig(grid, block, shared))
 
     return build

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hcq.compiler.binary import ParameterLayout
 from hcq.nv.chips import CHIPS
 from hcq.nv.loader import Bank
 from hcq.nv.qmd import LAYOUTS
@@ -154,10 +155,9 @@ def test_a_dependent_launch_is_scheduled_by_the_qmd_before_it(encode, launch, ar
 def test_bank_0_holds_what_compiled_code_reads(
     encode, launch, arch, bank, base, block, grid, stack, local_window, dynamic, own, constants
 ):
-    offsets = []
-    image = encode("compute", lambda e: offsets.append(e.launch(launch(GRID, BLOCK, 20000, arch, **KERNEL))), arch=arch)
-    content = image.data[bank:]
-    assert offsets == [bank + base]
+    dispatch = launch(GRID, BLOCK, 20000, arch, parameters=(ParameterLayout(0, 8), ParameterLayout(12, 2)), **KERNEL)
+    content = encode("compute", lambda e: e.launch(dispatch, (MODULE, -2)), arch=arch).data[bank:]
+    assert struct.unpack_from("<QIhH", content, base) == (MODULE, 0, -2, 0)
     assert struct.unpack_from("<3I", content, block) == BLOCK
     assert struct.unpack_from("<3I", content, grid) == GRID
     assert struct.unpack_from("<I", content, stack) == (0xFFFDC0,)

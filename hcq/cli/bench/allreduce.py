@@ -85,8 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
 def bytes_moved(plan: Plan) -> int:
     """The most that one GPU sends or receives, by copies and by kernels that use memory other than its own."""
     traffic: Counter[tuple[hcq.Device, str]] = Counter()
-    for node, uses in zip(plan.nodes, plan.uses, strict=True):
-        for buffer, writes in set(uses):  # a kernel's spare pointers repeat a buffer
+    for node in plan.nodes:
+        for buffer, writes in set(node.uses()):  # a kernel's spare pointers repeat a buffer
             if buffer.host or buffer.device is not node.device:
                 traffic[node.device, "sent" if writes else "received"] += buffer.nbytes
                 if not buffer.host:

@@ -185,6 +185,33 @@ def graph_replay(rig: Rig) -> None:
         _check_steps(gpu, hcq.jit(static=("count",))(_steps), rig.scaled(1000), "replays of dependent launches")
 
 
+def side_chains(rig: Rig) -> None:
+    """Chains of unequal lengths fork from one launch, and the next round forks from what joins them."""
+    lengths, rounds = range(3, 11), rig.scaled(50)
+
+    def step(state: hcq.Buffer, value: int) -> None:
+        for _ in range(rounds):
+            joined = state.device.empty(state.shape, WORD)
+            for index, length in enumerate(lengths):
+                source = state[index]
+                for dest in (*(state.device.empty(32, WORD) for _ in range(length - 1)), joined[index]):
+                    kernel("step")[32, 1](dest, source, value + index)
+                    source = dest
+            kernel("step")[state.size, 1](state, joined, value)
+
+    with rig.open() as (gpu,):
+        wanted = np.arange(32 * len(lengths), dtype=WORD).reshape(-1, 32)
+        state, replay = gpu.array(wanted), hcq.jit(step)
+        for value in (1, 1, 2):
+            replay(state, value)
+            for _ in range(rounds):
+                for index, length in enumerate(lengths):
+                    for _ in range(length):
+                        wanted[index] = wanted[index, ::-1] * WORD(31) + WORD(value + index)
+                wanted = wanted[::-1, ::-1] * WORD(31) + WORD(value)
+        expect("chains side by side", state.numpy(), wanted)
+
+
 def large_copies(rig: Rig) -> str:
     """Within VRAM, where some GPUs have a kernel make them."""
     with rig.open() as (gpu,):
@@ -313,6 +340,7 @@ LADDER = (
         ("mirror=0", "chain_action=3", "chain=0", "mirror=0,chain=0", "mirror=0,chain=0,launch_action=3"),
         amd=_CAUTIOUS_LAUNCHES,
     ),
+    Stage("side-by-side chains", side_chains, ("side_chains=0", "chain=0"), amd=_CAUTIOUS_LAUNCHES),
     Stage("written variables", written_variables, ("chain_action=3", "chain=0"), amd=("barrier=full",)),
     Stage("large copies", large_copies, ("vram_copy=engine",)),
     Stage("timelines", timelines),

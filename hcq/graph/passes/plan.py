@@ -1,21 +1,23 @@
-"""The passes in order: from a trace to nodes with rings, places in memory, and synchronisation."""
+"""The passes in order: from a trace to nodes with rings, an order, places in memory, and synchronisation."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from hcq.api.device import Device
-from hcq.api.modules import image_in
-from hcq.api.nodes import Launch
 from hcq.api.view import Placeholder
+from hcq.graph.passes.accesses import Accesses, Column, number
 from hcq.graph.passes.aliasing import Aliasing
-from hcq.graph.passes.dependencies import Extent, find_dependencies, find_levels
+from hcq.graph.passes.dependencies import Conflicts, find_conflicts, find_levels
 from hcq.graph.passes.memory_plan import Lifetime, plan_memory
+from hcq.graph.passes.ordering import choose_levels, stages_by_level
 from hcq.graph.passes.routing import route
-from hcq.graph.passes.schedule import schedule
+from hcq.graph.passes.schedule import Schedule, schedule
 from hcq.graph.tracing.trace import Trace
-from hcq.runtime.ring import Ring
+
+REORDERING_BUDGET = 64 << 20  # what a heap may need beyond its size in program order
 
 
 class Heap(NamedTuple):
@@ -25,93 +27,108 @@ class Heap(NamedTuple):
     host: bool
 
 
+class _Layout(NamedTuple):
+    """An order of the nodes, and places for the temporaries that suit it."""
+
+    order: Column
+    heaps: dict[Heap, int]  # their sizes
+    offsets: dict[Heap, list[int]]  # of each one's temporaries
+
+
+class _Candidate(NamedTuple):
+    layout: _Layout
+    conflicts: Conflicts
+    schedule: Schedule
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        """Its barriers, and then how often one chain waits for another."""
+        return int(self.schedule.barriers.sum()), int(np.count_nonzero(self.conflicts.outsiders >= 0))
+
+
 class Plan:
-    """Touches no GPU and allocates nothing."""
+    """Touches no GPU and allocates nothing. Its nodes are in the order in which their rings start them."""
 
     def __init__(self, trace: Trace, overlaps: bytes = b"") -> None:
         self.trace = trace
         self.aliasing = Aliasing(trace, overlaps)
-        self.nodes, self.origins = route(trace.nodes, self.aliasing)
-        self.uses = [node.uses() for node in self.nodes]
-        self._add_module_uses()
+        nodes, origins = route(trace.nodes, self.aliasing)
+        self.rings, self._program_ring_of = number([node.ring for node in nodes])
+        self._accesses = accesses = Accesses(nodes, self.aliasing)
+        self._cells = accesses.cells(np.arange(len(nodes)), accesses.bases)
+        self._temporaries = self._find_temporaries()
+        self.views = accesses.views
+        # By allocation or placeholder: a bit for each ring that uses it.
+        self.ring_masks: dict[object, int] = dict(
+            zip(accesses.roots, accesses.ring_masks(self._program_ring_of), strict=True)
+        )
 
-        index_of: dict[Ring, int] = {}
-        self.ring_of = [index_of.setdefault(node.ring, len(index_of)) for node in self.nodes]
-        self.rings = list(index_of)
-        self.ring_masks = self._find_ring_masks()  # by allocation or placeholder: a bit for each ring that uses it
-
-        self.heaps: dict[Heap, int] = {}  # their sizes
-        self.places: dict[object, tuple[Heap, int]] = {}  # of the temporaries
-        self._place_temporaries()
-
-        self.extents = self._locate_views()
-        self._accesses = self._find_accesses()
-        self.dependencies = find_dependencies(self._accesses[0], self.ring_of, self._accesses[1])
-        self.steps = schedule(self.dependencies, self.ring_of)
+        (order, self.heaps, offsets), self.conflicts, self.schedule = self._choose()
+        self.nodes = [nodes[index] for index in order.tolist()]
+        self.origins: list[int] = np.array(origins, np.int64)[order].tolist()
+        self.ring_of: Column = self._program_ring_of[order]
+        self.places = {  # of the temporaries
+            accesses.roots[root]: (heap, offset)
+            for heap, roots in self._temporaries.items()
+            for root, offset in zip(roots, offsets[heap], strict=True)
+        }
 
     @property
     def depth(self) -> int:
-        return max(find_levels(*self._accesses), default=-1) + 1
+        """The nodes on the longest chain of dependencies. The reuse of memory makes none."""
+        return int(find_levels(self._cells, np.zeros_like(self.ring_of)).max(initial=-1)) + 1
 
-    def _add_module_uses(self) -> None:
-        """A kernel reads all variables of its module, and writes them unless they are only `__constant__` data."""
-        image_of = functools.cache(image_in)
-        for node, uses in zip(self.nodes, self.uses, strict=True):
-            if type(node) is Launch and node.program.has_data:
-                module = node.program.variant.module
-                uses.append((image_of(node.device, node.program.memory, module), module.has_state))
+    @cached_property
+    def dependencies(self) -> list[list[int]]:
+        """By node: its last conflict on each ring, and on its own also the last in another chain."""
+        rows = np.column_stack([self.conflicts.latest, self.conflicts.outsiders]).tolist()
+        return [sorted(set(row) - {-1}) for row in rows]
 
-    def _find_ring_masks(self) -> dict[object, int]:
-        ring_masks: dict[object, int] = {}
-        for uses, ring in zip(self.uses, self.ring_of, strict=True):
-            bit = 1 << ring
-            for view, _ in uses:
-                ring_masks[view.root] = ring_masks.get(view.root, 0) | bit
-        return ring_masks
-
-    def _place_temporaries(self) -> None:
+    def _find_temporaries(self) -> dict[Heap, list[int]]:
+        """By their index among the roots."""
         outputs = set(self.trace.outputs)
-        temporaries = [
-            root
-            for root in self.ring_masks
-            if type(root) is Placeholder and not root.is_argument and root not in outputs
-        ]
-        if not temporaries:
-            return
-        users = [(view.root, index) for index, uses in enumerate(self.uses) for view, _ in uses]
-        first, last = dict(reversed(users)), dict(users)  # a dict keeps the last value for a key
-        lifetimes: defaultdict[tuple[Device, bool], dict[Placeholder, Lifetime]] = defaultdict(dict)
-        for root in temporaries:
-            lifetimes[root.device, root.host][root] = Lifetime(first[root], last[root], root.nbytes)
-        for key, own in lifetimes.items():
-            heap = Heap(*key)
-            offsets, self.heaps[heap] = plan_memory(list(own.values()))
-            self.places |= {root: (heap, offset) for root, offset in zip(own, offsets, strict=True)}
+        found: defaultdict[tuple[Device, bool], list[int]] = defaultdict(list)
+        for index, root in enumerate(self._accesses.roots):
+            if type(root) is Placeholder and not root.is_argument and root not in outputs:
+                found[root.device, root.host].append(index)
+        return {Heap(*key): roots for key, roots in found.items()}
 
-    def _locate_views(self) -> dict[Hashable, Extent]:
-        """Temporaries by their place in the heap, so that one which reuses memory follows its last user."""
-        extents: dict[Hashable, Extent] = {}
-        for view in {view: None for uses in self.uses for view, _ in uses}:
-            root, extent = view.root, view.extent
-            if root in self.places:
-                heap, offset = self.places[root]
-                extents[view] = heap, offset + extent.start, offset + extent.stop
-            else:
-                extents[view] = root, extent.start, extent.stop
-        return extents
+    def _choose(self) -> _Candidate:
+        """Program order stands unless another is better, since its author may have overlapped copies and kernels."""
+        in_order = self._complete(self._lay_out(np.arange(len(self._program_ring_of))))
+        levels = choose_levels(self._cells, self._program_ring_of) if in_order.schedule.barriers.any() else None
+        for stages in () if levels is None else stages_by_level(levels):
+            layout = self._lay_out(stages, by_chain=True)
+            if all(nbytes <= in_order.layout.heaps[heap] + REORDERING_BUDGET for heap, nbytes in layout.heaps.items()):
+                return min(in_order, self._complete(layout), key=lambda candidate: candidate.cost)
+        return in_order
 
-    def _find_accesses(self) -> tuple[list[Sequence[tuple[Hashable, bool]]], dict[Hashable, Extent]]:
-        """Nodes also meet in the classes of their buffers."""
-        uses: list[Sequence[tuple[Hashable, bool]]] = list(self.uses)
-        extents = dict(self.extents)
+    def _lay_out(self, stages: Column, *, by_chain: bool = False) -> _Layout:
+        """Nodes go in the order of their stages, and memory is reused only in a later stage."""
+        layout, accesses = _Layout(stages.argsort(kind="stable"), {}, {}), self._accesses
+        if not self._temporaries:
+            return layout
+        positions, stage_at = layout.order.argsort(), stages[layout.order]
+        first, last = accesses.first_and_last_users(positions)
+        chain_of, chain_ends = np.zeros_like(stages), np.zeros_like(stages)
+        if by_chain:
+            cells = accesses.cells(positions, accesses.bases)
+            chain_of = find_conflicts(cells, self._program_ring_of[layout.order]).chain_of
+            np.maximum.at(chain_ends, chain_of, stage_at)
+        chains = chain_of[last]
+        rows = np.column_stack([stage_at[first], stage_at[last], accesses.sizes, chains, chain_ends[chains]])
+        for heap, roots in self._temporaries.items():
+            layout.offsets[heap], layout.heaps[heap] = plan_memory(list(map(Lifetime._make, rows[roots].tolist())))
+        return layout
 
-        def add_use(index: int, space: Hashable, writes: bool) -> None:
-            uses[index] = [*uses[index], (space, writes)]
-            extents[space] = space, 0, 1
-
-        if self.aliasing.has_classes:
-            for index, own in enumerate(self.uses):
-                for view, writes in own:
-                    if shared := self.aliasing.class_of(view.root):
-                        add_use(index, shared, writes)
-        return uses, extents
+    def _complete(self, layout: _Layout) -> _Candidate:
+        """Temporaries count by their place in the heap, so that one which reuses memory follows its last user."""
+        bases, end = self._accesses.bases.copy(), self._accesses.end
+        for heap, roots in self._temporaries.items():
+            bases[roots] = end + np.array(layout.offsets[heap])
+            end += layout.heaps[heap]
+        is_unchanged = not self._temporaries and (np.diff(layout.order) > 0).all()
+        cells = self._cells if is_unchanged else self._accesses.cells(layout.order.argsort(), bases)
+        ring_of = self._program_ring_of[layout.order]
+        conflicts = find_conflicts(cells, ring_of)
+        return _Candidate(layout, conflicts, schedule(conflicts.latest, ring_of))

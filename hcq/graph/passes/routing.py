@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, assert_never
+from typing import NamedTuple
 
-from hcq.api.nodes import Copy, Fill, Launch, Node
+from hcq.api.nodes import Copy, Node
 from hcq.api.routing import choose_mover, route_copy
 from hcq.api.view import Placeholder, View
 from hcq.graph.passes.aliasing import Aliasing
@@ -34,21 +34,14 @@ def route(nodes: Sequence[Node], aliasing: Aliasing) -> Routed:
     for origin, node in enumerate(nodes):
         if node.is_empty:
             continue
-        match node:
-            case Launch() | Fill():
-                parts: Sequence[Node] = (node,)
-            case Copy() if choose_mover(node.dest, node.src):
-                parts = tuple(_parts(node, aliasing))
-            case Copy():
-                if not all(_are_independent(node, each, aliasing) for each in crossing.values()):
-                    flush()
-                crossing[origin] = node
-                continue
-            case _:
-                assert_never(node)
+        if type(node) is Copy and not choose_mover(node.dest, node.src):
+            if not all(_are_independent(node, each, aliasing) for each in crossing.values()):
+                flush()
+            crossing[origin] = node
+            continue
         if crossing:
             flush()
-        for part in parts:
+        for part in _parts(node, aliasing) if type(node) is Copy else (node,):
             routed.nodes.append(part)
             routed.origins.append(origin)
     flush()

@@ -144,6 +144,7 @@ class ComputeEngine(Unit):
             if shape.invalidates_data_bank:
                 pipeline.invalidate_data_bank()
             pipeline.unflushed |= not shape.flushes
+            pipeline.has_successor = bool(shape.dependants)
             yield from self._run_grid(form, descriptor, shape, grid)
             if len(self._launched) > KEPT_LAUNCHES:
                 self._launched.clear()

@@ -25,6 +25,7 @@ class Pipeline(Queue):
         self.unflushed = False  # some work has ended without a memory barrier of its own
         self.data_bank = (0, 0)  # the address and length of the running kernel's `__constant__` variables
         self._visible_in_bank: Clock = 0
+        self.has_successor = False  # the QMD that is about to run schedules another
         self._before_host: Clock = 0  # what is ordered before the host's next method
         self._last_command: Command | None = None
         self._extending = False
@@ -96,6 +97,7 @@ class Pipeline(Queue):
     def _start(self, label: str) -> Command:
         if not (self._extending and self._last_command):
             self._last_command = super()._start(label)
+            self._last_command.is_chain = self.has_successor
         return self._last_command
 
     def _record_extents(self, command: Command, kind: int, extents: Extents) -> None:

@@ -10,14 +10,16 @@ import pytest
 import hcq
 import hcq.mock
 from hcq.api.nodes import Copy
-from hcq.graph.passes.dependencies import find_dependencies
+from hcq.graph.passes.accesses import to_cells
+from hcq.graph.passes.dependencies import find_conflicts, find_levels
 from hcq.graph.passes.memory_plan import Lifetime, plan_memory
 from hcq.graph.passes.plan import Plan
-from hcq.graph.passes.schedule import Step, schedule
+from hcq.graph.passes.schedule import schedule
 from hcq.runtime.allocator import ALIGNMENT
 from tests.graph.kernels import add, plus, words
 
 Access = namedtuple("Access", "space start stop writes")
+Step = namedtuple("Step", "waits barrier")
 
 
 def reads(start, stop, space="x"):
@@ -28,9 +30,25 @@ def writes(start, stop, space="x"):
     return Access(space, start, stop, True)
 
 
+def cells(accesses):
+    rows = [
+        (node, 100 * ord(space) + start, 100 * ord(space) + stop, writes)
+        for node, own in enumerate(accesses)
+        for space, start, stop, writes in own
+    ]
+    return to_cells(*np.array(rows, np.int64).reshape(-1, 4).T)
+
+
+def conflicts_of(accesses, ring_of):
+    return find_conflicts(cells(accesses), np.array(ring_of))
+
+
 def dependencies(accesses, ring_of):
-    uses = [[(each, each.writes) for each in own] for own in accesses]
-    return find_dependencies(uses, ring_of, {each: each[:3] for own in accesses for each in own})
+    return [tuple(sorted(set(row) - {-1}, reverse=True)) for row in conflicts_of(accesses, ring_of).latest.tolist()]
+
+
+def steps_of(waits, barriers):
+    return [Step(sorted(waits.get(node, []), reverse=True), bool(barrier)) for node, barrier in enumerate(barriers)]
 
 
 def conflict(first, second):
@@ -59,13 +77,28 @@ def test_only_overlapping_bytes_with_a_writer_conflict():
     assert dependencies(accesses, range(7)) == [(), (), (1, 0), (1, 0), (), (), (3, 0)]
 
 
-def test_dependencies_are_conflicts_and_include_each_rings_last():
+def test_each_node_knows_its_last_conflict_on_each_ring_and_outside_its_chain():
     for seed in range(300):
         accesses, ring_of = random_program(seed)
-        for node, after in enumerate(dependencies(accesses, ring_of)):
+        latest, chain_of, leaders, outsiders = conflicts_of(accesses, ring_of)
+        for node, ring in enumerate(ring_of):
             conflicts = [earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])]
-            assert set({ring_of[earlier]: earlier for earlier in conflicts}.values()) <= set(after) <= set(conflicts)
-            assert list(after) == sorted(after, reverse=True)
+            last = {ring_of[earlier]: earlier for earlier in conflicts}
+            assert latest[node].tolist() == [last.get(each, -1) for each in range(max(ring_of) + 1)]
+            assert leaders[node] == (-1 if last.get(ring) in leaders[:node] else last.get(ring, -1))
+            assert chain_of[node] == (node if leaders[node] < 0 else chain_of[leaders[node]])
+            others = [each for each in conflicts if ring_of[each] == ring and chain_of[each] != chain_of[node]]
+            assert outsiders[node] == max(others, default=-1)
+
+
+def test_levels_rise_along_a_ring_and_are_the_lowest_that_do():
+    for seed in range(300):
+        accesses, ring_of = random_program(seed)
+        expected = []
+        for node, ring in enumerate(ring_of):
+            conflicts = [earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])]
+            expected.append(max((expected[each] + (ring_of[each] == ring) for each in conflicts), default=0))
+        assert find_levels(cells(accesses), np.array(ring_of)).tolist() == expected
 
 
 def ended_before(steps, ring_of):
@@ -84,13 +117,12 @@ def ended_before(steps, ring_of):
 def test_a_schedule_orders_every_conflict_and_has_nothing_to_spare():
     for seed in range(120):
         accesses, ring_of = random_program(seed)
-        steps = schedule(dependencies(accesses, ring_of), ring_of)
-        assert {node for node, step in enumerate(steps) if step.signals} == {w for step in steps for w in step.waits}
+        steps = steps_of(*schedule(conflicts_of(accesses, ring_of).latest, np.array(ring_of)))
         for node, (step, ended) in enumerate(zip(steps, ended_before(steps, ring_of), strict=True)):
             conflicts = {earlier for earlier in range(node) if conflict(accesses[earlier], accesses[node])}
             assert conflicts <= ended
             weaker = [Step([each for each in step.waits if each != wait], step.barrier) for wait in step.waits]
-            for other in weaker + [Step(step.waits, False)] * step.barrier:
+            for other in weaker + ([Step(step.waits, False)] if step.barrier else []):
                 assert not conflicts <= ended_before([*steps[:node], other], ring_of)[node]
 
 
@@ -98,8 +130,10 @@ def test_temporaries_that_live_together_never_overlap():
     for seed in range(200):
         pick = random.Random(seed)
         lifetimes = [
-            Lifetime(first := pick.randrange(30), first + pick.randrange(8), pick.choice([0, 1, 300, 5000, 1 << 27]))
-            for _ in range(pick.randint(1, 30))
+            Lifetime(
+                first := pick.randrange(30), first + pick.randrange(8), nbytes, chain := pick.randrange(4), 12 * chain
+            )
+            for nbytes in pick.choices([0, 1, 300, 5000, 1 << 27], k=pick.randint(1, 30))
         ]
         offsets, total = plan_memory(lifetimes)
         placed = list(zip(lifetimes, offsets, strict=True))
@@ -125,8 +159,13 @@ def test_only_dependent_kernels_have_a_barrier_between_them(any_gpu):
         add[1, 3](x, y, 1)
 
     y, x = words(any_gpu, 0, 0, 0), words(any_gpu, 0, 0, 0)
-    assert [step.barrier for step in plan_of(step, y, x).steps] == [False, False, False, True]
-    assert [step.barrier for step in plan_of(step, y, x, overlaps=b"\1\1").steps] == [False, True, True, True]
+    assert [step.barrier for step in steps_of(*plan_of(step, y, x).schedule)] == [False, False, False, True]
+    assert [step.barrier for step in steps_of(*plan_of(step, y, x, overlaps=b"\1\1").schedule)] == [
+        False,
+        True,
+        True,
+        True,
+    ]
 
 
 def test_an_upload_overlaps_the_kernel_before_it(any_gpu):
@@ -137,7 +176,7 @@ def test_an_upload_overlaps_the_kernel_before_it(any_gpu):
             add[1, 1](y, uploaded, 1)
 
     plan = plan_of(step, any_gpu.empty((4, 1), np.uint32), any_gpu.empty((4, 1), np.uint32, host=True))
-    assert [step.waits for step in plan.steps] == [[], [0], [], [2], [1], [4], [3], [6]]
+    assert [step.waits for step in steps_of(*plan.schedule)] == [[], [0], [], [2], [1], [4], [3], [6]]
     assert sum(plan.heaps.values()) == 2 * ALIGNMENT
 
 
@@ -150,7 +189,7 @@ def test_gpus_wait_for_each_other_only_where_data_crosses(gpus):
 
     plan = plan_of(step, words(gpus[0], 0), words(gpus[1], 0))
     assert plan.rings == [gpus[0]._agent.compute, gpus[1]._agent.compute, gpus[0]._agent.copy]
-    assert [(step.waits, step.barrier) for step in plan.steps] == [
+    assert [(step.waits, step.barrier) for step in steps_of(*plan.schedule)] == [
         ([], False),
         ([], False),
         ([1, 0], False),
@@ -163,7 +202,7 @@ def test_a_copy_without_a_link_takes_turns_with_two_bounce_buffers():
         plan = plan_of(hcq.copy, gpus[1].empty(13 << 20), gpus[0].empty(13 << 20))
     assert [node.device.index for node in plan.nodes] == [0, 1] * 4
     assert [node.dest.nbytes >> 20 for node in plan.nodes] == [4] * 6 + [1] * 2
-    assert [step.waits for step in plan.steps] == [[], [0], [], [2], [1], [4], [3], [6]]
+    assert [step.waits for step in steps_of(*plan.schedule)] == [[], [0], [], [2], [1], [4], [3], [6]]
 
 
 @pytest.mark.parametrize("hcq_spec", ["mock:gfx1100,sm_90"])
@@ -174,7 +213,7 @@ def test_in_an_exchange_through_the_host_both_gpus_send_at_once(gpus):
 
     here, there = words(gpus[0], 1, 2), words(gpus[1], 3, 4)
     plan = plan_of(lambda a, b: exchange(a, b, 0), here, there)
-    assert [(origin, step.waits) for origin, step in zip(plan.origins, plan.steps, strict=True)] == [
+    assert [(origin, step.waits) for origin, step in zip(plan.origins, steps_of(*plan.schedule), strict=True)] == [
         (0, []),
         (1, []),
         (0, [0]),
