@@ -6,8 +6,8 @@ What is encoded again and again is recorded once, as a *template*: a section wit
 import functools
 import struct
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import numpy.typing as npt
@@ -92,11 +92,10 @@ class SlotTable:
         place = self.places[id(value)] = ~base.number if type(base) is Blank else self.index(base), addend, value
         return place
 
-    def name(self, operands: Mapping[Any, Operand]) -> None:
+    def name(self, keys: Iterable[object], values: Iterable[Operand]) -> None:
         """Let stamps take each key in place of its value. The caller keeps the keys alive."""
-        self.places.update(
-            {id(key): self.locate(each) if isinstance(each, Expr) else each for key, each in operands.items()}
-        )
+        places = [each if type(each) is int else self.locate(cast(Expr, each)) for each in values]
+        self.places.update(zip(map(id, keys), places, strict=True))
 
     def _intern(self, row: tuple[str, int, int, int], node: Expr | None) -> int:
         index = self._by_row.setdefault(row, len(self.rows))

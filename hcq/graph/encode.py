@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from hcq.api.nodes import Disjoint, Launch, Node
+from hcq.api.nodes import Disjoint, Launch
 from hcq.api.transfer import encode_transfer
 from hcq.api.view import View
 from hcq.encoding.expression import Operand, less, require
@@ -13,8 +13,7 @@ from hcq.graph.bindings import declare_arguments, index_result
 from hcq.graph.passes.accesses import Column
 from hcq.graph.passes.plan import Heap, Plan
 from hcq.graph.positions import LaunchNames
-from hcq.graph.profiling.stamps import declare_stamps, timed
-from hcq.hal.backend import Needs
+from hcq.graph.profiling.stamps import declare_stamps, end_timing, start_timing
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import CommandBuffer, Executable, Linker
@@ -103,20 +102,26 @@ class Builder:
             signal = self._linker.add_signal()
             awaited = [index for index in own.tolist() if index in signalling]
             edges |= {index: (signal, value) for value, index in enumerate(awaited, 1)}
-        addresses = self._addresses
-        self._linker.slots.name({view: addresses[view.root] + view.offset for view in plan.views})
+        addresses, views = self._addresses, plan.accesses.views
+        self._linker.slots.name(views, [addresses[view.root] + view.offset for view in views])
         # Ring by ring, so that each one's data lies together.
         for commands, own in zip(command_buffers, members, strict=True):
             if commands.ring.engine == "compute":
-                self._announce(commands, own, is_timed=stamps is not None)
+                self._prepare_launches(commands, own, is_timed=stamps is not None)
             self._encode_ring(commands, own, edges, stamps)
 
-    def _announce(self, commands: CommandBuffer, own: Column, *, is_timed: bool) -> None:
+    def _prepare_launches(self, commands: CommandBuffer, own: Column, *, is_timed: bool) -> None:
         """All nodes of a compute ring are launches."""
-        nodes, origins, barriers = self._plan.nodes, self._plan.origins, self._plan.schedule.barriers
-        programs = [launch.program for launch in cast(list[Launch], [nodes[index] for index in own.tolist()])]
+        plan, indices = self._plan, own.tolist()
+        launches = cast(list[Launch], [plan.nodes[index] for index in indices])
+        programs = [launch.program for launch in launches]
         self._linker.kept.update(programs)
-        commands.launches = LaunchNames(np.take(origins, own), [program.name for program in programs], barriers[own])
+        if any(program.variant.multiples for program in set(programs)):
+            for launch in launches:
+                arguments = [self._address(each) if type(each) is View else each for each in launch.arguments]
+                launch.program.require_multiples(self._linker.slots, arguments)
+        names = [program.name for program in programs]
+        commands.launches = LaunchNames([plan.origins[index] for index in indices], names, plan.schedule.barriers[own])
         if not is_timed:  # what the hint adds would fall between stamps
             commands.compute.expect(len(own))
 
@@ -137,23 +142,16 @@ class Builder:
                 for earlier in waits[index]:
                     encoder.wait(*edges[earlier])
                 encoder.acquire()
-            if stamps is None:
-                self._encode_node(nodes[index], commands, needs)
+            if stamps is not None:
+                start_timing(commands, stamps, index)
+            if isinstance(node := nodes[index], Launch):
+                node.program.encode(commands, node.config, node.arguments, needs)
             else:
-                with timed(commands, stamps, index):
-                    self._encode_node(nodes[index], commands, needs)
+                encode_transfer(commands, node, self._address)
+            if stamps is not None:
+                end_timing(commands, stamps, index)
             if index in edges:
                 encoder.signal(*edges[index])
-
-    def _encode_node(self, node: Node, commands: CommandBuffer, needs: Needs) -> None:
-        if isinstance(node, Launch):
-            program = node.program
-            program.encode(commands, node.config, node.arguments, needs)
-            if program.variant.multiples:
-                arguments = [self._address(each) if type(each) is View else each for each in node.arguments]
-                program.require_multiples(self._linker.slots, arguments)
-        else:
-            encode_transfer(commands, node, self._address)
 
 
 def _gpus(rings: Sequence[Ring], mask: int) -> int:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from hcq.api import work
+from hcq.api.view import Root
 from hcq.errors import UsageError
 from hcq.graph.bindings import is_native
 from hcq.graph.dot import draw
 from hcq.graph.encode import Builder, map_for
+from hcq.graph.passes.accesses import column
 from hcq.graph.passes.plan import Heap, Plan
 from hcq.graph.recipe import Recipe
 from hcq.graph.result import describe_outputs, describe_result
@@ -224,11 +226,18 @@ def _closure_ranges(plan: Plan) -> bytes:
 
     Starts and ends are sorted apart. That pairs them anew, but covers the same bytes, and suits a binary search.
     """
-    compared = [view for pair in plan.trace.disjoint for view in (pair.first, pair.second)]
-    starts, stops = [], []
-    for view in (*plan.views, *compared):
-        if isinstance(root := view.root, Allocation) and (extent := view.extent):
-            root.captured = True
-            starts.append(root.address + extent.start)
-            stops.append(root.address + extent.stop)
-    return np.sort(np.array([starts, stops], np.uint64)).T.tobytes()
+    accesses = plan.accesses
+    addresses = column([_capture(root) for root in accesses.roots])[accesses.root_of_view]
+    views = [view for pair in plan.trace.disjoint for view in (pair.first, pair.second)]
+    compared = np.array([(_capture(view.root), view.extent.start, view.extent.stop) for view in views], np.int64)
+    rows = np.hstack([[addresses, accesses.starts, accesses.stops], compared.reshape(-1, 3).T])
+    ranges = (rows[0] + rows[1:]).compress((rows[0] > 0) & (rows[1] < rows[2]), axis=1)
+    return np.sort(ranges).T.tobytes()
+
+
+def _capture(root: Root) -> int:
+    """Mark a buffer of the closure as one that arguments may overlap, and return its address; 0 for any other."""
+    if not isinstance(root, Allocation):
+        return 0
+    root.captured = True
+    return root.address

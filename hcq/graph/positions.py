@@ -10,7 +10,7 @@ from hcq.graph.passes.accesses import Column
 class LaunchNames:
     """By a ring's launches, in its order. A name is worded only when an error needs it."""
 
-    origins: Column
+    origins: Sequence[int]
     kernels: Sequence[str]
     barriers: Column
 

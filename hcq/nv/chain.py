@@ -21,17 +21,13 @@ class Links(list[int]):
     """
 
     def write(self, data: Section, layout: PacketFormat, action: int, progress: int) -> None:
-        first, second, base, count = np.array(self, np.int64).reshape(-1, 4).T
+        first, second, base, count = np.fromiter(self, np.int64, len(self)).reshape(-1, 4).T
         changed, kept, bits = _changes(layout, action, progress)
         (payload,) = layout.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"]
-        start, end = first.min(), first.max() + 4 * layout.nwords
-        # A copy, because a bytearray cannot grow while an array still refers to it.
-        content = data.content[start:end]
-        words, qmds = np.frombuffer(content, np.uint32), (first - start) // 4
+        words, qmds = np.frombuffer(data.content, np.uint32), first // 4  # the content cannot grow until this is gone
         indices = qmds[:, np.newaxis] + changed  # a row for each QMD
         words[indices] = words[indices] & kept | bits
         words[qmds + payload.position // 32] = count
-        data.content[start:end] = content
         ((position, width, shift),) = layout.fields["DEPENDENT_QMD0_POINTER"]
         data.relocate_many(bit=8 * first + position, width=width, slot=base, addend=second, shift=shift)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hcq.encoding.expression import Expr, Operand, minimum, where
-from hcq.encoding.image import IMAGE_SLOT, Recording, Section, high, low, words_template
+from hcq.encoding.image import IMAGE_SLOT, Recording, Section, constant_part, high, low, words_template
 from hcq.hal.backend import ComputeEncoder, Dispatch, Needs
 from hcq.nv import copy, methods
 from hcq.nv.abi import clc6c0
@@ -29,6 +29,7 @@ DROP_QMDS = immediate(COMPUTE, clc6c0.INVALIDATE_SKED_CACHES)
 DROP_DATA = immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI, GLOBAL_DATA="TRUE", CONSTANT="TRUE")
 DROP_DATA_AND_CODE = DROP_DATA | immediate(COMPUTE, clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI, INSTRUCTION="TRUE")
 
+_DROP_DATA = constant_part([DROP_DATA])
 _SEND = words_template(lambda action: (SEND_QMD, 0, SEND_ACTION, action))
 _SEND.relocate(bit=32, width=32, slot=IMAGE_SLOT, shift=QMD_ADDRESS_SHIFT)
 
@@ -100,7 +101,7 @@ class NvComputeEncoder(ComputeEncoder):
 
     def acquire(self) -> None:
         self._end_chains()
-        self.out.emit(DROP_DATA)
+        self.out.raw(_DROP_DATA)
 
     def signal(self, address: Operand, value: Operand) -> None:
         self._release(address, value, methods.RELEASE)
@@ -188,19 +189,19 @@ class NvComputeEncoder(ComputeEncoder):
 
     def _link_held(self) -> None:
         """Whatever comes next may wait for the held launches."""
-        self._links += self._held
-        self._held.clear()
+        if self._held:
+            self._links += self._held
+            self._held.clear()
 
     def _drain(self) -> None:
         """Wait for all but the held launches, and send those."""
-        qmds, numbers = self._held[1::4], self._held[3::4]
+        qmds = dict(zip(self._held[3::4], self._held[1::4], strict=True)) if self._held else {}
+        finished = min(qmds) if qmds else self._launches
+        self._report(finished)
         self._held.clear()
-        self._report(numbers[0] if numbers else self._launches)
-        self._now_idle()
-        for qmd in qmds:
+        self._ended, self._running, self._barrier, self._tails = finished, 0, False, qmds
+        for qmd in qmds.values():
             self._send(qmd, self._context.options.launch_action)
-        if numbers:
-            self._ended, self._tails = numbers[0], dict(zip(numbers, qmds, strict=True))
 
     def _end_chains(self) -> None:
         """Before a command that holds back only what is sent after it, and not what is linked."""

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -27,20 +26,20 @@ def column(numbers: Iterable[int]) -> Column:
 
 def number(items: Iterable[_Item]) -> tuple[list[_Item], Column]:
     """The distinct items in the order in which they first come, and each item's index among those."""
-    index_of: defaultdict[_Item, int] = defaultdict(itertools.count().__next__)
-    indices = column(map(index_of.__getitem__, items))
-    return list(index_of), indices
+    first_of: dict[_Item, int] = {}
+    firsts = column(map(first_of.setdefault, items, itertools.count()))
+    return list(first_of), (np.cumsum(firsts == np.arange(len(firsts))) - 1)[firsts]
 
 
-def to_cells(nodes: Column, starts: Column, stops: Column, writes: Column) -> Column:
-    """Accesses to ranges of addresses as the native core takes them: a row for each, in the order of the nodes.
+def to_cells(starts: Column, stops: Column, nodes: Column, range_of: Column, writes: Column) -> Column:
+    """Uses of these ranges of addresses as the native core takes them: a row for each, in the order of the nodes.
 
     A *cell* is what lies between two neighbouring ends of ranges. Empty ranges are left out.
     """
     first, end = np.unique(np.concatenate([starts, stops]), return_inverse=True)[1].reshape(2, -1)
-    kept = np.flatnonzero(first < end)
-    rows: Column = np.column_stack([nodes, first, end, writes]).take(kept[nodes[kept].argsort(kind="stable")], axis=0)
-    return rows
+    kept = np.flatnonzero((first < end)[range_of])
+    kept = kept[nodes[kept].argsort(kind="stable")]
+    return np.column_stack([nodes[kept], first[range_of[kept]], end[range_of[kept]], writes[kept]])
 
 
 class Accesses:
@@ -48,8 +47,8 @@ class Accesses:
 
     def __init__(self, nodes: Sequence[Node], aliasing: Aliasing) -> None:
         used, writes, ends = _list_uses(nodes)
-        self.views, view_of = number(used)
-        self.roots, root_of_view = number([view.root for view in self.views])
+        self.views, self._view_of = number(used)
+        self.roots, self.root_of_view = number([view.root for view in self.views])
         sizes = [root.nbytes for root in self.roots]
         if sum(sizes) >= _MOST_BYTES:
             raise OutOfMemoryError(f"the buffers of this graph have {sum(sizes):,} bytes, which no GPU can address")
@@ -57,11 +56,12 @@ class Accesses:
         self.bases: Column = np.cumsum(self.sizes) - self.sizes
         self.end = sum(sizes)
 
+        extents = [view.extent for view in self.views]
+        self.starts, self.stops = column([each.start for each in extents]), column([each.stop for each in extents])
+
         # By use:
-        self.node_of: Column = np.repeat(np.arange(len(nodes)), np.diff(column([0, *ends])))
-        self.root_of: Column = root_of_view[view_of]
-        self._starts = column([view.extent.start for view in self.views])[view_of]
-        self._stops = column([view.extent.stop for view in self.views])[view_of]
+        self._node_of = np.repeat(np.arange(len(nodes)), np.diff(column([0, *ends])))
+        self._root_of = self.root_of_view[self._view_of]
         self._writes = np.frombuffer(bytes(writes), np.uint8).astype(np.int64)
 
         # Buffers that may be the same bytes also meet in one byte for their class, below all roots.
@@ -71,25 +71,27 @@ class Accesses:
 
     def cells(self, positions: Column, bases: Column) -> Column:
         """With each node renumbered to its position, and each root at its base."""
-        base, classes = bases[self.root_of], self._class_of[self.root_of]
-        columns = [positions[self.node_of], base + self._starts, base + self._stops, self._writes]
-        if len(shared := np.flatnonzero(classes)):
-            extra = columns[0][shared], -classes[shared], 1 - classes[shared], self._writes[shared]
+        base, nodes = bases[self.root_of_view], positions[self._node_of]
+        columns = [base + self.starts, base + self.stops, nodes, self._view_of, self._writes]
+        if self._class_of.any():
+            shared = np.flatnonzero(classes := self._class_of[self._root_of])
+            byte_of = -np.arange(classes.max() + 1)
+            extra = byte_of, byte_of + 1, nodes[shared], len(self.views) + classes[shared], self._writes[shared]
             columns = [np.concatenate(pair) for pair in zip(columns, extra, strict=True)]
         return to_cells(*columns)
 
     def ring_masks(self, ring_of: Column) -> list[int]:
         """By root: a bit for each ring that uses it."""
         masks = np.zeros(len(self.roots), np.uint64)
-        np.bitwise_or.at(masks, self.root_of, np.uint64(1) << ring_of[self.node_of].astype(np.uint64))
+        np.bitwise_or.at(masks, self._root_of, np.uint64(1) << ring_of[self._node_of].astype(np.uint64))
         listed: list[int] = masks.tolist()
         return listed
 
     def first_and_last_users(self, positions: Column) -> tuple[Column, Column]:
         """Their positions, by root."""
         first, last = np.full(len(self.roots), len(positions)), np.zeros(len(self.roots), np.int64)
-        np.minimum.at(first, self.root_of, positions[self.node_of])
-        np.maximum.at(last, self.root_of, positions[self.node_of])
+        np.minimum.at(first, self._root_of, positions[self._node_of])
+        np.maximum.at(last, self._root_of, positions[self._node_of])
         return first, last
 
 

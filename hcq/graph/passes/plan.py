@@ -54,10 +54,9 @@ class Plan:
         self.aliasing = Aliasing(trace, overlaps)
         nodes, origins = route(trace.nodes, self.aliasing)
         self.rings, self._program_ring_of = number([node.ring for node in nodes])
-        self._accesses = accesses = Accesses(nodes, self.aliasing)
+        self.accesses = accesses = Accesses(nodes, self.aliasing)
         self._cells = accesses.cells(np.arange(len(nodes)), accesses.bases)
         self._temporaries = self._find_temporaries()
-        self.views = accesses.views
         # By allocation or placeholder: a bit for each ring that uses it.
         self.ring_masks: dict[object, int] = dict(
             zip(accesses.roots, accesses.ring_masks(self._program_ring_of), strict=True)
@@ -65,7 +64,7 @@ class Plan:
 
         (order, self.heaps, offsets), self.conflicts, self.schedule = self._choose()
         self.nodes = [nodes[index] for index in order.tolist()]
-        self.origins: list[int] = np.array(origins, np.int64)[order].tolist()
+        self.origins = [origins[index] for index in order.tolist()]
         self.ring_of: Column = self._program_ring_of[order]
         self.places = {  # of the temporaries
             accesses.roots[root]: (heap, offset)
@@ -88,7 +87,7 @@ class Plan:
         """By their index among the roots."""
         outputs = set(self.trace.outputs)
         found: defaultdict[tuple[Device, bool], list[int]] = defaultdict(list)
-        for index, root in enumerate(self._accesses.roots):
+        for index, root in enumerate(self.accesses.roots):
             if type(root) is Placeholder and not root.is_argument and root not in outputs:
                 found[root.device, root.host].append(index)
         return {Heap(*key): roots for key, roots in found.items()}
@@ -105,7 +104,7 @@ class Plan:
 
     def _lay_out(self, stages: Column, *, by_chain: bool = False) -> _Layout:
         """Nodes go in the order of their stages, and memory is reused only in a later stage."""
-        layout, accesses = _Layout(stages.argsort(kind="stable"), {}, {}), self._accesses
+        layout, accesses = _Layout(stages.argsort(kind="stable"), {}, {}), self.accesses
         if not self._temporaries:
             return layout
         positions, stage_at = layout.order.argsort(), stages[layout.order]
@@ -123,12 +122,12 @@ class Plan:
 
     def _complete(self, layout: _Layout) -> _Candidate:
         """Temporaries count by their place in the heap, so that one which reuses memory follows its last user."""
-        bases, end = self._accesses.bases.copy(), self._accesses.end
+        bases, end = self.accesses.bases.copy(), self.accesses.end
         for heap, roots in self._temporaries.items():
             bases[roots] = end + np.array(layout.offsets[heap])
             end += layout.heaps[heap]
         is_unchanged = not self._temporaries and (np.diff(layout.order) > 0).all()
-        cells = self._cells if is_unchanged else self._accesses.cells(layout.order.argsort(), bases)
+        cells = self._cells if is_unchanged else self.accesses.cells(layout.order.argsort(), bases)
         ring_of = self._program_ring_of[layout.order]
         conflicts = find_conflicts(cells, ring_of)
         return _Candidate(layout, conflicts, schedule(conflicts.latest, ring_of))

@@ -19,7 +19,8 @@ class Routed(NamedTuple):
 
 def route(nodes: Sequence[Node], aliasing: Aliasing) -> Routed:
     """Nodes that are known to do nothing are left out."""
-    routed = Routed([], [])
+    routed: list[Node] = []
+    origins: list[int] = []
     crossing: dict[int, Copy] = {}  # by origin: the copies through the host that are to go side by side
 
     def flush() -> None:
@@ -27,8 +28,8 @@ def route(nodes: Sequence[Node], aliasing: Aliasing) -> Routed:
         for turn in itertools.zip_longest(*(_parts(copy, aliasing) for copy in crossing.values())):
             for origin, part in zip(crossing, turn, strict=True):
                 if part:
-                    routed.nodes.append(part)
-                    routed.origins.append(origin)
+                    routed.append(part)
+                    origins.append(origin)
         crossing.clear()
 
     for origin, node in enumerate(nodes):
@@ -42,10 +43,10 @@ def route(nodes: Sequence[Node], aliasing: Aliasing) -> Routed:
         if crossing:
             flush()
         for part in _parts(node, aliasing) if type(node) is Copy else (node,):
-            routed.nodes.append(part)
-            routed.origins.append(origin)
+            routed.append(part)
+            origins.append(origin)
     flush()
-    return routed
+    return Routed(routed, origins)
 
 
 def _parts(copy: Copy, aliasing: Aliasing) -> Iterator[Node]:

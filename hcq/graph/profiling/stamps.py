@@ -18,10 +18,18 @@ def declare_stamps(linker: Linker) -> Slot:
     return address
 
 
-@contextlib.contextmanager
-def timed(commands: CommandBuffer, stamps: Operand, index: int) -> Iterator[None]:
+def start_timing(commands: CommandBuffer, stamps: Operand, index: int) -> None:
     """A timestamp tells when all earlier work on its queue has ended, so timed commands run one at a time."""
     commands.encoder.barrier()
     commands.encoder.timestamp(stamps + index * PAIR_BYTES)
-    yield
+
+
+def end_timing(commands: CommandBuffer, stamps: Operand, index: int) -> None:
     commands.encoder.timestamp(stamps + index * PAIR_BYTES + STAMP_BYTES)
+
+
+@contextlib.contextmanager
+def timed(commands: CommandBuffer, stamps: Operand, index: int) -> Iterator[None]:
+    start_timing(commands, stamps, index)
+    yield
+    end_timing(commands, stamps, index)

@@ -36,7 +36,8 @@ def cells(accesses):
         for node, own in enumerate(accesses)
         for space, start, stop, writes in own
     ]
-    return to_cells(*np.array(rows, np.int64).reshape(-1, 4).T)
+    nodes, starts, stops, written = np.array(rows, np.int64).reshape(-1, 4).T
+    return to_cells(starts, stops, nodes, np.arange(len(rows)), written)
 
 
 def conflicts_of(accesses, ring_of):
