@@ -2,10 +2,14 @@
 
     python tools/compare_cuda.py
     HCQ_NV=mirror=0 python tools/compare_cuda.py --rows gap,latency
+    python tools/compare_cuda.py --variants all
     python tools/compare_cuda.py --without-cuda --devices mock:sm_90 --kernels 50 --megabytes 1
 
 With `--without-cuda` only hcq's half runs: on a mock, to try the tool, or on a GPU whose clocks CUDA has not raised.
 The tests run the CUDA half on a stand-in for libcuda.
+
+`--variants` runs the experiments of cuda_variants.py, each in a process of its own, so that one which faults or hangs
+costs only its own rows. The clocks are read after each row, and never set.
 
 With several GPUs, choose one by its UUID in CUDA_VISIBLE_DEVICES, which both sides obey. They have the same cubin,
 and take turns at each row, since the bus and the clocks wander by more than the two differ. CUDA's parameter blocks
@@ -14,6 +18,8 @@ are prepared outside the timing. At the end of a row, each buffer is compared wi
 
 import argparse
 import ctypes
+import itertools
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +28,8 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from cuda_probes import Probes
+from cuda_variants import VARIANTS, Trial
 
 import hcq
 from hcq.cli.bench import add_selection, loops, workloads
@@ -35,6 +43,8 @@ BATCHES = 9  # in each turn
 KERNELS = 1000
 MEGABYTES = 256
 WIDTHS = (12, 12, 8)
+WARM_UP_SECONDS = 1.0  # before each row on a real GPU: the clocks and the bus rise under load
+VARIANT_SECONDS = 300
 
 
 class Side(Protocol):
@@ -43,6 +53,9 @@ class Side(Protocol):
     def replay(self, work: Scenario) -> CallLoop: ...
 
     def eager(self, work: Scenario) -> CallLoop: ...
+
+    def signalled(self, work: Scenario) -> CallLoop:
+        """Each call also waits for its launch, by the quickest way that there is."""
 
     def synchronize(self) -> None: ...
 
@@ -68,6 +81,17 @@ class Hcq(loops.Testbed):
 
     def eager(self, work: Scenario) -> CallLoop:
         return loops.launch(self, work).issue
+
+    def signalled(self, work: Scenario) -> CallLoop:
+        done, values = self.gpus[0].signal(), itertools.count(1)
+        queue = self.gpus[0].compute_queue().exec(self.kernel, work.calls[-1], 1, THREADS).signal(done, 0).bind()
+
+        def issue(calls: Sequence[CallArguments]) -> None:
+            for args, value in zip(calls, values, strict=False):
+                queue.update_exec(0, args=args).update_signal(1, value=value).submit()
+                done.wait(value)
+
+        return issue
 
     def synchronize(self) -> None:
         self.gpus[0].synchronize()
@@ -127,6 +151,16 @@ class Cuda:
         def issue(calls: Sequence[CallArguments]) -> None:
             for (block,) in calls:
                 launch(function, 1, 1, 1, THREADS, 1, 1, 0, stream, block, 0)
+
+        return issue
+
+    def signalled(self, work: Scenario) -> CallLoop:
+        launch = self.eager(work)
+
+        def issue(calls: Sequence[CallArguments]) -> None:
+            for call in calls:
+                launch((call,))
+                self.synchronize()
 
         return issue
 
@@ -246,41 +280,90 @@ def rows(kernels: int, nbytes: int) -> dict[str, Row]:
         "eager": Row("eager launch, 3 buffers", launches),
         "gap": Row("device: from one tiny kernel to the next", partial(gaps, kernels)),
         "latency": Row("from a launch to its completion", partial(launches, to_the_end=True)),
+        "signal": Row(
+            "the same, seen by a signal of its queue", partial(calls, "signalled", workloads.one_launch, 100)
+        ),
         "upload": Row("copy, host to device", partial(copies, nbytes, from_host=True), nbytes=nbytes),
         "download": Row("copy, to the host", partial(copies, nbytes, to_host=True), nbytes=nbytes),
         "vram": Row("copy, on the device", partial(copies, nbytes), nbytes=nbytes),
     }
 
 
-def measure(row: Row, sides: Sequence[Side], batches: int) -> list[float]:
+def measure(row: Row, sides: Sequence[Side], batches: int, warm_up: float = 0) -> list[float]:
     """Each side's median. The first sample of a turn is left out: it builds images, or switches the GPU's context."""
     with ExitStack() as checks:
         samplers = [checks.enter_context(row.sampling(side)) for side in sides]
+        deadline = time.monotonic() + warm_up
+        while time.monotonic() < deadline:
+            for sample in samplers:
+                sample()
         turns = [[[sample() for _ in range(1 + batches)][1:] for sample in samplers] for _ in range(TURNS)]
     return np.median(turns, axis=(0, 2)).tolist()
 
 
-def compare(arguments: argparse.Namespace) -> None:
-    with open_pinned(arguments.devices) as devices:
+def compare(arguments: argparse.Namespace, trial: Trial) -> None:
+    without_cuda = arguments.without_cuda or trial.without_cuda
+    with trial.in_force(), open_pinned(arguments.devices) as devices:
         gpu = devices[0]
-        if not arguments.without_cuda and (devices.machine or gpu.vendor != "nv"):
-            raise hcq.UsageError("CUDA needs a real NVIDIA GPU; --without-cuda runs hcq's half on any")
+        if (not without_cuda and devices.machine) or (gpu.vendor != "nv" and (arguments.variant or not without_cuda)):
+            raise hcq.UsageError("CUDA needs a real NVIDIA GPU; --without-cuda runs hcq's half on any, or on its mock")
         where = f"a mock, whose device times mean nothing: {gpu.name}" if devices.machine else gpu.name
         print(f"# hcq on {where}; {show_host()}")
-        sides: list[Side] = [Hcq(devices, gpu.arch)]
-        if not arguments.without_cuda:
+        if problem := trial.problem_with(gpu):
+            print(f"# skipped: {problem}")
+            return
+        bed, probes = Hcq(devices, gpu.arch), Probes(gpu, is_mock=devices.machine is not None)
+        trial.install(gpu, [bed.kernel, *probes.kernels])
+        sides: list[Side] = [bed]
+        if not without_cuda:
             sides.append(cuda := Cuda(gpu.arch))
             print(f"# CUDA on {cuda.name}")
             print_row("", ("hcq", "CUDA", "ratio"), WIDTHS)
-        every = rows(arguments.kernels, arguments.megabytes << 20)
-        for row in (row for name, row in every.items() if name in (arguments.rows or every)):
-            times = measure(row, sides, arguments.batches or BATCHES)
+        for title, row in chosen_rows(arguments, trial):
+            times = measure(row, sides, arguments.batches or BATCHES, 0 if devices.machine else WARM_UP_SECONDS)
             cells, verdict = [row.show(each) for each in times], ""
-            if not arguments.without_cuda:
+            if not without_cuda:
                 ratio = times[1] / times[0]
                 cells.append(f"{ratio:.2f}")
                 verdict = show_verdict(f"target {row.target}", ratio >= row.target)
-            print_row(row.title, cells, WIDTHS, verdict)
+            print_row(title, cells, WIDTHS, verdict)
+            print(f"#   {probes.clocks()}", flush=True)
+        probes.check_coherence()
+        print(f"# kernels saw the writes of other SMs; {probes.host_memory()}", flush=True)
+
+
+def chosen_rows(arguments: argparse.Namespace, trial: Trial) -> Iterator[tuple[str, Row]]:
+    most = arguments.megabytes << 20
+    for nbytes in [each for each in trial.sizes if each <= most] or [most]:
+        for name, row in rows(arguments.kernels, nbytes).items():
+            if name in (trial.rows or [name]) and name in (arguments.rows or [name]):
+                yield f"{row.title}, {nbytes >> 10:,} KiB" if trial.sizes else row.title, row
+
+
+def run_apart(names: Sequence[str]) -> list[str]:
+    """Returns the variants that failed."""
+    failed = []
+    for name in names:
+        try:
+            command = [sys.executable, *sys.argv, "--variant", name]
+            subprocess.run(command, check=True, timeout=VARIANT_SECONDS)
+        except subprocess.SubprocessError as error:
+            print(
+                f"# {name} FAILED{': out of time' if isinstance(error, subprocess.TimeoutExpired) else ''}", flush=True
+            )
+            failed.append(name)
+    return failed
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.variant:
+        for trial in VARIANTS[arguments.variant]():
+            print(f"\n## {arguments.variant}: {trial.title}", flush=True)
+            compare(arguments, trial)
+    elif not arguments.variants:
+        compare(arguments, Trial("the defaults"))
+    elif failed := run_apart(list(VARIANTS) if "all" in arguments.variants else arguments.variants):
+        sys.exit(f"compare_cuda: these variants failed: {', '.join(failed)}")
 
 
 def main() -> None:
@@ -289,12 +372,14 @@ def main() -> None:
     parser.add_argument("--without-cuda", action="store_true")
     parser.add_argument("--kernels", type=int, default=KERNELS, help="in a graph (default: %(default)s)")
     parser.add_argument("--megabytes", type=int, default=MEGABYTES, help="in a copy (default: %(default)s)")
+    parser.add_argument("--variants", nargs="+", choices=["all", *VARIANTS], metavar="NAME", help="of: %(choices)s")
+    parser.add_argument("--variant", choices=VARIANTS, help=argparse.SUPPRESS)  # one, in this process
     add_selection(parser, list(rows(KERNELS, MEGABYTES << 20)))
     arguments = parser.parse_args()
     if arguments.kernels <= SHORT_CHAIN or arguments.megabytes < 1:
         parser.error(f"--kernels must be above {SHORT_CHAIN}, and --megabytes at least 1")
     try:
-        compare(arguments)
+        run(arguments)
     except hcq.Error as error:
         sys.exit(f"compare_cuda: {error}")
 

@@ -313,4 +313,4 @@ def test_the_cuda_half_of_the_comparison_computes_what_numpy_does(tmp_path):
         "print(cuda.name, len([measure(row, [cuda], 1) for row in rows(20, 4096).values()]))"
     )
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": f"{CHECKOUT / 'tools'}:{CHECKOUT}"}
-    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "a stand-in 9\n"
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "a stand-in 10\n"

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+from array import array
+from typing import NamedTuple
 
 from hcq.encoding.structs import Register
 from hcq.mock.errors import RuleError
-from hcq.mock.nv.descriptors import BANKS, DATA_BANK, RELEASE_BYTES, Format, Shape, format_of, sked_error
+from hcq.mock.nv.descriptors import BANKS, DATA_BANK, RELEASE_BYTES, SIZES, Format, Shape, format_of, sked_error
+from hcq.mock.nv.inline import InlineToMemory
 from hcq.mock.nv.methods import Action, ChannelError, Registers, Release, Unit, named, reduction_name, unsupported
 from hcq.mock.nv.pipeline import Pipeline
 from hcq.mock.queue import Steps
@@ -42,13 +45,26 @@ def _report(method: Register, word: int) -> tuple[Release, bool]:
     return release, fields["FLUSH_DISABLE"] == "FALSE"
 
 
+class Start(NamedTuple):
+    """What makes the scheduler run the QMD at `address`."""
+
+    address: int
+    is_pcas: bool = True  # or else a link
+    decrement: int = 0  # of its dependence counter
+    latch: int | None = None  # at which the QMD before it arrives
+
+
 class ComputeEngine(Unit):
     def __init__(self, pipeline: Pipeline, registers: Registers) -> None:
         chip = pipeline.card.chip
         methods = dict((clcbc0 if chip.hopper_or_later else clc6c0).METHODS)
         if chip.compute_class >= rm.AMPERE_COMPUTE_B:
             methods |= WIDE_REPORTS
-        refused = (clc6c0.NOTIFY, clc6c0.SEND_PCAS_B, clc6c0.LOAD_INLINE_QMD_DATA, clc6c0.LAUNCH_DMA)
+        refused = (clc6c0.NOTIFY, clc6c0.SEND_PCAS_B)
+        self._inline = InlineToMemory(pipeline, registers)
+        first, nbytes = clc6c0.LOAD_INLINE_QMD_DATA, SIZES.get(chip.qmd_version, 0)
+        qmd_data = [Register(first.name, first.number + offset) for offset in range(0, nbytes, first.stride)]
+        methods |= {method.number: method for method in qmd_data}
         actions: dict[Register, Action] = {
             clc6c0.SET_OBJECT: self._set_object,
             clc6c0.WAIT_FOR_IDLE: lambda word: pipeline.drain_engine(),
@@ -59,6 +75,9 @@ class ComputeEngine(Unit):
             clc6c0.SEND_SIGNALING_PCAS2_B: self._send_pcas,
             clc6c0.SET_REPORT_SEMAPHORE_D: self._report,
             clcbc0.REPORT_SEMAPHORE_EXECUTE: self._wide_report,
+            clc6c0.LAUNCH_DMA: self._inline.launch,
+            clc6c0.LOAD_INLINE_DATA: self._inline.load,
+            **dict.fromkeys(qmd_data[-1:], self._send_inline),
             **{method: unsupported(method) for method in refused},
         }
         super().__init__(f"class {chip.compute_class:X}", methods, actions, registers, rm.ROBUST_CHANNEL_GR_CLASS_ERROR)
@@ -118,25 +137,40 @@ class ComputeEngine(Unit):
             self._cached.pop(address, None)
         return self._schedule(address) if schedule else None
 
+    def _send_inline(self, _last_word: int) -> Steps:
+        """The engine writes the QMD to the address that came before it, and schedules it."""
+        nbytes, first = format_of(self._chip).nbytes, clc6c0.LOAD_INLINE_QMD_DATA.number
+        upper, lower = divmod(self._pair(clc6c0.SET_INLINE_QMD_ADDRESS_A), 1 << 32)
+        fields = clcbc0.SET_INLINE_QMD_ADDRESS_A.decode(upper)
+        if (384 if fields["INLINE_SIZE"] else 256) != nbytes:
+            raise RuleError(f"INLINE_SIZE does not announce the {nbytes} bytes of this GPU's QMDs")
+        address = (fields["QMD_ADDRESS_SHIFTED8_UPPER"] << 32 | lower) << 8
+        words = array("I", [self.registers[method] for method in range(first, first + nbytes, 4)])
+        self._pipeline.space.write(address, words.tobytes())
+        self._cached.pop(address, None)
+        return self._schedule(address)
+
     def _schedule(self, address: int) -> Steps:
         """Run a QMD, and then all that depend on it. They do not wait for other launches that may still run."""
         pipeline = self._pipeline
         earlier = pipeline.commands_started
         beside_others = pipeline.cautious and pipeline.commands_ended < earlier
-        dependants: list[int] = []
-        yield from self._run(address, dependants)
+        self._inline.require_complete()
+        dependants: list[Start] = []
+        yield from self._run(Start(address), dependants)
         alone = not (beside_others and pipeline.commands_started > earlier)
         follow = pipeline.after_own_work if alone else pipeline.within_last_command
         while dependants:
             yield from follow(self._run(dependants.pop(), dependants))
             yield 1  # a cycle of empty grids must not hold up the host
 
-    def _run(self, address: int, dependants: list[int]) -> Steps:
-        pipeline, form = self._pipeline, format_of(self._chip)
+    def _run(self, start: Start, dependants: list[Start]) -> Steps:
+        pipeline, form, address = self._pipeline, format_of(self._chip), start.address
         if self._launched.get(address, 0) > pipeline.commands_ended:
             raise sked_error("22_INVALIDATE_ACTIVE_QMD", f"the QMD at {address:#x} is launched while it may still run")
         descriptor = self._fetch(address, form.nbytes)
         shape, grid = form.shape(descriptor), form.grid(descriptor)
+        _check_start(start, shape, form.latch(descriptor, "WAIT_ON"))
         if shape.runs and all(grid):
             pipeline.invalidate(
                 data=shape.invalidates_data, constants=shape.invalidates_constants, code=shape.invalidates_code
@@ -152,10 +186,12 @@ class ComputeEngine(Unit):
         for slot, release, flush in shape.releases:
             pipeline.release_from_engine(*form.semaphore(descriptor, slot), release, XID, flush=flush)
             yield 1
-        for slot, invalidate in shape.dependants:
-            dependants.append(form.dependant(descriptor, slot))
+        for slot, invalidate, decrement in shape.dependants:
+            dependants.append(
+                Start(form.dependant(descriptor, slot), False, decrement, form.latch(descriptor, "ARRIVE_AT"))
+            )
             if invalidate:
-                self._cached.pop(dependants[-1], None)
+                self._cached.pop(dependants[-1].address, None)
 
     def _fetch(self, address: int, nbytes: int) -> int:
         descriptor = int.from_bytes(self._pipeline.space.read(address, nbytes), "little")
@@ -220,3 +256,14 @@ class ComputeEngine(Unit):
             reason = f"{thread_bytes:,} bytes a thread need {needed:,} a TPC, which has {tpc_bytes:,}"
             raise sked_error("05_LOCAL_MEMORY_TOTAL_SIZE", reason)
         return self._pair(clc6c0.SET_SHADER_LOCAL_MEMORY_A) % (1 << chip.address_bits), tpc_bytes * chip.enabled_tpcs
+
+
+def _check_start(start: Start, shape: Shape, awaited_latch: int | None) -> None:
+    """The mock runs a QMD at once or not at all, so it refuses one that would be left waiting."""
+    what = f"the mock cannot run the QMD at {start.address:#x}"
+    if shape.counter != start.decrement:
+        raise RuleError(f"{what}: it has a dependence counter of {shape.counter}, which loses {start.decrement}")
+    if shape.requires_pcas and not start.is_pcas:
+        raise RuleError(f"{what}: it requires a scheduling PCAS, and only a link leads to it")
+    if awaited_latch not in (None, start.latch):
+        raise RuleError(f"{what}: it waits on latch {awaited_latch}, and no QMD that links to it arrives there")

@@ -59,7 +59,9 @@ class Shape(NamedTuple):
     invalidates_code: bool
     flushes: bool
     releases: tuple[tuple[int, Release, bool], ...]  # slot, form, and whether a memory barrier comes first
-    dependants: tuple[tuple[int, bool], ...]  # slot, and whether that QMD is read anew
+    dependants: tuple[tuple[int, bool, int], ...]  # slot, whether that QMD is read anew, and what its counter loses
+    counter: int  # of dependences
+    requires_pcas: bool
 
 
 def sked_error(check: str, reason: str) -> ChannelError:
@@ -86,7 +88,7 @@ class Format:
             for name, bits in self._layout.fields.items()
             if name.startswith("RELEASE") and name.endswith(("LOWER", "UPPER"))
         ]
-        varying += [bits for name, bits in self._layout.fields.items() if name.endswith("_POINTER")]
+        varying += [bits for name, bits in self._layout.fields.items() if name.endswith(("_POINTER", "_LATCH_ID"))]
         self._shape_mask = (1 << 8 * self.nbytes) - 1
         for bits in varying:
             self._shape_mask &= ~(bits.mask << bits.low)
@@ -120,6 +122,12 @@ class Format:
         if name not in self._layout:
             raise RuleError(f"the mock cannot follow dependent QMD {slot} of version {self._chip.qmd_version}")
         return self._layout[name].decode(descriptor) << 8
+
+    def latch(self, descriptor: int, role: str) -> int | None:
+        """The one that it is to ARRIVE_AT or to WAIT_ON, if any."""
+        if f"{role}_LATCH_VALID" not in self._layout or not self._layout[f"{role}_LATCH_VALID"].decode(descriptor):
+            return None
+        return self._layout[f"{role}_LATCH_ID"].decode(descriptor)
 
     def _locate(self, name: str, index: int | None = None) -> tuple[BitField, int]:
         """A field, and by how much it is shifted."""
@@ -179,6 +187,8 @@ class Format:
             dependants=tuple(
                 self._link(descriptor, slot) for slot in range(DEPENDANTS) if number("DEPENDENT_QMD_ENABLE", slot)
             ),
+            counter=number("DEPENDENCE_COUNTER"),
+            requires_pcas=bool(number("REQUIRE_SCHEDULING_PCAS")),
         )
         if shape.runs:
             self._check_threads(shape)
@@ -197,15 +207,15 @@ class Format:
             kind = "QUEUE" if self._number(descriptor, "IS_QUEUE") else "GRID_CTA"
         if kind not in ("GRID_CTA", "GRID_NULL"):
             raise RuleError(f"the mock cannot run a QMD of type {kind}")
-        if self._number(descriptor, "DEPENDENCE_COUNTER"):
-            raise RuleError("the mock cannot run a QMD with a dependence counter")
+        if self._number(descriptor, "DEPENDENCE_COUNTER") > 1:
+            raise RuleError("the mock cannot run a QMD with a dependence counter above 1")
         return kind
 
-    def _link(self, descriptor: int, slot: int) -> tuple[int, bool]:
+    def _link(self, descriptor: int, slot: int) -> tuple[int, bool, int]:
         action = self._name(descriptor, "DEPENDENT_QMD_ACTION", slot)
-        if action not in ("QMD_SCHEDULE", "QMD_INVALIDATE_COPY_SCHEDULE"):
+        if action not in ("QMD_SCHEDULE", "QMD_INVALIDATE_COPY_SCHEDULE", "QMD_DECREMENT_DEPENDENCE"):
             raise RuleError(f"the mock cannot run the dependent QMD action {action}")
-        return slot, "INVALIDATE" in action
+        return slot, "INVALIDATE" in action, 1 if "DECREMENT" in action else 0
 
     def _release(self, descriptor: int, slot: int) -> tuple[int, Release, bool]:
         def field(name: str) -> str:

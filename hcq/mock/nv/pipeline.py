@@ -62,6 +62,14 @@ class Pipeline(Queue):
         self.write_back()
         self._before_host, self._after = self._after, self._ordering.merge(self._after, before_engine)
 
+    def store_inline(self, address: int, data: bytes, *, flush: bool) -> None:
+        """With `flush` later launches follow the store. A clock can say so only if all work before it has ended."""
+        was_idle = self.commands_ended == self.commands_started
+        self.has_successor = False
+        self.store("inline data", address, data)
+        if flush and was_idle:
+            self.drain_engine()
+
     def after_own_work(self, steps: Steps) -> Steps:
         """Order these steps, and no later ones, after the work so far."""
         before = self._after
