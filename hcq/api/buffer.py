@@ -97,6 +97,9 @@ class Buffer(core.Buffer):
     def __eq__(self, other: object) -> bool:
         if type(other) is not Buffer:
             return NotImplemented
+        for each in (self, other):
+            if each._capture and self is not other:
+                each._check()
         return self is other or self._identity() is other._identity()
 
     def __iter__(self) -> Iterator["Buffer"]:
@@ -222,10 +225,7 @@ class Buffer(core.Buffer):
             if capture is not None:
                 capture.closure[id(self)] = self
         elif self._capture is not capture:
-            raise UsageError(
-                f"{what} exists only in the capture that made it, and the function has kept it; "
-                "return it, or make a buffer before the first call and copy into that"
-            )
+            work.refuse_kept(what, "return it, or make a buffer before the first call and copy into that")
         return view
 
     def _derive(self, view: View, *key: Any) -> "Buffer":
@@ -241,7 +241,8 @@ class Buffer(core.Buffer):
         return view
 
     def _number(self, number: Operand) -> Any:
-        if isinstance(number, Expr):
+        is_stale = self._capture not in (None, work.current.capture)
+        if is_stale and (work.current.capture or isinstance(number, Expr)):
             self._check()
         return wrap(number)
 

@@ -155,6 +155,9 @@ class _Placed(core.Kernel):
         self._kernel = kernel
         self._device = device
 
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        self._kernel()
+
     def _launch(self, configuration: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None) -> None:
         self._kernel._launch(configuration, args, keywords, self._device)
 

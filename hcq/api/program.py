@@ -13,7 +13,7 @@ from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.buffer_type import remember
 from hcq.api.nodes import Argument
 from hcq.api.scalars import element_type, from_bits, is_floating, to_bits, to_bytes, to_number, to_struct
-from hcq.api.symbol import StructSymbol, Symbol, type_name, unwrap
+from hcq.api.symbol import StandIn, Symbol, is_a, type_name, unwrap
 from hcq.api.view import View
 from hcq.compiler.binary import KernelCode, Module
 from hcq.compiler.signature import ParameterType
@@ -238,11 +238,11 @@ def _advice(parameter: KernelParameter) -> str:
 
 def _untyped(parameter: KernelParameter, value: Any) -> Argument:
     """A struct, or a scalar whose type only the caller knows."""
-    sample = value._sample if type(value) in (Symbol, StructSymbol) else value
-    if type(value) is Symbol:
-        number, type_ = unwrap(value), element_type(sample.dtype) if isinstance(sample, np.generic) else None
+    sample = value._sample if is_a(value, StandIn) else value
+    if is_a(value, Symbol):
+        number, type_ = unwrap(value), element_type(sample.dtype) if hasattr(sample, "dtype") else None
         if type_ and type_.size == parameter.size:
-            if isinstance(number, Slot):
+            if isinstance(number, Slot) and number.numpy_type:
                 number.needs_numpy_type = True
             value._capture.ask_types()
             return to_bits(number, type_, parameter.what)

@@ -14,7 +14,7 @@ from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.decode import check_words, decode_recording, format_packets
 from hcq.api.kernel import Kernel
 from hcq.api.program import Program
-from hcq.api.scalars import check_integer, fill_patterns
+from hcq.api.scalars import check_integer
 from hcq.api.signal import CLOCK_OFFSET, TIMESTAMP_OFFSET, Signal, check_signal, check_value
 from hcq.api.transfer import encode_transfer, fill_nodes
 from hcq.api.view import BYTE, View
@@ -322,7 +322,7 @@ class CopyQueue(Queue):
         """Set every element of the buffer."""
         view = check_buffer(dest, "the destination")
         self._resolve(dest, "the destination")
-        nodes = [node for node in fill_nodes(view, *fill_patterns(value, view.dtype)) if not node.is_empty]
+        nodes = [node for node in fill_nodes(view, value) if not node.is_empty]
 
         def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
             linker.touch(view.allocation, commands.bit, f"the destination of {name}")

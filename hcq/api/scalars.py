@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hcq.api.nodes import Words
-from hcq.api.symbol import StandIn, StructSymbol, Symbol, is_complex, type_name, unwrap
+from hcq.api.symbol import StandIn, StructSymbol, Symbol, is_a, is_complex, type_name, unwrap
 from hcq.compiler.signature import ParameterType
 from hcq.encoding.expression import Expr, Number, Operand, bounded, to_float, to_integer
 from hcq.errors import UsageError
@@ -25,7 +25,7 @@ _FLOAT_OPS = {
 
 
 def check_integer(value: object, low: int, high: int, what: str) -> int:
-    if type(value) is Symbol:
+    if is_a(value, Symbol):
         value._refuse()
     if not isinstance(value, numbers.Integral):
         raise UsageError(f"{what} must be an integer, not {value!r}")
@@ -38,7 +38,7 @@ def is_floating(type_: ParameterType) -> bool:
 
 def to_number(value: Any, type_: ParameterType, what: str) -> Number:
     """A Python number of the type's kind, or the expression for one."""
-    if type(value) not in (int, float) and not isinstance(value := unwrap(value), Expr):
+    if type(value) is not int and type(value) is not float and not isinstance(value := unwrap(value), Expr):
         if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
             value = value.item()
         if not isinstance(value, numbers.Real):
@@ -78,7 +78,7 @@ def from_bits(bits: int, type_: ParameterType) -> int | float:
 
 def to_struct(value: Any, nbytes: int) -> bytes | Words | None:
     """The bytes of a numpy value, a complex number or a stand-in for one; None if they are not `nbytes`."""
-    if type(value) is StructSymbol:
+    if is_a(value, StructSymbol):
         if type(value._sample) is not complex and len(to_bytes(value._sample)) != nbytes:
             return None
         items = tuple(map(unwrap, value._items))
@@ -123,20 +123,30 @@ def element_type(dtype: np.dtype[Any]) -> ParameterType | None:
     return None
 
 
-def fill_patterns(value: Any, dtype: np.dtype[Any]) -> tuple[list[Operand], int]:
-    """The unsigned patterns, one after the other, of an element of `dtype` that holds `value`, and their size."""
+def fill_patterns(value: Any, dtype: np.dtype[Any], offset: int = 0) -> tuple[list[Operand], int]:
+    """The unsigned patterns, one after the other, of an element of `dtype` that holds `value`, and their size.
+
+    Those of a compound element suit its `offset` in memory.
+    """
     if type_ := element_type(dtype):
         what = f"the value to fill a {dtype} buffer with"
         return [to_pattern(to_number(value, type_, what), type_, what)], type_.size
-    size = math.gcd(dtype.itemsize, 8)
-    if issubclass(type(value), StandIn):
-        words, mask = _symbolic_element(value, dtype), (1 << 8 * size) - 1
+    size = math.gcd(dtype.itemsize, offset, 8)
+    if is_a(value, StandIn) and (words := _symbolic_element(value, dtype)):
+        mask = (1 << 8 * size) - 1
         return [words[start // 8] >> 8 * (start % 8) & mask for start in range(0, dtype.itemsize, size)], size
-    element = _constant_element(value, dtype)
+    element = _constant_element(_value_of(value), dtype)
     for period in (1, 2, 4, 8):
-        if element[:period] * (len(element) // period) == element:
+        if not offset % period and element[:period] * (len(element) // period) == element:
             return [int.from_bytes(element[:period], "little")], period
     return np.frombuffer(element, f"<u{size}").tolist(), size
+
+
+def _value_of(value: Any) -> Any:
+    """Where no expression can convert a symbol, the function is traced for each value."""
+    if type(value) is tuple:
+        return tuple(map(_value_of, value))
+    return value._value() if is_a(value, StandIn) else value
 
 
 def _constant_element(value: Any, dtype: np.dtype[Any]) -> bytes:
@@ -155,20 +165,20 @@ def _constant_element(value: Any, dtype: np.dtype[Any]) -> bytes:
     return element.tobytes()
 
 
-def _symbolic_element(value: Any, dtype: np.dtype[Any]) -> Words:
+def _symbolic_element(value: Any, dtype: np.dtype[Any]) -> Words | None:
     words: Any = None
-    if dtype.kind == "c" and type(value) is Symbol:
+    if dtype.kind == "c" and is_a(value, Symbol):
         words = _complex_words(to_float(unwrap(value)), 0.0, nbytes=dtype.itemsize)
     elif dtype.kind == "c" and is_complex(value._sample):
         words = _complex_words(*map(unwrap, value._items), nbytes=dtype.itemsize)
-    elif type(value) is StructSymbol and isinstance(value._sample, np.void) and value._sample.dtype == dtype:
+    elif is_a(value, StructSymbol) and isinstance(value._sample, np.void) and value._sample.dtype == dtype:
         words = to_struct(value, dtype.itemsize)
-    return tuple(words or value._refuse())
+    return tuple(words) if words else None
 
 
 def to_array(data: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray:
     """As numpy would read `data`. A float is rounded to `dtype`; any other change of a value is refused."""
-    is_listed = isinstance(data, list | tuple)
+    is_listed = is_a(data, list) or is_a(data, tuple)
     try:
         if dtype is not None and dtype.names:
             return _to_records(np.array(data, dtype) if is_listed else np.asarray(data), dtype)

@@ -4,10 +4,11 @@ A symbol is to an `Expr` what a `Buffer` is to a `View`: the user's handle on a 
 value would, and tells the capture what the answer depends on; or it refuses.
 """
 
+import functools
+import math
 import operator
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -15,7 +16,11 @@ from hcq.api import work
 from hcq.encoding.expression import Expr, Number, bounded, compared, require, rounded, to_float
 from hcq.errors import UsageError
 
+_Class = TypeVar("_Class")
+GUARD = "compares otherwise than in the capture"  # in the message of a call that would take another branch
 _ADVICE = 'to use its value, name the argument in @hcq.jit(static=("...",)), which captures again for each value'
+_IN_PLACE = "add sub mul truediv floordiv mod pow lshift rshift and or xor"
+_OF_ARRAYS = ["__getitem__", "__setitem__", "__len__", "__iter__", *(f"__i{name}__" for name in _IN_PLACE.split())]
 _OPERATOR_OF_UFUNC: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -32,10 +37,37 @@ _OPERATOR_OF_UFUNC: dict[np.ufunc, Callable[..., Any]] = {
 }
 
 
-class StandIn(ABC):
-    """`_sample` is a value of the type that it stands for."""
+class _Likeness(type):
+    """The class of a stand-in has the name of its sample's class and equals it, so `type(n) == int` holds."""
+
+    original: type
+
+    def __eq__(cls, other: object) -> bool:
+        if cls is not other and work.current.capture is not None:
+            work.current.capture.ask_types()
+        return cls is other or getattr(cls, "original", None) is getattr(other, "original", other)
+
+    __hash__ = type.__hash__  # or C code that looks types up in a dict would read a stand-in as its sample
+
+    def __repr__(cls) -> str:
+        return repr(cls.original) if hasattr(cls, "original") else super().__repr__()
+
+
+@functools.lru_cache(maxsize=256)
+def _class_like(base: Any, original: type) -> Any:
+    methods = {name: method for name, method in base._WHERE_THE_SAMPLE_HAS_THEM.items() if hasattr(original, name)}
+    return _Likeness(original.__name__, (base,), {"__slots__": (), "original": original, **methods})
+
+
+class StandIn:
+    """`_sample` is a value of the type that it stands for. Ask `is_a` for its real class, never `isinstance`."""
 
     __slots__ = ("__weakref__", "_capture", "_name", "_sample")
+    _WHERE_THE_SAMPLE_HAS_THEM: ClassVar[dict[str, Callable[..., Any]]]
+
+    def __new__(cls: Any, sample: Any, *_: Any) -> Any:
+        original: Any = type(sample)
+        return object.__new__(_class_like(cls, original))
 
     def __init__(self, sample: Any, name: object) -> None:
         assert work.current.capture is not None
@@ -46,19 +78,18 @@ class StandIn(ABC):
 
     def _live_capture(self) -> work.Capture:
         if self._capture is not work.current.capture:
-            raise UsageError(
-                f"{self._name} exists only in the capture that made it, and the function has kept it; "
-                "keep such state in a buffer, or outside the function and pass it in"
-            )
+            work.refuse_kept(str(self._name), "keep such state in a buffer, or outside the function and pass it in")
         return self._capture
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        self._live_capture()
-        raise UsageError(f"the value of {self._name} is not known during a capture; {_ADVICE}")
+        capture = self._live_capture()
+        capture.refusal = f"the value of {self._name} is not known during a capture; {_ADVICE}"
+        raise UsageError(capture.refusal)
 
-    @abstractmethod
     def _value(self) -> Any:
         """In this call."""
+        self._live_capture().ask_values()
+        return self._sample
 
     def _text(self, show: Callable[[Any], str]) -> str:
         """Outside all captures it is a debugger's or a traceback's question, which must not raise."""
@@ -96,8 +127,7 @@ class StandIn(ABC):
     def __deepcopy__(self, _memo: object) -> Self:
         return self
 
-    __bool__ = __index__ = __int__ = __float__ = __complex__ = __array__ = __reduce_ex__ = _refuse
-    __round__ = __trunc__ = __floor__ = __ceil__ = _refuse
+    __bool__ = __array__ = __reduce_ex__ = _refuse
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
 
 
@@ -120,11 +150,7 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[["Symbol", Any
             return function(self._value(), other)
         outcome = compared(function.__name__, self._expr, _to_number(other))
         holds = bool(capture.evaluate(outcome))
-        work.check(
-            require(
-                outcome if holds else outcome ^ 1, f"{self._name} compares otherwise than in the capture; {_ADVICE}"
-            )
-        )
+        work.check(require(outcome if holds else outcome ^ 1, f"{self._name} {GUARD}; {_ADVICE}"))
         return holds
 
     return compare
@@ -139,14 +165,19 @@ class Symbol(StandIn):
 
     __slots__ = ("_expr",)
 
-    def __init__(self, expr: Expr, sample: Any = None) -> None:
-        super().__init__((1.0 if expr.is_float else 1) if sample is None else sample, expr)
+    _WHERE_THE_SAMPLE_HAS_THEM: ClassVar = {
+        **{f"__{each.__name__}__": _conversion(each) for each in (operator.index, int, float, complex, round)},
+        **{f"__{each.__name__}__": _conversion(each) for each in (math.trunc, math.floor, math.ceil)},
+        **dict.fromkeys(_OF_ARRAYS, StandIn._refuse),
+    }
+
+    def __init__(self, sample: Any, expr: Expr) -> None:
+        super().__init__(sample, expr)
         self._expr = expr
 
     def _value(self) -> Any:
-        capture = self._live_capture()
-        capture.ask_values()
-        return self._sample if self._expr.op == "input" else type(self._sample)(capture.evaluate(self._expr))
+        sample = super()._value()
+        return sample if self._expr.op == "input" else type(sample)(self._capture.evaluate(self._expr))
 
     __add__, __radd__ = _binary(operator.add)
     __sub__, __rsub__ = _binary(operator.sub)
@@ -165,8 +196,7 @@ class Symbol(StandIn):
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)  # type: ignore[assignment]
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)  # type: ignore[assignment]
-    __index__, __int__, __float__ = _conversion(operator.index), _conversion(int), _conversion(float)
-    __bool__, __hash__, __round__ = _conversion(bool), _conversion(hash), _conversion(round)
+    __bool__, __hash__ = _conversion(bool), _conversion(hash)
 
     def __pow__(self, exponent: Any, modulus: object = None) -> "Symbol":
         return _compute(operator.pow, self, exponent) if modulus is None else self._refuse()
@@ -191,40 +221,40 @@ class StructSymbol(StandIn):
     """A complex number, whose items are its two parts; or a numpy record or bytes, whose items are 64-bit words."""
 
     __slots__ = ("_items",)
+    _WHERE_THE_SAMPLE_HAS_THEM: ClassVar = dict.fromkeys(
+        [*_OF_ARRAYS, "__complex__", "__bytes__", "__neg__", "__abs__", "__array_ufunc__"]
+        + [f"__{side}{name}__" for name in _IN_PLACE.split() for side in ("", "r")],
+        StandIn._refuse,
+    )
 
     def __init__(self, sample: Any, name: str, items: tuple[Symbol, ...]) -> None:
         super().__init__(sample, f"<{name}>")
         self._items = items
-
-    def _value(self) -> Any:
-        for item in self._items:
-            item._value()
-        return self._sample
 
     def __getattr__(self, name: str) -> Any:
         if name in ("real", "imag") and is_complex(self._sample):
             return self._items[("real", "imag").index(name)]
         return super().__getattr__(name)
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = StandIn._refuse
-    __pow__ = __rpow__ = __neg__ = __abs__ = __getitem__ = __len__ = __bytes__ = __array_ufunc__ = StandIn._refuse
-
 
 def is_complex(value: object) -> bool:
     return issubclass(type(value), complex | np.complex64)
 
 
+def is_a(value: object, kind: type[_Class]) -> TypeGuard[_Class]:
+    """`isinstance` would ask a stand-in for its sample's class."""
+    return issubclass(type(value), kind)
+
+
 def type_name(value: object) -> str:
-    """As the user knows it."""
-    sample = value._sample if issubclass(type(value), StandIn) else value  # type: ignore[attr-defined]
-    if isinstance(sample, Expr):
-        return "float" if sample.is_float else "int"
-    return type(sample).__name__
+    if is_a(value, Expr):
+        return "float" if value.is_float else "int"
+    return type(value).__name__
 
 
 def unwrap(value: Any) -> Any:
     """The expression behind a symbol; anything else as it is. Call it before asking `isinstance` of a user's value."""
-    if type(value) is not Symbol:
+    if not is_a(value, Symbol):
         return value
     value._live_capture()
     return value._expr
@@ -232,27 +262,33 @@ def unwrap(value: Any) -> Any:
 
 def wrap(value: Any) -> Any:
     """What the user gets for a number that may be symbolic."""
-    return Symbol(value) if type(value) is not int and isinstance(value, Expr) else value
+    return Symbol(_plain_sample(value), value) if is_a(value, Expr) else value
 
 
 def _compute(function: Callable[..., Any], *given: Any) -> Symbol:
     numbers = list(map(_to_number, given))
-    capture = work.current.capture
+    capture, result = work.current.capture, function(*numbers)
     assert capture is not None
     if not capture.follows_numpy:
-        return Symbol(function(*numbers))
+        return Symbol(_plain_sample(result), result)
     capture.ask_types()
-    samples = [each._sample if type(each) is Symbol else each for each in given]
+    samples = [each._sample if is_a(each, Symbol) else each for each in given]
     if not any(isinstance(each, np.generic | np.ndarray) for each in samples):
-        return Symbol(function(*numbers))
-    function(*numbers)  # first, for its errors
-    sample = function(*map(_one_like, samples))
-    if sample.dtype.kind in "iu":
-        result, limits = function(*numbers), np.iinfo(sample.dtype)
-        work.check(bounded(result, limits.min, limits.max, f"the numpy.{sample.dtype} {result!r}"))
-        return Symbol(result, sample)
-    name = sample.dtype.name
-    return Symbol(rounded(function(*(rounded(to_float(each), name) for each in numbers)), name), sample)
+        return Symbol(_plain_sample(result), result)
+    with np.errstate(all="ignore"):
+        sample = function(*map(_one_like, samples))
+    dtype = sample.dtype
+    if dtype.kind not in "iu":
+        return Symbol(sample, rounded(function(*(rounded(to_float(each), dtype.name) for each in numbers)), dtype.name))
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if function in (operator.add, operator.sub):  # not wrapped, so that `[i : i + 4]` keeps a known length
+        work.check(bounded(result, least, most, f"the numpy.{dtype} {result!r}"))
+        return Symbol(sample, result)
+    return Symbol(sample, (result - least & most - least) + least)
+
+
+def _plain_sample(number: Expr) -> int | float:
+    return 1.0 if number.is_float else 1
 
 
 def _to_number(value: Any) -> Number:

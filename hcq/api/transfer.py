@@ -1,6 +1,6 @@
 """Copies and fills."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, assert_never
 
 from hcq.api import work
@@ -35,7 +35,7 @@ def fill(dest: Buffer, value: Any) -> None:
     if own and (known := own.known.get("fill")) and known.try_run(dest, value):
         return
     view = check_buffer(dest, "the destination")
-    for node in fill_nodes(view, *fill_patterns(value, view.dtype)):
+    for node in fill_nodes(view, value):
         work.submit(node)
     if own and view.nbytes and not work.current.capture and (element := element_type(view.dtype)):
         remember(own.known, "fill", _number_fill(view, element))
@@ -58,8 +58,9 @@ def _number_fill(like: View, element: ParameterType) -> Executable:
     return executables[form]
 
 
-def fill_nodes(dest: View, patterns: Sequence[Operand], itemsize: int) -> Iterator[Copy | Fill]:
+def fill_nodes(dest: View, value: Any) -> Iterator[Copy | Fill]:
     """An engine repeats one pattern. An element of several is written once, and then doubled by copies."""
+    patterns, itemsize = fill_patterns(value, dest.dtype, dest.offset if isinstance(dest.offset, int) else 0)
     if dest.is_concrete and dest.nbytes:
         check_fill_alignment(dest.address, itemsize)
     if len(patterns) == 1:

@@ -1,7 +1,7 @@
 """The one path of ordered work. A node goes to its thread's capture if there is one, and else to the GPU."""
 
 import threading
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from hcq.api.nodes import Copy, Disjoint, Node, operands
 from hcq.api.view import View
@@ -36,6 +36,7 @@ class Capture(Sink, Protocol):
 
     follows_numpy: bool  # whether arithmetic on numpy scalars keeps their types
     has_told_types: bool  # whether `isinstance` has taken a symbol for a number
+    refusal: str | None  # raised again in the end, since a function that caught it has taken another path
     closure: dict[int, "Buffer"]  # by id: the buffers that the function reaches by itself
 
     def is_interrupted(self) -> bool:
@@ -112,6 +113,13 @@ def require_disjoint(first: View, second: View, message: str, *, or_equal: bool 
 def refuse_in_capture(what: str, *, stand_in: bool = False) -> None:
     if stand_in or capturing():
         raise UsageError(f"{what} is not possible during a capture, which runs nothing; do it outside the function")
+
+
+def refuse_kept(what: str, advice: str) -> NoReturn:
+    message = f"{what} exists only in the capture that made it, and the function has kept it; {advice}"
+    if capture := capturing():
+        capture.refusal = message
+    raise UsageError(message)
 
 
 def _is_symbolic(operand: object) -> bool:

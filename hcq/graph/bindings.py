@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from hcq.api.buffer import Buffer
 from hcq.api.buffer_type import BufferType, type_of
 from hcq.api.view import View
@@ -49,6 +51,8 @@ def declare_arguments(
 
 def is_native(trace: Trace) -> bool:
     """Whether the native core can tell this trace's calls from all others."""
+    if any(each.token.kind == "static" and isinstance(each.value, np.void) for each in trace.parameters):
+        return False  # it can change in place
     return trace.tokens[0].form is None and all(each.token.native_type for each in trace.numbers if each.token.form)
 
 

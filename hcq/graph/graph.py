@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -105,10 +106,9 @@ class Graph(core.Replay):
     def save(self, path: PathLike) -> None:
         """Store the graph for `hcq.load`, with its kernels and the contents of its closure after all earlier work."""
         work.refuse_in_capture("saving a graph")
-        if self._recipe and self._recipe.has_state and self._recipe.example:
-            self._trace_again(self._recipe, self._recipe.example)
-        if (recipe := self._recipe) and recipe.doubt and not recipe.has_state:
-            raise UsageError(f"{self._trace.name} {recipe.doubt}, which a loaded graph could not; take that out")
+        if (recipe := self._recipe) and recipe.doubt and recipe.example:  # a loaded graph cannot be traced again
+            self._trace_again(recipe, recipe.example.with_other_numbers())
+            self._adopt(recipe)
         save(self._trace, self._signature, path)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
@@ -144,13 +144,20 @@ class Graph(core.Replay):
     def _adopt(self, recipe: Recipe | None) -> None:
         self._recipe = recipe
         self._is_native = False
-        if not is_native(self._trace) or (recipe and (recipe.has_state or recipe.checks)):
+        if not is_native(self._trace) or (recipe and (recipe.has_state or recipe.asks_values or recipe.checks)):
             return
-        asked = [(self._trace.parameters[place], value) for place, value in recipe.asked.items()] if recipe else []
-        if all(parameter.token.kind == "buffer" for parameter, _ in asked):
-            resources = {parameter.value: index for index, parameter in enumerate(self._trace.buffers)}
-            self._pinned = tuple((resources[parameter.value], watcher) for parameter, watcher in asked)
-            self._is_native = True
+        parameters = self._trace.parameters
+        resources = {parameter.value: index for index, parameter in enumerate(self._trace.buffers)}
+        asked = [(resources[parameters[place].value], each) for place, each in recipe.asked.items()] if recipe else []
+        rivals = self._signature.rivals(self._receiver())
+        self._pinned = (*asked, *((-1, weakref.ref(each)) for each in rivals))
+        self._is_native = True
+
+    def _receiver(self) -> object:
+        """A jitted method's graph holds its object weakly."""
+        parameters = self._trace.parameters
+        value = parameters[1].value if len(parameters) > 1 and parameters[1].token.kind == "receiver" else None
+        return value() if type(value) is weakref.ref else value
 
     def _variant(self, flat: Flat) -> "Graph":
         """For a call of this signature in another form, such as one buffer for two parameters or a tuple for a list.

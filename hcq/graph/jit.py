@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 from hcq.api import work
+from hcq.api.symbol import GUARD
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.graph.graph import Graph, name_of
 from hcq.graph.recipe import Recipe
@@ -71,15 +72,23 @@ class Jit(core.Jit):
             recipe = Recipe(self._function, name_of(self._function), follows_numpy=True, check=self._check)
             graph = self._add(recipe.trace(flat)[0], recipe, flat)
         elif (last := graph._recipe) and (last.has_state or last.is_due(flat)):
-            recipe = copy.copy(last)  # so that a failure leaves the graph in doubt
-            trace, difference = recipe.trace(flat, graph._trace)
-            if difference or trace.tokens != graph._trace.tokens:
-                self._drop(tuple(graph._trace.tokens))
-                graph = self._add(trace, recipe, flat)
-            else:
-                graph._adopt(recipe)
+            graph = self._trace_again(graph, last, flat)
         self._calls = graph._used_at = self._calls + 1
-        return graph._run_flat(flat)
+        try:
+            return graph._run_flat(flat)
+        except UsageError as error:
+            if GUARD not in str(error) or not graph._recipe:
+                raise
+        return self._trace_again(graph, graph._recipe, flat)._run_flat(flat)
+
+    def _trace_again(self, graph: Graph, last: Recipe, flat: Flat) -> Graph:
+        recipe = copy.copy(last)  # so that a failure leaves the graph in doubt
+        trace, difference = recipe.trace(flat, graph._trace)
+        if not difference and trace.tokens == graph._trace.tokens:
+            graph._adopt(recipe)
+            return graph
+        self._drop(tuple(graph._trace.tokens))
+        return self._add(trace, recipe, flat)
 
     def _add(self, trace: Trace, recipe: Recipe, flat: Flat) -> Graph:
         graph, key = self._build(trace, recipe), tuple(trace.tokens)

@@ -1,22 +1,21 @@
 """When a graph may stand for its function, and when the function has to be traced again.
 
 A replay runs no Python, so it equals the eager call only if the trace depends on nothing but the signature. A function
-that keeps a stand-in, changes a number or a buffer of its object, or asks for an argument's text or hash may depend on
+that keeps a stand-in, changes its object, or asks for an argument's text or hash may depend on
 more. It is *unsettled*: traced again before each replay, until a trace shows that it no longer does.
 """
 
 import gc
 import logging
-import numbers
 import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from hcq.api.buffer import Buffer
-from hcq.api.symbol import StandIn
 from hcq.errors import UsageError
 from hcq.graph.tracing.arguments import Flat
+from hcq.graph.tracing.attributes import find_change, take_snapshot
+from hcq.graph.tracing.bytecode import innermost
 from hcq.graph.tracing.compare import find_difference
 from hcq.graph.tracing.trace import Trace
 from hcq.graph.tracing.tracer import Tracer
@@ -48,21 +47,27 @@ class Recipe:
         self._name = name
         self._follows_numpy = follows_numpy
         self._oldest_kept: list[weakref.ref[Any]] = []
-        self.asked: dict[int, object] = {}  # by their places, the arguments that the last trace depends on
+        self.asks_values = False
+        self.asked: dict[int, weakref.ref[Any]] = {}  # by their places, the buffers that the last trace depends on
         self._traces = 0
 
     def is_due(self, flat: Flat) -> bool:
         """Whether the last trace may be wrong for this call, even if the function has not run since."""
-        return self.checks or any(_remember(flat.values[place]) != value for place, value in self.asked.items())
+        return (
+            self.checks
+            or self.asks_values
+            or any(flat.values[place] is not watcher() for place, watcher in self.asked.items())
+        )
 
     def trace(self, flat: Flat, last: Trace | None = None) -> tuple[Trace, str | None]:
         """Also tells how the new trace differs from the `last`."""
-        tracer, attributes = Tracer(self._name, follows_numpy=self._follows_numpy), self._attributes(flat)
+        owner = innermost(self.function)[1] if flat.receiver is None else flat.receiver
+        tracer, before = Tracer(self._name, follows_numpy=self._follows_numpy), take_snapshot(owner)
         trace = tracer.run(self.function, flat)
         difference = find_difference(last, trace) if last else None
-        if tracer.kept() and last is None:
-            gc.collect()  # the holder may be garbage in a cycle
-        changed = next((name for name, value in self._attributes(flat).items() if attributes.get(name) != value), None)
+        if tracer.kept():
+            gc.collect(1)  # the holder may be garbage in a cycle
+        changed = find_change(before, take_snapshot(owner))
 
         # Stand-ins that were overwritten without being read show that the function only stores them.
         is_overwritten = all(watcher() is None for watcher in self._oldest_kept)
@@ -70,15 +75,17 @@ class Recipe:
         kept = tracer.kept()
         if is_overwritten:
             self._oldest_kept = kept
-        self.asked = {place: _remember(flat.values[place]) for place in tracer.asked}
+        self.asked = {place: weakref.ref(flat.values[place]) for place in tracer.asked}
+        self.asks_values = tracer.asked_values
         self.has_state = bool(changed or (kept and not only_stores))
-        names = ", ".join(flat.names[place] for place in sorted(tracer.asked)[:3])
         if changed:
             self.doubt = f"changes its object's attribute {changed}"
         elif self.has_state:
             self.doubt = "keeps one of its arguments, or a buffer that it allocates"
+        elif self.asks_values:
+            self.doubt = "asks for the text or the value of a number"
         else:
-            self.doubt = f"asks for the text, hash or value of {names}" if names else ""
+            self.doubt = f"hashes or compares {flat.names[min(self.asked)]}" if self.asked else ""
 
         self._traces += 1
         if self._traces == _TRACES_BEFORE_WARNING and self.doubt and not self.checks:
@@ -86,25 +93,6 @@ class Recipe:
         if difference and self.checks:
             raise UsageError(f"{self._name} no longer does what its graph does: {difference}")
         return trace, difference
-
-    def _attributes(self, flat: Flat) -> dict[str, object]:
-        """The numbers and buffers of the object whose method the function is."""
-        is_method = len(flat.tokens) > 1 and flat.tokens[1].kind == "receiver"
-        owner = flat.values[1] if is_method else getattr(self.function, "__self__", self.function)
-        return {
-            name: _remember(value)
-            for name, value in list(getattr(owner, "__dict__", {}).items())
-            if (value._capture is None if type(value) is Buffer else _is_number(value))
-        }
-
-
-def _is_number(value: object) -> bool:
-    return not issubclass(type(value), StandIn) and isinstance(value, numbers.Number)
-
-
-def _remember(value: object) -> object:
-    """Equal for the same number, or for the same buffer while it lives."""
-    return weakref.ref(value) if type(value) is Buffer else (type(value), repr(value))
 
 
 def _check_by_default() -> bool:

@@ -20,7 +20,7 @@ from hcq.api import work
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.dlpack import extended_dtype
-from hcq.api.symbol import Symbol, unwrap
+from hcq.api.symbol import Symbol, is_a, unwrap
 from hcq.api.transfer import copy
 from hcq.encoding.expression import Operand, bounded, less, require
 from hcq.errors import UsageError
@@ -232,7 +232,7 @@ class _Replay:
                     self._memory[part.base] = buffer.reshape(-1).view(np.uint8)
             elif isinstance(leaf, UOp):
                 self._bind_variable(leaf.unbind()[0], *next(symbols))
-            elif type((symbol := next(symbols))[1]) is Symbol:
+            elif is_a((symbol := next(symbols))[1], Symbol):
                 raise UsageError(
                     f"{symbol[0]} is a plain number, which tinygrad builds into its kernels; "
                     "pass it as a parameter of its own, or as a bound Variable"

@@ -146,6 +146,7 @@ static bool match_record(Matcher *matcher, const Binding *binding, PyObject *obj
     if ((PyObject *)Py_TYPE(object) != binding->type) return false;
     if (PyDict_Check(object)) return match_dict(matcher, object, keys);
     if (PyTuple_Check(object)) return Py_SIZE(object) == binding->count && match_items(matcher, object, 0);
+    int was_collecting = PyGC_Disable(); /* making a `__dict__` could run a finalizer in the middle of this match */
     bool fits = true, has_slots = binding->kind == SLOTS;
     for (Py_ssize_t i = 0; fits && i < (has_slots ? binding->count : 1); i++) {
         PyObject *found = has_slots ? PyObject_GenericGetAttr(object, PyList_GetItem(keys, i))
@@ -154,6 +155,7 @@ static bool match_record(Matcher *matcher, const Binding *binding, PyObject *obj
         fits = found && (has_slots ? match(matcher, found) : match_dict(matcher, found, keys));
         Py_XDECREF(found);
     }
+    if (was_collecting) PyGC_Enable();
     return fits;
 }
 

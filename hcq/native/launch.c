@@ -69,6 +69,10 @@ static PyObject *launcher_call(Launcher *self, PyObject *args, PyObject *kwargs)
     return PyObject_CallMethodObjArgs((PyObject *)self->kernel, name, configuration, args, kwargs ? kwargs : Py_None, NULL);
 }
 
+static PyObject *launcher_subscript(Launcher *self, PyObject *Py_UNUSED(key)) { /* for its error */
+    return PyObject_CallMethod((PyObject *)self->kernel, "_launch", "O()O", Py_None, Py_None);
+}
+
 PyType_Spec kernel_spec = {
     "hcq.native.core.Kernel", sizeof(Kernel), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     (PyType_Slot[]){{Py_tp_init, kernel_init}, {Py_tp_dealloc, kernel_dealloc}, {Py_mp_subscript, kernel_subscript}, {0}},
@@ -76,5 +80,6 @@ PyType_Spec kernel_spec = {
 
 PyType_Spec launcher_spec = {
     "hcq.native.core.Launcher", sizeof(Launcher), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    (PyType_Slot[]){{Py_tp_call, launcher_call}, {Py_tp_dealloc, launcher_dealloc}, {0}},
+    (PyType_Slot[]){{Py_tp_call, launcher_call}, {Py_mp_subscript, launcher_subscript},
+                    {Py_tp_dealloc, launcher_dealloc}, {0}},
 };

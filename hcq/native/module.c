@@ -57,9 +57,24 @@ static PyObject *fence(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 static PyObject *divert(PyObject *Py_UNUSED(module), PyObject *args) {
     int on, all_threads = false;
     if (!PyArg_ParseTuple(args, "p|p", &on, &all_threads)) return NULL;
-    diversions += on ? 1 : -1;
-    *(all_threads ? &profiles : &captures) += on ? 1 : -1;
+    int *state = all_threads ? &profiles : &captures;
+    diversions += on - *state;
+    *state = on;
     Py_RETURN_NONE;
+}
+
+static _Thread_local bool is_collecting;
+
+/* For gc.callbacks. In Python it would swallow a Ctrl-C. */
+static PyObject *note_collection(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *phase, *details;
+    if (!PyArg_ParseTuple(args, "UO", &phase, &details)) return NULL;
+    is_collecting = PyUnicode_CompareWithASCIIString(phase, "start") == 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *in_collection(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(is_collecting);
 }
 
 static PyModuleDef definition = {
@@ -73,6 +88,8 @@ static PyModuleDef definition = {
                                  {"synchronize", pass_synchronize, METH_VARARGS, NULL},
                                  {"float_bits", float_bits, METH_VARARGS, NULL}, {"fence", fence, METH_NOARGS, NULL},
                                  {"divert", divert, METH_VARARGS, NULL},
+                                 {"note_collection", note_collection, METH_VARARGS, NULL},
+                                 {"in_collection", in_collection, METH_NOARGS, NULL},
                                  {"is_plain_key", module_is_plain_key, METH_O, NULL}, {0}},
 };
 

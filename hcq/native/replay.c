@@ -19,7 +19,7 @@ typedef struct {
     PyObject *closure;   /* bytes: the Ranges that the function reaches by itself; starts and ends both ascend */
     PyObject *naming;    /* for `normalize` */
     PyObject *variants;  /* a tuple of the graphs that take calls of its signature in other forms */
-    PyObject *pinned;    /* a tuple of (resource, weak reference): arguments that must be these very objects */
+    PyObject *pinned;    /* a tuple of (resource, weak reference): that argument must be that object; -1, that none is */
     Py_ssize_t last_variant;
     char is_native;      /* or else Python must see every call */
     Result result;
@@ -134,14 +134,17 @@ static bool has_pinned_arguments(Replay *self, PyObject *args, Matching how) {
     bool same = true;
     for (Py_ssize_t i = 0; same && i < Py_SIZE(self->pinned); i++) {
         PyObject *pin = PyTuple_GetItem(self->pinned, i), *object = PyObject_CallNoArgs(PyTuple_GetItem(pin, 1));
-        same = object == self->plain->resources[PyLong_AsLong(PyTuple_GetItem(pin, 0))].staged;
+        long resource = PyLong_AsLong(PyTuple_GetItem(pin, 0));
+        if (resource >= 0) same = object == self->plain->resources[resource].staged;
+        for (int j = 0; resource < 0 && j < self->plain->binders->end_resource - self->result.noutputs; j++)
+            same &= object != self->plain->resources[j].staged;
         Py_XDECREF(object);
     }
     bind_abandon(self->plain, self->plain->binders);
     return same;
 }
 
-/* Returns the call's result, or NULL with no exception if the arguments are not this graph's. */
+/* Returns the call's result, or NULL with no exception if this graph does not take these arguments. */
 static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
     if (!self->is_native || !has_pinned_arguments(self, args, how)) return NULL;
     PyObject *outputs = self->result.noutputs ? result_allocate(&self->result) : NULL, *result = NULL;
@@ -153,7 +156,7 @@ static PyObject *replay_try(Replay *self, PyObject *args, Matching how) {
         if (status == DONE || status == BACKLOG || (status == MISMATCH && !outputs)) return Py_XDECREF(outputs), result;
         Py_XDECREF(outputs);
     }
-    if (PyErr_Occurred()) return NULL;
+    if (PyErr_Occurred() || status == REFUSED) return NULL;
     if (status == MISMATCH) { /* perhaps only of the outputs */
         if (replay_match(self, &args, 1, how) == MISMATCH) return NULL;
         bind_abandon(self->plain, self->plain->binders);

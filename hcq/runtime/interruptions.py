@@ -1,13 +1,17 @@
 """Recognising code that Python runs in the middle of other code: signal handlers and finalizers."""
 
 import inspect
+import signal
 import weakref
 from types import FrameType
 
 
 def is_signal_handler(frame: FrameType) -> bool:
     """A handler is given the frame that it interrupts."""
-    return any(argument is frame.f_back for argument in _arguments(frame))
+    arguments = _arguments(frame)
+    if len(arguments) < frame.f_code.co_argcount:  # it has deleted some
+        return any(getattr(signal.getsignal(each), "__code__", None) is frame.f_code for each in signal.valid_signals())
+    return any(argument is frame.f_back for argument in arguments)
 
 
 def is_finalizer(frame: FrameType) -> bool:

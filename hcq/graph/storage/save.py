@@ -78,7 +78,7 @@ class _Writer:
         has_keywords = any(
             each.token.kind == "record" and each.token.detail[0] is Keywords for each in trace.parameters
         )
-        # A number is static without having been named if the function takes its type.
+        # A number is static without having been named if the function tests its type.
         constants = {each.name for each in trace.parameters if each.token.kind == "static" and number_kind(each.value)}
         return {
             "name": trace.name,

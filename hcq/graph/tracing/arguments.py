@@ -10,7 +10,7 @@ import numpy as np
 
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
-from hcq.api.symbol import Symbol, type_name, unwrap
+from hcq.api.symbol import Symbol, is_a, type_name, unwrap
 from hcq.encoding.expression import Expr
 from hcq.errors import UsageError
 from hcq.graph.tracing.containers import MAX_DEPTH, member_name, members, rebuild
@@ -29,7 +29,7 @@ class Token(NamedTuple):
     | struct     | a `StructType`                           |                                            |
     | buffer     | a `BufferType`                           | the place of the same object, if earlier   |
     | int, float |                                          | its type; None in a trace that never asked |
-    | static     | equal only for an interchangeable value  |                                            |
+    | static     | equal only for an interchangeable value  | which of the two bools it is               |
     | receiver   | the id of a method's object              |                                            |
     """
 
@@ -82,6 +82,16 @@ class Flat(NamedTuple):
         self.values.append(value)
         self.names.append(name)
 
+    @property
+    def receiver(self) -> object:
+        return self.values[1] if len(self.tokens) > 1 and self.tokens[1].kind == "receiver" else None
+
+    def pin(self, buffers: list[Buffer]) -> None:
+        """An argument that is one of these is static."""
+        for place, value in enumerate(self.values if buffers else ()):
+            if any(value is each for each in buffers):
+                self.tokens[place] = Token("static", _exactly(value))
+
     def tie(self) -> None:
         """Note each buffer that is an earlier one again; not an empty one, which the native core would not see."""
         first: dict[int, int] = {}
@@ -106,6 +116,15 @@ class Flat(NamedTuple):
                 values[place] = ()
         return self._replace(values=values)
 
+    def with_other_numbers(self) -> "Flat":
+        """To see whether a trace depends on them."""
+        return self._replace(
+            values=[
+                each * 1000 + 7 if type(each) in (int, float) and token.is_number else each
+                for token, each in zip(self.tokens, self.values, strict=True)
+            ]
+        )
+
 
 class Keywords(dict[str, Any]):
     """Told apart by its type from a dict that is passed by position."""
@@ -124,22 +143,23 @@ class BufferSpec:
         self.nbytes = math.prod(shape) * dtype.itemsize
 
 
-def flatten(flat: Flat, value: Any, name: str, static: bool, depth: int = 0) -> None:
+def flatten(flat: Flat, value: Any, name: str, static: bool, static_numbers: bool = False, depth: int = 0) -> None:
     if depth > MAX_DEPTH:
         raise UsageError(f"{name[:40]}... is nested deeper than {MAX_DEPTH} levels")
+    static = static or (static_numbers and bool(number_kind(value) or StructType.of(value)))
     if not static and (token := _rebound(value, name)):
         flat.add(token, value, name)
         for suffix, item in split(value).items() if token.kind == "struct" else ():
             flatten(flat, item, name + suffix, False)
         return
-    has_identity = issubclass(type(value), enum.Enum) or (static and _compares_by_identity(type(value)))
+    has_identity = issubclass(type(value), enum.Enum) or (static and compares_by_identity(type(value)))
     if (items := None if has_identity else members(value)) is None:
         flat.add(_static(value, name, static), value, name)
         return
-    is_plain = type(value) in (list, tuple)
+    is_plain = type(value) is list or type(value) is tuple
     flat.add(Token("sequence", len(items), type(value)) if is_plain else record_token(value, items), value, name)
     for key, item in items.items():
-        flatten(flat, item, member_name(name, value, key), static, depth + 1)
+        flatten(flat, item, member_name(name, value, key), static, static_numbers, depth + 1)
 
 
 def record_token(record: object, items: dict[Any, Any]) -> Token:
@@ -147,15 +167,17 @@ def record_token(record: object, items: dict[Any, Any]) -> Token:
 
 
 def form_of(number: Any) -> object:
-    number = number._sample if type(number) is Symbol else number
+    number = number._sample if is_a(number, Symbol) else number
     return (np.ndarray, number.dtype) if type(number) is np.ndarray else type(number)
 
 
 def number_kind(value: Any) -> Literal["int", "float"] | None:
     """For all that a launch takes as a number, but a bool or an enum member."""
-    if type(value) is Symbol:
+    if is_a(value, Symbol):
         return "float" if unwrap(value).is_float else "int"
     if issubclass(type(value), np.generic | np.ndarray):
+        if type(value) is np.ndarray and value.dtype == bool and not value.ndim:
+            return "int"
         value = value.item() if not value.ndim and value.dtype.kind in "iufV" and not value.dtype.names else None
         value = float(value) if isinstance(value, np.floating) else value
     if issubclass(type(value), bool | enum.Enum) or not issubclass(type(value), numbers.Real):
@@ -174,14 +196,14 @@ def _rebound(value: Any, name: str) -> Token | None:
     return Token("buffer", value.device._buffer_type(value.host, value.dtype, value.shape))
 
 
-def _compares_by_identity(kind: Any) -> bool:
+def compares_by_identity(kind: Any) -> bool:
     return bool(kind.__eq__ is object.__eq__) or kind is Buffer
 
 
 def _static(value: Any, name: str, is_named: bool) -> Token:
     if not is_named and value is not None and not isinstance(value, str | bool | np.bool_ | enum.Enum):
         if isinstance(value, np.ndarray):
-            hint = "upload it with device.array()"
+            hint = "upload it with device.array(), or for a struct give its tobytes()"
         else:
             hint = "name it in static=, or use a closure" if isinstance(value, Hashable) else "use a closure"
         raise UsageError(f"the argument {name} is a {type_name(value)}, which a graph cannot rebind; {hint}")
@@ -189,17 +211,18 @@ def _static(value: Any, name: str, is_named: bool) -> Token:
         hash(detail := _exactly(value))
     except TypeError:
         raise UsageError(f"the static argument {name} is a {type_name(value)}, which cannot be hashed") from None
-    return Token("static", detail)
+    is_flag = not is_named and isinstance(value, bool | np.bool_)  # a kernel may take it, so any graph takes both
+    return Token("static", bool, detail) if is_flag else Token("static", detail)
 
 
 def _exactly(value: Any) -> object:
     """Equal values can compute differently, as 0.0 and -0.0 or {1} and {True} do; and NaN equals nothing."""
     kind: Any = type(value)
-    if kind is Symbol:
+    if is_a(value, Symbol):
         value._refuse()
-    if kind is str or _compares_by_identity(kind) or kind.__repr__ is object.__repr__:
+    if kind is str or compares_by_identity(kind) or kind.__repr__ is object.__repr__:
         return kind, value
-    if kind is np.void:
+    if issubclass(kind, np.void):
         return kind, value.dtype, value.tobytes()
     if kind in (tuple, frozenset):
         return kind, kind(map(_exactly, value))

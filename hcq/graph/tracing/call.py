@@ -47,7 +47,7 @@ class SymbolicCall:
                 self._buffers[value] = Buffer(value, example if type(example) is Buffer else None)
             return self._buffers[value]
         if not token.is_container:
-            return Symbol(value, example) if token.is_number else value
+            return Symbol(example, value) if token.is_number else value
         items = [self._build(nodes) for _ in range(token.children)]
         if token.kind == "struct":
             return StructSymbol(example, name, tuple(items))

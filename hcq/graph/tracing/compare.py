@@ -1,6 +1,7 @@
 """Whether two traces of one signature do the same."""
 
 from collections.abc import Hashable
+from enum import Enum
 from itertools import zip_longest
 from typing import Any
 
@@ -9,10 +10,9 @@ from hcq.api.nodes import Launch, Node, operands
 from hcq.api.staging import host_bytes
 from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr, unvisited
+from hcq.graph.tracing.arguments import compares_by_identity
 from hcq.graph.tracing.containers import leaves
 from hcq.graph.tracing.trace import Trace
-
-_PLAIN_VALUES = (int, float, complex, str, bytes, type(None))
 
 
 def find_difference(old: Trace, new: Trace) -> str | None:
@@ -72,8 +72,9 @@ class _Describer:
                 structure = node.op, *map(self._operand, node.operands)
                 self._numbers[id(node)] = self._expressions.setdefault(structure, len(self._expressions))
             return Expr, self._numbers[id(value)]
-        # Any other object in a result is returned as it is, however new the function's own would be.
-        return type(value), repr(value) if isinstance(value, _PLAIN_VALUES) or hasattr(value, "dtype") else None
+        # An object that only has an identity is returned as it is, however new the function's own would be.
+        has_value = not compares_by_identity(type(value)) or isinstance(value, Enum | type)
+        return type(value), repr(value) if has_value else None
 
     def _root(self, view: View) -> Hashable:
         root = view.root

@@ -15,7 +15,7 @@ MAX_DEPTH = 32
 def members(value: Any) -> dict[Any, Any] | None:
     """A container's items by index, key or attribute; None for anything else."""
     if issubclass(type(value), list | tuple | dict):  # not `isinstance`, which a stand-in would take for a question
-        if type(value) not in (list, tuple, dict) and _attributes(value):
+        if type(value) not in (list, tuple, dict) and attributes(value):
             raise UsageError(
                 f"a {type(value).__name__} has attributes beside its items, which a graph would lose; "
                 "use a plain list, tuple or dict, or a dataclass"
@@ -23,7 +23,7 @@ def members(value: Any) -> dict[Any, Any] | None:
         return dict(value.items() if isinstance(value, dict) else enumerate(value))
     if dataclasses.is_dataclass(type(value)):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        return {name: getattr(value, name) for name in names} | _attributes(value)
+        return {name: getattr(value, name) for name in names} | attributes(value)
     return dict(vars(value)) if type(value) is SimpleNamespace else None
 
 
@@ -32,7 +32,7 @@ def slot_names(kind: type) -> list[str]:
     return [name for each in classes for name, member in vars(each).items() if type(member) is MemberDescriptorType]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     in_slots = {name: getattr(value, name) for name in slot_names(type(value)) if hasattr(value, name)}
     return in_slots | getattr(value, "__dict__", {})
 

@@ -6,7 +6,7 @@ from types import FunctionType, ModuleType
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device, Devices
 from hcq.api.kernel import Kernel
-from hcq.api.symbol import StandIn
+from hcq.api.symbol import StandIn, is_a
 from hcq.api.view import View
 from hcq.encoding.expression import Expr
 from hcq.native import core
@@ -20,7 +20,7 @@ _OPAQUE = type | ModuleType | FunctionType | Buffer | View | Expr | Device | Dev
 def holds_stand_ins(value: object) -> bool:
     level = [value]
     for _ in range(_DEPTH + 1):
-        if any(issubclass(type(each), StandIn) or (type(each) is Buffer and each._capture) for each in level):
+        if any(is_a(each, StandIn) or (type(each) is Buffer and each._capture) for each in level):
             return True
         level = gc.get_referents(*{id(each): each for each in level if not isinstance(each, _OPAQUE)}.values())[:_WIDTH]
     return False

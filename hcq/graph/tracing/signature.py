@@ -2,8 +2,7 @@
 
 import inspect
 import numbers
-from collections.abc import Collection, Mapping, Sequence
-from types import FunctionType
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from hcq.api.buffer import Buffer
 from hcq.api.symbol import StandIn
 from hcq.errors import UsageError
 from hcq.graph.tracing import bytecode
-from hcq.graph.tracing.arguments import BufferSpec, Flat, Keywords, Passing, Token, flatten, number_kind, record_token
+from hcq.graph.tracing.arguments import BufferSpec, Flat, Keywords, Passing, Token, flatten, record_token
 
 _ORDINARY = Buffer, BufferSpec, StandIn, numbers.Number, np.generic, str, list, tuple, dict, type(None)
 
@@ -25,7 +24,9 @@ class Signature:
         self.parameters = [each.replace(annotation=each.empty) for each in optional]
         self.static = frozenset(static)
         self.owners: tuple[type, ...] = ()  # the classes of which the function is a method
-        self._function = function
+        self._function, self._receiver = bytecode.innermost(function)
+        # Only a real number passes `type(n) is int`, so those in these parameters are static.
+        self.typed = bytecode.find_questions(self._function.__code__).typed if self._function else frozenset()
         self._is_transparent = bytecode.is_transparent(function)
         self._signature = inspect.Signature(self.parameters)
         self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -51,7 +52,7 @@ class Signature:
             bound = self._signature.bind(*args, **kwargs or {})
         except TypeError as error:
             raise UsageError(f"the arguments do not fit {self._signature}: {error}") from None
-        static = self.static | self._inspected(bound.arguments)
+        static = self.static
         positional, keywords = bound.args, Keywords(bound.kwargs)  # only those for ** are left in the caller's order
         passing = None
         if kwargs and not self._is_transparent:
@@ -63,12 +64,13 @@ class Signature:
             if not index and self._is_receiver(name, value):
                 flat.add(Token("receiver", id(value)), value, name)
             else:
-                flatten(flat, value, name if extra < 0 else f"{name}[{extra}]", name in static)
+                flatten(flat, value, name if extra < 0 else f"{name}[{extra}]", name in static, name in self.typed)
         if keywords:
             flat.add(record_token(keywords, keywords), keywords, "the keywords")
             for name, value in keywords.items():
                 is_extra = name not in self._signature.parameters
-                flatten(flat, value, name, name in static or (is_extra and self._extra in static))
+                flatten(flat, value, name, name in static or (is_extra and self._extra in static), name in self.typed)
+        flat.pin(self.rivals(flat.receiver))
         flat.tie()
         return flat
 
@@ -77,22 +79,17 @@ class Signature:
         kind = type(value)
         return issubclass(kind, self.owners) or (name in ("self", "cls") and not issubclass(kind, _ORDINARY))
 
-    def _inspected(self, arguments: Mapping[str, Any]) -> set[str]:
-        """The arguments that no stand-in can play, and that are therefore static.
-
-        They are a number whose `type` the function takes, and a buffer of which it asks whether it `is` one of its own.
-        """
-        function = inspect.unwrap(getattr(self._function, "__func__", self._function))
-        if not isinstance(function, FunctionType):
-            return set()
-        questions = bytecode.find_questions(function.__code__)
-        inspected = {name for name in questions.typed if number_kind(arguments.get(name))}
-        for (name, *attributes), other in questions.compared:
-            if attributes or type(arguments.get(name)) is not Buffer or (len(other) == 1 and other[0] in arguments):
-                continue
-            receiver = dict.fromkeys(function.__code__.co_varnames[:1], getattr(self._function, "__self__", None))
-            if type(rival := bytecode.resolve(other, function, {**receiver, **arguments})) is Buffer:
-                if rival._capture:
-                    rival._check(".".join(other))
-                inspected.add(name)
-        return inspected
+    def rivals(self, receiver: object = None) -> list[Buffer]:
+        """The buffers that the function reaches by itself and tests with `is`. No stand-in could be one of them."""
+        if self._function is None:
+            return []
+        compared = bytecode.find_questions(self._function.__code__).compared
+        found = {
+            path: bytecode.resolve(path, self._function, self._receiver if receiver is None else receiver)
+            for path in compared
+        }
+        rivals = {path: each for path, each in found.items() if type(each) is Buffer}
+        for path, rival in rivals.items():
+            if rival._capture:
+                rival._check(".".join(map(str, path)))
+        return list(rivals.values())

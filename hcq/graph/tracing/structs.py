@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hcq.api.scalars import to_bytes
-from hcq.api.symbol import StructSymbol, is_complex
+from hcq.api.symbol import StructSymbol, is_a, is_complex
 
 
 class StructType(NamedTuple):
@@ -18,16 +18,15 @@ class StructType(NamedTuple):
     @classmethod
     def of(cls, value: Any) -> "StructType | None":
         """None for what is no struct."""
-        value = value._sample if type(value) is StructSymbol else value
+        value = value._sample if is_a(value, StructSymbol) else value
         if type(value) is complex:
             return cls(complex, None, (), 16)
-        if type(value) in (bytes, bytearray):
+        if type(value) is bytes or type(value) is bytearray:
             return cls(type(value), None, (), len(value))
-        if type(value) in (np.complex64, np.complex128, np.void) or (type(value) is np.ndarray and value.size == 1):
-            is_struct = value.dtype.names or (value.dtype.kind == "c" and type(value) is not np.ndarray)
-            if is_struct and not value.dtype.hasobject:
-                return cls(type(value), value.dtype, value.shape, value.nbytes)
-        return None
+        if not isinstance(value, np.generic | np.ndarray) or value.size != 1 or value.dtype.hasobject:
+            return None
+        is_struct = value.dtype.names or (not value.ndim and value.dtype.kind in "cVMm")
+        return cls(type(value), value.dtype, value.shape, value.nbytes) if is_struct else None
 
     @property
     def is_complex(self) -> bool:
@@ -50,7 +49,7 @@ class StructType(NamedTuple):
 
 def split(value: Any) -> dict[str, Any]:
     """A struct's items, by what follows its name in theirs."""
-    if type(value) is StructSymbol:
+    if is_a(value, StructSymbol):
         items: Sequence[Any] = value._items
         value = value._sample
     elif is_complex(value):

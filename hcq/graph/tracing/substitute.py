@@ -76,6 +76,10 @@ def inline(trace: Trace, values: Sequence[Any]) -> Any:
     for parameter, value in zip(trace.parameters, values, strict=True):
         if parameter.token.kind == "buffer":
             substitute.bind(parameter.value, value)
+        elif parameter.token.kind == "static" and parameter.token.form and value != parameter.value:
+            raise UsageError(
+                f"{parameter.name} is {value}, but the graph of {trace.name} was captured for {parameter.value}"
+            )
         elif parameter.token.is_number:
             numbers[id(parameter.value)] = _as_expr(unwrap(value), parameter)
             if parameter.token.form is not None:

@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from types import FrameType
@@ -15,7 +14,7 @@ from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.nodes import Disjoint, Launch, Node
 from hcq.api.staging import as_bytes, host_bytes
-from hcq.api.symbol import Symbol, unwrap
+from hcq.api.symbol import Symbol, is_a, unwrap
 from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr, Slot
 from hcq.errors import UsageError
@@ -38,8 +37,10 @@ class Tracer:
         self.trace = Trace(name)
         self.follows_numpy = follows_numpy
         self.has_told_types = False
+        self.refusal: str | None = None
         self.closure = self.trace.closure
-        self.asked: set[int] = set()  # the arguments whose values or identities the function has used
+        self.asked_values = False
+        self.asked: set[int] = set()  # the places of the buffers whose identities the function has used
         self.stand_ins: list[Any] = []  # while the function runs, what it was given for each token
         self._asked_types = False
         self._asked_buffers: set[int] = set()
@@ -48,8 +49,7 @@ class Tracer:
         self._snapshots: core.Domain | None = None  # they never change, so one domain serves them all
         self._pointers: Pointers | None = None
         self._receiver: object = RECEIVER
-        self._thread = threading.get_ident()
-        self._is_collecting = False
+        self._began_in_collection = core.in_collection()
         self._base: FrameType | None = None
         self._ordinary: dict[int, object] = {}  # the code that the function has been seen to call, by its id
 
@@ -58,17 +58,18 @@ class Tracer:
         work.refuse_in_capture("hcq.capture")
         interrupted, trace = work.current.capture, self.trace
         self._flat = flat
-        core.divert(True)
+        if core.note_collection not in gc.callbacks:
+            gc.callbacks.append(core.note_collection)
+        was_capturing = interrupted is not None
         try:
-            gc.callbacks.append(self._note_collection)
             work.current.capture = self
+            core.divert(True)
             for token, example, name in zip(*flat, strict=True):
                 trace.parameters.append(self._parameter(token, example, name))
             self._call(function)
         finally:
             work.current.capture = interrupted
-            core.divert(False)
-            gc.callbacks.remove(self._note_collection)
+            core.divert(was_capturing)
             # A stand-in that the function keeps refers to this tracer, which must not keep all else alive.
             self.trace, self._flat, self._base = Trace(trace.name), Flat([], [], []), None
             self._receiver = self._pointers = None
@@ -102,7 +103,7 @@ class Tracer:
                     return True
                 ordinary[id(frame.f_code)] = frame.f_code
             frame = frame.f_back
-        return self._is_collecting
+        return core.in_collection() and not self._began_in_collection
 
     def allocate(self, device: Device, nbytes: int, host: bool) -> View:
         self._join(device)
@@ -131,7 +132,7 @@ class Tracer:
 
     def ask_values(self) -> None:
         self.ask_types()
-        self.asked.update(index for index, token in enumerate(self._flat.tokens) if token.is_number)
+        self.asked_values = True
 
     def evaluate(self, number: Expr) -> int | float:
         linker, values = Linker(without_gpus(), f"the capture of {self.trace.name}"), []
@@ -151,11 +152,9 @@ class Tracer:
         call = SymbolicCall(self._flat, self.trace.parameters)
         self.stand_ins, self._base = call.stand_ins, sys._getframe()
         self.trace.result = map_leaves(self._returned, function(*call.args, **call.kwargs), self._receiver)
+        if self.refusal:
+            raise UsageError(self.refusal)
         call.refuse_changes()
-
-    def _note_collection(self, phase: str, _: object) -> None:
-        if threading.get_ident() == self._thread:
-            self._is_collecting = phase == "start"
 
     def _parameter(self, token: Token, example: Any, name: str) -> GraphParameter:
         value = example
@@ -177,7 +176,7 @@ class Tracer:
     def _returned(self, leaf: Any) -> Any:
         if leaf is self._receiver:
             return RECEIVER
-        if type(leaf) is Symbol:
+        if is_a(leaf, Symbol):
             return unwrap(leaf)
         if type(leaf) is Buffer:
             view = leaf._check("a returned buffer")
@@ -185,7 +184,7 @@ class Tracer:
             return leaf if view.is_concrete else view
         if holds_stand_ins(leaf):
             raise UsageError(
-                f"{self.trace.name} returns buffers or numbers inside a {leaf.__class__.__name__}, which a graph "
+                f"{self.trace.name} returns buffers or numbers inside a {type(leaf).__name__}, which a graph "
                 "cannot make anew for each call; use lists, tuples, dicts or dataclasses"
             )
         if isinstance(leaf, Iterator | AsyncIterator | Awaitable):

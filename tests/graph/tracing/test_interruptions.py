@@ -1,5 +1,6 @@
 """What finalizers and signal handlers do during a capture happens once, and is no part of the graph."""
 
+import dataclasses
 import gc
 import signal
 import weakref
@@ -8,6 +9,12 @@ import pytest
 
 import hcq
 from tests.graph.kernels import add, plus, read, words
+
+
+@dataclasses.dataclass
+class Inputs:
+    x: object
+    amount: int
 
 
 class Resource:
@@ -83,3 +90,20 @@ def test_a_finalizer_that_holds_a_stand_in_belongs_to_the_function(any_gpu):
     graph = hcq.capture(lambda x: Resource(lambda: add[1, 1](x, x, 1)) and None, x)
     graph(x), graph(x)
     assert read(x) == [2]
+
+
+@pytest.mark.parametrize("threshold", range(1, 8))
+def test_a_finalizer_cannot_enter_the_middle_of_a_replay(any_gpu, threshold, request):
+    step = hcq.jit(lambda state: add[1, 1](state.x, state.x, state.amount))
+    mine, other, usual = words(any_gpu, 0), words(any_gpu, 0), gc.get_threshold()
+    request.addfinalizer(lambda: gc.set_threshold(*usual))
+    step(Inputs(mine, 0))
+    any_gpu.synchronize()
+    gc.collect(0)
+    inputs, garbage = Inputs(mine, 40), Resource(lambda: step(Inputs(other, 5)))
+    garbage.cycle = garbage
+    del garbage
+    gc.set_threshold(gc.get_count()[0] + threshold - 1)
+    step(inputs)
+    gc.collect(1)
+    assert (read(mine), read(other)) == ([40], [5])

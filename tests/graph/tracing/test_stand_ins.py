@@ -3,6 +3,7 @@
 import dataclasses
 import decimal
 import functools
+import operator
 
 import ml_dtypes
 import numpy as np
@@ -57,10 +58,12 @@ def test_a_number_answers_as_its_value_or_refuses(make, question):
 
 
 def test_a_comparison_after_isinstance_is_checked_at_every_call():
-    step = hcq.jit(lambda n: n + 1 if isinstance(n, int) and n > 4 else 0)
-    assert [step(5), step(9)] == [6, 10]
+    def step(n):
+        return n + 1 if isinstance(n, int) and n > 4 else 0
+
+    assert list(map(hcq.jit(step), [5, 9, 4, 6])) == [6, 10, 0, 7]
     with pytest.raises(hcq.UsageError, match="static="):
-        step(4)
+        hcq.capture(step, 5)(4)
 
 
 def test_printing_a_number_does_not_stop_a_bare_graph(any_gpu, capsys, tmp_path):
@@ -68,8 +71,9 @@ def test_printing_a_number_does_not_stop_a_bare_graph(any_gpu, capsys, tmp_path)
     graph = hcq.capture(lambda out, n: (print(n), hcq.fill(out, n))[1], out, 1)
     graph(out, 2)
     assert (read(out), capsys.readouterr().out) == ([2], "1\n2\n")
-    with pytest.raises(hcq.UsageError, match=r"text.*of n"):
-        graph.save(tmp_path / "graph")
+    graph.save(tmp_path / "graph")
+    with pytest.raises(hcq.UsageError, match="text"):
+        hcq.capture(lambda out, n: hcq.fill(out, len(str(n))), out, 1).save(tmp_path / "graph")
 
 
 @pytest.mark.parametrize("kind", [np.float16, np.float32, ml_dtypes.bfloat16, np.float64, float])
@@ -235,3 +239,65 @@ def test_a_fill_takes_elements_of_any_size(gpu, value):
             fill(buffer, value, n)
             expected[1:n] = value
             assert buffer.numpy().tobytes() == expected.tobytes()
+
+
+def test_a_refusal_that_is_caught_is_raised_again():
+    with pytest.raises(hcq.UsageError, match="static="):
+        hcq.capture(lambda n: np.array_equal(n, 3), 3)
+
+
+def test_a_helper_sees_a_numbers_type_and_protocols():
+    def describe(n):
+        return type(n) == int, type(n).__name__, hasattr(n, "__index__"), hasattr(n, "__len__")  # noqa: E721
+
+    step = hcq.jit(lambda n: describe(n))
+    for value in (1, 1.5, np.int32(2), 1j, 2):
+        assert step(value) == describe(value)
+
+
+def test_a_test_for_ones_own_buffer_costs_other_arguments_nothing(any_gpu):
+    weights, traces = words(any_gpu, 0), []
+
+    def step(outs):
+        traces.append(None)
+        for out in outs:
+            hcq.fill(out, 1 if out is weights else 2)
+
+    jitted, others = hcq.jit(step), [words(any_gpu, 0) for _ in range(3)]
+    for out in (*others, weights):
+        jitted([out])
+    assert (list(map(read, (*others, weights))), len(traces)) == ([[2], [2], [2], [1]], 2)
+
+
+def test_a_decorator_that_is_a_class_sees_keywords():
+    class Doubling:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+
+        def __call__(self, *args, **keywords):
+            return self.__wrapped__(*args, **{name: 2 * value for name, value in keywords.items()})
+
+    step = hcq.jit(Doubling(lambda value: value))
+    assert [step(3), step(value=3), step(3)] == [3, 6, 3]
+
+
+def test_a_bare_graph_takes_both_bools(any_gpu, tmp_path):
+    out = words(any_gpu, 5)
+    graph = hcq.capture(lambda out, flag: hcq.fill(out, flag), out, True)
+    graph(out, False)
+    assert read(out) == [0]
+    graph.save(tmp_path / "graph")
+    with pytest.raises(hcq.UsageError, match="flag is False"):
+        hcq.load(tmp_path / "graph", any_gpu)(out, False)
+
+
+def test_a_fill_takes_an_argument_that_no_expression_converts(any_gpu):
+    out, step = any_gpu.zeros(2, ml_dtypes.float8_e4m3fn), hcq.jit(hcq.fill)
+    for value in (1.5, -2.0):
+        step(out, value)
+        assert out.numpy().astype(float).tolist() == [value] * 2
+
+
+def test_changing_an_array_argument_in_place_is_refused():
+    with pytest.raises(hcq.UsageError, match="static="):
+        hcq.capture(lambda t: operator.iadd(t, 1), np.array(1.0))

@@ -269,3 +269,19 @@ def test_a_function_that_hashes_its_arguments_replays_natively_while_they_stay(a
     assert not through_python
     step(y)
     assert totals.numpy().tolist() == [2]
+
+
+def test_state_in_an_objects_slots_and_containers_is_seen(any_gpu):
+    class Schedule:
+        __slots__ = ("state",)
+
+        @hcq.jit
+        def step(self, out):
+            self.state["steps"][0] += 1
+            hcq.fill(out, self.state["steps"][0])
+
+    schedule, out = Schedule(), any_gpu.zeros(1, np.int32)
+    schedule.state = {"steps": [0]}
+    for _ in range(3):
+        schedule.step(out)
+    assert out.numpy().tolist() == [3]
