@@ -24,10 +24,11 @@ class Links(list[int]):
         first, second, base, count = np.fromiter(self, np.int64, len(self)).reshape(-1, 4).T
         changed, kept, bits = _changes(layout, action, progress)
         (payload,) = layout.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"]
-        words, qmds = np.frombuffer(data.content, np.uint32), first // 4  # the content cannot grow until this is gone
-        indices = qmds[:, np.newaxis] + changed  # a row for each QMD
-        words[indices] = words[indices] & kept | bits
-        words[qmds + payload.position // 32] = count
+        # The array gets no name: a profiler may keep this frame, and a bytearray cannot grow while one refers to it.
+        words = functools.partial(np.frombuffer, data.content, np.uint32)
+        indices = first[:, np.newaxis] // 4 + changed  # a row for each QMD
+        words()[indices] = words()[indices] & kept | bits
+        words()[first // 4 + payload.position // 32] = count
         ((position, width, shift),) = layout.fields["DEPENDENT_QMD0_POINTER"]
         data.relocate_many(bit=8 * first + position, width=width, slot=base, addend=second, shift=shift)
 
