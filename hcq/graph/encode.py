@@ -29,16 +29,21 @@ class Builder:
         self._plan = plan
         self._linker = Linker(runtime, f"the graph of {plan.trace.name}")
         self._addresses: dict[object, Operand] = {}  # by root
-        self._ring_masks: dict[object, int] = dict(plan.ring_masks)
-        gpus_of = {mask: _gpus(plan.rings, mask) for mask in set(self._ring_masks.values())}
-        self.needs = {root: gpus_of[mask] for root, mask in self._ring_masks.items()}  # the GPUs that must reach it
+        self._gpus_of = {mask: _gpus(plan.rings, mask) for mask in set(plan.ring_masks.values())}
+        self._held: dict[Allocation, int] = {}  # with their ring masks
+        self.needs: dict[object, int] = {}  # by placeholder: the GPUs that must reach it
+        for root, mask in plan.ring_masks.items():
+            if isinstance(root, Allocation):
+                self._held[root] = mask
+            else:
+                self.needs[root] = self._gpus_of[mask]
 
     def build(self, *, stamped: bool = False) -> Executable:
         """If `stamped`, it takes one more argument: host memory for two timestamps of each node."""
         linker, plan = self._linker, self._plan
         command_buffers = [linker.add_commands(ring) for ring in plan.rings]
         with linker.binder():
-            self._addresses |= declare_arguments(linker, plan.trace, self._ring_masks, self.needs)
+            self._addresses |= declare_arguments(linker, plan.trace, plan.ring_masks, self.needs)
             stamps = declare_stamps(linker) if stamped else None
             self._place_memory()
             for check in plan.trace.checks:
@@ -56,21 +61,20 @@ class Builder:
 
     def _place_memory(self) -> None:
         """Allocate the temporaries, and take hold of them and of the closure's buffers."""
-        plan, heaps = self._plan, self._heaps
+        plan, heaps, held, addresses = self._plan, self._heaps, self._held, self._addresses
         for heap, nbytes in plan.heaps.items():
             if heap not in heaps or heaps[heap].nbytes < nbytes:
                 heaps[heap] = self._runtime.allocate(heap.device._agent, nbytes, host=heap.host)
-            self._ring_masks[heaps[heap]] = 0
-        for root, (heap, offset) in plan.places.items():
-            self._addresses[root] = heaps[heap].address + offset
-            self._ring_masks[heaps[heap]] |= self._ring_masks[root]
-        for heap in plan.heaps:
-            self.needs[heaps[heap]] = _gpus(plan.rings, self._ring_masks[heaps[heap]])
-        self._linker.held = {root: mask for root, mask in self._ring_masks.items() if isinstance(root, Allocation)}
-        for root in self._linker.held:
-            self._addresses[root] = root.address
-            if self.needs[root] & ~root.reach:
-                map_for(self._runtime, root, self.needs[root])
+            memory, mask = heaps[heap], 0
+            for temporary, offset in plan.places[heap].items():
+                addresses[temporary] = memory.address + offset
+                mask |= plan.ring_masks[temporary]
+            held[memory], self._gpus_of[mask] = mask, _gpus(plan.rings, mask)
+        for root, mask in held.items():
+            addresses[root] = root.address
+            if self._gpus_of[mask] & ~root.reach:
+                map_for(self._runtime, root, self._gpus_of[mask])
+        self._linker.held = held
 
     def _address(self, view: View) -> Operand:
         return self._addresses[view.root] + view.offset

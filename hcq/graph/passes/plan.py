@@ -66,10 +66,9 @@ class Plan:
         self.nodes = [nodes[index] for index in order.tolist()]
         self.origins = [origins[index] for index in order.tolist()]
         self.ring_of: Column = self._program_ring_of[order]
-        self.places = {  # of the temporaries
-            accesses.roots[root]: (heap, offset)
+        self.places = {  # by heap: the offset of each temporary
+            heap: {accesses.roots[root]: offset for root, offset in zip(roots, offsets[heap], strict=True)}
             for heap, roots in self._temporaries.items()
-            for root, offset in zip(roots, offsets[heap], strict=True)
         }
 
     @property
