@@ -1,6 +1,7 @@
 """Links between QMDs: when one launch completes, the GPU itself notes the progress and schedules the next."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -25,7 +26,7 @@ class Links(list[int]):
         changed, kept, bits = _changes(layout, action, progress)
         (payload,) = layout.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"]
         # The array gets no name: a profiler may keep this frame, and a bytearray cannot grow while one refers to it.
-        words = functools.partial(np.frombuffer, data.content, np.uint32)
+        words: Callable[[], npt.NDArray[np.integer]] = functools.partial(np.frombuffer, data.content, np.uint32)
         indices = first[:, np.newaxis] // 4 + changed  # a row for each QMD
         words()[indices] = words()[indices] & kept | bits
         words()[first // 4 + payload.position // 32] = count
