@@ -1,7 +1,6 @@
 """Links between QMDs: when one launch completes, the GPU itself notes the progress and schedules the next."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -25,13 +24,16 @@ class Links(list[int]):
         first, second, base, count = np.fromiter(self, np.int64, len(self)).reshape(-1, 4).T
         changed, kept, bits = _changes(layout, action, progress)
         (payload,) = layout.fields["RELEASE_SEMAPHORE0_PAYLOAD_LOWER"]
-        # The array gets no name: a profiler may keep this frame, and a bytearray cannot grow while one refers to it.
-        words: Callable[[], npt.NDArray[np.integer]] = functools.partial(np.frombuffer, data.content, np.uint32)
         indices = first[:, np.newaxis] // 4 + changed  # a row for each QMD
-        words()[indices] = words()[indices] & kept | bits
-        words()[first // 4 + payload.position // 32] = count
+        _words(data)[indices] = _words(data)[indices] & kept | bits
+        _words(data)[first // 4 + payload.position // 32] = count
         ((position, width, shift),) = layout.fields["DEPENDENT_QMD0_POINTER"]
         data.relocate_many(bit=8 * first + position, width=width, slot=base, addend=second, shift=shift)
+
+
+def _words(data: Section) -> npt.NDArray[np.integer]:
+    """Give the result no name: a profiler may keep the frame, and the data cannot grow while an array refers to it."""
+    return np.frombuffer(data.content, np.uint32)
 
 
 @functools.lru_cache(maxsize=64)
