@@ -30,9 +30,12 @@ class CopyKernel:
         self._is_compilable = True
 
     def suits(self, copy: Copy) -> bool:
+        return self.is_for(copy) and self._load()
+
+    def is_for(self, copy: Copy) -> bool:
         dest, src = copy.dest, copy.src
         is_within = dest.device is src.device is self._device and not (dest.host or src.host)
-        return is_within and copy.max_nbytes >= LEAST_BYTES and self._load()
+        return is_within and copy.max_nbytes >= LEAST_BYTES
 
     def launch_for(self, copy: Copy) -> Launch:
         assert self._program is not None

@@ -40,8 +40,10 @@ def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]
 def direct_copy(dest: View, src: View) -> Copy | None:
     """The one node that copies between any such views, wherever they lie apart; None if there is no such."""
     mover = choose_mover(dest, src)
-    node = _direct(mover, dest, src) if mover and dest.nbytes else None
-    return node if isinstance(node, Copy) else None
+    if mover is None or not dest.nbytes:
+        return None
+    copy, kernel = Copy(mover, dest, src), mover._copy_kernel
+    return None if kernel and kernel.is_for(copy) else copy
 
 
 def _direct(mover: "Device", dest: View, src: View) -> Node:

@@ -289,7 +289,7 @@ typedef struct {
     int kind, slot, resource;
     Py_ssize_t count;
     uint64_t needs; /* the GPUs that must reach it */
-    PyObject *type, *expected; /* borrowed from the executable's description */
+    PyObject *type, *expected; /* borrowed: the Python class keeps them, where the collector sees them */
 } Binding;
 
 /* The slots and resources that one command, or one graph call, sets. */
@@ -341,7 +341,7 @@ typedef struct {
     PyObject_HEAD
     Context *context;
     Domain *usage; /* sees every submission, and so guards the images' memory */
-    PyObject *content, *description;
+    PyObject *content;
     PyObject *user_waits; /* bytes: for each wait of the user's, the slots of its address and its value */
     int order, in_place;
     Py_ssize_t nbytes, data_bytes, signal_bytes;

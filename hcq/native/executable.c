@@ -117,7 +117,6 @@ static int executable_init(Executable *self, PyObject *args, PyObject *kwargs) {
     self->context = (Context *)Py_NewRef(context);
     self->usage = (Domain *)Py_NewRef(usage);
     self->content = Py_NewRef(content);
-    self->description = Py_NewRef(binders);
     self->user_waits = Py_NewRef(user_waits);
     self->nbytes = PyByteArray_Size(content);
     self->clock = 1;
@@ -158,7 +157,6 @@ static void executable_dealloc(Executable *self) {
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
     Py_XDECREF(self->content);
     Py_XDECREF(self->user_waits);
-    Py_XDECREF(self->description);
     Py_XDECREF((PyObject *)self->usage);
     Py_XDECREF((PyObject *)self->context);
     free_object(self);

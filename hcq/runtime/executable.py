@@ -211,6 +211,7 @@ def _cuts(out: Recording, longest: int) -> list[int]:
 
 class Executable(core.Executable):
     __slots__ = (
+        "_binders",
         "_images",
         "_in_place",
         "_kept",
@@ -228,6 +229,7 @@ class Executable(core.Executable):
         self.what = linker.what
         self.sections = sections  # of the image: the data, then each command buffer
         self.nbinders = len(linked["binders"])
+        self._binders = linked["binders"]  # the native core borrows from these
         self._in_place = linked["in_place"]
         self._usage = core.Domain(self.runtime.context)
         self._images: list[Allocation] = []
