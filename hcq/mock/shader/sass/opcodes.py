@@ -21,14 +21,6 @@ WITHOUT_IMMEDIATES = (Form.REGISTERS, Form.CONSTANT_B, Form.UNIFORM_B)
 UNIFORM_FORMS = (Form.REGISTERS, Form.IMMEDIATE_B, Form.IMMEDIATE_C)
 TWINS_OF_SM_120 = (*range(0x049, 0x05F), 0x085, 0x0A6)  # floating point among them
 
-NOT_EMULATED = {
-    "a matrix instruction": (0x037, 0x03C, 0x03D, 0x03F, 0x07A, 0x07F, 0x1C5, *range(0x1E3, 0x1F4)),
-    "a texture or surface instruction": (*range(0x160, 0x175), *range(0x193, 0x1A1), 0x1B3),
-    "an mbarrier instruction": (0x1A7, 0x1B0, 0x1B1, 0x1B2),
-    "a bulk copy (TMA)": range(0x1B4, 0x1BD),
-    "a cluster instruction": (0x1BD, 0x1BE, 0x1C7, 0x1CA),
-}
-
 
 class Opcode(NamedTuple):
     name: str
@@ -41,6 +33,11 @@ class Opcodes:
 
     def __init__(self) -> None:
         self.rows: dict[tuple[int, int], Opcode] = {}
+        self.refused: dict[int, str] = {}
+
+    def refuse(self, kind: str, *bases: int) -> None:
+        """Name opcodes that are not emulated, by their low nine bits, for the error. A declared opcode wins."""
+        self.refused.update(dict.fromkeys(bases, kind))
 
     def __call__(
         self, name: str, *codes: int, sms: Iterable[int] = ALL_SMS, uniform: bool = False
@@ -73,8 +70,3 @@ class Opcodes:
             return lower
 
         return declare
-
-
-def describe_unknown(code: int) -> str:
-    kind = next((kind for kind, bases in NOT_EMULATED.items() if code & 0x1FF in bases), "unknown")
-    return f"opcode {code:#05x} is {kind}"

@@ -1,15 +1,25 @@
 """Takes an instruction to the function that lowers it, and refuses it unless every bit was understood."""
 
+import pkgutil
 from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 
 from hcq.mock.shader.builder import Builder
 from hcq.mock.shader.faults import UnsupportedError
-from hcq.mock.shader.sass import atomic, control, convert, floating, half, integer, logic, memory, warp
 from hcq.mock.shader.sass.instruction import INSTRUCTION_BYTES, Instruction, instruction_set
-from hcq.mock.shader.sass.opcodes import Opcode, describe_unknown
+from hcq.mock.shader.sass.opcodes import Opcode, Opcodes
 
-FAMILIES = (atomic, control, convert, floating, half, integer, logic, memory, warp)
-OPCODES: dict[tuple[int, int], Opcode] = {key: row for family in FAMILIES for key, row in family.opcode.rows.items()}
+
+def _families() -> list[Opcodes]:
+    """Every module of this package that has a table named `opcode` is a family."""
+    names = [f"{__package__}.{module.name}" for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    return [table for name in names if (table := vars(import_module(name)).get("opcode"))]
+
+
+FAMILIES = _families()
+OPCODES: dict[tuple[int, int], Opcode] = {key: row for family in FAMILIES for key, row in family.rows.items()}
+NOT_EMULATED = {base: kind for family in FAMILIES for base, kind in family.refused.items()}
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class SassLowering:
         word, sm = int.from_bytes(code, "little"), self.target.sm
         opcode = OPCODES.get((instruction_set(sm), word & 0xFFF))
         if opcode is None:
-            raise UnsupportedError(describe_unknown(word & 0xFFF))
+            raise UnsupportedError(f"opcode {word & 0xFFF:#05x} is {NOT_EMULATED.get(word & 0x1FF, 'unknown')}")
         instruction = Instruction(self.out, word, offset, opcode.name, opcode.uniform, sm, self.target.register_count)
         opcode.lower(instruction)
         instruction.refuse_unread_bits()
