@@ -8,7 +8,7 @@ import numpy as np
 
 from hcq.encoding.expression import Operand, maximum, minimum, same
 from hcq.native import core
-from hcq.runtime.allocator import Allocation
+from hcq.runtime.allocator import ALIGNMENT, Allocation
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
@@ -24,6 +24,7 @@ class Placeholder:
     nbytes: int
     host: bool
     is_argument: bool = False
+    alignment: int = ALIGNMENT  # what code may be compiled to take its address to be a multiple of
     freed: bool = False
     reach: int = 0  # a bit for each GPU that is known to reach it
 
