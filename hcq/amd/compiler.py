@@ -6,12 +6,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
-from hcq.amd import statics
+from hcq.amd import flags, statics
 from hcq.compiler import toolchain
 from hcq.errors import CompileError
 
@@ -44,6 +45,7 @@ BACK_END_OPTIONS = ("-O3", "-mllvm", "-amdgpu-internalize-symbols", "-emit-obj")
 HEADERS = toolchain.STANDARD_HEADERS | dict.fromkeys(("vector_types.h", "vector_functions.h", "device_functions.h"), "")
 FOLDERS = (Path(__file__).parent / "include", toolchain.INCLUDE)
 
+NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 CLANG_SUFFIXES = ("", *(f"-{major}" for major in range(30, 18, -1)))
 REFERENCE = re.compile(r'^@__hcq_kernel_(\d+) = .*?@"?([\w$.]+)', re.MULTILINE)
 
@@ -61,19 +63,24 @@ def describe() -> str:
     return " ".join(locate().clang)
 
 
-def compile(source: str, arch: str, kernels: Sequence[str]) -> bytes:
-    with _workspace(source, kernels) as folder:
-        module = _clang(folder, arch, "-O3", *statics.FRONT_END_OPTIONS, "-o", "-", toolchain.SOURCE_NAME)
+def compile(
+    source: str, arch: str, kernels: Sequence[str], headers: Mapping[str, str] = NO_HEADERS, options: Sequence[str] = ()
+) -> bytes:
+    with _workspace(source, kernels, headers) as folder:
+        front_end = "-O3", *statics.FRONT_END_OPTIONS, *flags.translate(options)
+        module = _clang(folder, arch, *front_end, "-o", "-", toolchain.SOURCE_NAME)
         (folder / "kernel.ll").write_text(statics.expose(module), encoding="utf-8")
         _clang(folder, arch, *BACK_END_OPTIONS, "-o", "kernel.o", "-x", "ir", "kernel.ll")
         _run(folder, arch, *locate().linker, "-shared", "--no-undefined", "--threads=1", "kernel.o", "-o", "kernel.co")
         return (folder / "kernel.co").read_bytes()
 
 
-def symbols(source: str, arch: str, kernels: Sequence[str]) -> list[str]:
-    with _workspace(source, kernels) as folder:
-        options = "-include", "hcq_probe.h", "-disable-llvm-passes", "-emit-llvm"
-        module = _clang(folder, arch, *options, "-o", "-", toolchain.SOURCE_NAME)
+def symbols(
+    source: str, arch: str, kernels: Sequence[str], headers: Mapping[str, str] = NO_HEADERS, options: Sequence[str] = ()
+) -> list[str]:
+    with _workspace(source, kernels, headers) as folder:
+        front_end = "-include", "hcq_probe.h", "-disable-llvm-passes", "-emit-llvm", *flags.translate(options)
+        module = _clang(folder, arch, *front_end, "-o", "-", toolchain.SOURCE_NAME)
     found = dict(REFERENCE.findall(module))
     return [found[str(index)] for index in range(len(kernels))]
 
@@ -92,7 +99,7 @@ def locate() -> Commands:
 
 
 @contextmanager
-def _workspace(source: str, kernels: Sequence[str]) -> Iterator[Path]:
+def _workspace(source: str, kernels: Sequence[str], headers: Mapping[str, str]) -> Iterator[Path]:
     """A folder with the source, which takes the address of each kernel expression so as to instantiate it."""
     references = "".join(
         f'extern "C" __device__ constexpr auto __hcq_kernel_{index} __attribute__((used)) = &{kernel};\n'
@@ -102,7 +109,8 @@ def _workspace(source: str, kernels: Sequence[str]) -> Iterator[Path]:
         source += f'\n\n#line 1 "kernel name"\n{references}'
     try:
         with tempfile.TemporaryDirectory(prefix="hcq-") as name:
-            for file, text in (HEADERS | {toolchain.SOURCE_NAME: source}).items():
+            for file, text in {**HEADERS, **headers, toolchain.SOURCE_NAME: source}.items():
+                Path(name, file).parent.mkdir(parents=True, exist_ok=True)
                 Path(name, file).write_text(text, encoding="utf-8")
             yield Path(name)
     except OSError as error:

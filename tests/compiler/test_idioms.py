@@ -172,12 +172,6 @@ def test_an_asynchronous_copy_fills_its_tail_with_zeros(gpu):
     assert out.numpy().tolist() == (x * (x % 4 < 3))[::-1].tolist()
 
 
-def test_a_grid_that_would_synchronize_is_refused(arch):
-    source = "#include <cooperative_groups.h>\n__global__ void meet() { cooperative_groups::this_grid().sync(); }"
-    with pytest.raises(hcq.CompileError, match="no cooperative launch"):
-        hcq.compile(source, arch)
-
-
 def test_the_standard_library(gpu):
     out = gpu.zeros(10, np.float32)
     hcq.Kernel(LIBRARY, "standard")[1, 1](out, 2.75)

@@ -34,3 +34,7 @@
 #include <hcq_cmath.h>
 
 #pragma clang force_cuda_host_device end
+
+#ifdef __HCQ_UNFUSED
+#pragma clang fp contract(off)
+#endif

@@ -1,9 +1,10 @@
-// The cooperative groups that need no special launch: blocks, and parts of a warp. NVIDIA's own need all of CCCL.
+// Cooperative groups: grids, blocks, tiles and parts of a warp.
 #pragma once
 
 #include <hcq_std.h>
 
 #ifdef __AMDGCN__
+#include <hcq_waiting.h>
 #pragma clang force_cuda_host_device begin
 #endif
 
@@ -12,7 +13,24 @@ namespace __hcq {
 inline unsigned rank_in_block() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
 inline unsigned threads_in_block() { return blockDim.x * blockDim.y * blockDim.z; }
 inline unsigned lane_in_warp() { return rank_in_block() % 32; }
+constexpr bool is_wide_tile(unsigned size) { return size > 32 && size <= 512 && !(size & (size - 1)); }
 inline unsigned tile_mask(unsigned size) { return ~0u >> (32 - size) << (lane_in_warp() & -size); }
+
+#ifndef __AMDGCN__
+inline unsigned poll(volatile unsigned *word) { return *word; }
+#endif
+
+// The hardware's barrier is for whole blocks, so some warps of one meet at a count that only grows.
+inline void sync_warps(unsigned *arrivals, unsigned warps) {
+  __threadfence_block();
+  __syncwarp();
+  if (lane_in_warp() == 0) {
+    unsigned round = atomicAdd_block(arrivals, 1) / warps;
+    while (poll(arrivals) / warps == round) {}
+  }
+  __syncwarp();
+  __threadfence_block();
+}
 
 }  // namespace __hcq
 
@@ -20,15 +38,20 @@ namespace cooperative_groups {
 
 class thread_group {
  public:
-  explicit thread_group(unsigned lanes) : lanes(lanes) {}
-  unsigned size() const { return lanes ? __popc(lanes) : __hcq::threads_in_block(); }
+  explicit thread_group(unsigned lanes, unsigned warps = 0, unsigned *arrivals = nullptr)
+      : lanes(lanes), warps(warps), arrivals(arrivals) {}
+  unsigned size() const { return lanes ? __popc(lanes) : warps ? 32 * warps : __hcq::threads_in_block(); }
   unsigned num_threads() const { return size(); }
   unsigned thread_rank() const {
-    return lanes ? __popc(lanes & ((1u << __hcq::lane_in_warp()) - 1)) : __hcq::rank_in_block();
+    if (lanes) return __popc(lanes & ((1u << __hcq::lane_in_warp()) - 1));
+    return warps ? __hcq::rank_in_block() & (size() - 1) : __hcq::rank_in_block();
   }
-  void sync() const { lanes ? __syncwarp(lanes) : __syncthreads(); }
+  void sync() const { lanes ? __syncwarp(lanes) : warps ? __hcq::sync_warps(arrivals, warps) : __syncthreads(); }
 
-  unsigned lanes;  // of this warp, or 0 for the whole block
+  unsigned lanes;  // of this warp, or 0 for a wide tile or the whole block
+
+ private:
+  unsigned warps, *arrivals;  // of a wide tile
 };
 
 struct thread_block : thread_group {
@@ -37,6 +60,9 @@ struct thread_block : thread_group {
   static unsigned num_threads() { return size(); }
   static unsigned thread_rank() { return __hcq::rank_in_block(); }
   static void sync() { __syncthreads(); }
+  struct arrival_token {};
+  static arrival_token barrier_arrive() { return {}; }
+  static void barrier_wait(arrival_token &&) { sync(); }
   static dim3 group_index() { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
   static dim3 thread_index() { return {threadIdx.x, threadIdx.y, threadIdx.z}; }
   static dim3 dim_threads() { return {blockDim.x, blockDim.y, blockDim.z}; }
@@ -54,9 +80,27 @@ struct grid_group {
   static dim3 block_index() { return thread_block::group_index(); }
   static dim3 dim_blocks() { return {gridDim.x, gridDim.y, gridDim.z}; }
   static dim3 group_dim() { return dim_blocks(); }
-  template <bool Cooperative = false> static void sync() {
-    static_assert(Cooperative, "hcq has no cooperative launch, so a grid cannot synchronize; split the kernel in two");
+
+#ifdef __AMDGCN__
+  using arrival_token = unsigned;
+  static bool is_valid() { return __hcq::this_grid_state(); }
+  static void sync() { barrier_wait(barrier_arrive()); }
+  static arrival_token barrier_arrive() {
+    __threadfence();
+    __syncthreads();
+    return thread_block::thread_rank() == 0 ? __hcq::arrive_at_grid(__hcq::this_grid_state()) : 0;
   }
+  static void barrier_wait(arrival_token &&token) {
+    if (thread_block::thread_rank() == 0) __hcq::wait_for_grid(__hcq::this_grid_state(), token);
+    __threadfence();
+    __syncthreads();
+    __threadfence();  // the waves of a block can have different caches
+  }
+#else
+  template <bool Cooperative = false> static void sync() {
+    static_assert(Cooperative, "a grid's sync() needs NVIDIA's own cooperative_groups.h");
+  }
+#endif
 };
 
 // What tiles and coalesced groups share. A Group translates between its ranks and the warp's lanes.
@@ -97,7 +141,7 @@ template <class Group> struct __warp_group : thread_group {
 template <unsigned Size, class Parent = void> struct thread_block_tile;
 
 template <unsigned Size> struct thread_block_tile<Size, void> : __warp_group<thread_block_tile<Size>> {
-  static_assert(Size && Size <= 32 && !(Size & (Size - 1)), "in hcq a tile has 1, 2, 4, 8, 16 or 32 threads");
+  static_assert(Size && Size <= 32 && !(Size & (Size - 1)), "a tile's size is a power of two, up to 512");
   thread_block_tile(unsigned index, unsigned count)
       : __warp_group<thread_block_tile>(__hcq::tile_mask(Size), index, count) {}
   static constexpr unsigned size() { return Size; }
@@ -105,6 +149,49 @@ template <unsigned Size> struct thread_block_tile<Size, void> : __warp_group<thr
   static unsigned thread_rank() { return __hcq::rank_in_block() % Size; }
   static unsigned to_lane(unsigned rank) { return (__hcq::lane_in_warp() & -Size) + rank; }
   static unsigned to_ranks(unsigned mask) { return (mask & __hcq::tile_mask(Size)) >> to_lane(0); }
+};
+
+// A wide tile: several warps, which talk through shared memory.
+template <unsigned Size> requires(__hcq::is_wide_tile(Size)) struct thread_block_tile<Size, void> : thread_group {
+  thread_block_tile(unsigned index, unsigned count)
+      : thread_group(0, Size / 32, counter()), index(index), count(count) {}
+  static constexpr unsigned size() { return Size; }
+  static constexpr unsigned num_threads() { return Size; }
+  static unsigned thread_rank() { return __hcq::rank_in_block() % Size; }
+  unsigned meta_group_rank() const { return index; }
+  unsigned meta_group_size() const { return count; }
+
+  int any(int vote) const { return fold_warps(__any_sync(~0u, vote), 0, Size / 32, std::plus<int>()) != 0; }
+  int all(int vote) const { return !any(!vote); }
+  template <class T> T shfl(T value, unsigned rank) const {
+    unsigned warp = rank % Size / 32;
+    return fold_warps(__shfl_sync(~0u, value, rank), warp, warp + 1, [](T a, T) { return a; });
+  }
+
+  // Combines what the last lanes of the warps from `first` up to `end` hold, or takes that of `first` alone.
+  template <class T, class Combine>
+  __device__ T fold_warps(T value, unsigned first, unsigned end, Combine combine) const {
+    __shared__ unsigned words[32][(sizeof(T) + 3) / 4];
+    auto *slots = words + __hcq::rank_in_block() / Size * (Size / 32);
+    if (__hcq::lane_in_warp() == 31) memcpy(slots[thread_rank() / 32], &value, sizeof(T));
+    sync();
+    T total = value;
+    memcpy(&total, slots[first], sizeof(T));
+    for (unsigned warp = first + 1; warp < end; warp++) {
+      memcpy(&value, slots[warp], sizeof(T));
+      total = combine(total, value);
+    }
+    sync();
+    return total;
+  }
+
+  __device__ static unsigned *counter() {
+    __shared__ unsigned counters[1024 / Size];
+    return &counters[__hcq::rank_in_block() / Size];
+  }
+
+ private:
+  unsigned index, count;
 };
 
 template <unsigned Size, class Parent> struct thread_block_tile : thread_block_tile<Size> {
@@ -122,6 +209,9 @@ struct coalesced_group : __warp_group<coalesced_group> {
   }
 };
 
+// Wide tiles bring their own shared memory.
+template <unsigned MaxBlockSize = 1024> struct block_tile_memory {};
+template <unsigned MaxBlockSize> thread_block this_thread_block(block_tile_memory<MaxBlockSize> &) { return {}; }
 inline thread_block this_thread_block() { return {}; }
 inline grid_group this_grid() { return {}; }
 inline thread_block_tile<1> this_thread() { return {__hcq::rank_in_block(), __hcq::threads_in_block()}; }
@@ -131,7 +221,13 @@ template <class Group> void synchronize(const Group &group) { group.sync(); }
 
 template <unsigned Size, class Parent> thread_block_tile<Size, Parent> tiled_partition(const Parent &parent) {
   static_assert(!std::is_same_v<Parent, coalesced_group>, "a coalesced group is split by tiled_partition(group, size)");
-  return thread_block_tile<Size>(parent.thread_rank() / Size, (parent.size() + Size - 1) / Size);
+  thread_block_tile<Size> tile(parent.thread_rank() / Size, (parent.size() + Size - 1) / Size);
+  if constexpr (Size > 32) {
+    parent.sync();  // an earlier tile of this size has the same counter
+    if (tile.thread_rank() == 0) *tile.counter() = 0;
+    parent.sync();
+  }
+  return tile;
 }
 
 inline coalesced_group tiled_partition(const thread_group &parent, unsigned size) {
@@ -149,48 +245,10 @@ template <class Group> coalesced_group binary_partition(const __warp_group<Group
   return coalesced_group(__match_any_sync(parent.lanes, int(side)), side, 2);
 }
 
-template <class T> struct plus { T operator()(T a, T b) const { return a + b; } };
-template <class T> struct less { T operator()(T a, T b) const { return b < a ? b : a; } };
-template <class T> struct greater { T operator()(T a, T b) const { return a < b ? b : a; } };
-template <class T> struct bit_and { T operator()(T a, T b) const { return a & b; } };
-template <class T> struct bit_or { T operator()(T a, T b) const { return a | b; } };
-template <class T> struct bit_xor { T operator()(T a, T b) const { return a ^ b; } };
-
-template <class Group, class T, class Combine = plus<T>>
-T inclusive_scan(const Group &group, T value, Combine combine = {}) {
-  for (unsigned delta = 1; delta < group.size(); delta *= 2) {
-    T before = group.shfl_up(value, delta);
-    if (group.thread_rank() >= delta) value = combine(before, value);
-  }
-  return value;
-}
-
-template <class Group, class T, class Combine = plus<T>>
-T exclusive_scan(const Group &group, T value, Combine combine = {}) {
-  T before = group.shfl_up(inclusive_scan(group, value, combine), 1);
-  return group.thread_rank() ? before : T{};
-}
-
-template <class Group, class T, class Combine> T reduce(const Group &group, T value, Combine combine) {
-  if constexpr (std::is_same_v<Group, coalesced_group>) {
-    return group.shfl(inclusive_scan(group, value, combine), group.size() - 1);
-  } else {
-    for (unsigned flip = group.size() / 2; flip; flip /= 2) value = combine(value, group.shfl_xor(value, flip));
-    return value;
-  }
-}
-
-// The copy is made at once, so waiting for it is meeting the other threads.
-template <class Group, class T> void memcpy_async(const Group &group, T *dest, const T *src, size_t nbytes) {
-  size_t whole = nbytes / sizeof(T);
-  for (size_t i = group.thread_rank(); i < whole; i += group.size()) dest[i] = src[i];
-  if (group.thread_rank() == 0) memcpy(dest + whole, src + whole, nbytes % sizeof(T));
-}
-template <class Group> void wait(const Group &group) { group.sync(); }
-template <unsigned Stages, class Group> void wait_prior(const Group &group) { group.sync(); }
-
 }  // namespace cooperative_groups
 
 #ifdef __AMDGCN__
 #pragma clang force_cuda_host_device end
 #endif
+
+#include <hcq_group_algorithms.h>
