@@ -28,6 +28,7 @@ from hcq.runtime.executable import CommandBuffer, Executable, Linker, Resource
 from hcq.runtime.runtime import Agent, Runtime, refuse_unreachable
 
 _POINTER_BYTES = 8
+MISALIGNED = "in its address; copy this view to a new buffer"  # in the message of a call with such a view
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,7 +233,7 @@ def _to_native(parameter: KernelParameter, value: Argument) -> object:
 
 def _advice(parameter: KernelParameter) -> str:
     if parameter.is_pointer:
-        return " in its address; copy this view to a new buffer"
+        return f" {MISALIGNED}"
     return ", since it was compiled for those"
 
 

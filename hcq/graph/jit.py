@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 from hcq.api import work
+from hcq.api.program import MISALIGNED
 from hcq.api.symbol import GUARD
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.graph.graph import Graph, name_of
@@ -77,7 +78,7 @@ class Jit(core.Jit):
         try:
             return graph._run_flat(flat)
         except UsageError as error:
-            if GUARD not in str(error) or not graph._recipe:
+            if (GUARD not in str(error) and MISALIGNED not in str(error)) or not graph._recipe:
                 raise
         return self._trace_again(graph, graph._recipe, flat)._run_flat(flat)
 

@@ -62,7 +62,10 @@ class Recipe:
     def trace(self, flat: Flat, last: Trace | None = None) -> tuple[Trace, str | None]:
         """Also tells how the new trace differs from the `last`."""
         owner = innermost(self.function)[1] if flat.receiver is None else flat.receiver
-        tracer, before = Tracer(self._name, follows_numpy=self._follows_numpy), take_snapshot(owner)
+        # A graph with an example is a bare one, which no later trace can replace; and a check allows no other trace.
+        assumes_alignment = self.example is None and not self.checks
+        tracer = Tracer(self._name, follows_numpy=self._follows_numpy, assumes_alignment=assumes_alignment)
+        before = take_snapshot(owner)
         trace = tracer.run(self.function, flat)
         difference = find_difference(last, trace) if last else None
         if tracer.kept():

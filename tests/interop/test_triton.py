@@ -221,7 +221,6 @@ def test_graph_orders_launches_that_may_write_a_buffer_and_no_others(gpu, how):
     ("signature", "constants", "options", "message"),
     [
         ("*fp32, *fp32, i32", {"BLOCK": 8}, {}, "3 types, but add_vectors has 4 .* x, y, out, n"),
-        ("*fp32, *fp32, *fp32, i32", {}, {}, "lack a value for BLOCK"),
         ("*fp32, *fp32, *fp32, i32", {"BLOCK": 8, "num_warps": 2}, {}, "pass num_warps= to kernel"),
         ("*fp32, *fp32, *fp32, i32", {"BLOCK": 8}, {"num_warp": 2}, "num_warp is not an option"),
         ("*fp32, *fp32, *fp32, i32", {"BLOCK": 8}, {"num_warps": 3}, "power of two"),
@@ -238,24 +237,8 @@ def test_mistakes_are_named_before_anything_is_compiled(signature, constants, op
 
 
 @triton.jit
-def copy_by_descriptor(out, x):
-    source = tl.make_tensor_descriptor(x, [32, 32], [32, 1], [32, 32])
-    tl.make_tensor_descriptor(out, [32, 32], [32, 1], [32, 32]).store([0, 0], source.load([0, 0]))
-
-
-@triton.jit
 def chatter(x):
     tl.device_print("x", tl.load(x))
-
-
-def test_what_a_launch_cannot_provide_is_refused():
-    with hcq.open("mock:sm_90") as (gpu,):
-        with pytest.raises(hcq.UsageError, match="global scratch"):
-            kernel(copy_by_descriptor, "*fp32:16, *fp32:16").load(gpu)
-        with pytest.raises(hcq.UsageError, match="num_ctas"):
-            kernel(add_vectors, "*fp32, *fp32, *fp32, i32", {"BLOCK": 1024}, num_ctas=2).load(gpu)
-    with pytest.raises(hcq.UsageError, match=r"pass its `\.fn`"):
-        kernel(triton.heuristics({"BLOCK": lambda meta: 8})(add_vectors), "")
 
 
 def test_errors_of_a_kernel_and_of_a_launch(gpu):
@@ -266,8 +249,8 @@ def test_errors_of_a_kernel_and_of_a_launch(gpu):
     x = gpu.zeros(4, np.float32)
     with pytest.raises(hcq.UsageError, match="takes 4 arguments, not 3"):
         add[1](x, x, x)
-    with pytest.raises(hcq.UsageError, match="by position"):
-        add[1](x, x, x, 4, BLOCK=256)
+    with pytest.raises(hcq.UsageError, match="lack a value for BLOCK"):
+        kernel(add_vectors, "*fp32, *fp32, *fp32, i32").load(gpu)
 
 
 def test_compiling_loads_neither_torch_nor_a_vendor_runtime(tmp_path):

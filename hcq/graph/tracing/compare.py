@@ -59,8 +59,8 @@ class _Describer:
         """By content, since a function may make its kernel anew at each call."""
         if not isinstance(node, Launch):
             return node.kind
-        program = node.program
-        return program.variant.binary, program.variant.code.name, program.memory if program.has_data else None
+        program, variant = node.program, node.program.variant
+        return variant.binary, variant.code.name, variant.multiples, program.memory if program.has_data else None
 
     def _operand(self, value: Any) -> object:
         if type(value) is Buffer:

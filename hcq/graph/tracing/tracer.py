@@ -1,6 +1,7 @@
 """Running a function on stand-ins for its arguments, to learn the work that it issues."""
 
 import gc
+import math
 import sys
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -25,6 +26,7 @@ from hcq.graph.tracing.escapes import holds_stand_ins
 from hcq.graph.tracing.pointers import Pointers
 from hcq.graph.tracing.trace import RECEIVER, GraphParameter, Trace
 from hcq.native import core
+from hcq.runtime.allocator import ALIGNMENT
 from hcq.runtime.executable import Linker, slot_value
 from hcq.runtime.interruptions import is_finalizer, is_signal_handler
 from hcq.runtime.runtime import Runtime, without_gpus
@@ -33,7 +35,8 @@ from hcq.runtime.runtime import Runtime, without_gpus
 class Tracer:
     """The capture of one call. Afterwards it tells what the trace depends on, beside the call's tokens."""
 
-    def __init__(self, name: str, *, follows_numpy: bool = False) -> None:
+    def __init__(self, name: str, *, follows_numpy: bool = False, assumes_alignment: bool = False) -> None:
+        """With `assumes_alignment`, kernels may be compiled for buffers that are aligned as this call's are."""
         self.trace = Trace(name)
         self.follows_numpy = follows_numpy
         self.has_told_types = False
@@ -42,6 +45,7 @@ class Tracer:
         self.asked_values = False
         self.asked: set[int] = set()  # the places of the buffers whose identities the function has used
         self.stand_ins: list[Any] = []  # while the function runs, what it was given for each token
+        self._most_alignment = ALIGNMENT if assumes_alignment else 1
         self._asked_types = False
         self._asked_buffers: set[int] = set()
         self._flat = Flat([], [], [])
@@ -164,7 +168,8 @@ class Tracer:
             value = self.trace.parameters[token.form].value
         elif token.kind == "buffer":
             self._join(example.device)
-            root = Placeholder(example.device, example.nbytes, example.host, is_argument=True)
+            alignment = math.gcd(example._view.address, self._most_alignment) if self._most_alignment > 1 else 1
+            root = Placeholder(example.device, example.nbytes, example.host, is_argument=True, alignment=alignment)
             value = View(example.device, root, example.shape, example.dtype)
         elif token.is_number:
             numpy_type = type(example) if isinstance(example, np.generic) else None

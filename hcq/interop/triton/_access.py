@@ -8,6 +8,8 @@ from triton.compiler import make_backend
 
 # Their results are their operands, moved or rearranged.
 _DERIVING = {"tt.addptr", "tt.bitcast", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.splat", "arith.select"}
+_DERIVING |= {"tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.advance"}
+_READING = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}  # through their first operand
 _STRUCTURED = {"scf.for", "scf.if"}
 _LOOP_BOUNDS = 3  # the first operands of scf.for
 _ESCAPED = -1
@@ -42,7 +44,7 @@ def _trace_sources(operations: list[Any]) -> defaultdict[int, set[int]]:
         name, operands = operation.get_name(), _operands(operation)
         if name in _DERIVING:
             sources[operation.get_result(0).id()].update(operands)
-        elif name == "tt.load":
+        elif name in _READING:
             sources[_ESCAPED].update(operands[1:])
         elif (
             name == "scf.yield" and (owner := owners[operation.get_block().get_parent().id()]).get_name() in _STRUCTURED
