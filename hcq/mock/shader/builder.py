@@ -1,11 +1,13 @@
 """Builds micro-ops, the instruction set that RDNA and SASS are both lowered to.
 
-All state is *rows* of 32 lanes of 32 bits. A 64-bit value is a tuple of two rows, low first, and a Python int stands
-for a constant. A uniform register is a row whose lanes are equal, because it is always written whole.
+All state is *rows* of 32 or 64 lanes of 32 bits. A 64-bit value is a tuple of two rows, low first, and a Python int
+stands for a constant. A uniform register is a row whose lanes are equal, because it is always written whole. A *range*
+is any sequence of rows and constants, such as a matrix fragment.
 
-A row used as a *condition* is true in lane N if bit N of that lane is set. Both a per-lane predicate (0 or all ones,
-which comparisons give) and a uniform lane mask (which `ballot` gives) are therefore conditions, and bit operations
-combine them. Every op has a *guard*, a condition that picks the lanes that it writes or that access memory.
+A row used as a *condition* is true in lane N if bit N % 32 of that lane is set. Both a per-lane predicate (0 or all
+ones, which comparisons give) and a lane mask (which `ballot` gives, to each lane the word that has its bit) are
+therefore conditions, and bit operations combine them. Every op has a *guard*, a condition that picks the lanes that it
+writes or that access memory.
 
 RDNA's lanes never part: it guards with EXEC and branches on uniform conditions. SASS's lanes branch on their own, and
 `ACTIVE` holds the mask of those that are running. Control ops affect only active lanes; other ops heed only their
@@ -23,7 +25,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from hcq.mock.shader.faults import UnsupportedError
-from hcq.mock.shader.native import DEFINITIONS, library
+from hcq.mock.shader.native import RANGE, interpreter, library
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,14 @@ class Space(IntEnum):
     LOCAL = library.LOCAL
     CONSTANT = library.CONSTANT
     GENERIC = library.GENERIC
+    CLUSTER = library.CLUSTER  # the shared memory of the block whose rank is the address's top byte
+
+
+class Completion(IntEnum):
+    """The queues of asynchronous work, for the immediates of `commit_group` and `wait_groups`."""
+
+    COPIES = library.COPIES
+    PRODUCTS = library.PRODUCTS
 
 
 class Rounding(IntEnum):
@@ -80,10 +90,14 @@ class Op:
 class Builder:
     """Collects the ops of one machine instruction at a time, and numbers the rows of a whole program."""
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: int = 32) -> None:
+        self.lanes = lanes
+        self.definitions = interpreter(lanes).definitions
         self.row_count = 1
         self.constants: dict[int, int] = {TRUE: library.CONSTANT_ROW}
+        self.ranges: list[int] = []  # each is a count, and then that many row numbers
         self.refusals: list[str] = []
+        self._range_places: dict[tuple[int, ...], int] = {}
         self._ops: list[Op] = []
         self._named: dict[object, Row] = {}
         self._temporaries: list[int] = []
@@ -103,7 +117,7 @@ class Builder:
         return self._named[name]
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in DEFINITIONS:
+        if name not in self.definitions:
             raise AttributeError(f"there is no micro-op named {name}")
         return partial(self.emit, name)
 
@@ -111,6 +125,7 @@ class Builder:
         self,
         name: str,
         *operands: Value,
+        into: Sequence[Word] = (),
         immediate: int = 0,
         guard: Word = TRUE,
         rounding: int = Rounding.NEAREST_EVEN,
@@ -118,14 +133,24 @@ class Builder:
         size: int = 0,
         flags: int = 0,
     ) -> Any:
-        """Add an op. Returns its result in temporaries: a row, or a tuple if it spans none or several."""
-        definition = DEFINITIONS[name]
+        """Add an op. Returns its result in temporaries: a row, or a tuple if it spans none or several.
+
+        A result that is a range goes straight `into` the given rows. What would go into a constant is dropped.
+        """
+        definition = self.definitions[name]
         slots = []
         for value, rows in zip(operands, definition.operand_rows, strict=True):
-            slots += [self._index(word) for word in words_of(value, rows)] + [0] * (rows % 2)
-        results = [self._temporary() for _ in range(definition.result_rows)]
+            if rows == RANGE:
+                slots += self._range([value] if isinstance(value, Word) else value)
+            else:
+                slots += [self._index(word) for word in words_of(value, rows)] + [0] * (rows % 2)
+        if bool(into) != (definition.result_rows == RANGE):
+            raise TypeError(f"`into` is for a result that is a range, and is needed there, unlike in this {name}")
+        temporaries = [self._temporary() for _ in range(definition.result_rows)]
+        targets = [word if isinstance(word, Row) else self.register("dropped") for word in into]
+        results = self._range(targets) if into else temporaries
         self._ops.append(Op(name, immediate, self._index(guard), results, slots, rounding, space, size, flags))
-        return Row(results[0]) if len(results) == 1 else tuple(map(Row, results))
+        return Row(temporaries[0]) if len(temporaries) == 1 else tuple(map(Row, temporaries))
 
     def write(self, target: Row | Sequence[Row], value: Value, guard: Word = TRUE) -> None:
         """Set registers. At the end of an instruction it adds no op: the previous one is made to write them."""
@@ -171,8 +196,10 @@ class Builder:
         guard: Word,
         aligned: bool = False,
         coherent: bool = False,
+        asynchronous: bool = False,
     ) -> None:
-        flags = _flags(aligned=aligned, coherent=coherent)
+        """An `asynchronous` store to shared memory counts as done only once its group of copies has been waited for."""
+        flags = _flags(aligned=aligned, coherent=coherent) | (library.ASYNCHRONOUS if asynchronous else 0)
         self.emit(f"store_{size}", address, value, immediate=offset, guard=guard, space=space, size=size, flags=flags)
 
     def atomic(
@@ -231,6 +258,15 @@ class Builder:
                 producer.results, producer.guard = targets, guard
                 del ops[-count:]
                 return
+
+    def _range(self, words: Sequence[Word]) -> list[int]:
+        """The two slots that stand for these words."""
+        indices = tuple(map(self._index, words))
+        if indices not in self._range_places:
+            self._range_places[indices] = len(self.ranges)
+            self.ranges += [len(indices), *indices]
+        high, low = divmod(self._range_places[indices], library.CONSTANT_ROW)
+        return [library.CONSTANT_ROW + low, library.CONSTANT_ROW + high]
 
     def _temporary(self) -> int:
         if self._temporaries_used == len(self._temporaries):

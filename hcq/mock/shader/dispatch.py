@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from operator import mod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hcq.mock.shader.faults import ShaderFaultError
-from hcq.mock.shader.native import allocated, ffi, library
+from hcq.mock.shader.native import LIBRARY_FILES, allocated, ffi, interpreter, library
 from hcq.mock.shader.pages import PageTable
 from hcq.mock.shader.program import ProgramCache, Target
 
@@ -26,13 +27,14 @@ FAULT_KINDS = {
     library.OUT_OF_RANGE: "out of range",
     library.TRAP: "trap",
     library.DEADLOCK: "deadlock",
+    library.EXITED: "in a block that has exited",
 }
 ACCESSES = {library.READ: "read", library.WRITE: "write", library.ATOMIC: "atomic", library.ATOMIC_READ: "read"}
-SPACES = {library.GLOBAL: "global", library.SHARED: "shared", library.LOCAL: "local"}
+SPACES = {library.GLOBAL: "global", library.SHARED: "shared", library.CLUSTER: "shared", library.LOCAL: "local"}
 LAUNCH_POINTER = ffi.typeof("Launch *")
 
 _programs = ProgramCache()
-_idle_states: list[Any] = []
+_idle_states: dict[int, list[Any]] = {lanes: [] for lanes in LIBRARY_FILES}
 
 
 class Footprint(NamedTuple):
@@ -52,6 +54,7 @@ class Dispatch:
 
     Each thread has `local_bytes` from local address `local_origin`. The hardware would keep them in `local_backing`,
     which must be mapped if they are used. Generic addresses inside the two windows mean shared and local memory.
+    The `grid` counts blocks, and those of a `cluster` are resident together. A wave has 32 or 64 `lanes`.
     `values` are what the micro-op `launch_value` reads.
     """
 
@@ -63,6 +66,8 @@ class Dispatch:
         entry: int,
         grid: Sequence[int],
         block: Sequence[int],
+        cluster: Sequence[int] = (1, 1, 1),
+        lanes: int = 32,
         shared_bytes: int = 0,
         local_bytes: int = 0,
         local_origin: int = 0,
@@ -76,25 +81,28 @@ class Dispatch:
         self._state = None
         if not 0 < prod(block) <= library.MAX_THREADS or barrier_count > MAX_BARRIERS:
             raise ValueError(f"no GPU runs blocks of {tuple(block)} threads with {barrier_count} barriers")
-        sizes = (shared_bytes, local_bytes, local_origin, barrier_count)
+        if not 0 < prod(cluster) <= library.MAX_CLUSTER_BLOCKS or any(map(mod, grid, cluster)):
+            raise ValueError(f"no GPU runs a grid of {tuple(grid)} blocks in clusters of {tuple(cluster)}")
+        sizes = (shared_bytes, local_bytes, local_origin, barrier_count, 0)
         regions = (shared_window, local_window, local_backing, constant_banks)
-        launch = ffi.new(LAUNCH_POINTER, (entry, grid, block, *sizes, *regions, values))
+        launch = ffi.new(LAUNCH_POINTER, (entry, grid, block, cluster, *sizes, *regions, values))
         self._pages, self._entry = pages, entry
-        self._program = _programs.borrow(target, pages, entry)
+        self._library, self._idle_states = interpreter(lanes).library, _idle_states[lanes]
+        self._program = _programs.borrow(target, lanes, pages, entry)
         self._started = self._finished = False
         self._failure: Exception | None = None
         try:
-            self._state = _idle_states.pop()
+            self._state = self._idle_states.pop()
         except IndexError:
-            self._state = allocated(library.hcq_dispatch_new())
-        library.hcq_dispatch_start(self._state, pages.handle, self._program.handle, launch)
+            self._state = allocated(self._library.hcq_dispatch_new())
+        self._library.hcq_dispatch_start(self._state, pages.handle, ffi.NULL, self._program.handle, launch)
 
     def __del__(self) -> None:
         # ffi.gc would not do: it also frees a state that is rescued from a reference cycle.
-        if self._state is not None and len(_idle_states) < KEPT_STATES:
-            _idle_states.append(self._state)
+        if self._state is not None and len(self._idle_states) < KEPT_STATES:
+            self._idle_states.append(self._state)
         elif self._state is not None:
-            library.hcq_dispatch_free(self._state)
+            self._library.hcq_dispatch_free(self._state)
 
     def run(self, budget: int = DEFAULT_BUDGET) -> bool:
         """Run about `budget` micro-ops (the default takes some 10 ms), and return whether the grid has finished.
@@ -109,7 +117,7 @@ class Dispatch:
             self._failure = self._fetch_fault(self._entry, "freed or overwritten while it runs")
             raise self._failure
         self._started = True
-        while (status := library.hcq_dispatch_run(self._state, budget)) == library.NEEDS_CODE:
+        while (status := self._library.hcq_dispatch_run(self._state, budget)) == library.NEEDS_CODE:
             if not self._translate_more():
                 break
         if status == library.FINISHED:
@@ -122,13 +130,13 @@ class Dispatch:
 
     def take_footprint(self) -> Footprint:
         """What has been accessed since the last call."""
-        words = allocated(library.hcq_dispatch_footprint(self._state))
+        words = allocated(self._library.hcq_dispatch_footprint(self._state))
         reads, writes, atomics, end = (index // 2 for index in ffi.unpack(words, 4))
         ranges = np.ndarray((end, 2), np.int64, ffi.buffer(words, 16 * end)[:])
         return Footprint(ranges[2:reads], ranges[reads:writes], ranges[writes:atomics], ranges[atomics:])
 
     def _translate_more(self) -> bool:
-        offset = int(ffi.cast("int64_t", library.hcq_dispatch_stop(self._state).address))
+        offset = int(ffi.cast("int64_t", self._library.hcq_dispatch_stop(self._state).address))
         # An interrupted translation leaves the program half made. If so, it is never run or lent again.
         self._failure = self._fetch_fault(self._entry + offset, "only partly translated, after an interrupt")
         reached = self._program.reach(self._pages, self._entry, offset)
@@ -136,12 +144,12 @@ class Dispatch:
         return reached
 
     def _fetch_fault(self, address: int, kind: str) -> ShaderFaultError:
-        stop = library.hcq_dispatch_stop(self._state)
+        stop = self._library.hcq_dispatch_stop(self._state)
         return ShaderFaultError(kind, "execute", "global", address, stop.offset, tuple(stop.block), stop.thread)
 
     def _describe(self, status: int) -> Exception:
         allocated(status != library.OUT_OF_MEMORY)
-        stop = library.hcq_dispatch_stop(self._state)
+        stop = self._library.hcq_dispatch_stop(self._state)
         if status == library.REFUSED:
             return self._program.refusal(stop.address, stop.offset)
         if status == library.NEEDS_CODE:
@@ -151,4 +159,6 @@ class Dispatch:
             return self._fetch_fault(address, "protected" if self._pages.find(address) else "unmapped")
         space = SPACES.get(stop.space, f"constant bank {stop.bank}")
         where = (stop.offset, tuple(stop.block), stop.thread)
+        if status == library.FAILED:
+            return ShaderFaultError("misuse", "execute", space, 0, *where, what=ffi.string(stop.what).decode())
         return ShaderFaultError(FAULT_KINDS[status], ACCESSES[stop.access], space, stop.address, *where)

@@ -22,16 +22,25 @@ class UnknownInstructionError(Error):
 class ShaderFaultError(Error):
     """A kernel did something that a GPU reports as a fault.
 
-    `kind` is "unmapped", "protected", "misaligned", "out of range", "trap" or "deadlock". For the first four, `access`
-    is "read", "write", "atomic" or "execute", and `address` lies in `space`: "global", "shared", "local" or
-    "constant bank N". A trap has its code as the address. `offset` counts from the kernel's entry point.
+    `kind` is "unmapped", "protected", "misaligned", "out of range", "in a block that has exited", "trap", "deadlock" or
+    "misuse". For the first five, `access` is "read", "write", "atomic" or "execute", and `address` lies in `space`:
+    "global", "shared", "local" or "constant bank N". A trap has its code as the address, and `what` describes a misuse.
+    `offset` counts from the kernel's entry point.
     """
 
     def __init__(
-        self, kind: str, access: str, space: str, address: int, offset: int, block: tuple[int, ...], thread: int
+        self,
+        kind: str,
+        access: str,
+        space: str,
+        address: int,
+        offset: int,
+        block: tuple[int, ...],
+        thread: int,
+        what: str = "",
     ) -> None:
         action = "atomic or volatile write" if access == "atomic" else access
-        what = {"trap": f"trap {address}", "deadlock": "a barrier that the other threads will never reach"}.get(
+        what = what or {"trap": f"trap {address}", "deadlock": "a barrier that the other threads will never reach"}.get(
             kind, f"{action} of {space} address {address:#x}, which is {kind},"
         )
         super().__init__(f"{what} at code offset {offset:#x} in thread {thread} of block {block}")

@@ -1,5 +1,6 @@
 """Loads the C interpreter, which is also where the list of micro-ops comes from."""
 
+from functools import cache
 from importlib.resources import files
 from itertools import count, takewhile
 from typing import Any, NamedTuple, TypeVar
@@ -10,8 +11,9 @@ T = TypeVar("T")
 
 ffi: Any = FFI()
 ffi.cdef((files(__package__) / "interpreter" / "api.h").read_text())
-# Never unloaded: at exit, objects with a destructor in the library can outlive this module.
-library: Any = ffi.dlopen(str(files(__package__) / "_interpreter.abi3.so"), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
+
+LIBRARY_FILES = {32: "_interpreter.abi3.so", 64: "_interpreter64.abi3.so"}  # by the number of lanes in a wave
+RANGE = -1  # in place of a number of rows
 
 
 class Definition(NamedTuple):
@@ -22,12 +24,29 @@ class Definition(NamedTuple):
     operand_rows: tuple[int, ...]
 
 
-DEFINITIONS = {
-    ffi.string(entry.name).decode(): Definition(
-        entry.function, int(ffi.string(entry.results) or 0), tuple(map(int, ffi.string(entry.operands).decode()))
-    )
-    for entry in takewhile(bool, map(library.hcq_definition, count()))
-}
+class Interpreter(NamedTuple):
+    lanes: int
+    library: Any
+    definitions: dict[str, Definition]
+
+
+@cache
+def interpreter(lanes: int) -> Interpreter:
+    """The library that is compiled for waves of that many lanes."""
+    # Never unloaded: at exit, objects with a destructor in the library can outlive this module.
+    loaded = ffi.dlopen(str(files(__package__) / LIBRARY_FILES[lanes]), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
+    definitions = {
+        ffi.string(entry.name).decode(): Definition(entry.function, sum(_shape(entry.results)), _shape(entry.operands))
+        for entry in takewhile(bool, map(loaded.hcq_definition, count()))
+    }
+    return Interpreter(lanes, loaded, definitions)
+
+
+def _shape(text: Any) -> tuple[int, ...]:
+    return tuple(RANGE if digit == "*" else int(digit) for digit in ffi.string(text).decode())
+
+
+library: Any = interpreter(32).library  # for constants and page tables, which are the same in both
 
 
 def allocated(result: T) -> T:

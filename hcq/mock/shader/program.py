@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from hcq.mock.shader.builder import TRUE, Builder
 from hcq.mock.shader.faults import UnknownInstructionError, UnsupportedError
-from hcq.mock.shader.native import DEFINITIONS, allocated, ffi, library
+from hcq.mock.shader.native import allocated, ffi, interpreter, library
 from hcq.mock.shader.pages import PageTable
 
 MAX_INSTRUCTION_BYTES = 16
@@ -39,11 +39,12 @@ class Target(Hashable, Protocol):
 class Program:
     """The micro-ops of one kernel. They do not depend on its address."""
 
-    def __init__(self, target: Target, key: Hashable) -> None:
-        self.handle = ffi.gc(allocated(library.hcq_program_new()), library.hcq_program_free)
+    def __init__(self, target: Target, lanes: int, key: Hashable) -> None:
+        self._library = interpreter(lanes).library
+        self.handle = ffi.gc(allocated(self._library.hcq_program_new()), self._library.hcq_program_free)
         self.key = key
         self._arch = target.arch
-        self._builder = Builder()
+        self._builder = Builder(lanes)
         self._lowering = target.begin(self._builder)
         self._op_count = 0
         self._op_indices: dict[int, int] = {}
@@ -64,7 +65,7 @@ class Program:
                 return False
             end = max(end, self._translate(pages, entry, offset))
             self._code_start, self._code = start, pages.fetch(entry + start, end - start)
-        allocated(library.hcq_program_label(self.handle, offset, self._op_indices[offset]))
+        allocated(self._library.hcq_program_label(self.handle, offset, self._op_indices[offset]))
         return True
 
     def refusal(self, number: int, offset: int) -> UnknownInstructionError:
@@ -101,7 +102,7 @@ class Program:
             ops[0].flags |= library.STARTS_INSTRUCTION
         return [
             (
-                DEFINITIONS[op.name].function,
+                self._builder.definitions[op.name].function,
                 op.immediate,
                 offset,
                 op.guard,
@@ -116,8 +117,9 @@ class Program:
         ]
 
     def _extend(self, ops: list[Any]) -> None:
-        constants, rows = list(self._builder.constants), self._builder.row_count
-        allocated(library.hcq_program_extend(self.handle, ops, len(ops), constants, len(constants), rows))
+        out = self._builder
+        tables = (ops, len(ops), list(out.constants), len(out.constants), out.ranges, len(out.ranges))
+        allocated(self._library.hcq_program_extend(self.handle, *tables, out.row_count))
         self._op_count += len(ops)
 
 
@@ -128,15 +130,15 @@ class ProgramCache:
         self._idle: OrderedDict[Hashable, list[Program]] = OrderedDict()
         self._lock = Lock()
 
-    def borrow(self, target: Target, pages: PageTable, entry: int) -> Program:
-        key = (target, pages.fetch(entry, KEY_BYTES))
+    def borrow(self, target: Target, lanes: int, pages: PageTable, entry: int) -> Program:
+        key = (target, lanes, pages.fetch(entry, KEY_BYTES))
         with self._lock:
             candidates = self._idle.get(key, [])
             for program in candidates:
                 if program.matches(pages, entry):
                     candidates.remove(program)
                     return program
-        return Program(target, key)
+        return Program(target, lanes, key)
 
     def give_back(self, program: Program) -> None:
         with self._lock:

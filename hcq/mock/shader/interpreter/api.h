@@ -1,11 +1,13 @@
 /* What Python sees of the interpreter. cffi reads this file as it is, so it holds no preprocessor lines. */
 
 typedef enum { READABLE = 1, WRITABLE = 2, EXECUTABLE = 4, VOID = 8 } Permission;
-typedef enum { GLOBAL, SHARED, LOCAL, CONSTANT, GENERIC } Space;
+typedef enum { GLOBAL, SHARED, LOCAL, CONSTANT, GENERIC, CLUSTER } Space;
 typedef enum { NEAREST_EVEN, DOWN, UP, TOWARD_ZERO } Rounding;
 typedef enum { READ, WRITE, ATOMIC, ATOMIC_READ, ACCESS_KINDS } Access;
-typedef enum { SIGNED = 1, ALIGNED = 2, COHERENT = 4, UNIFORM = 8, STARTS_INSTRUCTION = 16 } OpFlag;
-typedef enum { MAX_ROWS = 1024, CONSTANT_ROW = 0x8000, MAX_THREADS = 1024 } Limit;
+typedef enum { AT_ONCE, COPIES, PRODUCTS, ON_MBARRIER } Completion;
+typedef enum { SIGNED = 1, ALIGNED = 2, COHERENT = 4, UNIFORM = 8, STARTS_INSTRUCTION = 16, ASYNCHRONOUS = 32 } OpFlag;
+typedef enum { CHECK_SHARED_RACES = 1, CHECK_ASYNCHRONOUS = 2 } Check;
+typedef enum { MAX_ROWS = 1024, CONSTANT_ROW = 0x8000, MAX_THREADS = 1024, MAX_CLUSTER_BLOCKS = 16 } Limit;
 
 typedef enum {
     RUNNING,
@@ -18,7 +20,12 @@ typedef enum {
     MISALIGNED,
     OUT_OF_RANGE,
     TRAP,
-    DEADLOCK
+    DEADLOCK,
+    EXITED,
+    FAILED,
+    OUT_OF_BOUNDS,
+    RACE,
+    NOT_AWAITED
 } Status;
 
 typedef struct PageTable PageTable;
@@ -30,7 +37,7 @@ typedef struct {
     uint32_t permissions;
 } Mapping;
 
-/* The shapes have a digit for each result or operand: how many rows it spans. */
+/* The shapes have a digit for each result or operand: how many rows it spans. A `*` is a range of any length. */
 typedef struct {
     const char *name, *results, *operands;
     uintptr_t function;
@@ -51,8 +58,8 @@ typedef struct {
 
 typedef struct {
     uint64_t entry;
-    uint32_t grid[3], block[3];
-    uint32_t shared_bytes, local_bytes, local_origin, barrier_count;
+    uint32_t grid[3], block[3], cluster[3];
+    uint32_t shared_bytes, local_bytes, local_origin, barrier_count, checks;
     Region shared_window, local_window, local_backing, constant_banks[18];
     uint32_t values[64];
 } Launch;
@@ -62,6 +69,11 @@ typedef struct {
     uint64_t address;
     int32_t offset;
     uint32_t access, space, bank, block[3], thread;
+    const char *what; /* for FAILED */
+    struct {
+        int32_t offset;
+        uint32_t access, completion, rank, wave;
+    } earlier; /* for RACE and NOT_AWAITED */
 } Stop;
 
 const Definition *hcq_definition(uint32_t index);
@@ -76,12 +88,14 @@ uint64_t hcq_pages_read(const PageTable *pages, uint64_t address, uint64_t size,
 Program *hcq_program_new(void);
 void hcq_program_free(Program *program);
 bool hcq_program_extend(Program *program, const Op *ops, uint32_t op_count, const uint32_t *constants,
-                        uint32_t constant_count, uint32_t row_count);
+                        uint32_t constant_count, const uint16_t *ranges, uint32_t range_words, uint32_t row_count);
 bool hcq_program_label(Program *program, int64_t offset, uint32_t index);
 
 Dispatch *hcq_dispatch_new(void);
 void hcq_dispatch_free(Dispatch *dispatch);
-void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, Program *program, const Launch *launch);
+/* What `vacant` maps is in no live buffer. It may be NULL. */
+void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, const PageTable *vacant, Program *program,
+                        const Launch *launch);
 int hcq_dispatch_run(Dispatch *dispatch, int64_t budget);
 const Stop *hcq_dispatch_stop(const Dispatch *dispatch);
 /* Returns the end of each kind's ranges, counted in words, and then (start, end) pairs. Forgets the accesses. */

@@ -1,37 +1,37 @@
-/* Runs a grid. Blocks run one after another, but one that takes long is joined by the next, since it may be waiting
-   for it. Waves take turns in the same way. */
+/* Runs a grid. Clusters run one after another, but one that takes long, or only polls, is joined by the next, since it
+   may be waiting for it. The waves of a cluster take turns in the same way. */
 #include <fenv.h>
 
-#include "interpreter.h"
+#include "scheduler.h"
 
-enum { WAVE_TURN_OPS = 4096, BLOCK_TURN_OPS = 1 << 17, MAX_RESIDENT_WAVES = 2048 };
+enum { WAVE_TURN_OPS = 4096, CLUSTER_TURN_OPS = 1 << 17 };
+enum { IDLE_TURN_OPS = 256 }; /* a turn that stalls sooner has only polled */
+/* Enough for the lanes of a wave to hand one another a lock, which more clusters would only contend for. */
+enum { IDLE_ROUNDS_BEFORE_JOINING = 128 };
+
+typedef struct {
+    u64 blocks, waves, shared_bytes;
+} Residency;
+
+/* Few clusters run quicker and in less memory. Those that wait get more company than any chip has room for. */
+static const Residency WHILE_BUSY = {256, 2048, 1 << 26}, WHILE_IDLE = {1 << 14, 1 << 14, 1 << 26};
 
 Dispatch *hcq_dispatch_new(void) { return calloc(1, sizeof(Dispatch)); }
 
-static void free_blocks(Dispatch *dispatch, u32 first) {
-    for (u32 slot = first; slot < MAX_RESIDENT_BLOCKS && dispatch->blocks[slot]; slot++) {
-        Block *block = dispatch->blocks[slot];
-        for (u32 index = 0; index < MAX_WAVES; index++) {
-            free(block->waves[index].rows[0]);
-            free(block->waves[index].local);
-        }
-        free(block->shared);
-        free(block);
-        dispatch->blocks[slot] = NULL;
-    }
-}
-
 void hcq_dispatch_free(Dispatch *dispatch) {
-    free_blocks(dispatch, 0);
+    free_clusters(dispatch, 0);
+    free(dispatch->clusters);
     footprint_free(&dispatch->footprint);
     free(dispatch);
 }
 
-void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, Program *program, const Launch *launch) {
-    free_blocks(dispatch, 1);
+void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, const PageTable *vacant, Program *program,
+                        const Launch *launch) {
+    free_clusters(dispatch, 1);
     footprint_clear(&dispatch->footprint);
     dispatch->launch = *launch;
     dispatch->pages = pages;
+    dispatch->vacant = vacant;
     dispatch->program = program;
     u32 count = 0;
     for (u32 z = 0; z < launch->block[2]; z++)
@@ -39,6 +39,7 @@ void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, Program *pro
             for (u32 x = 0; x < launch->block[0]; x++) dispatch->thread_indices[count++] = x | y << 10 | z << 20;
     dispatch->thread_count = count;
     dispatch->wave_count = (count + LANES - 1) / LANES;
+    dispatch->cluster_blocks = launch->cluster[0] * launch->cluster[1] * launch->cluster[2];
     memset(dispatch->next_block, 0, sizeof dispatch->next_block);
     dispatch->all_started = !launch->grid[0] || !launch->grid[1] || !launch->grid[2];
     dispatch->resident = dispatch->turn = 0;
@@ -56,63 +57,46 @@ void stop_wave(Wave *wave, Status status, u64 address, u32 lane) {
     longjmp(wave->dispatch->escape, status);
 }
 
-static void *allocated(Dispatch *dispatch, void *memory) {
-    if (!memory) longjmp(dispatch->escape, OUT_OF_MEMORY);
-    return memory;
+void stall(Wave *wave) {
+    wave->stalled = true;
+    wave->turn_ops = 0;
 }
 
-static void start_wave(Dispatch *dispatch, Block *block, u32 index) {
-    Wave *wave = &block->waves[index];
-    if (!wave->rows[0]) wave->rows[0] = allocated(dispatch, aligned_alloc(sizeof(Row), MAX_ROWS * sizeof(Row)));
-    u32 threads = dispatch->thread_count - index * LANES;
-    wave->alive = wave->active = threads >= LANES ? ~0u : (1u << threads) - 1;
-    wave->next = wave->converging = wave->at_barrier = wave->had_turn = wave->yields = 0;
-    wave->index = index;
-    wave->barrier = -1;
-    wave->local_in_use = false;
-    wave->fresh_rows = 1;
-    wave->block = block;
-    wave->dispatch = dispatch;
-    EACH_LANE wave->rows[0][0][lane] = wave->active;
+void stall_and_retry(Wave *wave) {
+    stall(wave);
+    do wave->retried_ops++;
+    while (!(wave->dispatch->program->ops[--wave->next].flags & STARTS_INSTRUCTION));
 }
 
-static void start_block(Dispatch *dispatch) {
-    Block **slot = &dispatch->blocks[dispatch->resident];
-    if (!*slot) *slot = allocated(dispatch, calloc(1, sizeof(Block)));
-    Block *block = *slot;
-    u32 shared_bytes = dispatch->launch.shared_bytes;
-    if (shared_bytes > block->shared_capacity) {
-        block->shared = allocated(dispatch, realloc(block->shared, shared_bytes));
-        block->shared_capacity = shared_bytes;
+/* The program gains rows as more of it is decoded. */
+static void add_rows(Wave *wave, u32 count) {
+    if (count > wave->row_capacity) {
+        Row *rows = allocated(wave->dispatch, aligned_alloc(sizeof(Row), count * sizeof(Row)));
+        if (wave->fresh_rows) memcpy(rows, wave->rows[0], wave->fresh_rows * sizeof(Row));
+        free(wave->rows[0]);
+        wave->rows[0] = rows;
+        wave->row_capacity = count;
     }
-    if (shared_bytes) memset(block->shared, FRESH_BYTE, shared_bytes);
-    memset(block->barriers, 0, sizeof block->barriers);
-    memcpy(block->index, dispatch->next_block, sizeof block->index);
-    block->waves_alive = dispatch->wave_count;
-    block->turn = 0;
-    for (u32 index = 0; index < dispatch->wave_count; index++) start_wave(dispatch, block, index);
-
-    u32 axis = 0;
-    while (axis < 3 && ++dispatch->next_block[axis] == dispatch->launch.grid[axis]) dispatch->next_block[axis++] = 0;
-    dispatch->all_started = axis == 3;
-    dispatch->turn = dispatch->resident++;
+    memset(wave->rows[0] + wave->fresh_rows, FRESH_BYTE, (count - wave->fresh_rows) * sizeof(Row));
+    wave->fresh_rows = count;
+    EACH_LANE wave->rows[0][0][lane] = mask_word(wave->active, lane);
 }
 
 /* Returns how many ops ran. */
-static i64 run_wave(Wave *wave) {
+static u32 run_wave(Wave *wave) {
     static const int host_rounding[] = {FE_TONEAREST, FE_DOWNWARD, FE_UPWARD, FE_TOWARDZERO};
     const Program *program = wave->dispatch->program;
     const Op *ops = program->ops;
-    /* The program gains rows as more of it is decoded. */
-    memset(wave->rows[0] + wave->fresh_rows, FRESH_BYTE, (program->row_count - wave->fresh_rows) * sizeof(Row));
-    wave->fresh_rows = program->row_count;
+    if (wave->fresh_rows < program->row_count) add_rows(wave, program->row_count);
     wave->rows[1] = program->constants;
-    wave->paused = false;
+    wave->paused = wave->stalled = false;
+    wave->turn_ops = WAVE_TURN_OPS;
+    wave->retried_ops = 0;
     if (!wave->active) choose_lanes(wave);
-    i64 count = 0;
+    u32 count = 0;
     for (; !wave->paused; count++) {
         /* Lanes share temporaries, so a turn ends only where a machine instruction starts. */
-        if (count >= WAVE_TURN_OPS && ops[wave->next].flags & STARTS_INSTRUCTION) break;
+        if (count >= wave->turn_ops && ops[wave->next].flags & STARTS_INSTRUCTION) break;
         const Op *op = &ops[wave->next++];
         if (op->rounding) fesetround(host_rounding[op->rounding]);
         ((OpFunction *)op->function)(wave, op);
@@ -122,38 +106,77 @@ static i64 run_wave(Wave *wave) {
     return count;
 }
 
-static Wave *next_wave(Dispatch *dispatch, Block *block) {
-    Wave *waiting = NULL;
-    for (u32 tried = 0; tried < dispatch->wave_count; tried++, block->turn++) {
-        if (block->turn >= dispatch->wave_count) block->turn = 0;
-        Wave *wave = &block->waves[block->turn];
-        if (wave->alive && wave->barrier < 0) return wave;
-        if (wave->alive) waiting = wave;
-    }
-    stop_wave(waiting, DEADLOCK, 0, __builtin_ctz(waiting->alive));
+static void pass_wave_turn(const Dispatch *dispatch, Cluster *cluster) {
+    if (++cluster->wave_turn < dispatch->wave_count) return;
+    cluster->wave_turn = 0;
+    if (++cluster->block_turn == dispatch->cluster_blocks) cluster->block_turn = 0;
 }
 
-static Status run_blocks(Dispatch *dispatch, i64 budget) {
+static Wave *next_wave(Dispatch *dispatch, Cluster *cluster) {
+    Wave *waiting = NULL;
+    for (u32 tried = 0; tried < dispatch->cluster_blocks * dispatch->wave_count; tried++) {
+        Wave *wave = &cluster->blocks[cluster->block_turn]->waves[cluster->wave_turn];
+        if (wave->alive && wave->barrier < 0) return wave;
+        if (wave->alive) waiting = wave;
+        pass_wave_turn(dispatch, cluster);
+    }
+    stop_wave(waiting, DEADLOCK, 0, first_lane(waiting->alive));
+}
+
+static void note_progress(Cluster *cluster, Wave *wave, u32 count) {
+    if (!wave->stalled || count >= IDLE_TURN_OPS) {
+        cluster->first_idle = NULL;
+        cluster->idle_rounds = 0;
+    } else if (cluster->first_idle == wave) {
+        cluster->idle_rounds++;
+    } else if (!cluster->first_idle) {
+        cluster->first_idle = wave;
+    }
+    /* In that many turns every lane has tried again, and nothing else has run. */
+    cluster->blocked_turns = wave->stalled && count == wave->retried_ops ? cluster->blocked_turns + 1 : 0;
+    if (cluster->blocked_turns <= 2 * wave->dispatch->cluster_blocks * wave->dispatch->wave_count * LANES) return;
+    wave->next++;
+    stop_wave(wave, DEADLOCK, 0, first_lane(wave->active));
+}
+
+/* Whether the turn, when it ends, can go to a new cluster. */
+static bool may_start(const Dispatch *dispatch, Residency limit) {
+    u64 blocks = (dispatch->resident + 1) * dispatch->cluster_blocks;
+    return !dispatch->all_started && dispatch->turn + 1 >= dispatch->resident &&
+           (!dispatch->resident || (blocks <= limit.blocks && blocks * dispatch->wave_count <= limit.waves &&
+                                    blocks * dispatch->launch.shared_bytes <= limit.shared_bytes));
+}
+
+static void pass_turn(Dispatch *dispatch, Residency limit) {
+    if (may_start(dispatch, limit)) start_cluster(dispatch);
+    else dispatch->turn = (dispatch->turn + 1) % dispatch->resident;
+    dispatch->slice = CLUSTER_TURN_OPS;
+    dispatch->clusters[dispatch->turn]->first_idle = NULL;
+    dispatch->clusters[dispatch->turn]->idle_rounds = 0;
+}
+
+static Status run_clusters(Dispatch *dispatch, i64 budget) {
     while (dispatch->resident || !dispatch->all_started) {
         if (budget <= 0) return RUNNING;
-        if (dispatch->slice <= 0) {
-            bool room = dispatch->resident < MAX_RESIDENT_BLOCKS &&
-                        (dispatch->resident + 1) * dispatch->wave_count <= MAX_RESIDENT_WAVES;
-            if (room && !dispatch->all_started && dispatch->turn + 1 >= dispatch->resident) start_block(dispatch);
-            else dispatch->turn = (dispatch->turn + 1) % dispatch->resident;
-            dispatch->slice = BLOCK_TURN_OPS;
-        }
-        Block *block = dispatch->blocks[dispatch->turn];
-        i64 count = run_wave(next_wave(dispatch, block));
-        block->turn++;
+        if (dispatch->slice <= 0) pass_turn(dispatch, WHILE_BUSY);
+        Cluster *cluster = dispatch->clusters[dispatch->turn];
+        Wave *wave = next_wave(dispatch, cluster);
+        u32 count = run_wave(wave);
+        pass_wave_turn(dispatch, cluster);
         budget -= count;
         dispatch->slice -= count;
         dispatch->clock += count;
-        if (block->waves_alive) continue;
-        dispatch->blocks[dispatch->turn] = dispatch->blocks[--dispatch->resident];
-        dispatch->blocks[dispatch->resident] = block;
-        dispatch->slice = 0;
+        note_progress(cluster, wave, count);
+        if (!cluster->blocks_alive) {
+            dispatch->clusters[dispatch->turn] = dispatch->clusters[--dispatch->resident];
+            dispatch->clusters[dispatch->resident] = cluster;
+            dispatch->slice = 0;
+        } else if (cluster->idle_rounds && (cluster->idle_rounds >= IDLE_ROUNDS_BEFORE_JOINING ||
+                                            dispatch->slice <= 0 || !may_start(dispatch, WHILE_IDLE))) {
+            pass_turn(dispatch, WHILE_IDLE);
+        }
     }
+    free_clusters(dispatch, 1);
     return FINISHED;
 }
 
@@ -165,7 +188,7 @@ int hcq_dispatch_run(Dispatch *dispatch, i64 budget) {
     memset(dispatch->recent, 0, sizeof dispatch->recent);
     dispatch->backing_checked = false;
     int status = setjmp(dispatch->escape);
-    if (!status) status = run_blocks(dispatch, budget);
+    if (!status) status = run_clusters(dispatch, budget);
     fesetenv(&environment);
     return status;
 }

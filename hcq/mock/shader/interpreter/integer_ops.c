@@ -79,13 +79,23 @@ OP(shuffle, "1", "11") { /* (value, the lane to take it from) */
     write_result(wave, op, 0, result);
 }
 
-OP(ballot, "1", "11") { /* the mask of the lanes in which both conditions hold */
+OP(ballot, "1", "11") { /* the lanes in which both conditions hold; each lane gets its word of the mask */
     const u32 *first = operand(wave, op, 0), *second = operand(wave, op, 1);
-    u32 mask = 0;
-    ALL_LANES mask |= first[lane] & second[lane] & LANE_BIT[lane];
-    Row result;
-    ALL_LANES result[lane] = mask;
+    Row both, result;
+    ALL_LANES both[lane] = first[lane] & second[lane];
+    Lanes mask = true_lanes(both);
+    ALL_LANES result[lane] = mask_word(mask, lane);
     write_result(wave, op, 0, result);
+}
+
+/* Between a condition and a uniform mask of 64 bits. */
+OP1(mask_to_condition, u32, u64, mask_word(a, lane))
+OP(condition_to_mask, "2", "1") {
+    u64 mask = true_lanes(operand(wave, op, 0));
+    Row low, high;
+    ALL_LANES low[lane] = mask, high[lane] = mask >> 32;
+    write_result(wave, op, 0, low);
+    write_result(wave, op, 1, high);
 }
 
 /* The immediate picks the axis or the value. */
@@ -93,6 +103,8 @@ OP0(thread_index, u32, wave->dispatch->thread_indices[wave->index * LANES + lane
 OP0(packed_thread_index, u32, (wave->dispatch->thread_indices + wave->index * LANES)[lane])
 OP0(block_index, u32, wave->block->index[op->immediate])
 OP0(block_size, u32, wave->dispatch->launch.block[op->immediate])
+OP0(cluster_rank, u32, wave->block->rank)
+OP0(cluster_size, u32, wave->dispatch->launch.cluster[op->immediate])
 OP0(grid_size, u32, wave->dispatch->launch.grid[op->immediate])
 OP0(launch_value, u32, wave->dispatch->launch.values[op->immediate])
 OP0(wave_index, u32, wave->index)
@@ -100,6 +112,15 @@ OP0(code_address, u64, wave->dispatch->launch.entry + op->immediate)
 OP0(shared_window, u64, wave->dispatch->launch.shared_window.start)
 OP0(local_window, u64, wave->dispatch->launch.local_window.start)
 OP0(clock, u64, wave->dispatch->clock += lane == 0)
+
+OP(move_range, "*", "*") { /* in order, from the first row */
+    Range source = operand_range(wave, op, 0), target = result_range(wave, op);
+    for (u32 index = 0; index < target.count; index++) {
+        Row value;
+        memcpy(value, range_row(wave, source, index), sizeof value);
+        write_row(wave, op, target.rows[index], value);
+    }
+}
 
 /* Registers picked at run time: (first row, uniform index), with the number of rows that follow as the immediate. */
 static u32 indexed_row(Wave *wave, const Op *op) {

@@ -12,7 +12,13 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { LANES = 32, MAX_WAVES = MAX_THREADS / LANES, BARRIERS = 16, MAX_RESIDENT_BLOCKS = 256 };
+#ifndef LANES
+#define LANES 32 /* `wave64/` builds a second library with 64 */
+#endif
+
+enum { MAX_WAVES = MAX_THREADS / LANES, WARPGROUP_WAVES = 4 };
+enum { NAMED_BARRIERS = 16, BARRIERS = NAMED_BARRIERS + MAX_WAVES / WARPGROUP_WAVES };
+enum { RANK_SHIFT = 24 }; /* a CLUSTER address is a block's rank, and below it an offset in its shared memory */
 enum { FRESH_BYTE = 0xCD }; /* fills new registers, shared and local memory */
 
 typedef uint32_t u32;
@@ -22,6 +28,11 @@ typedef int64_t i64;
 typedef float f32;
 typedef double f64;
 typedef u32 Row[LANES];
+#if LANES == 32
+typedef u32 Lanes; /* a bit for each */
+#else
+typedef u64 Lanes;
+#endif
 
 typedef struct {
     i64 offset;
@@ -32,23 +43,32 @@ struct Program {
     Op *ops;
     Row *constants;
     Label *labels;
+    uint16_t *ranges; /* each is a count, and then that many row numbers */
     u32 op_count, constant_count, label_count, row_count;
 };
 
 typedef struct Block Block;
+typedef struct Cluster Cluster;
+typedef struct Observer Observer;
+typedef struct Shadow Shadow;
 
 typedef struct {
     Row *rows[2]; /* registers, constants */
     u32 next;     /* the op that the active lanes run next */
-    bool paused;
-    u32 alive, active, converging, at_barrier, had_turn; /* lane masks */
-    u32 resume[LANES];                                   /* where each lane that is not active goes on */
-    u32 index, yields, fresh_rows;
+    bool paused, stalled;
+    u32 turn_ops, retried_ops;
+    Lanes alive, active, converging, at_barrier, at_cluster_barrier, had_turn;
+    u32 resume[LANES]; /* where each lane that is not active goes on */
+    u32 index, yields, fresh_rows, row_capacity;
+    u32 polls;
+    u64 last_poll;
     i32 barrier;           /* the one that the whole wave waits at, or -1 */
     u32 votes, voters;     /* this wave's on arrival at a barrier; the whole block's after it */
     uint8_t *local;
     size_t local_capacity;
     bool local_in_use;
+    u64 state[4]; /* starts as zeros */
+    Observer *observer; /* the sanitizer's, or NULL */
     Block *block;
     Dispatch *dispatch;
 } Wave;
@@ -58,10 +78,13 @@ typedef struct {
 } Barrier;
 
 struct Block {
-    u32 index[3], waves_alive, turn;
+    u32 index[3], rank, waves_alive;
     Barrier barriers[BARRIERS];
     uint8_t *shared;
     size_t shared_capacity;
+    u64 state[4]; /* starts as zeros */
+    Shadow *shadow; /* the sanitizer's */
+    Cluster *cluster;
     Wave waves[MAX_WAVES];
 };
 
@@ -82,18 +105,20 @@ typedef struct {
     size_t range_capacity;
 } Footprint;
 
+enum { RECENT_MAPPINGS = 8 };
+
 struct Dispatch {
     Launch launch;
-    const PageTable *pages;
+    const PageTable *pages, *vacant;
     Program *program;
-    u32 thread_count, wave_count;
+    u32 thread_count, wave_count, cluster_blocks;
     u32 thread_indices[MAX_THREADS]; /* x, y and z in ten bits each */
     u32 next_block[3];
     bool all_started, backing_checked;
-    Block *blocks[MAX_RESIDENT_BLOCKS];
-    u32 resident, turn;
+    Cluster **clusters; /* the resident ones, and then spares */
+    u32 resident, allocated, turn;
     i64 slice, clock;
-    Mapping recent[4];
+    Mapping recent[RECENT_MAPPINGS];
     u32 recent_turn;
     Footprint footprint;
     Stop stop;
@@ -105,8 +130,6 @@ typedef void OpFunction(Wave *wave, const Op *op);
 void define_op(const char *name, const char *results, const char *operands, OpFunction *function);
 /* Abandons the run at the current op, which runs again if the dispatch is resumed. */
 _Noreturn void stop_wave(Wave *wave, Status status, u64 address, u32 lane);
-void choose_lanes(Wave *wave);
-void end_turn(Wave *wave);
 bool footprint_mark_slowly(Footprint *footprint, Access access, u64 start, u64 end);
 void footprint_clear(Footprint *footprint);
 void footprint_free(Footprint *footprint);
@@ -138,24 +161,52 @@ INLINE bool footprint_mark(Footprint *footprint, Access access, u64 start, u64 e
 /* Without this a loop of 32 is unrolled before the vectorizer sees it. */
 #define ALL_LANES _Pragma("GCC unroll 4") EACH_LANE
 #define LANES_IN(mask) \
-    for (u32 rest_ = (mask), lane; rest_ && (lane = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
+    for (Lanes rest_ = (mask), lane; rest_ && (lane = first_lane(rest_), true); rest_ &= rest_ - 1)
 
-static const Row LANE_BIT = {1u << 0,  1u << 1,  1u << 2,  1u << 3,  1u << 4,  1u << 5,  1u << 6,  1u << 7,
-                             1u << 8,  1u << 9,  1u << 10, 1u << 11, 1u << 12, 1u << 13, 1u << 14, 1u << 15,
-                             1u << 16, 1u << 17, 1u << 18, 1u << 19, 1u << 20, 1u << 21, 1u << 22, 1u << 23,
-                             1u << 24, 1u << 25, 1u << 26, 1u << 27, 1u << 28, 1u << 29, 1u << 30, 1u << 31};
+INLINE u32 first_lane(Lanes lanes) { return LANES == 32 ? __builtin_ctz(lanes) : __builtin_ctzll(lanes); }
+INLINE u32 count_lanes(Lanes lanes) { return __builtin_popcountll(lanes); }
+INLINE Lanes only_lane(u32 lane) { return (Lanes)1 << lane; }
+/* The part of a mask that has a lane's bit. */
+INLINE u32 mask_word(Lanes lanes, u32 lane) { return lanes >> (LANES == 32 ? 0 : lane & 32); }
+
+#define FOUR_BITS(first) 1u << (first), 2u << (first), 4u << (first), 8u << (first)
+#define SIXTEEN_BITS(first) FOUR_BITS(first), FOUR_BITS(first + 4), FOUR_BITS(first + 8), FOUR_BITS(first + 12)
+static const u32 LANE_BIT[64] = {SIXTEEN_BITS(0), SIXTEEN_BITS(16), SIXTEEN_BITS(0), SIXTEEN_BITS(16)};
 
 INLINE u32 *row(const Wave *wave, u32 index) { return wave->rows[index / CONSTANT_ROW][index % CONSTANT_ROW]; }
 INLINE const u32 *operand(const Wave *wave, const Op *op, u32 number) { return row(wave, op->operands[2 * number]); }
 
-INLINE u32 true_lanes(const u32 *condition) {
-    u32 mask = 0;
-    ALL_LANES mask |= condition[lane] & LANE_BIT[lane];
-    return mask;
+typedef struct {
+    const uint16_t *rows;
+    u32 count;
+} Range;
+
+/* A range's two slots hold its place in the program's table, in a form that reads as two constants. */
+INLINE Range range_at(const Wave *wave, const uint16_t *slots) {
+    const uint16_t *entry =
+        wave->dispatch->program->ranges + slots[0] % CONSTANT_ROW + slots[1] % CONSTANT_ROW * CONSTANT_ROW;
+    return (Range){entry + 1, *entry};
+}
+INLINE Range operand_range(const Wave *wave, const Op *op, u32 number) {
+    return range_at(wave, op->operands + 2 * number);
+}
+INLINE Range result_range(const Wave *wave, const Op *op) { return range_at(wave, op->results); }
+INLINE u32 *range_row(const Wave *wave, Range range, u32 index) { return row(wave, range.rows[index]); }
+
+INLINE Lanes true_lanes(const u32 *condition) {
+    Lanes lanes = 0;
+    for (u32 first = 0; first < LANES; first += 32) {
+        u32 word = 0;
+#pragma GCC unroll 4
+        for (u32 lane = 0; lane < 32; lane++) word |= (condition + first)[lane] & LANE_BIT[lane];
+        lanes |= (Lanes)word << first;
+    }
+    return lanes;
 }
 
-INLINE void write_result(const Wave *wave, const Op *op, u32 number, const u32 *restrict values) {
-    u32 *result = wave->rows[0][op->results[number]];
+/* Sets the lanes that the op's guard picks. */
+INLINE void write_row(const Wave *wave, const Op *op, u32 index, const u32 *restrict values) {
+    u32 *result = wave->rows[0][index];
     if (op->guard == CONSTANT_ROW) { /* the first constant is all ones */
         ALL_LANES result[lane] = values[lane];
         return;
@@ -167,6 +218,10 @@ INLINE void write_result(const Wave *wave, const Op *op, u32 number, const u32 *
         merged[lane] = (result[lane] & keep) | (values[lane] & ~keep);
     }
     ALL_LANES result[lane] = merged[lane];
+}
+
+INLINE void write_result(const Wave *wave, const Op *op, u32 number, const u32 *restrict values) {
+    write_row(wave, op, op->results[number], values);
 }
 
 INLINE f32 as_f32(u32 bits) { return (union { u32 bits; f32 value; }){bits}.value; }

@@ -1,111 +1,10 @@
 /* Loads, stores and atomics. The address is the first operand plus the immediate; its high row is the bank of a
    constant, and is ignored for shared and local memory. */
-#include "interpreter.h"
+#include "locate.h"
 
 enum { MAX_ACCESS_BYTES = 16 };
 
 typedef u32 Unaligned __attribute__((aligned(1)));
-
-/* Lanes whose addresses repeat or follow one another are translated, checked and recorded together. */
-typedef struct {
-    Wave *wave;
-    const Op *op;
-    Access access;
-    u32 lane;
-} Request;
-
-static _Noreturn void fault(const Request *request, Status status, Space space, u64 address) {
-    Stop *stop = &request->wave->dispatch->stop;
-    stop->access = request->access;
-    stop->space = space;
-    stop->bank = address >> 32;
-    stop_wave(request->wave, status, space == GLOBAL ? address : (u32)address, request->lane);
-}
-
-static const Mapping *remember_mapping(const Request *request, u64 address) {
-    Dispatch *dispatch = request->wave->dispatch;
-    const Mapping *mapping = hcq_pages_find(dispatch->pages, address);
-    if (!mapping) fault(request, UNMAPPED, GLOBAL, address);
-    Mapping *slot = &dispatch->recent[dispatch->recent_turn++ % 4];
-    *slot = *mapping;
-    return slot;
-}
-
-INLINE const Mapping *permitted_mapping(const Request *request, u64 address) {
-    const Mapping *mapping = request->wave->dispatch->recent, *end = mapping + 4;
-    while (mapping < end && address - mapping->start >= mapping->end - mapping->start) mapping++;
-    if (mapping == end) mapping = remember_mapping(request, address);
-    u32 needed = request->access == WRITE || request->access == ATOMIC ? WRITABLE : READABLE;
-    if (!(mapping->permissions & needed)) fault(request, PROTECTED, GLOBAL, address);
-    return mapping;
-}
-
-/* NULL if the bytes are void or lie in more than one mapping. */
-INLINE uint8_t *locate_global(const Request *request, u64 address, u64 size) {
-    const Mapping *mapping = permitted_mapping(request, address);
-    if (size > mapping->end - address || mapping->permissions & VOID) return NULL;
-    if (!footprint_mark(&request->wave->dispatch->footprint, request->access, address, address + size))
-        stop_wave(request->wave, OUT_OF_MEMORY, 0, 0);
-    return (uint8_t *)(uintptr_t)(mapping->host + (address - mapping->start));
-}
-
-/* Local data stays in the interpreter, but the memory that the hardware would keep it in has to be there. */
-static void check_backing(const Request *request) {
-    Dispatch *dispatch = request->wave->dispatch;
-    Region backing = dispatch->launch.local_backing;
-    Request writing = *request;
-    writing.access = WRITE;
-    for (u64 address = backing.start; address - backing.start < backing.size;)
-        address = permitted_mapping(&writing, address)->end;
-    dispatch->backing_checked = true;
-}
-
-static uint8_t *locate_local(const Request *request, u32 address, u64 size) {
-    Wave *wave = request->wave;
-    const Launch *launch = &wave->dispatch->launch;
-    u32 offset = address - launch->local_origin;
-    if (offset + size > launch->local_bytes) fault(request, OUT_OF_RANGE, LOCAL, address);
-    if (!wave->dispatch->backing_checked) check_backing(request);
-    if (!wave->local_in_use) {
-        size_t bytes = (size_t)launch->local_bytes * LANES;
-        if (bytes > wave->local_capacity) {
-            free(wave->local);
-            wave->local = malloc(bytes);
-            wave->local_capacity = wave->local ? bytes : 0;
-            if (!wave->local) stop_wave(wave, OUT_OF_MEMORY, 0, 0);
-        }
-        memset(wave->local, FRESH_BYTE, bytes);
-        wave->local_in_use = true;
-    }
-    return wave->local + (size_t)request->lane * launch->local_bytes + offset;
-}
-
-/* The host address of `size` bytes, or NULL if they must be taken in smaller pieces. */
-INLINE uint8_t *locate(const Request *request, u64 address, u64 size, bool one_lane) {
-    const Launch *launch = &request->wave->dispatch->launch;
-    Space space = request->op->space;
-    if (request->op->flags & ALIGNED && address & (request->op->size - 1) && size >= request->op->size)
-        fault(request, MISALIGNED, space == GENERIC ? GLOBAL : space, address);
-    if (space == GENERIC) {
-        space = GLOBAL;
-        if (address - launch->shared_window.start < launch->shared_window.size) {
-            space = SHARED;
-            address -= launch->shared_window.start;
-        } else if (address - launch->local_window.start < launch->local_window.size) {
-            space = LOCAL;
-            address -= launch->local_window.start;
-        }
-    }
-    if (space == GLOBAL) return locate_global(request, address, size);
-    if (space == LOCAL) return one_lane ? locate_local(request, address, size) : NULL;
-    u32 offset = address, bank = address >> 32;
-    if (space == SHARED && offset + size <= launch->shared_bytes) return request->wave->block->shared + offset;
-    if (space == CONSTANT && bank < sizeof launch->constant_banks / sizeof(Region) &&
-        offset + size <= launch->constant_banks[bank].size)
-        return locate_global(request, launch->constant_banks[bank].start + offset, size);
-    if (one_lane) fault(request, OUT_OF_RANGE, space, address);
-    return NULL;
-}
 
 static void transfer_lane(const Request *request, u64 address, uint8_t *data) {
     u32 size = request->op->size;
@@ -143,18 +42,18 @@ INLINE void compute_addresses(const Wave *wave, const Op *op, Addresses *address
 /* Gives each lane the value of the lane before. Copying with an offset of one would stall on the recent stores. */
 INLINE void shift_up(const u32 *values, u32 *shifted) {
 #if __has_builtin(__builtin_shufflevector)
-    typedef u32 Half __attribute__((vector_size(64), aligned(4)));
-    const Half *from = (const Half *)values;
-    for (u32 half = 0; half < 2; half++)
-        ((Half *)shifted)[half] = __builtin_shufflevector(
-            from[0], from[half], 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30);
+    typedef u32 Part __attribute__((vector_size(64), aligned(4)));
+    const Part *from = (const Part *)values;
+    for (u32 part = 0; part < LANES / 16; part++)
+        ((Part *)shifted)[part] = __builtin_shufflevector(
+            from[part ? part - 1 : 0], from[part], 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30);
 #else
     EACH_LANE shifted[lane] = values[(lane - 1) % LANES];
 #endif
 }
 
 /* The lanes that carry on from the lane before: at the same address, or right after it. */
-INLINE void find_runs(const Addresses *addresses, u32 size, u32 lanes, u32 *repeating, u32 *following) {
+INLINE void find_runs(const Addresses *addresses, u32 size, Lanes lanes, Lanes *repeating, Lanes *following) {
     Addresses before;
     shift_up(addresses->low, before.low);
     shift_up(addresses->high, before.high);
@@ -177,29 +76,31 @@ INLINE void copy_lane(Row *words, u32 lane, uint8_t *host, u32 size, bool writin
 
 INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writing) {
     Access access = op->flags & COHERENT ? (writing ? ATOMIC : ATOMIC_READ) : (writing ? WRITE : READ);
-    u32 lanes = true_lanes(row(wave, op->guard)), repeating, following;
+    Lanes lanes = true_lanes(row(wave, op->guard)), repeating, following;
     Addresses addresses;
     compute_addresses(wave, op, &addresses);
     find_runs(&addresses, size, lanes, &repeating, &following);
+    if (access == ATOMIC_READ && lanes) note_poll(wave, address_of(&addresses, first_lane(lanes)));
+    /* Lanes whose addresses repeat or follow one another are translated, checked and recorded together. */
     LANES_IN(lanes & ~repeating & ~following) {
         u32 first = lane, count = 1 + __builtin_ctzll(~((u64)(repeating | following) >> first >> 1));
-        u32 run = (u32)(((1ull << count) - 1) << first);
+        Lanes run = ~0ull >> (64 - count) << first;
         u64 start = address_of(&addresses, first);
         Request request = {wave, op, access, first};
         uint8_t *host = locate(&request, start, addresses.low[first + count - 1] - (u32)start + size, count == 1);
-        if (host && following == ~1u) {
+        if (host && following == ~(Lanes)1) {
             ALL_LANES copy_lane(words, lane, host + (size_t)lane * size, size, writing);
         } else if (host && !writing && !(following & run) && count > 4 && size >= 4) {
             for (u32 word = 0; word * 4 < size; word++) {
                 u32 value;
                 memcpy(&value, host + 4 * word, 4);
-                ALL_LANES words[word][lane] = run & LANE_BIT[lane] ? value : words[word][lane];
+                ALL_LANES words[word][lane] = mask_word(run, lane) & LANE_BIT[lane] ? value : words[word][lane];
             }
         } else if (host && !writing && !(repeating & run) && count > 4 && size == 4) {
             const Unaligned *source = (const Unaligned *)(host - 4 * first);
             ALL_LANES {
                 u32 value = words[0][lane];
-                if (run & LANE_BIT[lane]) value = source[lane];
+                if (mask_word(run, lane) & LANE_BIT[lane]) value = source[lane];
                 words[0][lane] = value;
             }
         } else if (host) {
@@ -218,13 +119,15 @@ INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writin
 
 /* Every lane has the same address. */
 INLINE void broadcast(Wave *wave, const Op *op, Row *words, u32 size) {
-    u32 lanes = op->guard == CONSTANT_ROW ? 1 : true_lanes(row(wave, op->guard)), data[4] = {0};
+    Lanes lanes = op->guard == CONSTANT_ROW ? 1 : true_lanes(row(wave, op->guard));
+    u32 data[4] = {0};
     if (lanes) {
-        u32 lane = __builtin_ctz(lanes);
+        u32 lane = first_lane(lanes);
         BIND(u64, address, 0)
         bool wide = op->space == GLOBAL || op->space == GENERIC;
         address = wide ? address + op->immediate : GET_u64((u32)(address + op->immediate), address >> 32);
         Request request = {wave, op, op->flags & COHERENT ? ATOMIC_READ : READ, lane};
+        if (request.access == ATOMIC_READ) note_poll(wave, address);
         const uint8_t *host = locate(&request, address, size, true);
         if (host) memcpy(data, host, size);
         else transfer_lane(&request, address, (uint8_t *)data);
@@ -282,14 +185,18 @@ static void atomic(Wave *wave, const Op *op, Update *update) {
     Addresses addresses;
     compute_addresses(wave, op, &addresses);
     Row low = {0}, high = {0};
-    LANES_IN(true_lanes(row(wave, op->guard))) {
+    Lanes lanes = true_lanes(row(wave, op->guard));
+    bool changed = false;
+    LANES_IN(lanes) {
         BIND(u64, value, 1)
         BIND(u64, other, 2)
         uint8_t *host = locate(&(Request){wave, op, ATOMIC, lane}, address_of(&addresses, lane), op->size, true);
         u64 old = host ? update_atomically(host, update, value, other, op->size == 8) : 0;
         low[lane] = old;
         high[lane] = old >> 32;
+        changed = changed || (host && memcmp(host, &old, op->size));
     }
+    if (lanes && !changed) note_poll(wave, address_of(&addresses, first_lane(lanes)));
     write_result(wave, op, 0, low);
     write_result(wave, op, 1, high);
 }

@@ -19,11 +19,12 @@ void hcq_program_free(Program *program) {
     free(program->ops);
     free(program->constants);
     free(program->labels);
+    free(program->ranges);
     free(program);
 }
 
 bool hcq_program_extend(Program *program, const Op *ops, u32 op_count, const u32 *constants, u32 constant_count,
-                        u32 row_count) {
+                        const uint16_t *ranges, u32 range_words, u32 row_count) {
     Op *all_ops = realloc(program->ops, (program->op_count + op_count) * sizeof(Op));
     if (!all_ops) return false;
     program->ops = all_ops;
@@ -34,6 +35,11 @@ bool hcq_program_extend(Program *program, const Op *ops, u32 op_count, const u32
         free(program->constants);
         program->constants = rows;
         program->constant_count = constant_count;
+    }
+    if (range_words) {
+        uint16_t *all_ranges = realloc(program->ranges, range_words * sizeof *ranges);
+        if (!all_ranges) return false;
+        program->ranges = memcpy(all_ranges, ranges, range_words * sizeof *ranges);
     }
     memcpy(all_ops + program->op_count, ops, op_count * sizeof(Op));
     program->op_count += op_count;

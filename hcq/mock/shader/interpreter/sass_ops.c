@@ -100,10 +100,13 @@ static u32 lanes_holding(const Wave *wave, const Op *op, u64 wanted) {
 OP2(sass_match, u32, u64, u32, lanes_holding(wave, op, a) & b)
 
 INLINE bool within(Region window, u64 address) { return address - window.start < window.size; }
-INLINE Space space_of(const Launch *launch, u64 address) {
-    return within(launch->shared_window, address) ? SHARED : within(launch->local_window, address) ? LOCAL : GLOBAL;
+INLINE bool lies_in(const Wave *wave, u64 address, Space space) {
+    const Launch *launch = &wave->dispatch->launch;
+    if (!within(launch->shared_window, address)) return space == (within(launch->local_window, address) ? LOCAL : GLOBAL);
+    u32 rank = (address - launch->shared_window.start) >> RANK_SHIFT;
+    return space == CLUSTER || (space == SHARED && rank == wave->block->rank);
 }
-OP1(sass_lies_in, u32, u64, TRUTH(space_of(&wave->dispatch->launch, a) == op->immediate))
+OP1(sass_lies_in, u32, u64, TRUTH(lies_in(wave, a, op->immediate)))
 OP0(sass_shared_bytes, u32, wave->dispatch->launch.shared_bytes)
 OP0(sass_local_origin, u32, wave->dispatch->launch.local_origin)
 OP0(sass_alive, u32, wave->alive)

@@ -28,11 +28,12 @@ def dispatch(
     shared_window: int,
     local_window: int,
     local_backing: Region,
+    cluster: Sequence[int] = (1, 1, 1),
 ) -> Dispatch:
     """Start the grid that a QMD describes.
 
     The windows are base addresses. A constant bank that is not valid is (0, 0). Each thread's `local_bytes` lie at the
-    top of the local window.
+    top of the local window. The `grid` counts blocks, not clusters.
     """
     target = SassTarget(arch, register_count + -register_count % REGISTER_GRANULE)
     return Dispatch(
@@ -41,6 +42,7 @@ def dispatch(
         entry=entry,
         grid=grid,
         block=block,
+        cluster=cluster,
         shared_bytes=shared_bytes,
         local_bytes=local_bytes,
         local_origin=WINDOW_BYTES - local_bytes,
@@ -49,4 +51,5 @@ def dispatch(
         local_window=(local_window, WINDOW_BYTES),
         local_backing=local_backing,
         constant_banks=constant_banks,
+        values=(target.register_count,),
     )

@@ -183,8 +183,7 @@ def query_space(inst: Instruction) -> None:
     base: Value = inst.registers(24, 2)
     if inst.flag(USES_UNIFORM_REGISTER):
         base = out.u64_add(inst.registers(24, 2 if inst.flag(90) else 1), inst.uniform_registers(32, 2))
-    # The last is the shared memory of a cluster, which is here always one block.
-    space = (Space.GLOBAL, Space.LOCAL, Space.SHARED, Space.SHARED)[inst.field(73, 2)]
+    space = (Space.GLOBAL, Space.LOCAL, Space.SHARED, Space.CLUSTER)[inst.field(73, 2)]
     inst.set_predicate(81, out.sass_lies_in(out.u64_add(base, inst.signed_field(40, 24)), immediate=space))
 
 
