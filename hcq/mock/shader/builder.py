@@ -116,6 +116,10 @@ class Builder:
             self._named[name] = self.registers(1)[0]
         return self._named[name]
 
+    def temporaries(self, count: int) -> list[Row]:
+        """For a result that is a range."""
+        return [Row(self._temporary()) for _ in range(count)]
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in self.definitions:
             raise AttributeError(f"there is no micro-op named {name}")
