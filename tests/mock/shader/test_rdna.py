@@ -165,7 +165,7 @@ CASES = {
     ),
 }
 FAILURES = {
-    "matrix": case("v_wmma_f32_16x16x16_f16 v[0:7], v[8:15], v[16:23], v[0:7]", "v_wmma_f32_16x16x16_f16", RDNA3),
+    "sparse_matrix": case("v_swmmac_f32_16x16x32_f16 v[0:7], v[8:11], v[16:23], v24", "v_swmmac.*sparse", RDNA4),
     "image": case(".long 0xf0000000, 0", r"offset 0x14 \(dwords from there: f0000000.*image", RDNA3),
     "global_data_share": case("ds_add_u32 v0, v1 gds", "add_u32 has an unknown modifier", RDNA3),
     "scalar_float_unit": case(".long 0xa0000000", "s_add_f32: gfx1100 has no scalar floating-point unit", RDNA3),

@@ -11,7 +11,7 @@ CODE, DATA = 0x10000, 0x20000
 ALWAYS, NEVER = 7 << 12, 15 << 12
 EXIT = 0x94D | ALWAYS | 7 << 87
 FADD = 0x221 | ALWAYS
-HMMA = 0x23C | ALWAYS
+LDTM = 0x9EE | ALWAYS
 
 
 def move(register, value):
@@ -39,7 +39,7 @@ def run(arch, *words, register_count=8):
     ("word", "reason"),
     [
         (0x1FF | ALWAYS, "opcode 0x1ff is unknown"),
-        (HMMA, "opcode 0x23c is a matrix instruction"),
+        (LDTM, "opcode 0x9ee is a tensor memory instruction"),
         (FADD | 1 << 100, "FADD with modifier bit 100"),
         (0x919 | ALWAYS | 100 << 72, "S2R with 0x64 in bits 72 to 79"),
     ],
@@ -60,7 +60,7 @@ def test_an_instruction_of_another_generation_is_refused():
 
 def test_an_unknown_instruction_that_is_jumped_over_does_no_harm():
     skip_one = 0x947 | ALWAYS | 4 << 34 | 7 << 87
-    assert run("sm_80", move(2, DATA), move(3, 0), move(4, 7), skip_one, HMMA, store(2, 4), EXIT) == 7
+    assert run("sm_80", move(2, DATA), move(3, 0), move(4, 7), skip_one, LDTM, store(2, 4), EXIT) == 7
 
 
 def test_a_register_that_the_launch_did_not_ask_for_is_refused():
@@ -91,10 +91,6 @@ __global__ void split_barrier(int *x) {
   if (threadIdx.x < 32) asm volatile("bar.sync 1, 64;");
   else asm volatile("bar.sync 2, 64;");
 }
-__global__ void matrix(int *x) {
-  asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%0}, {%1}, {%0, %1};"
-               : "+r"(x[0]), "+r"(x[1]));
-}
 """
 
 
@@ -107,7 +103,6 @@ __global__ void matrix(int *x) {
         ("past_constants", "out of range"),
         ("past_stack", "out of range"),
         ("split_barrier", "split_barrier"),
-        ("matrix", "matrix instruction"),
     ],
 )
 def test_a_misbehaving_kernel_is_reported(arch, name, message):

@@ -6,6 +6,7 @@ from hcq.mock.shader.builder import TRUE, Relation, Word
 from hcq.mock.shader.faults import UnsupportedError
 from hcq.mock.shader.rdna.arithmetic import OPERATIONS, Operation, Rounded
 from hcq.mock.shader.rdna.decode import VCC, Instruction
+from hcq.mock.shader.rdna.matrix import lower_product
 from hcq.mock.shader.rdna.wave import B32, EXEC, F16, F32, FIRST_VGPR, INLINE_FLOATS, KINDS, M0, NULL, Kind, Wave
 
 LARGEST_FLOAT8 = {3: 448.0, 2: 57344.0}  # by fraction bits
@@ -34,7 +35,9 @@ class VectorInstruction:
 
     def lower(self, name: str) -> None:
         instruction, wave, out = self.instruction, self.wave, self.out
-        if name.startswith("cmp"):
+        if name.startswith(("wmma", "swmmac")):
+            lower_product(wave, instruction, name)
+        elif name.startswith("cmp"):
             condition = self.compute(OPERATIONS[name.replace("cmpx", "cmp")], clamps=False)
             target = EXEC if name.startswith("cmpx") else VCC if self.short else instruction["vdst"]
             wave.write_scalar(target, out.ballot(condition, self.guard))
@@ -54,7 +57,7 @@ class VectorInstruction:
             self._wide_multiply_add(name[-3])
         elif name.startswith(("div_scale", "div_fmas")):
             self._division_step(name)
-        elif name.endswith(("_fp8", "_bf8", "_fp8_f32", "_bf8_f32")) and "_sr_" not in name and "mma" not in name:
+        elif name.endswith(("_fp8", "_bf8", "_fp8_f32", "_bf8_f32")) and "_sr_" not in name:
             self._convert_float8(name)
         elif instruction["clamp"] or instruction["omod"]:
             raise UnsupportedError("it is not supported with an output modifier")

@@ -11,7 +11,6 @@ from hcq.mock.shader.sass.instruction import (
 from hcq.mock.shader.sass.opcodes import BEFORE_BLACKWELL, BEFORE_HOPPER, FROM_HOPPER, Opcodes
 
 opcode = Opcodes()
-opcode.refuse("a matrix instruction", 0x037, 0x03C, 0x03D, 0x03F, 0x07A, 0x07F, 0x1C5, *range(0x1E3, 0x1F4))
 opcode.refuse("a texture or surface instruction", *range(0x160, 0x175), *range(0x193, 0x1A1), 0x1B3)
 opcode.refuse("an mbarrier instruction", 0x1A7, 0x1B0, 0x1B1, 0x1B2)
 opcode.refuse("a bulk copy (TMA)", *range(0x1B4, 0x1BD))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from hcq.mock.shader.builder import TRUE, Relation, Row, Space, Value, Word
 from hcq.mock.shader.sass.instruction import TRUE_PREDICATE, USES_UNIFORM_REGISTER, Instruction
 from hcq.mock.shader.sass.opcodes import BEFORE_BLACKWELL, BLACKWELL, FROM_HOPPER, Opcodes
-from hcq.mock.shader.sass.warp import transposed
 
 opcode = Opcodes()
 
@@ -215,30 +214,6 @@ def copy_to_shared(inst: Instruction) -> None:
     guard = inst.both(inst.guard, inst.predicate(87))
     words = load_all_but_tail(inst, source, size, guard) if inst.flag(82) else source.load(inst, size, guard)
     Address(Space.SHARED, destination, inst.signed_field(44, 20)).store(inst, size, words)
-
-
-def matrix_addresses(inst: Instruction, uniform: int) -> list[Address]:
-    """Each 8 by 8 matrix of halves takes its rows' addresses from eight lanes, and gives each row to four lanes."""
-    out, rows = inst.out, window_address(inst, Space.SHARED, uniform=uniform)
-    lane = out.lane_index()
-    row, column = out.u32_shift_right(lane, 2), out.shift_left(out.bit_and(lane, 3), 2)
-    return [
-        rows._replace(base=out.add(out.shuffle(rows.base, out.add(row, 8 * matrix)), column))
-        for matrix in range(inst.choice(72, 2, {0: 1, 1: 2, 2: 4}))
-    ]
-
-
-@opcode("LDSM", 0x83B)
-def load_matrices(inst: Instruction) -> None:
-    words = [address.load(inst, 4, inst.guard)[0] for address in matrix_addresses(inst, uniform=32)]
-    inst.set([transposed(inst, word) for word in words] if inst.flag(78) else words, len(words))
-
-
-@opcode("STSM", 0x844, sms=FROM_HOPPER)
-def store_matrices(inst: Instruction) -> None:
-    addresses = matrix_addresses(inst, uniform=64)
-    for address, word in zip(addresses, inst.registers(32, len(addresses)), strict=True):
-        address.store(inst, 4, transposed(inst, word) if inst.flag(78) else word)
 
 
 @opcode("MEMBAR", 0x992)
