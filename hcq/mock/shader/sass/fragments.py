@@ -11,7 +11,6 @@ import numpy as np
 from hcq.mock.shader.builder import Space, Word
 from hcq.mock.shader.matrix import Table, describe_places, in_lanes
 from hcq.mock.shader.sass.instruction import Instruction
-from hcq.mock.shader.sass.matrix import scratch
 from hcq.mock.shader.sass.memory import window_address
 from hcq.mock.shader.sass.opcodes import FROM_HOPPER, Opcodes
 
@@ -89,7 +88,7 @@ def store_matrices(inst: Instruction) -> None:
         layout = transposed_16_by_8
     else:
         layout = transposed_halves if inst.flag(78) else straight
-    count, rows = inst.choice(72, 2, COUNTS), scratch(inst, "rows", 4)
+    count, rows = inst.choice(72, 2, COUNTS), inst.out.temporaries(4)
     gather(inst, inst.registers(32, count), rows, collecting(layout, count))
     _, base, offset, _ = window_address(inst, Space.SHARED, uniform=64)
     inst.out.store(Space.SHARED, base, ROW_BYTES, rows, offset=offset, guard=lanes_with_rows(inst, count), aligned=True)

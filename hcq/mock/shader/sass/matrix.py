@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hcq.mock.shader import matrix
-from hcq.mock.shader.builder import TRUE, Rounding, Row, Word
+from hcq.mock.shader.builder import TRUE, Rounding, Word
 from hcq.mock.shader.matrix import Element, Fragment, Table, describe_product, in_lanes
 from hcq.mock.shader.sass.instruction import LAST, SIGN, WIDE, A, Instruction, Slot
 from hcq.mock.shader.sass.opcodes import BEFORE_BLACKWELL, BEFORE_HOPPER, Opcodes
@@ -52,11 +52,6 @@ def describe(shape: Shape, a: Element, b: Element, c: Element) -> int:
 
 def fragment_registers(inst: Instruction, low: int, elements: int, element: Element) -> Sequence[Word]:
     return inst.registers(low, elements * element.bits // WARP_BITS)
-
-
-def scratch(inst: Instruction, name: str, count: int) -> list[Row]:
-    """Rows for a range that one op of an instruction hands to the next."""
-    return [inst.out.register(f"{name}{index}") for index in range(count)]
 
 
 def negated(inst: Instruction, words: Sequence[Word], element: Element) -> list[Word]:
@@ -142,7 +137,7 @@ def multiply_bits(inst: Instruction) -> None:
     step = Multiplication(inst, shape, matrix.BIT, matrix.BIT, matrix.I32)
     if not inst.flag(78):  # .XOR counts the ones of A against the zeros of B, and then the reverse
         out, (a, b, c) = inst.out, step.operands.values()
-        part = scratch(inst, "sums", len(c))
+        part = out.temporaries(len(c))
         out.matrix_product(a, [*map(out.bit_not, b)], c, TRUE, into=part, immediate=step.product, guard=inst.guard)
         step.operands = {A: [*map(out.bit_not, a)], WIDE: b, LAST: part}
     step.emit()

@@ -18,7 +18,6 @@ from hcq.mock.shader.sass.matrix import (
     fragment_registers,
     negated,
     refuse_sparse,
-    scratch,
     sums,
 )
 from hcq.mock.shader.sass.opcodes import Opcodes
@@ -66,9 +65,9 @@ def multiply(inst: Instruction, n: int, a: Element, b: Element, c: Element) -> N
             left = inst.registers(A.low, 4)
         else:
             first = out.multiply(out.bit_and(out.wave_index(), 3), WARP_ROWS)
-            left = scratch(inst, "a", 4)
+            left = out.temporaries(4)
             out.sass_load_factor(descriptors[:2], first, into=left, immediate=transposed[0], guard=inst.guard)
-        right = scratch(inst, "b", n * DEPTH_BITS // WARP_BITS)
+        right = out.temporaries(n * DEPTH_BITS // WARP_BITS)
         out.sass_load_factor(descriptors[2:], 0, into=right, immediate=transposed[1], guard=inst.guard)
         options = {"immediate": describe(n, a, b, c, a_in_registers, transposed), "guard": inst.guard}
         left = negated(inst, left, a) if negate else left
