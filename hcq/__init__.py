@@ -11,6 +11,7 @@ from hcq.api.kernel import Kernel
 from hcq.api.open import open
 from hcq.api.queue import ComputeQueue, CopyQueue
 from hcq.api.signal import Signal
+from hcq.api.tensor_map import TensorMap
 from hcq.api.transfer import copy, fill
 from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
 from hcq.encoding.layout import Packet
@@ -56,6 +57,7 @@ __all__ = [
     "OutOfMemoryError",
     "Packet",
     "Signal",
+    "TensorMap",
     "UsageError",
     "WaitTimeoutError",
     "allgather",

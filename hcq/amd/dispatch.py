@@ -10,14 +10,16 @@ from hcq.amd.abi import gfx11, gfx12
 from hcq.amd.loader import USER_SGPRS, AmdKernel
 from hcq.amd.target import Target
 from hcq.compiler.binary import KernelCode
-from hcq.encoding.expression import Operand
+from hcq.encoding.expression import Operand, maximum, minimum
 from hcq.encoding.image import Section, SlotTable
 from hcq.errors import UsageError
-from hcq.hal.backend import Dispatch
+from hcq.hal.backend import Dimensions, Dispatch
 from hcq.hal.system import align_up
 
 WAVE_LANES = 32
-LDS_GRANULE = 512
+LDS_GRANULE, LDS_ALLOCATION, LDS_BYTES = 512, 1024, 64 << 10  # what RSRC2 counts, what a CU hands out, all that it has
+SIMDS_PER_CU, WAVES_PER_SIMD, BARRIERS_PER_CU = 2, 16, 16
+GRID_BLOCKS_OFFSET = 40  # in the grid's barrier, where ROCm's device library reads how many blocks will arrive
 SCRATCH_UNIT = 256
 DISPATCH_PACKET_BYTES = 64
 KERNARG_ADDRESS_OFFSET = 40  # in the dispatch packet
@@ -31,6 +33,8 @@ NUM_THREAD_X = gfx11.COMPUTE_NUM_THREAD_X.number
 RESTART_X = gfx11.COMPUTE_RESTART_X.number
 USER_DATA = gfx11.COMPUTE_USER_DATA_0.number
 PRIV = gfx11.COMPUTE_PGM_RSRC1.encode(PRIV=1)
+VGPRS = gfx11.COMPUTE_PGM_RSRC1["VGPRS"]
+WGP_MODE = gfx11.COMPUTE_PGM_RSRC1.encode(WGP_MODE=1)
 TRAP_PRESENT = gfx11.COMPUTE_PGM_RSRC2.encode(TRAP_PRESENT=1)
 LDS_SIZE = gfx11.COMPUTE_PGM_RSRC2["LDS_SIZE"]
 INITIATOR = gfx11.COMPUTE_DISPATCH_INITIATOR.encode(
@@ -114,6 +118,7 @@ def _hidden_arguments(launch: Dispatch, code: AmdKernel, target: Target) -> Iter
         "queue_ptr": target.queue_descriptor,
         "shared_base": target.shared_base,
         "private_base": target.private_base,
+        "multigrid_sync_arg": launch.grid_barrier,
     }
     return ((place.offset, place.size, values[kind]) for kind, place in code.hidden.items() if kind in values)
 
@@ -128,6 +133,18 @@ def _dispatch_packet(launch: Dispatch, code: AmdKernel) -> Iterator[tuple[int, i
     yield 24, 4, code.scratch
     yield 28, 4, launch.config.shared + code.static_shared
     yield 32, 8, launch.module_address + code.descriptor
+
+
+def blocks_in_workgroup_processor(code: AmdKernel, block: Dimensions, shared: Operand, vgpr_bytes: int) -> Operand:
+    """How many a pair of compute units can hold at once. `vgpr_bytes` are those of one."""
+    vgprs = vgpr_bytes // (SIMDS_PER_CU * WAVE_LANES * 4)  # of one SIMD, which hands them out in 64 granules
+    waves_per_simd = min(vgprs // align_up(8 * (VGPRS.decode(code.rsrc1) + 1), vgprs // 64), WAVES_PER_SIMD)
+    units = 2 if code.rsrc1 & WGP_MODE else 1  # that one block spreads over
+    waves = (maximum(block[0] * block[1] * block[2], 1) + (WAVE_LANES - 1)) // WAVE_LANES
+    lds_granules = maximum((shared + (code.static_shared + LDS_ALLOCATION - 1)) // LDS_ALLOCATION, 1)
+    by_waves = units * SIMDS_PER_CU * waves_per_simd // waves
+    by_lds = units * LDS_BYTES // LDS_ALLOCATION // lds_granules
+    return minimum(minimum(by_waves, by_lds), units * BARRIERS_PER_CU) * (2 // units)
 
 
 def scratch_units(code: KernelCode, generation: int) -> int:

@@ -11,6 +11,7 @@ from hcq.amd.chips import CHIPS
 from hcq.amd.clock import Clock
 from hcq.amd.events import Events
 from hcq.amd.ioctl import IoctlError
+from hcq.amd.loader import AmdKernel
 from hcq.amd.memory import Memory
 from hcq.amd.options import Options
 from hcq.amd.pm4 import Pm4Encoder
@@ -20,15 +21,16 @@ from hcq.amd.sdma import SdmaEncoder
 from hcq.amd.target import Target
 from hcq.amd.topology import Node, saves_waves
 from hcq.compiler.binary import KernelCode
+from hcq.encoding.expression import Operand
 from hcq.encoding.image import Recording
-from hcq.hal.backend import Engine, Fault, Gpu, Limits, RingSpec, RingWords
+from hcq.hal.backend import Dimensions, Engine, Fault, Gpu, Limits, RingSpec, RingWords
 from hcq.hal.system import PAGE
 from hcq.native import core
 
 LIMITS = Limits(
     block=(1024, 1024, 1024),
     grid=(2**31 - 1, 65535, 65535),  # gfx12 packs the last two block indices into one register
-    shared_bytes=64 << 10,
+    shared_bytes=dispatch.LDS_BYTES,
     threads_in_dimension=2**32 - 1,
 )
 QUEUE_APERTURES = struct.Struct("<64xII")  # the part of ROCm's amd_queue_t that compiled code reads
@@ -105,6 +107,11 @@ class AmdGpu(Gpu):
 
     def copy_encoder(self, out: Recording, own: RingWords) -> SdmaEncoder:
         return SdmaEncoder(out, self._target, own.dummy)
+
+    def resident_blocks(self, code: KernelCode, block: Dimensions, shared: Operand, cluster: int) -> Operand:
+        assert isinstance(code, AmdKernel)
+        in_pair = dispatch.blocks_in_workgroup_processor(code, block, shared, CHIPS[self.arch].vgpr_bytes)
+        return in_pair * (self.node.compute_units // 2)
 
     def scratch_bytes(self, code: KernelCode) -> int:
         units = dispatch.scratch_units(code, self._target.generation)

@@ -48,7 +48,6 @@ RELATIVE64 = 13
 RUNTIME_SERVICES = {
     "hostcall_buffer": "device printf or another host call",
     "heap_v1": "device malloc",
-    "multigrid_sync_arg": "a cooperative launch",
     "default_queue": "launches from the device",
 }
 RUNTIME_FUNCTIONS = ("__ockl_hostcall", "__ockl_printf", "__ockl_fprintf", "__ockl_dm_")
@@ -182,6 +181,7 @@ class CodeObject(Module):
             scratch=private + (DYNAMIC_STACK_BYTES if properties & USES_DYNAMIC_STACK else 0),
             entry=start,
             required_block=tuple(map(int, filter(None, entry.get(".reqd_workgroup_size", ())))),
+            syncs_grid="multigrid_sync_arg" in hidden and "completion_action" not in hidden,  # see `_lacking`
             descriptor=descriptor,
             rsrc1=rsrc1,
             rsrc2=rsrc2,

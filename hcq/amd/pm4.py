@@ -76,6 +76,7 @@ _POLL = WAIT_REG_MEM.with_preset(
     poll_interval=POLL_INTERVAL,
     optimize_ace_offload_mode=1,  # other queues of the pipe run meanwhile
 )
+_CONFIRMED_WRITE = WRITE_DATA.with_preset(dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE)
 _SIGNAL = packet_template(_RELEASE.with_preset(gcr_cntl=RELEASE_L2), "addr", "data")
 _WAIT = packet_template(_POLL.with_preset(function=packets.GREATER_OR_EQUAL), "addr", "reference")
 
@@ -199,10 +200,15 @@ class Pm4Encoder(ComputeEncoder):
 
     def _commands(self, plan: EncodedLaunch, barrier: bool, marks: bool, previous: RegisterState | None) -> Section:
         """The blank is for the count in the mark."""
-        out, program, (code, _, config) = Recording(self.out.data), plan.program, plan.launch
+        out, program, (code, _, config, _, grid_barrier) = Recording(self.out.data), plan.program, plan.launch
         assert isinstance(code, AmdKernel)
         if barrier:
             out.raw(self._barrier)
+        if grid_barrier:
+            # The packet writes behind L2, so no earlier grid's copy of the barrier may be left there.
+            out.raw(DRAIN + ACQUIRE)
+            x, y, z = config.grid
+            out.packet(_CONFIRMED_WRITE, addr=grid_barrier + dispatch.GRID_BLOCKS_OFFSET, data=x * y * z)
         if marks:
             out.raw(self._mark)
             out.emit(Blank(0))
@@ -248,7 +254,7 @@ def _drain_by_release(word: int) -> bytes:
     return (
         packets.prebuilt(_RELEASE, addr=word, data=1)
         + packets.prebuilt(_POLL, function=packets.EQUAL, addr=word, reference=1)
-        + packets.prebuilt(WRITE_DATA, dst_sel=TO_MEMORY, wr_confirm=1, cache_policy=BYPASS_CACHE, addr=word, data=0)
+        + packets.prebuilt(_CONFIRMED_WRITE, addr=word, data=0)
     )
 
 

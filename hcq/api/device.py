@@ -4,6 +4,7 @@ import math
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 from types import TracebackType
 from typing import Any, NamedTuple, Self, overload
 
@@ -20,9 +21,10 @@ from hcq.api.nodes import Fill
 from hcq.api.queue import ComputeQueue, CopyQueue
 from hcq.api.scalars import to_array
 from hcq.api.signal import Signal
-from hcq.api.staging import host_bytes
-from hcq.api.view import View
+from hcq.api.staging import host_bytes, upload_internal
+from hcq.api.view import BYTE, View
 from hcq.errors import OutOfMemoryError, UsageError
+from hcq.hal.backend import GRID_BARRIER_BYTES
 from hcq.native import core
 from hcq.runtime.allocator import SMALL_BYTES
 from hcq.runtime.monitor import check_timeout
@@ -58,6 +60,12 @@ class Device:
         self._allocated: dict[Hashable, BufferType] = {}  # by the arguments of `empty`, for small buffers in VRAM
         self._copy_kernel: CopyKernel | None = None
         self._modules = Modules(self)
+
+    @cached_property
+    def _grid_barrier(self) -> View:
+        view = self._allocate((GRID_BARRIER_BYTES,), BYTE)
+        upload_internal(view, bytes(GRID_BARRIER_BYTES))
+        return view
 
     def __repr__(self) -> str:
         return f"<Device {self.index}: {self.name} ({self.arch})>"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -9,8 +10,10 @@ import numpy.typing as npt
 
 from hcq.api import compiler, work
 from hcq.api.buffer import Buffer, check_dtype
+from hcq.api.grouping import Grouping, check_grouping
 from hcq.api.nodes import Launch
 from hcq.api.program import Program, Variant
+from hcq.api.tensor_map import TensorMap
 from hcq.compiler import mangling
 from hcq.compiler.signature import parse as parse_signature
 from hcq.errors import UsageError
@@ -62,6 +65,7 @@ class Kernel(core.Kernel):
         self._variant = variant
         self._programs: dict[int, Program] = {}
         self._executables: dict[Hashable, Executable] = {}
+        self._grouped: dict[Grouping, _Grouped] = {}
         super().__init__(self._executables, None)
 
     def __repr__(self) -> str:
@@ -70,9 +74,16 @@ class Kernel(core.Kernel):
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise UsageError(f"a launch needs its grid and block: {self.name}[grid, block](...)")
 
-    def on(self, device: "Device") -> core.Kernel:
-        """Name the device, as in `kernel.on(device)[grid, block](*args)`."""
-        return _Placed(self, _check_device(device))
+    def on(self, device: "Device", *, cluster: Any = None, cooperative: bool = False) -> core.Kernel:
+        """Name the device, as in `kernel.on(device)[grid, block](*args)`.
+
+        `cluster` groups the grid's blocks, on sm_90 and later. A `cooperative` launch may use `grid.sync()`.
+        """
+        if cluster is None and cooperative is False:
+            return Placed(self, _check_device(device))
+        if (grouping := check_grouping(cluster, cooperative)) not in self._grouped:
+            self._grouped[grouping] = _Grouped(self, grouping)
+        return Placed(self._grouped[grouping], _check_device(device))
 
     def load(self, device: "Device") -> Self:
         """Compile and upload now what the first launch on this device would."""
@@ -104,13 +115,17 @@ class Kernel(core.Kernel):
         if program := self._programs.get(agent.device_id):
             return program
         runtime.monitor.check()
-        variant = self._variant_for(device.arch)
-        runtime.provide_scratch(agent, variant.code, self.name)
-        program = Program(runtime, agent, variant, device._modules.load(variant, self._source))
+        program = self._load(device)
         program.executables = self._executables
-        runtime.system.name_code(program.address + variant.code.entry, self.name)
         runtime.dependents.add(self)
         return self._programs.setdefault(agent.device_id, program)
+
+    def _load(self, device: "Device") -> Program:
+        variant = self._variant_for(device.arch)
+        device._runtime.provide_scratch(device._agent, variant.code, self.name)
+        program = Program(device, variant, device._modules.load(variant, self._source))
+        device._runtime.system.name_code(program.address + variant.code.entry, self.name)
+        return program
 
     def _variant_for(self, arch: str) -> Variant:
         if self._source is not None:
@@ -140,14 +155,31 @@ class Kernel(core.Kernel):
                     device = each._view.device
                     break
             else:
-                raise UsageError(
-                    f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)"
-                )
+                device = self._device_of_map(args)
         program = self._programs.get(device._agent.device_id) or self._program(device)
         work.submit(Launch(device, program, program.check_config(*configuration), program.check_arguments(args)))
 
+    def _device_of_map(self, args: tuple[Any, ...]) -> "Device":
+        for each in args:
+            if type(each) is TensorMap:
+                return each.buffer.device
+        raise UsageError(f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)")
 
-class _Placed(core.Kernel):
+
+class _Grouped(Kernel):
+    """Another kernel's code and variables, launched in clusters or cooperatively."""
+
+    def __init__(self, kernel: Kernel, grouping: Grouping) -> None:
+        self._set_up(kernel.name, None, None)
+        self._kernel = kernel
+        self._grouping = grouping
+
+    def _load(self, device: "Device") -> Program:
+        plain = self._kernel._program(device)
+        return Program(device, replace(plain.variant, grouping=self._grouping), plain.memory)
+
+
+class Placed(core.Kernel):
     __slots__ = ("_device", "_kernel")
 
     def __init__(self, kernel: Kernel, device: "Device") -> None:

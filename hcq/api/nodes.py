@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from hcq.api.program import Program
 
 Words: TypeAlias = tuple[Operand, ...]  # a symbolic struct, eight bytes to a word
-Argument: TypeAlias = View | Operand | bytes | Words  # a number is given by its bits
+MapWords: TypeAlias = tuple[View, *Words]  # a tensor map, whose first word is the address of its buffer
+Argument: TypeAlias = View | Operand | bytes | Words | MapWords  # a number is given by its bits
 Use: TypeAlias = tuple[View, bool]  # with whether it may be written
 Mapper: TypeAlias = Callable[[Any], Any]  # from a view or a number to another
 
@@ -48,9 +49,18 @@ class Launch:
         for position, writes in self.program.buffer_positions:
             if type(view := arguments[position]) is View:
                 uses.append((view, writes))
+        if self.program.map_positions:
+            uses += self.mapped()
         for view in self.pointees:
             uses.append((view, True))
+        if barrier := self.program.grid_barrier:  # which keeps two grids from waiting for each other's places
+            uses.append((barrier, True))
         return uses
+
+    def mapped(self) -> list[Use]:
+        """The buffers of its tensor maps."""
+        structs = ((self.arguments[position], writes) for position, writes in self.program.map_positions)
+        return [(words[0], writes) for words, writes in structs if type(words) is tuple and type(words[0]) is View]
 
     def map_operands(self, function: Mapper) -> "Launch":
         config, arguments, pointees = _map(function, (self.config, self.arguments, self.pointees))

@@ -1,16 +1,20 @@
 """A kernel as loaded on one GPU: checking a launch of it, and encoding one."""
 
 import operator
+import struct
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hcq.api import work
 from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.buffer_type import remember
+from hcq.api.grouping import Grouping, choose_cluster, grouping_conditions
+from hcq.api.tensor_map import LAYOUT_BYTES, TensorMap
+from hcq.encoding import tensor_map
 from hcq.api.nodes import Argument
 from hcq.api.scalars import element_type, from_bits, is_floating, to_bits, to_bytes, to_number, to_struct
 from hcq.api.symbol import StandIn, Symbol, is_a, type_name, unwrap
@@ -27,8 +31,12 @@ from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import CommandBuffer, Executable, Linker, Resource
 from hcq.runtime.runtime import Agent, Runtime, refuse_unreachable
 
+if TYPE_CHECKING:
+    from hcq.api.device import Device
+
 _POINTER_BYTES = 8
 MISALIGNED = "in its address; copy this view to a new buffer"  # in the message of a call with such a view
+_MAP_FIELDS = ["buffer", "_layout"]  # what the native core reads of a `TensorMap`
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,32 +53,34 @@ class Variant:
     shared: int = 0  # the least dynamic shared memory
     trailing_zeros: int = 0  # the number of last parameters that are always zero
     multiples: tuple[int, ...] = ()  # by parameter: what the code takes an address or an integer to be a multiple of
+    grouping: Grouping = Grouping()
 
 
 class KernelParameter:
-    def __init__(self, what: str, offset: int, size: int, type_: ParameterType | None) -> None:
+    def __init__(self, what: str, offset: int, size: int, type_: ParameterType | None, may_be_map: bool) -> None:
         self.what = what
         self.offset = offset
         self.size = size
         self.type = type_
         self.is_pointer = type_ is not None and type_.kind == "pointer"
         self.may_be_buffer = self.is_pointer or (type_ is None and size == _POINTER_BYTES)
+        self.may_be_map = may_be_map
         self.number = type_ if type_ and type_.kind not in ("pointer", "bytes") else None
         self.is_written = type_ is None or not type_.const
 
 
 class Program:
-    def __init__(self, runtime: Runtime, agent: Agent, variant: Variant, memory: Allocation) -> None:
+    def __init__(self, device: "Device", variant: Variant, memory: Allocation) -> None:
         """`memory` holds the variant's module, and is shared by the programs of all its kernels."""
-        self.runtime = runtime
-        self.agent = agent
+        self.runtime = device._runtime
+        self.agent = device._agent
         self.variant = variant
         self.name = variant.name
         self.memory = memory
         self.address = align_up(memory.address, PAGE)
         self.executables: dict[Hashable, Executable] = {}  # of eager launches, by device; its kernel shares this
         self.parameters = [
-            KernelParameter(f"argument {index} of {self.name}", each.offset, each.size, type_)
+            KernelParameter(f"argument {index} of {self.name}", each.offset, each.size, type_, index in variant.code.tensor_maps)
             for index, (each, type_) in enumerate(zip_longest(variant.code.parameters, variant.types or ()))
         ]
         self.given = self.parameters[: len(self.parameters) - variant.trailing_zeros]
@@ -78,6 +88,10 @@ class Program:
         self.buffer_positions = [  # each with whether it may be written
             (index, parameter.is_written) for index, parameter in enumerate(self.parameters) if parameter.may_be_buffer
         ]
+        self.map_positions = [(index, self.parameters[index].is_written) for index in variant.code.tensor_maps]
+        cluster, cooperative = variant.grouping
+        self.grouping = Grouping(choose_cluster(cluster, variant.code, self.agent, self.name), cooperative)
+        self.grid_barrier = device._grid_barrier if cooperative else None
         self.may_hide_addresses = any(each.size >= _POINTER_BYTES and not each.is_pointer for each in self.parameters)
         self._zeros = (0,) * variant.trailing_zeros
         self._configs: dict[Hashable, LaunchConfig] = {}  # that have passed
@@ -120,7 +134,9 @@ class Program:
             conditions.append(bounded(block[0], fixed, fixed, f"block.x of {name}"))
         threads = block[0] * block[1] * block[2]
         conditions.append(bounded(threads, 1, code.max_threads, f"the number of threads in a block of {name}"))
-        return LaunchConfig(grid, block, shared), [each for each in conditions if isinstance(each, Expr)]
+        config = LaunchConfig(grid, block, shared)
+        conditions += grouping_conditions(self.grouping, config, code, self.agent, name)
+        return config, [each for each in conditions if isinstance(each, Expr)]
 
     def check_arguments(self, values: Sequence[object]) -> tuple[Argument, ...]:
         """One for every parameter, the trailing zeros too."""
@@ -186,7 +202,8 @@ class Program:
         linker.kept.add(self.memory)
 
     def _new_dispatch(self, config: LaunchConfig) -> Dispatch:
-        dispatch = Dispatch(self.variant.code, self.address, config)
+        barrier = self.grid_barrier.address if self.grid_barrier else 0
+        dispatch = Dispatch(self.variant.code, self.address, config, self.grouping.cluster, barrier)
         if are_constant(*config):
             remember(self._dispatches, config, dispatch := self._dispatches.get(config, dispatch))
         remember(self._dispatches, id(dispatch.config), dispatch)
@@ -198,6 +215,12 @@ class Program:
             linker.declare(core.REAL if is_floating(type_) else core.INTEGER, *slots)
             return slots
         slots = [Slot(what) for _ in range(0, parameter.size, 8)]
+        if parameter.may_be_map:
+            linker.declare(core.SLOTS, size=len(_MAP_FIELDS), exact_type=TensorMap, expected=_MAP_FIELDS)
+            buffer = Resource(what, commands.bit)
+            linker.declare(core.BYTES, slots[0], size=8, resource=buffer, needs=self.agent.bit, exact_type=Buffer)
+            linker.declare(core.BYTES, *slots[1:], size=LAYOUT_BYTES)
+            return slots
         linker.declare(
             core.POINTER if parameter.is_pointer else core.BYTES,
             *slots,
@@ -217,16 +240,33 @@ class Program:
                 return 0
             if parameter.is_pointer:
                 check_buffer(value, what)
+        if type(value) is TensorMap:
+            return self._check_map(parameter, value)
         if type_ := parameter.number:
             return to_bits(to_number(value, type_, what), type_, what)
         return _untyped(parameter, value)
+
+    def _check_map(self, parameter: KernelParameter, value: TensorMap) -> Argument:
+        if not self.agent.gpu.limits.has_tensor_maps:
+            raise UsageError(f"{self.agent} cannot use the tensor map in {parameter.what}; TMA needs sm_90 or later")
+        if not parameter.may_be_map:
+            raise UsageError(
+                f"{parameter.what} cannot take a tensor map; declare it as `const __grid_constant__ CUtensorMap`, "
+                f"which has {tensor_map.NBYTES} bytes and is aligned to {tensor_map.ALIGNMENT}"
+            )
+        view = check_buffer(value.buffer, f"the tensor map's buffer in {parameter.what}", self.runtime)
+        return self.check_reach(parameter, view), *value._words()
 
 
 def _to_native(parameter: KernelParameter, value: Argument) -> object:
     if isinstance(value, View):
         return value.span()
+    if isinstance(value, tuple):
+        view, *layout = value
+        assert isinstance(view, View)
+        return _MAP_FIELDS, view.span(), struct.pack(f"<{len(layout)}Q", *layout)
     if isinstance(value, bytes):
-        return value
+        return (_MAP_FIELDS, value[:8], value[8:]) if parameter.may_be_map else value
     assert isinstance(value, int)
     return from_bits(value, parameter.number) if parameter.number else None
 

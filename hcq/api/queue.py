@@ -12,7 +12,7 @@ import numpy.typing as npt
 from hcq.api import work
 from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.decode import check_words, decode_recording, format_packets
-from hcq.api.kernel import Kernel
+from hcq.api.kernel import Kernel, Placed
 from hcq.api.program import Program
 from hcq.api.scalars import check_integer
 from hcq.api.signal import CLOCK_OFFSET, TIMESTAMP_OFFSET, Signal, check_signal, check_value
@@ -255,8 +255,12 @@ class ComputeQueue(Queue):
 
     copy = fill = update_copy = _only_on("copy")
 
-    def exec(self, kernel: Kernel, args: Sequence[Any], grid: Any, block: Any = None, shared: int = 0) -> Self:
+    def exec(self, kernel: core.Kernel, args: Sequence[Any], grid: Any, block: Any = None, shared: int = 0) -> Self:
         work.refuse_in_capture("recording a queue")
+        if isinstance(kernel, Placed):
+            if kernel._device is not self.device:
+                raise UsageError(f"this kernel is placed on {kernel._device._agent}, and the queue is of {self._agent}")
+            kernel = kernel._kernel
         if not isinstance(kernel, Kernel):
             raise UsageError(f"exec takes a Kernel, not {type(kernel).__name__}")
         program = kernel._program(self.device)
@@ -274,9 +278,10 @@ class ComputeQueue(Queue):
             work.refuse_in_capture("patching a queue")
             program = self._command(index, "exec").program
             assert program is not None
+            least_grid = program.grouping.cluster or 1
             least_block = program.variant.code.required_block or program.variant.block or 1
             new_grid, new_block, _ = program.check_config(
-                1 if grid is None else grid, least_block if block is None else block, 0
+                least_grid if grid is None else grid, least_block if block is None else block, 0
             )
             arguments = None if args is None else program.to_native(program.check_arguments(args))
             grid, block = None if grid is None else new_grid, None if block is None else new_block

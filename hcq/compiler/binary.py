@@ -24,6 +24,10 @@ class KernelCode:
     static_shared: int  # bytes that the kernel declares, without any that the chip reserves
     scratch: int  # bytes of private memory for each thread
     required_block: tuple[int, ...] = field(default=(), kw_only=True)  # if it was compiled for one shape alone
+    required_cluster: tuple[int, ...] = field(default=(), kw_only=True)  # likewise, in blocks
+    needs_cluster: bool = field(default=False, kw_only=True)  # of some shape
+    syncs_grid: bool = field(default=False, kw_only=True)  # so it needs a cooperative launch
+    tensor_maps: tuple[int, ...] = field(default=(), kw_only=True)  # the parameters that TMA could read as one
 
 
 class Module(ABC):

@@ -8,6 +8,7 @@ import numpy as np
 from hcq.api.nodes import Disjoint, Launch
 from hcq.api.transfer import encode_transfer
 from hcq.api.view import View
+from hcq.encoding import tensor_map
 from hcq.encoding.expression import Operand, less, require
 from hcq.graph.bindings import declare_arguments, index_result
 from hcq.graph.passes.accesses import Column
@@ -124,10 +125,18 @@ class Builder:
             for launch in launches:
                 arguments = [self._address(each) if type(each) is View else each for each in launch.arguments]
                 launch.program.require_multiples(self._linker.slots, arguments)
+        if any(program.map_positions for program in set(programs)):
+            for launch in launches:
+                for view, _ in launch.mapped():
+                    self._require_aligned_map(view, launch.name)
         names = [program.name for program in programs]
         commands.launches = LaunchNames([plan.origins[index] for index in indices], names, plan.schedule.barriers[own])
         if not is_timed:  # what the hint adds would fall between stamps
             commands.compute.expect(len(own))
+
+    def _require_aligned_map(self, view: View, kernel: str) -> None:
+        message = f"the buffer of a tensor map for {kernel} must start at a multiple of {tensor_map.GRANULE} bytes"
+        self._linker.slots.index(require(less(self._address(view) % tensor_map.GRANULE, 1), message))
 
     def _encode_ring(
         self, commands: CommandBuffer, own: Column, edges: Mapping[int, tuple[Operand, int]], stamps: Operand | None

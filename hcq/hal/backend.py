@@ -15,6 +15,8 @@ from hcq.encoding.image import Recording
 Engine: TypeAlias = Literal["compute", "copy"]
 Dimensions: TypeAlias = tuple[Operand, Operand, Operand]
 
+GRID_BARRIER_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -35,6 +37,8 @@ class Limits:
     grid: tuple[int, int, int]
     shared_bytes: int  # static and dynamic together, for one block
     threads_in_dimension: int  # of grid times block
+    cluster: int = 0  # the most blocks in one; 0 for a chip without clusters
+    has_tensor_maps: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +95,10 @@ class Dispatch(NamedTuple):
     code: KernelCode
     module_address: int
     config: LaunchConfig
+    cluster: tuple[int, ...] = ()  # its blocks along each axis, which divide the grid
+    # Of a cooperative launch, whose blocks are all resident: the address of `GRID_BARRIER_BYTES` of VRAM. They start as
+    # zeros, and the cooperative launches of a GPU share them, one after the other.
+    grid_barrier: int = 0
 
 
 # What a launch needs of the barriers before it, in launches as the recording counts them, with -1 for none: to follow
@@ -231,6 +239,10 @@ class Gpu(ABC):
 
     @abstractmethod
     def copy_encoder(self, out: Recording, own: RingWords) -> CopyEncoder: ...
+
+    @abstractmethod
+    def resident_blocks(self, code: KernelCode, block: Dimensions, shared: Operand, cluster: int) -> Operand:
+        """How many of these blocks the whole chip is sure to hold at once, in clusters of this many."""
 
     @abstractmethod
     def scratch_bytes(self, code: KernelCode) -> int:

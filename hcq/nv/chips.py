@@ -8,6 +8,7 @@ from hcq.hal.vendor import NVIDIA
 from hcq.nv.abi import rm
 
 RESERVED_SHARED_BYTES = 1024  # of every block
+MAX_CLUSTER_BLOCKS = 8  # what every GPC can hold; some boards manage 16
 V100_SM_VERSION = 0x701
 
 
@@ -31,6 +32,8 @@ class DriverArea:
     cluster_reciprocals: int | None
     clusters_in_grid: int | None
     blocks_in_cluster: int | None
+    explicit_cluster: int | None  # without this flag, a cluster's barrier is only the block's
+    grid_barrier: int  # its address, with the high word first
 
 
 AMPERE_AREA = DriverArea(
@@ -50,6 +53,8 @@ AMPERE_AREA = DriverArea(
     cluster_reciprocals=None,
     clusters_in_grid=None,
     blocks_in_cluster=None,
+    explicit_cluster=None,
+    grid_barrier=0x8C,
 )
 HOPPER_AREA = DriverArea(
     nbytes=0x210,
@@ -68,6 +73,8 @@ HOPPER_AREA = DriverArea(
     cluster_reciprocals=0x150,
     clusters_in_grid=0x15C,
     blocks_in_cluster=0x188,
+    explicit_cluster=0x140,
+    grid_barrier=0x44,
 )
 BLACKWELL_AREA = DriverArea(
     nbytes=0x380,
@@ -86,7 +93,13 @@ BLACKWELL_AREA = DriverArea(
     cluster_reciprocals=0x2B0,
     clusters_in_grid=0x2C0,
     blocks_in_cluster=0x2CC,
+    explicit_cluster=0x36C,
+    grid_barrier=0x254,
 )
+
+
+def driver_area(sm: int) -> DriverArea:
+    return AMPERE_AREA if sm < 90 else HOPPER_AREA if sm < 100 else BLACKWELL_AREA
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,9 +111,12 @@ class Chip:
     compute_class: int
     copy_class: int
     qmd_version: int
-    driver_area: DriverArea
     carveouts: tuple[int, ...]  # the KiB of an SM's L1 cache that can be shared memory; like libcuda, from 32 up
     blocks_per_sm: int
+
+    @property
+    def driver_area(self) -> DriverArea:
+        return driver_area(int(self.arch.removeprefix("sm_")))
 
     @property
     def limits(self) -> Limits:
@@ -109,6 +125,8 @@ class Chip:
             grid=((1 << 31) - 1, 65535, 65535),
             shared_bytes=self.carveouts[-1] * 1024 - RESERVED_SHARED_BYTES,
             threads_in_dimension=1 << 41,  # more than any grid and block reach: NVIDIA has no such limit
+            cluster=0 if self.driver_area.cluster is None else MAX_CLUSTER_BLOCKS,
+            has_tensor_maps=self.driver_area.cluster is not None,
         )
 
 
@@ -122,7 +140,6 @@ _ROWS = (
         compute_class=rm.AMPERE_COMPUTE_A,
         copy_class=rm.AMPERE_DMA_COPY_A,
         qmd_version=3,
-        driver_area=AMPERE_AREA,
         carveouts=(32, 64, 100, 132, 164),
         blocks_per_sm=32,
     ),
@@ -134,7 +151,6 @@ _ROWS = (
         compute_class=rm.AMPERE_COMPUTE_B,
         copy_class=rm.AMPERE_DMA_COPY_B,
         qmd_version=3,
-        driver_area=AMPERE_AREA,
         carveouts=(32, 64, 100),
         blocks_per_sm=16,
     ),
@@ -146,7 +162,6 @@ _ROWS = (
         compute_class=rm.ADA_COMPUTE_A,
         copy_class=rm.AMPERE_DMA_COPY_B,
         qmd_version=3,
-        driver_area=AMPERE_AREA,
         carveouts=(32, 64, 100),
         blocks_per_sm=24,
     ),
@@ -158,7 +173,6 @@ _ROWS = (
         compute_class=rm.HOPPER_COMPUTE_A,
         copy_class=rm.HOPPER_DMA_COPY_A,
         qmd_version=4,
-        driver_area=HOPPER_AREA,
         carveouts=(32, 64, 100, 132, 164, 196, 228),
         blocks_per_sm=32,
     ),
@@ -170,7 +184,6 @@ _ROWS = (
         compute_class=rm.BLACKWELL_COMPUTE_A,
         copy_class=rm.BLACKWELL_DMA_COPY_A,
         qmd_version=5,
-        driver_area=BLACKWELL_AREA,
         carveouts=(32, 64, 100, 132, 164, 196, 228),
         blocks_per_sm=32,
     ),
@@ -182,7 +195,6 @@ _ROWS = (
         compute_class=rm.BLACKWELL_COMPUTE_B,
         copy_class=rm.BLACKWELL_DMA_COPY_B,
         qmd_version=5,
-        driver_area=BLACKWELL_AREA,
         carveouts=(32, 64, 100),
         blocks_per_sm=24,
     ),
@@ -217,3 +229,4 @@ class Geometry:
     warps_per_sm: int
     sms_per_tpc: int
     tpcs: int
+    gpcs: int

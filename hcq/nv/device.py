@@ -63,7 +63,7 @@ class RmDevice:
             rm.NV2080_CTRL_GR_INFO_INDEX_LITTER_NUM_GPCS,
             rm.NV2080_CTRL_GR_INFO_INDEX_LITTER_NUM_TPC_PER_GPC,
         )
-        return Geometry(sm_version=version, warps_per_sm=warps, sms_per_tpc=sms, tpcs=gpcs * tpcs)
+        return Geometry(sm_version=version, warps_per_sm=warps, sms_per_tpc=sms, tpcs=gpcs * tpcs, gpcs=gpcs)
 
     def enabled_tpcs(self) -> int:
         return self.graphics_info(rm.NV2080_CTRL_GR_INFO_INDEX_SHADER_PIPE_SUB_COUNT)[0]

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from hcq.compiler.binary import KernelCode
+from hcq.encoding.expression import Operand
 from hcq.encoding.image import Recording
 from hcq.encoding.structs import Record
 from hcq.errors import DriverError
-from hcq.hal.backend import ComputeEncoder, CopyEncoder, Engine, Fault, Gpu, RingSpec, RingWords
+from hcq.hal.backend import ComputeEncoder, CopyEncoder, Dimensions, Engine, Fault, Gpu, RingSpec, RingWords
 from hcq.native import core
 from hcq.nv import chips, compute, copy, faults
 from hcq.nv.channel import Channels
@@ -82,6 +83,9 @@ class NvGpu(Gpu):
 
     def copy_encoder(self, out: Recording, own: RingWords) -> CopyEncoder:
         return copy.NvCopyEncoder(out)
+
+    def resident_blocks(self, code: KernelCode, block: Dimensions, shared: Operand, cluster: int) -> Operand:
+        return self._context.resident_blocks(code, block, shared, cluster)
 
     def scratch_bytes(self, code: KernelCode) -> int:
         return self._context.local_bytes(code)

@@ -1,7 +1,9 @@
 """What a launch reads from memory: a QMD, then constant bank 0 with the driver's values and the arguments."""
 
 import functools
+import math
 import struct
+from typing import NamedTuple
 
 from hcq.compiler.binary import KernelCode
 from hcq.encoding.expression import Expr, Operand, less, maximum, minimum, where
@@ -23,6 +25,7 @@ STACK_TOP = LOCAL_WINDOW_BYTES - RESERVED_LOCAL_BYTES
 
 _VALUES = qmd.TABLES[4].fields
 GRID_OF_BLOCKS = _VALUES["QMD_TYPE"].values["GRID_CTA"]
+GRID_OF_CLUSTERS = _VALUES["QMD_TYPE"].values["GRID_GPC_CGA"]
 NO_CALL_LIMIT = _VALUES["API_VISIBLE_CALL_LIMIT"].values["NO_CHECK"]
 # With these a kernel sees what any earlier one wrote, so that a chain needs no methods between its launches.
 COHERENCE = {
@@ -31,6 +34,15 @@ COHERENCE = {
     "INVALIDATE_SHADER_DATA_CACHE": 1,
     "INVALIDATE_SHADER_CONSTANT_CACHE": 1,
 }
+
+
+class _LoadedKernel(NamedTuple):
+    """All of a `Dispatch` but its sizes."""
+
+    code: NvKernel
+    module_address: int
+    cluster: tuple[int, ...]
+    grid_barrier: int
 
 
 class ComputeContext:
@@ -46,6 +58,7 @@ class ComputeContext:
         self.local_memory: tuple[int, int] | None = None  # its address, and the bytes for each TPC
         self.local_count = enabled_tpcs if options.local_count == "tpcs" else 0xFF
         self._geometry = geometry
+        self._enabled_tpcs = enabled_tpcs
         self._area = chip.driver_area
         self.qmd = qmd.LAYOUTS[chip.qmd_version]
         self.bank_offset = align_up(4 * self.qmd.nwords, ALIGNMENT)
@@ -62,20 +75,27 @@ class ComputeContext:
         """Every thread that the chip can hold has its own place."""
         return align_up(self.local_bytes_per_tpc(code) * self._geometry.tpcs, 0x20000)
 
+    def resident_blocks(self, code: KernelCode, block: Dimensions, dynamic: Operand, cluster: int) -> Operand:
+        """A cluster lies in one GPC. Those differ in size from board to board, so each may leave some SMs over."""
+        assert isinstance(code, NvKernel)
+        pair = self._geometry.sms_per_tpc
+        sms = self._enabled_tpcs * pair - self._geometry.gpcs * (cluster - math.gcd(cluster, pair))
+        return self._blocks_in_sm(code, block, _shared_bytes(code, dynamic)) * (sms - sms % cluster)
+
     def describe(self, launch: Dispatch, slots: SlotTable) -> Section:
         """A template of the QMD and the bank, with a blank for each argument."""
-        code, module_address, (grid, block, shared) = launch
+        code, (grid, block, shared) = launch.code, launch.config
         assert isinstance(code, NvKernel)
+        kernel = _LoadedKernel(code, launch.module_address, launch.cluster, launch.grid_barrier)
         fixed_block = is_constant(block) and isinstance(shared, int)
         known_grid = tuple(size if isinstance(size, int) else 0 for size in grid)
         data = Section(slots)
-        data.content += self._launch_bytes(code, module_address, known_grid, (block, shared) if fixed_block else None)
+        data.content += self._launch_bytes(kernel, known_grid, (block, shared) if fixed_block else None)
         if not fixed_block:
-            self._put_block(data, code, block, shared)
-        for size, places in zip(grid, self._grid_places, strict=True):
+            self._put_block(data, kernel, block, shared)
+        for axis, size in enumerate(grid):
             if isinstance(size, Expr):
-                for place, nbytes in places:
-                    data.store(place, nbytes, size)
+                self._put_grid(data, kernel, axis, size)
 
         area, bank = self._area, self.bank_offset
         position, width, shift = self._bank_address
@@ -87,25 +107,31 @@ class ComputeContext:
         return data
 
     def _places_of_grid(self, axis: int) -> list[tuple[int, int]]:
-        """The offset and length of each copy of one of the grid's sizes."""
+        """The offset and length of each copy of one of the grid's sizes in clusters."""
         ((position, width, _),) = self.qmd.fields[("GRID_WIDTH", "GRID_HEIGHT", "GRID_DEPTH")[axis]]
-        in_bank = [place for place in (self._area.grid, self._area.clusters_in_grid) if place is not None]
-        return [(position // 8, width // 8), *((self.bank_offset + place + 4 * axis, 4) for place in in_bank)]
+        in_bank = self._area.clusters_in_grid
+        return [(position // 8, width // 8), *([(self.bank_offset + in_bank + 4 * axis, 4)] if in_bank else [])]
+
+    def _put_grid(self, data: Section, kernel: _LoadedKernel, axis: int, blocks: Operand) -> None:
+        data.store(self.bank_offset + self._area.grid + 4 * axis, 4, blocks)
+        clusters = blocks // kernel.cluster[axis] if kernel.cluster else blocks
+        for place, nbytes in self._grid_places[axis]:
+            data.store(place, nbytes, clusters)
 
     def _build_launch(
-        self, code: NvKernel, module_address: int, grid: tuple[int, ...], block: tuple[Dimensions, Operand] | None
+        self, kernel: _LoadedKernel, grid: tuple[int, ...], block: tuple[Dimensions, Operand] | None
     ) -> bytes:
         """The bytes of a launch, without its own addresses, and without its block and shared bytes if they are None."""
         data = Section(SlotTable())
-        data.content += self._kernel_bytes(code, module_address)
-        for size, places in zip(grid, self._grid_places, strict=True):
-            for place, nbytes in places:
-                data.store(place, nbytes, size)
+        data.content += self._kernel_bytes(kernel)
+        for axis, size in enumerate(grid):
+            self._put_grid(data, kernel, axis, size)
         if block is not None:
-            self._put_block(data, code, *block)
+            self._put_block(data, kernel, *block)
         return bytes(data.content)
 
-    def _build_kernel(self, code: NvKernel, module_address: int) -> bytes:
+    def _build_kernel(self, kernel: _LoadedKernel) -> bytes:
+        code, module_address, cluster, grid_barrier = kernel
         bank_bytes = align_up(max(code.bank0_size, self._area.nbytes), 16)
         data = Section(SlotTable())
         data.allocate(self.bank_offset + bank_bytes)
@@ -121,9 +147,12 @@ class ComputeContext:
             fields[f"CONSTANT_BUFFER_VALID({number})"] = fields[f"CONSTANT_BUFFER_INVALIDATE({number})"] = 1
             fields[f"CONSTANT_BUFFER_ADDR({number})"] = address
             fields[f"CONSTANT_BUFFER_SIZE({number})"] = nbytes
+        if math.prod(cluster) > 1:
+            fields["QMD_TYPE"] = GRID_OF_CLUSTERS
+            fields |= zip(("GPC_CGA_WIDTH", "GPC_CGA_HEIGHT", "GPC_CGA_DEPTH"), cluster, strict=True)
         data.put(0, self.qmd, **fields)
 
-        area = self._area
+        area, sizes = self._area, cluster or (1, 1, 1)  # without clusters, each block is one of its own
         constants_address = banks[CONSTANTS_BANK][0] if CONSTANTS_BANK in banks else 0
         for offset, form, *values in (
             (area.stack_pointer, "<I", STACK_TOP),
@@ -132,10 +161,11 @@ class ComputeContext:
             (area.reserved_shared, "<I", RESERVED_SHARED_BYTES),
             (area.constants_address, "<Q", constants_address),
             (area.sm_count, "<I", self._geometry.tpcs * self._geometry.sms_per_tpc),
-            # Without clusters, each block is a cluster of its own.
-            (area.cluster, "<3I", 1, 1, 1),
-            (area.cluster_reciprocals, "<3f", 1, 1, 1),
-            (area.blocks_in_cluster, "<I", 1),
+            (area.cluster, "<3I", *sizes),
+            (area.cluster_reciprocals, "<3I", *map(_reciprocal, sizes)),
+            (area.blocks_in_cluster, "<I", math.prod(sizes)),
+            (area.explicit_cluster, "<I", int(math.prod(sizes) > 1)),
+            (area.grid_barrier, "<2I", *divmod(grid_barrier, 1 << 32)),
         ):
             if offset is not None:
                 data.write(self.bank_offset + offset, struct.pack(form, *values))
@@ -154,8 +184,9 @@ class ComputeContext:
             }
         return fields
 
-    def _put_block(self, data: Section, code: NvKernel, block: Dimensions, dynamic: Operand) -> None:
-        shared = (dynamic + (RESERVED_SHARED_BYTES + code.static_shared + 0xFF)) & ~0xFF
+    def _put_block(self, data: Section, kernel: _LoadedKernel, block: Dimensions, dynamic: Operand) -> None:
+        shared = _shared_bytes(kernel.code, dynamic)
+        target = self._carveout(shared * self._blocks_in_sm(kernel.code, block, shared))
         data.put(
             0,
             self.qmd,
@@ -163,15 +194,16 @@ class ComputeContext:
             CTA_THREAD_DIMENSION1=block[1],
             CTA_THREAD_DIMENSION2=block[2],
             SHARED_MEMORY_SIZE=shared,
-            MIN_SM_CONFIG_SHARED_MEM_SIZE=self._carveout(shared),
-            TARGET_SM_CONFIG_SHARED_MEM_SIZE=self._carveout(shared * self._resident_blocks(code, block, shared)),
+            # A busy SM keeps its carve-out if that has the least size, which would not hold a cooperative grid.
+            MIN_SM_CONFIG_SHARED_MEM_SIZE=target if kernel.grid_barrier else self._carveout(shared),
+            TARGET_SM_CONFIG_SHARED_MEM_SIZE=target,
         )
         bank = self.bank_offset
         for axis, size in enumerate(block):
             data.store(bank + self._area.block + 4 * axis, 4, size)
         data.store(bank + self._area.dynamic_shared, 4, dynamic)
 
-    def _resident_blocks(self, code: NvKernel, block: Dimensions, shared: Operand) -> Operand:
+    def _blocks_in_sm(self, code: NvKernel, block: Dimensions, shared: Operand) -> Operand:
         """How many of these blocks an SM can hold at once."""
         most_warps = min(self._geometry.warps_per_sm, warps_that_fit(code.registers))
         threads = maximum(block[0] * block[1] * block[2], 1)  # a slot holds 0 until it is first set
@@ -192,6 +224,17 @@ class ComputeContext:
 def is_constant(sizes: Dimensions) -> bool:
     x, y, z = sizes
     return isinstance(x, int) and isinstance(y, int) and isinstance(z, int)
+
+
+def _shared_bytes(code: NvKernel, dynamic: Operand) -> Operand:
+    return (dynamic + (RESERVED_SHARED_BYTES + code.static_shared + 0xFF)) & ~0xFF
+
+
+def _reciprocal(size: int) -> int:
+    """The bits of a float. Kernels divide by multiplying and truncating, so it is rounded up."""
+    (bits,) = struct.unpack("<I", struct.pack("<f", 1 / size))
+    (value,) = struct.unpack("<f", struct.pack("<I", bits))
+    return int(bits + (value * size < 1))
 
 
 def _local_bytes_per_thread(code: KernelCode) -> int:

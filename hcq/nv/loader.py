@@ -11,7 +11,9 @@ from math import prod
 from hcq.compiler import mangling
 from hcq.compiler.binary import KernelCode, Module, ParameterLayout
 from hcq.compiler.elf import Elf, ElfSection, Field, Image, Relocation, Symbol, refusing_damage, round_up
+from hcq.encoding import tensor_map
 from hcq.errors import UsageError
+from hcq.nv.constant_reads import constant_reads, reads_grid_barrier
 
 
 class Attribute(IntEnum):
@@ -59,7 +61,6 @@ USER_CALLEE = re.compile(r"\$([^$]+)\$(?!__internal_|__cuda_)")
 NEVER_WRITTEN = ("$str", "__cudart_")  # strings and the math library's tables, which lie among the variables
 CONSTANTS_BANK = 3  # holds `__constant__` data
 ADDRESS_BANK = 4
-CONSTANT_OPERAND_FORMS = (3, 5)  # in bits 11:9 of an instruction
 
 OLD_ABI = 7  # CUDA 12 up to sm_90
 # How the old and the new ABI mark code for one chip only, such as sm_90a: a flag, and a record of `.nv.compat`.
@@ -204,15 +205,9 @@ class Cubin(Module):
         """NVRTC makes a variable of every constant too, so only those count whose address some instruction reads."""
         if not self._variable_slots or None in self._variable_slots:
             return bool(self._variable_slots)
-        for section in self._elf.sections:
-            if section.name.startswith(".text."):
-                for low, _ in struct.iter_unpack("<QQ", section.data):
-                    if low >> 9 & 7 in CONSTANT_OPERAND_FORMS and low >> 54 & 0x1F == ADDRESS_BANK:
-                        # The offset starts at bit 38, except in Blackwell's uniform load, where it starts at bit 37.
-                        starts = (37, 38) if self._sm >= 100 else (38,)
-                        if any(low >> start & 0xFFF8 in self._variable_slots for start in starts):
-                            return True
-        return False
+        texts = (section.data for section in self._elf.sections if section.name.startswith(".text."))
+        offsets = {offset for text in texts for offset in constant_reads(text, ADDRESS_BANK)}
+        return any(offset & ~7 in self._variable_slots for offset in offsets)
 
     def _attributes(self, section_name: str) -> dict[int, list[memoryview]]:
         attributes = defaultdict(list)
@@ -244,6 +239,14 @@ class Cubin(Module):
             static_shared=max(shared - RESERVED_SHARED_BYTES, 0) if self._sm >= 90 else shared,
             scratch=self._stack(index, symbol.name),
             required_block=next((struct.unpack("<III", value) for value in attributes[Attribute.REQNTID]), ()),
+            required_cluster=next((struct.unpack("<III", each) for each in attributes[Attribute.CTA_PER_CLUSTER]), ()),
+            needs_cluster=bool(attributes[Attribute.EXPLICIT_CLUSTER]),
+            syncs_grid=reads_grid_barrier(text.data, self._sm),
+            tensor_maps=tuple(
+                number
+                for number, each in enumerate(parameters)
+                if self._sm >= 90 and each.size == tensor_map.NBYTES and not (base + each.offset) % tensor_map.ALIGNMENT
+            ),
             entry=self._image.offsets[text.index],
             code_size=text.size,
             registers=registers,
@@ -277,8 +280,6 @@ class Cubin(Module):
         resources = map(_number, attributes[Attribute.VIRTUAL_RESOURCES])
         if any(resources) or any(attributes[mark] for mark in TENSOR_MEMORY_MARKS):
             return "tensor memory (tcgen05)"
-        if attributes[Attribute.EXPLICIT_CLUSTER] or attributes[Attribute.CTA_PER_CLUSTER]:
-            return "thread block clusters"
         for value in attributes[Attribute.EXTERNS]:
             for (index,) in struct.iter_unpack("<I", value):
                 name = self._symbols[index].name

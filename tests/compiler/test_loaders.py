@@ -135,9 +135,8 @@ def test_a_stack_beyond_the_hardware_is_refused():
         load(source, "sm_90").kernel("k")
 
 
-def test_clusters_are_refused():
-    with pytest.raises(UsageError, match="'k' needs thread block clusters"):
-        load("__global__ void __cluster_dims__(2, 1, 1) k() {}", "sm_90").kernel("k")
+def test_the_shape_of_a_cluster_is_read():
+    assert load("__global__ void __cluster_dims__(2, 3, 1) k() {}", "sm_90").kernel("k").required_cluster == (2, 3, 1)
 
 
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])

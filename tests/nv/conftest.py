@@ -75,7 +75,7 @@ def context():
     """A GPU of 72 TPCs, 66 of them enabled, each with two SMs of 64 warps."""
 
     def build(arch, **options):
-        geometry = Geometry(sm_version=CHIPS[arch].sm_versions[0], warps_per_sm=64, sms_per_tpc=2, tpcs=72)
+        geometry = Geometry(sm_version=CHIPS[arch].sm_versions[0], warps_per_sm=64, sms_per_tpc=2, tpcs=72, gpcs=8)
         return ComputeContext(CHIPS[arch], geometry, Options(**options), 0x7294_0000_0000, 0x7293_0000_0000, 66)
 
     return build

@@ -13,10 +13,12 @@ import numpy as np
 from hcq.api import compiler, work
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
+from hcq.api.grouping import check_grouping
 from hcq.api.kernel import MAX_BINARY_BYTES
 from hcq.api.nodes import Argument, Fill, Launch
 from hcq.api.program import Program, Variant
 from hcq.api.staging import upload_internal
+from hcq.api.tensor_map import TensorMap
 from hcq.api.view import View
 from hcq.compiler.signature import Kind, ParameterType
 from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require, same, where
@@ -88,7 +90,8 @@ class _Reader:
     def graph(self) -> Graph:
         manifest = self._manifest
         signature = Signature([_parameter(*row) for row in manifest["parameters"]], manifest["static"])
-        examples = {"buffer": self._example}
+        examples: dict[str, Any] = {"buffer": self._example}
+        examples["tensor map"] = lambda row: TensorMap._from_fields(*(decode_value(each, examples) for each in row))
         arguments = [decode_value(each, examples) for each in manifest["arguments"]]
         flat = signature.flatten(arguments, decode_value(manifest["keywords"], examples))
         modules = [self._module(row) for row in manifest["modules"]]
@@ -270,9 +273,12 @@ def _launcher(row: Any, device: Device, binary: bytes, image: View) -> _Launcher
     device._runtime.provide_scratch(device._agent, code, expect(row["name"], str))
     zeros = natural(row["hidden"], len(code.parameters) + 1)
     multiples = tuple(natural(each) for each in row["multiples"])
-    variant = Variant(expect(row["name"], str), binary, module, code, types, trailing_zeros=zeros, multiples=multiples)
+    grouping = check_grouping(row.get("cluster"), row.get("cooperative", False))
+    variant = Variant(
+        row["name"], binary, module, code, types, trailing_zeros=zeros, multiples=multiples, grouping=grouping
+    )
     device._runtime.system.name_code(image.address + code.entry, variant.name)
-    program = Program(device._runtime, device._agent, variant, image.allocation)
+    program = Program(device, variant, image.allocation)
     return _Launcher(device, program, {}, [{} for _ in program.parameters])
 
 
@@ -300,7 +306,11 @@ def _check_argument(device: Device, program: Program, position: int, value: Any)
         if parameter.number or len(value) != (parameter.size if isinstance(value, bytes) else -(-parameter.size // 8)):
             raise ValueError(f"{parameter.what} is not a {parameter.type or 'struct'} of this size")
         for index, word in enumerate(value if isinstance(value, tuple) else ()):
-            _check_bits(word, min(8, parameter.size - 8 * index), parameter.what)
+            if parameter.may_be_map and not index and isinstance(word, View):
+                _check_link(device, program, word)
+                program.check_reach(parameter, word)
+            else:
+                _check_bits(word, min(8, parameter.size - 8 * index), parameter.what)
     elif isinstance(value, View):
         raise ValueError(f"{parameter.what} is not a {parameter.type or 'buffer'}")
     else:

@@ -13,6 +13,7 @@ from hcq.api.modules import image_in
 from hcq.api.nodes import Argument, Copy, Fill, Launch, Node
 from hcq.api.program import KernelParameter, Program
 from hcq.api.staging import download
+from hcq.api.tensor_map import TensorMap
 from hcq.api.view import BYTE, Placeholder, Root, View
 from hcq.encoding.expression import Expr, Number, unvisited
 from hcq.errors import UsageError
@@ -124,6 +125,8 @@ class _Writer:
                         self._parameter(parameters) for _ in range(token.children)
                     ]
                 }
+            case "record" if token.detail[0] is TensorMap:
+                return {"tensor map": [self._parameter(parameters) for _ in range(token.children)]}
             case "record" if issubclass(token.detail[0], list | tuple):
                 return {"list": [self._parameter(parameters) for _ in range(token.children)]}
             case "record":
@@ -169,6 +172,8 @@ class _Writer:
             "symbol": variant.code.name,
             "multiples": variant.multiples,
             "hidden": variant.trailing_zeros,
+            "cluster": variant.grouping.cluster or None,
+            "cooperative": variant.grouping.cooperative,
             "types": variant.types and [[each.kind, each.size, each.const] for each in variant.types],
         }
 

@@ -60,7 +60,8 @@ class _Describer:
         if not isinstance(node, Launch):
             return node.kind
         program, variant = node.program, node.program.variant
-        return variant.binary, variant.code.name, variant.multiples, program.memory if program.has_data else None
+        variables = program.memory if program.has_data else None
+        return variant.binary, variant.code.name, variant.multiples, program.grouping, variables
 
     def _operand(self, value: Any) -> object:
         if type(value) is Buffer:

@@ -19,6 +19,7 @@ BANKS, RELEASES, DEPENDANTS = 8, 3, 2
 MOST_THREADS, MOST_BLOCK_DEPTH, MOST_REGISTERS, MOST_BARRIERS = 1024, 64, 255, 16
 REGISTERS_PER_QUARTER = 16384  # a warp lives in one of an SM's four register files
 LEAST_SHARED_KIB = 32
+MOST_CLUSTER_BLOCKS = 16
 DATA_BANK = 3  # of `__constant__` variables
 MOST_BANK_BYTES = 1 << 16
 MOST_LOCAL_BYTES = 1 << 20
@@ -46,6 +47,7 @@ class Shape(NamedTuple):
     runs: bool  # a null grid only releases and schedules
     entry: int
     block: tuple[int, int, int]
+    cluster: tuple[int, int, int]  # in blocks; the grid counts these
     registers: int
     barriers: int
     shared_bytes: int
@@ -160,11 +162,12 @@ class Format:
 
     def _read_shape(self, descriptor: int) -> Shape:
         number = functools.partial(self._number, descriptor)
-        local_bytes = number("SHADER_LOCAL_MEMORY_HIGH_SIZE")
+        kind, local_bytes = self._kind(descriptor), number("SHADER_LOCAL_MEMORY_HIGH_SIZE")
         shape = Shape(
-            runs=self._kind(descriptor) == "GRID_CTA",
+            runs=kind != "GRID_NULL",
             entry=self._wide(descriptor, "PROGRAM_ADDRESS"),
             block=(number("CTA_THREAD_DIMENSION0"), number("CTA_THREAD_DIMENSION1"), number("CTA_THREAD_DIMENSION2")),
+            cluster=self._cluster(descriptor) if kind == "GRID_GPC_CGA" else (1, 1, 1),
             registers=number("REGISTER_COUNT"),
             barriers=number("BARRIER_COUNT"),
             shared_bytes=number("SHARED_MEMORY_SIZE"),
@@ -205,11 +208,17 @@ class Format:
             kind = self._name(descriptor, "QMD_TYPE")
         else:
             kind = "QUEUE" if self._number(descriptor, "IS_QUEUE") else "GRID_CTA"
-        if kind not in ("GRID_CTA", "GRID_NULL"):
+        if kind not in ("GRID_CTA", "GRID_GPC_CGA", "GRID_NULL"):
             raise RuleError(f"the mock cannot run a QMD of type {kind}")
         if self._number(descriptor, "DEPENDENCE_COUNTER") > 1:
             raise RuleError("the mock cannot run a QMD with a dependence counter above 1")
         return kind
+
+    def _cluster(self, descriptor: int) -> tuple[int, int, int]:
+        x, y, z = (self._number(descriptor, f"GPC_CGA_{axis}") for axis in ("WIDTH", "HEIGHT", "DEPTH"))
+        if not 0 < x * y * z <= MOST_CLUSTER_BLOCKS:
+            raise RuleError(f"a cluster has 1 to {MOST_CLUSTER_BLOCKS} blocks, not {x} x {y} x {z}")
+        return x, y, z
 
     def _link(self, descriptor: int, slot: int) -> tuple[int, bool, int]:
         action = self._name(descriptor, "DEPENDENT_QMD_ACTION", slot)
