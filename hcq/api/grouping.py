@@ -18,6 +18,9 @@ class Grouping(NamedTuple):
     cooperative: bool = False
 
 
+UNGROUPED = Grouping()
+
+
 def check_grouping(cluster: Any, cooperative: Any) -> Grouping:
     """As the user gives it."""
     if cooperative not in (True, False):

@@ -12,15 +12,15 @@ import numpy as np
 from hcq.api import work
 from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.buffer_type import remember
-from hcq.api.grouping import Grouping, choose_cluster, grouping_conditions
-from hcq.api.tensor_map import LAYOUT_BYTES, TensorMap
-from hcq.encoding import tensor_map
-from hcq.api.nodes import Argument
+from hcq.api.grouping import UNGROUPED, Grouping, choose_cluster, grouping_conditions
+from hcq.api.nodes import Argument, MapWords
 from hcq.api.scalars import element_type, from_bits, is_floating, to_bits, to_bytes, to_number, to_struct
 from hcq.api.symbol import StandIn, Symbol, is_a, type_name, unwrap
+from hcq.api.tensor_map import LAYOUT_BYTES, TensorMap
 from hcq.api.view import View
 from hcq.compiler.binary import KernelCode, Module
 from hcq.compiler.signature import ParameterType
+from hcq.encoding import tensor_map
 from hcq.encoding.expression import Expr, Operand, Slot, bounded, less, maximum, require
 from hcq.encoding.image import SlotTable
 from hcq.errors import UsageError
@@ -29,7 +29,7 @@ from hcq.hal.system import PAGE, align_up
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import CommandBuffer, Executable, Linker, Resource
-from hcq.runtime.runtime import Agent, Runtime, refuse_unreachable
+from hcq.runtime.runtime import refuse_unreachable
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
@@ -53,7 +53,7 @@ class Variant:
     shared: int = 0  # the least dynamic shared memory
     trailing_zeros: int = 0  # the number of last parameters that are always zero
     multiples: tuple[int, ...] = ()  # by parameter: what the code takes an address or an integer to be a multiple of
-    grouping: Grouping = Grouping()
+    grouping: Grouping = UNGROUPED
 
 
 class KernelParameter:
@@ -80,7 +80,9 @@ class Program:
         self.address = align_up(memory.address, PAGE)
         self.executables: dict[Hashable, Executable] = {}  # of eager launches, by device; its kernel shares this
         self.parameters = [
-            KernelParameter(f"argument {index} of {self.name}", each.offset, each.size, type_, index in variant.code.tensor_maps)
+            KernelParameter(
+                f"argument {index} of {self.name}", each.offset, each.size, type_, index in variant.code.tensor_maps
+            )
             for index, (each, type_) in enumerate(zip_longest(variant.code.parameters, variant.types or ()))
         ]
         self.given = self.parameters[: len(self.parameters) - variant.trailing_zeros]
@@ -255,7 +257,8 @@ class Program:
                 f"which has {tensor_map.NBYTES} bytes and is aligned to {tensor_map.ALIGNMENT}"
             )
         view = check_buffer(value.buffer, f"the tensor map's buffer in {parameter.what}", self.runtime)
-        return self.check_reach(parameter, view), *value._words()
+        words: MapWords = self.check_reach(parameter, view), *value._words()
+        return words
 
 
 def _to_native(parameter: KernelParameter, value: Argument) -> object:

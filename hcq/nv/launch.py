@@ -154,7 +154,7 @@ class ComputeContext:
 
         area, sizes = self._area, cluster or (1, 1, 1)  # without clusters, each block is one of its own
         constants_address = banks[CONSTANTS_BANK][0] if CONSTANTS_BANK in banks else 0
-        for offset, form, *values in (
+        constants: tuple[tuple[int | None, str, *tuple[int, ...]], ...] = (
             (area.stack_pointer, "<I", STACK_TOP),
             (area.shared_window, "<Q", self.shared_window),
             (area.local_window, "<Q", self.local_window),
@@ -166,7 +166,8 @@ class ComputeContext:
             (area.blocks_in_cluster, "<I", math.prod(sizes)),
             (area.explicit_cluster, "<I", int(math.prod(sizes) > 1)),
             (area.grid_barrier, "<2I", *divmod(grid_barrier, 1 << 32)),
-        ):
+        )
+        for offset, form, *values in constants:
             if offset is not None:
                 data.write(self.bank_offset + offset, struct.pack(form, *values))
         return bytes(data.content)

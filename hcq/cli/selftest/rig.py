@@ -69,8 +69,8 @@ class Stage:
 
 
 @functools.cache
-def kernel(name: str) -> hcq.Kernel:
-    return hcq.Kernel(Path(__file__).with_name("kernels.cu").read_text("utf-8"), name)
+def kernel(name: str, file: str = "kernels.cu") -> hcq.Kernel:
+    return hcq.Kernel(Path(__file__).with_name(file).read_text("utf-8"), name)
 
 
 def expect(what: str, found: npt.ArrayLike, wanted: npt.ArrayLike) -> None:
