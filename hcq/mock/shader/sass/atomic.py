@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from hcq.mock.shader.builder import TRUE, Relation, Row, Space, Value
 from hcq.mock.shader.sass.instruction import USES_UNIFORM_REGISTER, Instruction
+from hcq.mock.shader.sass.mbarrier import ARRIVE, arrive_on_ampere, mbarrier_address
 from hcq.mock.shader.sass.memory import Address, wide_address, window_address
 from hcq.mock.shader.sass.opcodes import BEFORE_HOPPER, BLACKWELL, FROM_HOPPER, Opcodes
 
@@ -98,6 +99,9 @@ def update_shared(inst: Instruction) -> None:
 
 @opcode("ATOMS", 0xF8C)
 def count_in_shared(inst: Instruction) -> None:
+    if inst.sm < 90 and inst.peek(87, 4) == ARRIVE:
+        arrive_on_ampere(inst, mbarrier_address(inst, scaled=True))
+        return
     inst.expect(87, 4, 11 if inst.sm >= 90 else 10)  # .POPC.INC
     inst.set(update(inst, "add", window_address(inst, Space.SHARED, uniform=64, scaled=True), 4, 1))
 

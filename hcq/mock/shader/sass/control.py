@@ -1,6 +1,6 @@
 """Branches, calls, reconvergence and barriers."""
 
-from hcq.mock.shader.builder import ACTIVE, PATIENT, TRUE, Relation, Row, Value, Word
+from hcq.mock.shader.builder import ACTIVE, PATIENT, TRUE, Completion, Relation, Row, Value, Word
 from hcq.mock.shader.sass.instruction import (
     INSTRUCTION_BYTES,
     TRUE_PREDICATE,
@@ -12,9 +12,6 @@ from hcq.mock.shader.sass.opcodes import BEFORE_BLACKWELL, BEFORE_HOPPER, FROM_H
 
 opcode = Opcodes()
 opcode.refuse("a texture or surface instruction", *range(0x160, 0x175), *range(0x193, 0x1A1), 0x1B3)
-opcode.refuse("an mbarrier instruction", 0x1A7, 0x1B0, 0x1B1, 0x1B2)
-opcode.refuse("a bulk copy (TMA)", *range(0x1B4, 0x1BD))
-opcode.refuse("a cluster instruction", 0x1BD, 0x1BE, 0x1C7, 0x1CA)
 
 DIVERGED, CONVERGED = 2, 3  # BRA.DIV and BRA.CONV
 
@@ -59,12 +56,12 @@ def branch(inst: Instruction) -> None:
     mode, target = inst.field(32, 2), relative_target(inst)
     if mode in (DIVERGED, CONVERGED):
         jump(inst, target, is_converged(inst) if mode == CONVERGED else inst.inverse(is_converged(inst)))
-    elif mode:  # .U: only if every lane would
-        jump(
-            inst,
-            target,
-            inst.out.u32_compare(inst.out.ballot(TRUE, taking_lanes(inst)), ACTIVE, immediate=Relation.EQUAL),
-        )
+    elif mode:  # .U: all lanes go if every lane would or, with .ANY, if one would
+        willing = inst.out.ballot(TRUE, taking_lanes(inst))
+        if inst.sm >= 90 and inst.flag(84):
+            jump(inst, target, inst.out.u32_compare(willing, 0, immediate=Relation.DIFFERENT))
+        else:
+            jump(inst, target, inst.out.u32_compare(willing, ACTIVE, immediate=Relation.EQUAL))
     else:
         jump(inst, target, taking_lanes(inst))
 
@@ -111,9 +108,20 @@ def call_absolute(inst: Instruction) -> None:
 
 @opcode("LEPC", 0x34E)
 @opcode("LEPC", 0x94E, sms=FROM_HOPPER)
+@opcode("ULEPC", 0x3CE, 0x9CE, sms=FROM_HOPPER, uniform=True)
 def load_code_address(inst: Instruction) -> None:
-    distance = INSTRUCTION_BYTES + inst.signed_field(24, 58) if inst.code == 0x94E else 0
+    distance = INSTRUCTION_BYTES + inst.signed_field(24, 58) if inst.code & 0x800 else 0
     inst.set(inst.out.code_address(immediate=inst.offset + distance), 2)
+
+
+@opcode("RPCMOV", 0x352, 0x353)
+def move_return_address(inst: Instruction) -> None:
+    """Compiled code uses this register pair only to hold two more values."""
+    half = inst.out.register(("return address", inst.flag(31)))
+    if inst.code == 0x352:
+        inst.out.write(half, inst.register(32), inst.guard)
+    else:
+        inst.set(half)
 
 
 @opcode("EXIT", 0x94D)
@@ -212,6 +220,8 @@ def yield_lanes(inst: Instruction) -> None:
 @opcode("NANOSLEEP", 0xB5D, sms=BEFORE_BLACKWELL)
 def sleep(inst: Instruction) -> None:
     inst.source(WIDE)  # a sleep may last from zero to twice this long, so the mock does not sleep
+    if inst.sm >= 90:
+        inst.ignore(84)  # .SYNCS: an mbarrier may end it early
     yield_lanes(inst)
 
 
@@ -247,12 +257,21 @@ def read_barrier_result(inst: Instruction) -> None:
 
 @opcode("DEPBAR", 0x91A)
 def wait_for_results(inst: Instruction) -> None:
-    inst.ignore(32, 16)  # scoreboards, which are always clear
+    """Compilers count groups of asynchronous copies on the first scoreboard. The others are always clear."""
+    inst.ignore(32, 6)
+    pending, scoreboard = inst.field(38, 6), inst.field(44, 3)
+    if inst.flag(47) and scoreboard == 0:  # .LE
+        inst.out.wait_groups(pending, immediate=Completion.COPIES, guard=inst.guard)
+
+
+@opcode("LDGDEPBAR", 0x9AF)
+@opcode("UTMACMDFLUSH", 0x9B7, sms=FROM_HOPPER, uniform=True)
+def commit_copies(inst: Instruction) -> None:
+    inst.out.commit_group(immediate=Completion.COPIES, guard=inst.guard)
 
 
 @opcode("NOP", 0x918)
 @opcode("ERRBAR", 0x9AB)
-@opcode("LDGDEPBAR", 0x9AF)
 @opcode("CGAERRBAR", 0x5AB, sms=FROM_HOPPER)
 @opcode("PREEXIT", 0x82D, sms=FROM_HOPPER)
 @opcode("ACQBULK", 0x82E, sms=FROM_HOPPER)

@@ -32,13 +32,14 @@ class SassTarget:
         return int(self.arch.removeprefix("sm_"))
 
     def begin(self, out: Builder) -> "SassLowering":
-        return SassLowering(self, out)
+        return SassLowering(self, out, self.register_count)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SassLowering:
     target: SassTarget
     out: Builder
+    register_count: int
 
     def decode(self, code: bytes, offset: int) -> Instruction:
         if len(code) < INSTRUCTION_BYTES or offset % INSTRUCTION_BYTES:
@@ -47,9 +48,11 @@ class SassLowering:
         opcode = OPCODES.get((instruction_set(sm), word & 0xFFF))
         if opcode is None:
             raise UnsupportedError(f"opcode {word & 0xFFF:#05x} is {NOT_EMULATED.get(word & 0x1FF, 'unknown')}")
-        instruction = Instruction(self.out, word, offset, opcode.name, opcode.uniform, sm, self.target.register_count)
+        instruction = Instruction(self.out, word, offset, opcode.name, opcode.uniform, sm, self.register_count)
         opcode.lower(instruction)
         instruction.refuse_unread_bits()
+        if opcode.name == "USETMAXREG":  # code that uses more registers is only reached, and decoded, after this
+            self.register_count = max(self.register_count, instruction.peek(32, 10))
         return instruction
 
     def lower(self, code: bytes, offset: int) -> tuple[int, bool]:

@@ -33,8 +33,8 @@ SPECIAL_REGISTERS: dict[int, Callable[[Builder], Word]] = {
     CLOCK + 1: lambda out: out.clock()[1],
     TIMER: lambda out: out.clock()[0],
     TIMER + 1: lambda out: out.clock()[1],
-    136: lambda out: 0,  # the block's place in its cluster
-    138: lambda out: 0,  # the kind of cluster: none
+    136: lambda out: out.cluster_rank(),
+    138: lambda out: 0,  # which of a launch's two sizes of cluster this has: the regular one
     ZERO: lambda out: 0,
 }
 
@@ -133,7 +133,10 @@ def register_to_uniform(inst: Instruction) -> None:
     chosen = inst.out.shuffle(value, first_lane(inst))
     if inst.sm >= 100:
         inst.ignore(87)  # .BROADCAST
-    inst.set_predicate(81, inst.out.u32_compare(value, chosen, immediate=Relation.DIFFERENT))
+    differs = inst.out.u32_compare(value, chosen, immediate=Relation.DIFFERENT)
+    if inst.sm >= 90 and inst.flag(84) and inst.sets_predicate(81):  # .OR
+        differs = inst.out.bit_or(differs, inst.predicate_row(inst.field(81, 3)))
+    inst.set_predicate(81, differs)
     inst.set_uniform(chosen)
 
 
@@ -142,6 +145,14 @@ def elect(inst: Instruction) -> None:
     leader = first_lane(inst, inst.uniform_registers(32)[0] if inst.flag(USES_UNIFORM_REGISTER) else inst.predicate(87))
     inst.set_predicate(81, inst.out.u32_compare(inst.out.lane_index(), leader, immediate=Relation.EQUAL))
     inst.set_uniform(leader)
+
+
+@opcode("USETMAXREG", 0x9C8, sms=FROM_HOPPER, uniform=True)
+def set_register_count(inst: Instruction) -> None:
+    """The warp gives registers to its block's pool, or takes some from it if there are enough."""
+    out, count = inst.out, inst.field(32, 10)
+    inst.choice(72, 3, {5: "release", 6: "try to take"})
+    inst.set_predicate(81, out.resize_registers(count, out.launch_value(immediate=0), guard=inst.guard))
 
 
 def transposed(inst: Instruction, word: Word) -> Row:
