@@ -17,6 +17,7 @@ from hcq.mock.shader.rdna.lowering import GENERATIONS, RdnaTarget
 from hcq.mock.shader.rdna.opcodes import OPCODES
 from hcq.mock.shader.rdna.wave import SGPRS
 from tests.mock.shader.corpus.family import families
+from tests.mock.shader.rows import rows_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", ["gfx1150", "gfx1200"])]
 
@@ -49,7 +50,7 @@ def registers_used(arch, code):
     lowering = RdnaTarget(arch, 32, 0xF0, 0, 0, 1).begin(out)
     out.take_instruction()
     lowering.lower(code, 0)
-    rows = {row for op in out.take_instruction() for row in (op.guard, *op.results, *op.operands)}
+    rows = {row for op in out.take_instruction() for row in rows_of(out, op)}
     files = {"v": lowering.wave.vgprs, "s": map(lowering.wave.sgpr, range(SGPRS))}
     return {(letter, number) for letter, file in files.items() for number, row in enumerate(file) if row.index in rows}
 
