@@ -16,7 +16,7 @@ def extension(name: str, pattern: str, *flags: str) -> Extension:
     return Extension(
         name,
         sorted(glob(f"{pattern}.c")),
-        depends=glob(f"{pattern}.h"),
+        depends=glob("hcq/native/*.h") + glob("hcq/mock/shader/interpreter/*.[ch]"),
         extra_compile_args=[*FLAGS, *flags],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         libraries=["m"],
@@ -37,9 +37,10 @@ class BuildWithKernels(build_ext):
 setup(
     ext_modules=[
         extension("hcq.native.core", "hcq/native/*", "-fvisibility=hidden"),
-        # These two are plain libraries, loaded through cffi.
+        # These are plain libraries, loaded through cffi.
         extension("hcq.mock._doorbell", "hcq/mock/doorbell"),
         extension("hcq.mock.shader._interpreter", "hcq/mock/shader/interpreter/*"),
+        extension("hcq.mock.shader._interpreter64", "hcq/mock/shader/interpreter/wave64/*"),
     ],
     cmdclass={"build_ext": BuildWithKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}, "build_ext": {"parallel": True}},

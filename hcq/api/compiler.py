@@ -1,28 +1,49 @@
 """Compiling source and parsing binaries, with the vendor that the architecture or the binary calls for."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import lru_cache
 
-from hcq.compiler import formats
+from hcq.compiler import formats, unit
 from hcq.compiler.binary import Module
 from hcq.compiler.cache import Cache
 from hcq.compiler.source import Built, Source
+from hcq.compiler.unit import AnyPath, Defines, Unit
 from hcq.errors import UsageError
 from hcq.hal.vendor import VENDORS, architectures
 
 
-def compile(source: str, arch: str) -> bytes:
+def compile(
+    source: str,
+    arch: str,
+    *,
+    include_dirs: Iterable[AnyPath] = (),
+    defines: Defines | None = None,
+    options: Iterable[str] = (),
+) -> bytes:
     """Compile CUDA C++ device code to a cubin or an AMD code object, cached on disk."""
-    return _source(source, arch).binary
+    if not isinstance(source, str) or not isinstance(arch, str):
+        raise UsageError(
+            f"source and architecture are both text, not {type(source).__name__} and {type(arch).__name__}; "
+            "read a file of source first, and give compiled code to Kernel.from_binary"
+        )
+    arch, whole = arch.strip().lower(), unit.from_text(source, include_dirs, defines, options)
+    if arch.startswith("sm_") and arch.endswith("a"):
+        arch, whole = arch[:-1], replace(whole, options=(*whole.options, f"-arch={arch}"))
+    return binary(whole, arch)
 
 
-def build(source: str, name: str, arch: str) -> Built:
+def binary(source: Unit, arch: str) -> bytes:
+    return _recent_source(source, arch).binary
+
+
+def build(source: Unit | str, name: str, arch: str) -> Built:
     """Compile one kernel and learn its types. All that are not templates come from the one binary of their source."""
-    return _source(source, arch).build(name)
+    return _recent_source(unit.from_text(source) if isinstance(source, str) else source, arch).build(name)
 
 
-def without_const(source: str, arch: str, variables: Collection[str]) -> list[str]:
-    return _source(source, arch).without_const(variables)
+def without_const(source: Unit, arch: str, variables: Collection[str]) -> list[str]:
+    return _recent_source(source, arch).without_const(variables)
 
 
 def parse(binary: bytes) -> Module:
@@ -39,18 +60,9 @@ def _parse(binary: bytes) -> Module:
     return vendor.parse(binary)
 
 
-def _source(text: str, arch: str) -> Source:
-    if not isinstance(text, str) or not isinstance(arch, str):
-        raise UsageError(
-            f"source and architecture are both text, not {type(text).__name__} and {type(arch).__name__}; "
-            "read a file of source first, and give compiled code to Kernel.from_binary"
-        )
-    return _recent_source(text, arch.strip().lower())
-
-
 @lru_cache(maxsize=128)
-def _recent_source(text: str, arch: str) -> Source:
+def _recent_source(source: Unit, arch: str) -> Source:
     known = architectures()
     if arch not in known:
         raise UsageError(f"hcq does not compile for {arch!r}; the architectures are {', '.join(known)}")
-    return Source(text, arch, known[arch].toolchain, parse, Cache())
+    return Source(source, arch, known[arch].toolchain, parse, Cache())

@@ -1,7 +1,7 @@
 """Kernels: from source or a binary, loaded on each GPU at first use."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -14,8 +14,9 @@ from hcq.api.grouping import Grouping, check_grouping
 from hcq.api.nodes import Launch
 from hcq.api.program import Program, Variant
 from hcq.api.tensor_map import TensorMap
-from hcq.compiler import mangling
+from hcq.compiler import mangling, unit
 from hcq.compiler.signature import parse as parse_signature
+from hcq.compiler.unit import AnyPath, Defines, Unit
 from hcq.errors import UsageError
 from hcq.native import core
 from hcq.runtime.executable import Executable
@@ -29,20 +30,44 @@ MAX_BINARY_BYTES = 1 << 30
 class Kernel(core.Kernel):
     """Launch it as `kernel[grid, block](*args)` or `kernel[grid, block, shared_bytes](*args)`."""
 
-    def __init__(self, source: str, name: str) -> None:
-        """`source` is CUDA C++ device code, compiled for each architecture on first use, AMD too."""
+    def __init__(
+        self,
+        source: str,
+        name: str,
+        *,
+        include_dirs: Iterable[AnyPath] = (),
+        defines: Defines | None = None,
+        options: Iterable[str] = (),
+    ) -> None:
+        """`source` is CUDA C++ device code, compiled for each architecture on first use, AMD too.
+
+        Its headers are read now. `options` go to the compiler.
+        """
         if not isinstance(source, str) or not isinstance(name, str):
             raise UsageError("Kernel takes source and a name as text; for compiled code use Kernel.from_binary")
-        self._set_up(name, source, None)
+        self._set_up(name, unit.from_text(source, include_dirs, defines, options), None)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: AnyPath,
+        name: str,
+        *,
+        include_dirs: Iterable[AnyPath] = (),
+        defines: Defines | None = None,
+        options: Iterable[str] = (),
+    ) -> Self:
+        """As `Kernel`, from a file, whose folder is searched for its headers. Host code in it is left out."""
+        kernel = cls.__new__(cls)
+        kernel._set_up(_check_name(name), unit.from_file(path, include_dirs, defines, options), None)
+        return kernel
 
     @classmethod
     def from_binary(cls, binary: bytes | str | os.PathLike[str], name: str, signature: str | None = None) -> Self:
         """Load a cubin or an AMD code object. `signature` reads like `"float*, const float*, int"`."""
         content = _read_binary(binary)
         module = compiler.parse(content)
-        if not isinstance(name, str):
-            raise UsageError(f"a kernel's name is text, not {type(name).__name__}")
-        code = module.kernel(name)
+        code = module.kernel(_check_name(name))
         types = None if signature is None else parse_signature(signature)
         if types is not None:
             sizes = [parameter.size for parameter in code.parameters]
@@ -59,7 +84,7 @@ class Kernel(core.Kernel):
         kernel._set_up(variant.name, None, variant)
         return kernel
 
-    def _set_up(self, name: str, source: str | None, variant: Variant | None) -> None:
+    def _set_up(self, name: str, source: Unit | None, variant: Variant | None) -> None:
         self.name = name
         self._source = source
         self._variant = variant
@@ -107,7 +132,7 @@ class Kernel(core.Kernel):
                 f"the variable {name} has {len(place):,} bytes, which is no whole number of {element} "
                 f"({element.itemsize} bytes); give the type of its elements, or uint8"
             )
-        image = device._modules.reach(program.memory, program.variant, self._source)
+        image = device._modules.reach(program.memory, program.variant, self._source.digest if self._source else None)
         return Buffer(image.reinterpret((length,), element, place.start))
 
     def _program(self, device: "Device") -> Program:
@@ -120,10 +145,14 @@ class Kernel(core.Kernel):
         runtime.dependents.add(self)
         return self._programs.setdefault(agent.device_id, program)
 
+    def _program_for(self, device: "Device", args: Sequence[Any]) -> Program:
+        """For a queue's command with these arguments."""
+        return self._program(device)
+
     def _load(self, device: "Device") -> Program:
         variant = self._variant_for(device.arch)
         device._runtime.provide_scratch(device._agent, variant.code, self.name)
-        program = Program(device, variant, device._modules.load(variant, self._source))
+        program = Program(device, variant, device._modules.load(variant, self._source.digest if self._source else None))
         device._runtime.system.name_code(program.address + variant.code.entry, self.name)
         return program
 
@@ -192,6 +221,12 @@ class Placed(core.Kernel):
 
     def _launch(self, configuration: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None) -> None:
         self._kernel._launch(configuration, args, keywords, self._device)
+
+
+def _check_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise UsageError(f"a kernel's name is text, not {type(name).__name__}")
+    return name
 
 
 def _check_device(device: Any) -> "Device":

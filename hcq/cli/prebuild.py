@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hcq.api import compiler
-from hcq.compiler import cache
+from hcq.compiler import cache, unit
 from hcq.compiler.source import Source
 from hcq.compiler.toolchain import CompilerMissingError
 from hcq.errors import CompileError
@@ -20,7 +20,7 @@ def prebuild(package: Path) -> None:
 
     def fill(path: Path, vendor: Vendor, arch: str) -> None:
         try:
-            source = Source(path.read_text("utf-8"), arch, vendor.toolchain, compiler.parse, prefill)
+            source = Source(unit.from_text(path.read_text("utf-8")), arch, vendor.toolchain, compiler.parse, prefill)
             for symbol in compiler.parse(source.binary).symbols:
                 source.build(symbol)
         except CompilerMissingError as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 PREBUILT = Path(__file__).parent / "prebuilt"
 CHECKSUM_BYTES = 32
+MAX_BYTES = 2 << 30
 
 log = logging.getLogger("hcq")
 
@@ -25,10 +26,13 @@ class Cache:
             return payload
         path = user_folder() / digest(key, compiler_version())
         if (payload := read(path)) is not None:
+            with suppress(OSError):
+                os.utime(path)  # so that it is evicted late
             return payload
         payload = make()
         try:
             write(path, payload, 0o600)
+            evict(path.parent)
         except OSError as error:
             log.info("compiled code is not cached: %s", error)
         return payload
@@ -76,6 +80,22 @@ def write(path: Path, payload: bytes, mode: int) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(draft)
+
+
+def evict(folder: Path) -> None:
+    """Delete the entries that were used longest ago, until the rest fit. Other processes may be doing the same."""
+    entries = []
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):
+            if entry.is_file():
+                entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    excess = sum(size for _, size, _ in entries) - MAX_BYTES
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        excess -= size
+        with suppress(FileNotFoundError):
+            os.unlink(path)
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:

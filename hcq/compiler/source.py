@@ -1,29 +1,26 @@
 """One source compiled for one architecture: its binaries, and the types of its kernels' parameters."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import get_args
+from typing import TypeVar, get_args
 
 from hcq.compiler import mangling, namespaces
 from hcq.compiler.binary import Module
 from hcq.compiler.cache import Cache, digest
 from hcq.compiler.signature import Kind, ParameterType
 from hcq.compiler.toolchain import RejectedError, Toolchain
+from hcq.compiler.unit import MAX_SOURCE_LENGTH as MAX_SOURCE_LENGTH
+from hcq.compiler.unit import Unit
 from hcq.errors import CompileError, UsageError
 
-MAX_SOURCE_LENGTH = 16 << 20
 _KERNEL_NAME = re.compile(r"(?:::)?[\w$]+(?:\s*::\s*[\w$]+)*\s*(<[^;{}#\"\n\\\0]*>)?")
 # A cubin keeps constant tables among its variables, so only the source tells whether any can change.
 _VARIABLE = re.compile(r"(?<!const )__device__(?:(?!const)[^;=\[({]){1,200}[;=\[]")
-_OUTSIDE_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]((?:/|\.\./)[^">\n]*)', re.MULTILINE)
-# Sources written for NVRTC, which has no stdint.h, define these themselves, and not as the prelude's `long`.
-_OWN_INT64 = re.compile(
-    r"^[ \t]*typedef +(?:(?:signed +)?long +long(?: +int)? +(int64_t)|unsigned +long +long(?: +int)? +(uint64_t)) *;"
-    r"(?=[ \t]*(?://|$))",
-    re.MULTILINE,
-)
+_MISSING_HEADER = re.compile(r"cannot open source file|' file not found")
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -37,14 +34,15 @@ class Source:
     """One source for one architecture: one compile for the code, and a pass of the front end for all the types."""
 
     def __init__(
-        self, source: str, arch: str, toolchain: Toolchain, parse: Callable[[bytes], Module], cache: Cache
+        self, unit: Unit, arch: str, toolchain: Toolchain, parse: Callable[[bytes], Module], cache: Cache
     ) -> None:
         self._toolchain = toolchain
         self._parse = parse
-        self._source = _cleaned(source)
+        self._unit = unit
         self._arch = arch
         self._cache = cache
         self._answers: dict[tuple[str, ...], bytes] = {}
+        self._compiles_whole: bool | None = None  # without its host code taken out; None until a compiler has run
 
     @property
     def binary(self) -> bytes:
@@ -59,7 +57,7 @@ class Source:
         module = self._parse(self.binary)
         if not mangling.matching(name, module.symbols):
             hint = f"; a template is named with its arguments, like `{match[0]}<float>`"
-            raise UsageError(mangling.absence(name, module.symbols) + hint * ("template" in self._source))
+            raise UsageError(mangling.absence(name, module.symbols) + (hint if self._count("template") else ""))
         symbol = module.kernel(name).name
         types = self._all_types.get(symbol)
         return Built(self.binary, symbol, self._types_alone(symbol, match[0]) if types is None else types)
@@ -75,7 +73,7 @@ class Source:
         """One that its name does not reach, such as a private member, is taken not to be."""
         types = ", ".join(f"decltype(::{name})" for name in names)
         try:
-            (probe,) = self._toolchain.symbols(self._source, self._arch, [f"__hcq::probe<__hcq::constness<{types}>>"])
+            (probe,) = self._run(self._toolchain.symbols, [f"__hcq::probe<__hcq::constness<{types}>>"])
         except RejectedError:
             half = len(names) // 2
             return self._are_const(names[:half]) + self._are_const(names[half:]) if half else [False for _ in names]
@@ -83,7 +81,9 @@ class Source:
 
     def _full_name(self, name: str, arguments: str) -> str:
         """Of a template's instance. The name as it is given wins over those in namespaces."""
-        longer = [each + arguments for each in namespaces.full_names(self._source, name.removesuffix(arguments))]
+        template = name.removesuffix(arguments)
+        mentioning = "".join(text for text in self._unit.texts if template.rpartition("::")[2].strip() in text)
+        longer = [each + arguments for each in namespaces.full_names(mentioning, template)]
 
         def symbol_of(candidate: str) -> str | None:
             try:
@@ -112,8 +112,8 @@ class Source:
             binary = self._compile(name)
             if (
                 self._parse(binary).has_state
-                and self._source.count("__global__") > 1
-                and _VARIABLE.search(self._source)
+                and self._count("__global__") > 1
+                and any(map(_VARIABLE.search, self._unit.texts))
             ):
                 raise UsageError(
                     f"{name} would get its own copy of the __device__ variables that the source's kernels share; "
@@ -134,7 +134,7 @@ class Source:
 
         def ask() -> bytes:
             try:
-                return " ".join(self._toolchain.symbols(self._source, self._arch, probes)).encode()
+                return " ".join(self._run(self._toolchain.symbols, probes)).encode()
             except RejectedError:
                 return b""
 
@@ -152,17 +152,48 @@ class Source:
             ) from error
 
     def _compile(self, *kernels: str) -> bytes:
-        return self._fetch(("binary", *kernels), lambda: self._toolchain.compile(self._source, self._arch, kernels))
+        return self._fetch(("binary", *kernels), lambda: self._run(self._toolchain.compile, kernels))
 
     def _symbols(self, kernels: Sequence[str]) -> list[str]:
         def ask() -> bytes:
-            return " ".join(self._toolchain.symbols(self._source, self._arch, kernels)).encode()
+            return " ".join(self._run(self._toolchain.symbols, kernels)).encode()
 
         return self._fetch(("symbols", *kernels), ask).decode().split()
 
+    def _run(
+        self,
+        step: Callable[[str, str, Sequence[str], Mapping[str, str], Sequence[str]], Answer],
+        kernels: Sequence[str],
+    ) -> Answer:
+        """On the source as it is, and if the compiler rejects that, on its device code alone."""
+        from hcq.compiler import host_code  # a cache hit does without it
+
+        def run(unit: Unit) -> Answer:
+            answer = step(unit.text, self._arch, kernels, dict(unit.headers), unit.options)
+            self._compiles_whole = unit is self._unit
+            return answer
+
+        rejection = None
+        if self._compiles_whole is not False:
+            try:
+                return run(self._unit)
+            except RejectedError as error:
+                rejection = error
+        if not self._compiles_whole and (device_code := host_code.removed(self._unit, kernels)) != self._unit:
+            try:
+                return run(device_code)
+            except RejectedError as error:
+                if rejection is None or host_code.is_in(self._unit):
+                    rejection = RejectedError(f"{error}\n{host_code.ADVICE}")
+        advice = "\nIf a header of yours is missing, name its folder in include_dirs, or use Kernel.from_file."
+        raise RejectedError(f"{rejection}{advice if _MISSING_HEADER.search(str(rejection)) else ''}")
+
+    def _count(self, word: str) -> int:
+        return sum(text.count(word) for text in self._unit.texts)
+
     def _fetch(self, question: tuple[str, ...], make: Callable[[], bytes]) -> bytes:
         if question not in self._answers:
-            key = digest(question, self._source, self._arch, _recipe(self._toolchain))
+            key = digest(question, self._unit.digest, self._arch, _recipe(self._toolchain))
             self._answers[question] = self._cache.fetch(key, self._toolchain.version, make)
         return self._answers[question]
 
@@ -177,20 +208,6 @@ def _recipe(toolchain: Toolchain) -> str:
         if path.is_file()
     }
     return digest(toolchain.OPTIONS, toolchain.HEADERS, files)
-
-
-def _cleaned(source: str) -> str:
-    if len(source) > MAX_SOURCE_LENGTH:
-        raise UsageError(f"the source has {len(source)} characters, over the limit of {MAX_SOURCE_LENGTH}; split it")
-    if unwanted := re.search("[\0\ud800-\udfff]", source):
-        line = source.count("\n", 0, unwanted.start()) + 1
-        raise UsageError(f"line {line} of the source holds {unwanted[0]!r}, which is not text; check how it was read")
-    source = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if include := _OUTSIDE_INCLUDE.search(source):
-        raise UsageError(
-            f"the source includes {include[1]}, whose changes the compile cache would miss; put its text in the source"
-        )
-    return _OWN_INT64.sub(r"#define \1\2 __hcq_\1\2", source)
 
 
 def _probe(kernel: str) -> str:

@@ -1,13 +1,18 @@
 """What a vendor's compiler offers, and the parts of the source dialect that are the same for both."""
 
+import os
+import shutil
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Protocol
 
 from hcq.errors import CompileError
 
 INCLUDE = Path(__file__).parent / "include"
 SOURCE_NAME = "kernel.cu"  # in the compiler's messages
+NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 # The prelude already holds what device code uses of these, so including one does nothing.
 _IN_PRELUDE = """
@@ -30,7 +35,10 @@ class RejectedError(CompileError):
 
 
 class Toolchain(Hashable, Protocol):
-    """The module `hcq.<vendor>.compiler`. A kernel expression is C++ that names one, like `sum<float>`."""
+    """The module `hcq.<vendor>.compiler`. A kernel expression is C++ that names one, like `sum<float>`.
+
+    `headers` and `options` are the user's, whose folders and macros are in the source by now.
+    """
 
     OPTIONS: Sequence[str]
     HEADERS: Mapping[str, str]  # by name, besides those in the folders
@@ -42,11 +50,39 @@ class Toolchain(Hashable, Protocol):
     def describe(self) -> str:
         """For `hcq doctor`."""
 
-    def compile(self, source: str, arch: str, kernels: Sequence[str]) -> bytes:
+    def compile(
+        self,
+        source: str,
+        arch: str,
+        kernels: Sequence[str],
+        headers: Mapping[str, str] = NO_HEADERS,
+        options: Sequence[str] = (),
+    ) -> bytes:
         """A binary of the source, in which the kernel expressions are instantiated."""
 
-    def symbols(self, source: str, arch: str, kernels: Sequence[str]) -> list[str]:
+    def symbols(
+        self,
+        source: str,
+        arch: str,
+        kernels: Sequence[str],
+        headers: Mapping[str, str] = NO_HEADERS,
+        options: Sequence[str] = (),
+    ) -> list[str]:
         """The symbol of each kernel expression, with `hcq_probe.h` in scope. Generates no code, so it is cheap."""
+
+
+def cuda_roots() -> list[Path]:
+    """Where NVIDIA's wheels, or a toolkit that the environment names, would have `bin`, `include` and `lib`."""
+    roots = [Path(entry, "nvidia", "cu13") for entry in sys.path if entry]
+    roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    if nvcc := shutil.which("nvcc"):
+        roots.append(Path(nvcc).resolve().parent.parent)
+    return roots
+
+
+def cccl() -> Path | None:
+    """The folder of NVIDIA's `cuda/std`, `cub` and `thrust`."""
+    return next(filter(Path.is_dir, (root / "include" / "cccl" for root in cuda_roots())), None)
 
 
 def file_version(path: Path) -> str:

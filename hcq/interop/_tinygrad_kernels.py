@@ -53,7 +53,7 @@ class _Generated(Kernel):
 
     def _variant_for(self, arch: str) -> Variant:
         assert self._source is not None
-        binary = compiler.compile(self._source, arch)
+        binary = compiler.binary(self._source, arch)
         module = compiler.parse(binary)
         return Variant(self.name, binary, module, module.kernel(self.name), self._types, multiples=self._multiples)
 

@@ -220,6 +220,8 @@ HCQ_FUNCTOR(less, bool, <) HCQ_FUNCTOR(greater, bool, >) HCQ_FUNCTOR(equal_to, b
 
 }  // namespace std
 
+#ifndef __HCQ_CCCL  // which has a cuda::std of its own
 namespace cuda {
 namespace std = ::std;
 }
+#endif

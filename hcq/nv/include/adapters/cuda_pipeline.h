@@ -1,0 +1,4 @@
+#pragma once
+
+#include <cuda_pipeline_primitives.h>  // hcq's, before NVIDIA's finds the one beside it
+#include_next <cuda_pipeline.h>
