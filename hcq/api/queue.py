@@ -263,7 +263,7 @@ class ComputeQueue(Queue):
             kernel = kernel._kernel
         if not isinstance(kernel, Kernel):
             raise UsageError(f"exec takes a Kernel, not {type(kernel).__name__}")
-        program = kernel._program(self.device)
+        program = kernel._program_for(self.device, args)
         config = program.check_config(grid, block, shared)
         arguments = program.to_native(program.check_arguments(args))
 

@@ -1,5 +1,6 @@
 """`@triton.jit` functions as hcq kernels, compiled with neither torch nor a vendor's runtime."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ import triton
 from triton.runtime import autotuner
 
 from hcq.api.device import Device
-from hcq.api.kernel import Kernel, _check_device
+from hcq.api.grouping import check_grouping
+from hcq.api.kernel import Kernel, Placed, _check_device
 from hcq.api.program import Program, Variant
 from hcq.errors import CompileError, UsageError
 from hcq.interop.triton._arguments import Call, Form, buffers_in, constant, fingerprint, infer
@@ -140,7 +142,7 @@ class TritonKernel(Kernel):
     def __init__(self, function: _Function, decorators: Sequence[Any]) -> None:
         self._set_up(function.name, None, None)
         self._function = function
-        self._is_decorated = bool(decorators)
+        self._decorators = decorators
         self._block: int = WARP * (function.options.get("num_warps") or _DEFAULT_WARPS)
         self._prepare: Prepare = function.prepare
         for each in reversed(decorators):
@@ -149,9 +151,24 @@ class TritonKernel(Kernel):
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         return core.Kernel.__getitem__(self, (grid, self._block))
 
-    def on(self, device: Device) -> "_Placed":
+    @property
+    def best_config(self) -> Any:
+        """The `triton.Config` of the last launch, under `@triton.autotune`; None before that."""
+        return next((each.best_config for each in self._decorators if hasattr(each, "best_config")), None)
+
+    def on(self, device: Device, *, cluster: Any = None, cooperative: bool = False) -> "_Placed":
         """Name the device, as in `k.on(device)[grid](*args)`."""
-        return _Placed(self, _check_device(device))
+        if cluster is not None:
+            raise UsageError(f"Triton compiles a kernel for its cluster; give {self.name} the option num_ctas")
+        return _Placed(
+            self._cooperative if check_grouping(None, cooperative).cooperative else self, _check_device(device)
+        )
+
+    @functools.cached_property
+    def _cooperative(self) -> "TritonKernel":
+        function = copy.copy(self._function)
+        function.options = function.options | {"launch_cooperative_grid": True}
+        return TritonKernel(function, self._decorators)
 
     def _launch(
         self, configuration: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None, device: Device | None = None
@@ -160,7 +177,7 @@ class TritonKernel(Kernel):
             raise UsageError(f"launch a Triton kernel as {self.name}[grid](...)")
         function = self._function
         ready = self._prepare(function.bind(device, configuration[0], args, keywords or {}))
-        is_fixed = function.types is not None and not self._is_decorated and not keywords
+        is_fixed = function.types is not None and not self._decorators and not keywords
         if is_fixed and ready.compiled.is_plain:
             Kernel._launch(self, (ready.grid, None), tuple(ready.arguments), None, ready.device)
         else:
@@ -173,7 +190,7 @@ class TritonKernel(Kernel):
     def _program_for(self, device: Device, args: Sequence[Any]) -> Program:
         """Compiled for the types of the arguments alone, since `update_exec` may bring other values."""
         function = self._function
-        if function.types is not None or self._is_decorated or not isinstance(args, tuple | list):
+        if function.types is not None or self._decorators or not isinstance(args, tuple | list):
             return self._program(device)
         values: list[Any] = []
         forms = function.forms(function.bind(device, None, args, {}).named, values, specialize=False)
@@ -187,7 +204,7 @@ class TritonKernel(Kernel):
 
     def _fixed(self, arch: str) -> Compiled:
         function = self._function
-        if function.types is None or self._is_decorated:
+        if function.types is None or self._decorators:
             raise UsageError(
                 f"{self.name} is compiled for each call's arguments; launch or capture it, or else give kernel() a "
                 "function without autotune and heuristics, a signature and all constants"
@@ -203,11 +220,9 @@ class TritonKernel(Kernel):
         return compiled
 
 
-class _Placed(core.Kernel):
-    def __init__(self, kernel: TritonKernel, device: Device) -> None:
-        super().__init__(kernel._executables, device._agent.device_id)
-        self._block = kernel._block
-        self._launch = functools.partial(kernel._launch, device=device)
+class _Placed(Placed):
+    __slots__ = ()
+    _kernel: TritonKernel
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return super().__getitem__((grid, self._block))
+        return super().__getitem__((grid, self._kernel._block))

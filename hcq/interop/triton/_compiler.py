@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 from hcq.api import compiler
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
+from hcq.api.grouping import Grouping
 from hcq.api.kernel import Kernel
 from hcq.api.program import Variant, _dimensions
 from hcq.api.symbol import wrap
@@ -81,8 +82,6 @@ class Compiled:
         code = module.kernel(metadata.name)
         if [each.size for each in code.parameters] != [each.size for each in types]:
             raise CompileError(f"Triton {triton.__version__} gave {name} parameters that hcq does not know")
-        if self._ctas > 1 or metadata.launch_cooperative_grid:
-            raise UsageError(f"hcq cannot launch {name} on {arch}, where it needs num_ctas or a cooperative launch")
         self.variant = Variant(
             name,
             compiled.kernel,
@@ -93,6 +92,7 @@ class Compiled:
             shared=metadata.shared,
             trailing_zeros=1 if self._scratch_bytes else 2,
             multiples=tuple(multiples),
+            grouping=Grouping((self._ctas, 1, 1) if self._ctas > 1 else (), bool(metadata.launch_cooperative_grid)),
         )
         self.kernel = Kernel._from_variant(self.variant)
         # Whether its grid and its arguments are the caller's own.
@@ -102,8 +102,8 @@ class Compiled:
         if self.is_plain:
             return Ready(self, device, grid, values, values)
         arguments = []
-        for value, (is_written, is_descriptor, layout) in zip(values, self.passed, strict=True):
-            arguments += descriptor_arguments(value, layout, is_written) if is_descriptor else [value]
+        for value, (_, is_descriptor, layout) in zip(values, self.passed, strict=True):
+            arguments += descriptor_arguments(value, layout) if is_descriptor else [value]
         x, y, z = _dimensions(grid, "grid")
         blocks = x * self._ctas, y, z  # Triton's grid counts clusters
         if self._scratch_bytes:
@@ -135,7 +135,7 @@ class Compiled:
                 descriptor_parameters(typed.spelling, bool(layout)) if is_descriptor else [(typed.type, typed.multiple)]
             )
             for type_, multiple in parts:
-                types.append(dataclasses.replace(type_, const=type_.kind == "pointer" and not is_written))
+                types.append(dataclasses.replace(type_, const=type_.kind in ("pointer", "bytes") and not is_written))
                 multiples.append(multiple)
         return types, multiples
 

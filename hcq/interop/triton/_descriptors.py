@@ -6,17 +6,16 @@ from typing import Any
 
 from triton.tools import tensor_descriptor
 
-from hcq.api import work
 from hcq.api.buffer import Buffer, _dimensions, check_buffer
 from hcq.api.symbol import is_a, wrap
+from hcq.api.tensor_map import TensorMap, _check_array
 from hcq.compiler.signature import ParameterType
-from hcq.encoding.expression import Operand, bounded, less, require
+from hcq.encoding import tensor_map as tma
+from hcq.encoding.expression import Operand
 from hcq.errors import UsageError
 from hcq.interop.triton._signature import Typed
 
-_ALIGNMENT = 16  # in bytes, of the address and the strides
-_MAX_RANK = 5
-_MAX_LENGTH = (1 << 31) - 1
+_SWIZZLES = (None, 32, 64, 128)  # by Triton's number
 _CAN_ROUND = hasattr(tensor_descriptor.TensorDescriptor, "round_f32_to_tf32")  # from Triton 3.7 on
 _FLAGS = 2 if _CAN_ROUND else 1
 
@@ -43,6 +42,8 @@ class TensorDescriptor:
 
 
 def as_descriptor(value: object) -> TensorDescriptor | None:
+    if type(value) is TensorMap:  # Triton chooses the swizzle
+        return TensorDescriptor.from_tensor(value.buffer, value.box)
     if not is_a(value, TensorDescriptor):
         return None
     check_buffer(value.base, "the base of a descriptor")
@@ -54,12 +55,12 @@ def descriptor_parameters(spelling: str, has_tma: bool) -> list[tuple[ParameterT
     rank = spelling.count(",") + 1
     sizes = [(Typed(each).type, 1) for each in ["i32"] * rank + ["i64"] * rank]
     if has_tma:
-        return [(ParameterType("bytes", 128), 1), *sizes]
+        return [(ParameterType("bytes", tma.NBYTES), 1), *sizes]
     rest = [(Typed(each).type, 1) for each in ["i64"] * 2 * rank + ["u1"] * _FLAGS]
-    return [(Typed("*u8").type, _ALIGNMENT), *rest, *sizes]
+    return [(Typed("*u8").type, tma.GRANULE), *rest, *sizes]
 
 
-def descriptor_arguments(descriptor: TensorDescriptor, layout: Mapping[str, Any] | None, is_written: bool) -> list[Any]:
+def descriptor_arguments(descriptor: TensorDescriptor, layout: Mapping[str, Any] | None) -> list[Any]:
     """For `descriptor_parameters`. `layout` is what the compiler chose for TMA."""
     shape, strides = _dimensions(descriptor.shape), _dimensions(descriptor.strides)
     _check(descriptor, shape, strides)
@@ -67,22 +68,20 @@ def descriptor_arguments(descriptor: TensorDescriptor, layout: Mapping[str, Any]
     if layout is None:
         flags = [fills_nan, descriptor.round_f32_to_tf32][:_FLAGS]
         return [descriptor.base, *sizes, *flags, *sizes]
-    raise UsageError("hcq cannot pass a tensor descriptor to a GPU with TMA")
+    if layout["fp4_padded"]:
+        raise UsageError("hcq cannot pass a tensor descriptor of padded 4-bit floats")
+    box, swizzle = layout["block_size"], _SWIZZLES[layout["swizzle"]]
+    modes = {"nan_fill": fills_nan, "tf32": descriptor.round_f32_to_tf32}
+    return [TensorMap._strided(descriptor.base, box, swizzle, shape, strides, **modes), *sizes]
 
 
 def _check(descriptor: TensorDescriptor, shape: list[Operand], strides: list[Operand]) -> None:
     """At the launch, since a configuration's hook may change a descriptor. TMA's rules hold on every GPU."""
     view, rank = descriptor.base._view, len(descriptor.block_shape)
-    if not 1 <= rank <= _MAX_RANK or len(shape) != rank or len(strides) != rank:
-        raise UsageError(f"a descriptor's shape, strides and block have one number of axes, from 1 to {_MAX_RANK}")
+    if not 1 <= rank <= tma.MAX_RANK or len(shape) != rank or len(strides) != rank:
+        raise UsageError(f"a descriptor's shape, strides and block have one number of axes, from 1 to {tma.MAX_RANK}")
     if descriptor.padding not in ("zero", "nan") or (descriptor.padding == "nan" and view.dtype.kind in "biu"):
         raise UsageError(f'a descriptor\'s padding is "zero", or "nan" for floats, not {descriptor.padding!r}')
     if descriptor.round_f32_to_tf32 and not (_CAN_ROUND and view.dtype.name == "float32"):
         raise UsageError("round_f32_to_tf32 needs a buffer of float32, and Triton 3.7 or later")
-    work.check(bounded(strides[-1], 1, 1, "the last stride of a descriptor"))
-    for stride in strides[:-1]:
-        is_aligned = less(-1, stride) & less(stride * view.dtype.itemsize % _ALIGNMENT, 1)
-        work.check(require(is_aligned, f"a descriptor's rows must be a multiple of {_ALIGNMENT} bytes apart"))
-    lengths = [bounded(length, 1, _MAX_LENGTH, "a length in a descriptor's shape") for length in shape]
-    last = sum((length - 1) * stride for length, stride in zip(lengths, strides, strict=True))
-    work.check(require(less(last, view.size), f"a descriptor's shape and strides reach beyond its base, {view!r}"))
+    _check_array(view, shape, strides)
