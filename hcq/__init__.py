@@ -17,6 +17,7 @@ from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_sc
 from hcq.encoding.layout import Packet
 from hcq.errors import (
     CompileError,
+    DeviceAssertionError,
     DeviceFaultError,
     DriverError,
     Error,
@@ -48,6 +49,7 @@ __all__ = [
     "ComputeQueue",
     "CopyQueue",
     "Device",
+    "DeviceAssertionError",
     "DeviceFaultError",
     "Devices",
     "DriverError",

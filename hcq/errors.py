@@ -27,3 +27,14 @@ class WaitTimeoutError(Error, TimeoutError):
 
 class DeviceFaultError(Error):
     """A GPU faulted. Every later use of its `Devices` raises this again, until `close()`."""
+
+
+class DeviceAssertionError(DeviceFaultError):
+    """An `assert` failed in a kernel. The attributes tell of the first thread in which one did."""
+
+    expression: str
+    file: str
+    line: int
+    function: str
+    block: tuple[int, int, int]
+    thread: tuple[int, int, int]

@@ -115,6 +115,7 @@ def _hidden_arguments(launch: Dispatch, code: AmdKernel, target: Target) -> Iter
         "group_size_z": launch.config.block[2],
         "grid_dims": DIMENSIONS,
         "dynamic_lds_size": launch.config.shared,
+        "printf_buffer": target.printf_buffer,
         "queue_ptr": target.queue_descriptor,
         "shared_base": target.shared_base,
         "private_base": target.private_base,

@@ -121,6 +121,9 @@ class AmdGpu(Gpu):
         size = dispatch.tmpring_size(code, self._target.generation, self.node.scratch_waves_per_engine)
         self._target = dataclasses.replace(self._target, scratch_address=address, tmpring_size=size)
 
+    def use_printf_buffer(self, address: int) -> None:
+        self._target = dataclasses.replace(self._target, printf_buffer=address)
+
     def read_timestamp(self, address: int) -> int:
         return self._clock.nanoseconds(core.view(address, 8).cast("Q")[0])
 

@@ -1,5 +1,6 @@
 """AMD code objects, versions 4 to 6, linked or not."""
 
+import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ import msgpack
 from elftools.elf.constants import SH_FLAGS
 
 from hcq.compiler import mangling
-from hcq.compiler.binary import KernelCode, Module, ParameterLayout
+from hcq.compiler.binary import CONSOLE_SYMBOL, KernelCode, Module, ParameterLayout
 from hcq.compiler.elf import Elf, Field, Image, Relocation, Symbol, refusing_damage, round_up
-from hcq.errors import UsageError
+from hcq.errors import CompileError, UsageError
 
 # By the low byte of e_flags. Those that hcq cannot drive are here to be named in errors.
 TARGETS = {
@@ -44,9 +45,13 @@ RELOCATIONS = {
 }
 RELATIVE64 = 13
 
+HOST_CALL = "a host call (hostcall)"
+HOST_CALL_REMEDY = "compile it with -mprintf-kind=buffered for printf and with -DNDEBUG for assert, or give its source"
+BUFFERED_FORMAT = re.compile(r"0:0:([0-9a-f]+),(.*)", re.DOTALL)  # with its hash. OpenCL's have numbers instead
+
 # Hidden arguments through which a kernel calls on ROCm's runtime.
 RUNTIME_SERVICES = {
-    "hostcall_buffer": "device printf or another host call",
+    "hostcall_buffer": HOST_CALL,
     "heap_v1": "device malloc",
     "default_queue": "launches from the device",
 }
@@ -93,6 +98,7 @@ class CodeObject(Module):
         self._targets: dict[int, int] = {}  # of the relocations, by place
         self._lay_out(elf)
         self.nbytes = round_up(self._image.nbytes, ENTRY_ALIGNMENT) + PREFETCH_BYTES
+        self.uses_console = self._image.uses_console
 
         tables = elf.of_type("SHT_DYNSYM", "SHT_SYMTAB")
         symbols = {symbol.name: symbol for table in tables for symbol in elf.symbols(table)}
@@ -102,6 +108,7 @@ class CodeObject(Module):
             for name, symbol in symbols.items()
             if symbol.section in self._image.offsets and _is_variable(elf, symbol)
         }
+        self._emptied = {name.removesuffix(".emptied") for name in symbols if name.endswith(".emptied")}
         self._kernels: dict[str, AmdKernel] = {}
         self._refusals: dict[str, str | None] = {}
         metadata = _metadata(elf)
@@ -109,10 +116,12 @@ class CodeObject(Module):
             raise UsageError(
                 "this code object has global constructors, which hcq does not run; give its globals constant values"
             )
+        formats = [BUFFERED_FORMAT.fullmatch(each) for each in metadata.get("amdhsa.printf", ())]
+        self.printf_formats = {int(each[1], 16): each[2].encode(errors="surrogateescape") for each in formats if each}
         for entry in metadata["amdhsa.kernels"]:
             kernel = self._read_kernel(elf, entry, symbols)
             self._kernels[kernel.name] = kernel
-            self._refusals[kernel.name] = _lacking(kernel, entry, symbols, "amdhsa.printf" in metadata)
+            self._refusals[kernel.name] = _lacking(kernel, entry, symbols, not all(formats))
         self.symbols = tuple(self._kernels)
 
     def runs_on(self, arch: str) -> bool:
@@ -121,12 +130,17 @@ class CodeObject(Module):
 
     def kernel(self, name: str) -> AmdKernel:
         symbol = mangling.find(name, self._kernels)
+        if symbol in self._emptied:  # as hcq's compiler has marked it
+            raise CompileError(
+                f"kernel {mangling.source_name(symbol)!r} does nothing on {self.arch}, where __CUDA_ARCH__ is not "
+                "defined; add `|| defined(__AMDGCN__)` to the condition that leaves its code out, or give it an #else"
+            )
         if refusal := self._refusals[symbol]:
             raise UsageError(f"kernel {mangling.source_name(symbol)!r} {refusal}")
         return self._kernels[symbol]
 
-    def image(self, address: int) -> bytes:
-        return bytes(self._image.relocated(address, self.nbytes))
+    def image(self, address: int, console: int = 0) -> bytes:
+        return bytes(self._image.relocated(address, self.nbytes, console))
 
     def _lay_out(self, elf: Elf) -> None:
         for section in elf.sections:
@@ -147,6 +161,9 @@ class CodeObject(Module):
                 f"this code object has a relocation of type {relocation.type} that only a linker can apply; "
                 "link it with `ld.lld -shared`"
             )
+        if relocation.symbol.name == CONSOLE_SYMBOL:
+            self._image.point(place, RELOCATIONS[relocation.type], None)
+            return
         base = 0 if relocation.type == RELATIVE64 else self._offset(relocation.symbol)
         self._image.point(place, RELOCATIONS[relocation.type], base + relocation.addend)
         self._targets[place] = base + relocation.addend
@@ -206,7 +223,7 @@ def _metadata(elf: Elf) -> dict[str, Any]:
             owner_size, size, kind = struct.unpack_from("<III", notes)
             start = 12 + round_up(owner_size, 4)
             if kind == NT_AMDGPU_METADATA and bytes(notes[12 : 12 + owner_size]) == b"AMDGPU\0":
-                return dict(msgpack.unpackb(notes[start : start + size]))
+                return dict(msgpack.unpackb(notes[start : start + size], unicode_errors="surrogateescape"))
             notes = notes[start + round_up(size, 4) :]
     raise ValueError("it has no kernel metadata")
 
@@ -226,7 +243,7 @@ def _arguments(
     return tuple(explicit), hidden
 
 
-def _lacking(kernel: AmdKernel, entry: dict[str, Any], symbols: dict[str, Symbol], has_formats: bool) -> str | None:
+def _lacking(kernel: AmdKernel, entry: dict[str, Any], symbols: dict[str, Symbol], is_opencl: bool) -> str | None:
     """Why hcq cannot launch the kernel, if it cannot."""
     if entry[".wavefront_size"] != 32:
         return "is compiled for wave64, and hcq launches wave32 only; compile it with -mno-wavefrontsize64"
@@ -236,11 +253,14 @@ def _lacking(kernel: AmdKernel, entry: dict[str, Any], symbols: dict[str, Symbol
     # A compiler that cannot see every callee asks for every service. Then the module's symbols show what is needed.
     if "completion_action" in kernel.hidden and not any(name.startswith(RUNTIME_FUNCTIONS) for name in symbols):
         needs = []
-    if has_formats and "printf_buffer" in kernel.hidden:
-        needs.append("device printf")
+    if is_opencl and "printf_buffer" in kernel.hidden:
+        needs.append("OpenCL's printf")
     kinds = {str(argument[".value_kind"]) for argument in entry.get(".args", ())} - {"by_value", "global_buffer"}
     needs += [f"an argument of kind {kind}" for kind in sorted(kinds) if not kind.startswith("hidden_")]
-    return f"needs {needs[0]}, which hcq does not provide; take it out of the kernel" if needs else None
+    if not needs:
+        return None
+    remedy = HOST_CALL_REMEDY if needs[0] == HOST_CALL else "take it out of the kernel"
+    return f"needs {needs[0]}, which hcq does not provide; {remedy}"
 
 
 def _is_variable(elf: Elf, symbol: Symbol) -> bool:

@@ -20,3 +20,4 @@ class Target:
     options: Options = field(default_factory=Options)
     scratch_address: int = 0
     tmpring_size: int = 0
+    printf_buffer: int = 0

@@ -1,6 +1,8 @@
 """The modules that one GPU has loaded, and whose variables each of them holds."""
 
+import threading
 import weakref
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hcq.api.program import Variant
@@ -10,6 +12,8 @@ from hcq.compiler.binary import Module
 from hcq.errors import UsageError
 from hcq.hal.system import PAGE
 from hcq.runtime.allocator import Allocation
+from hcq.runtime.buffered_printf import BufferedPrintf
+from hcq.runtime.console import Console
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
@@ -24,6 +28,7 @@ class Modules:
         self._of_source: dict[str, weakref.WeakSet[Allocation]] = {}  # a template's instance may have its own
         self._reached: dict[str, Allocation] = {}  # by source: the module whose variables the host has asked for
         self._kept: set[Allocation] = set()  # their variables may have changed, so they outlive their kernels
+        self._preparing = threading.RLock()
 
     def load(self, variant: Variant, source: str | None) -> Allocation:
         """Once for each binary, so that its kernels share their variables; but another source gets its own."""
@@ -36,7 +41,7 @@ class Modules:
             raise _second_copy(variant)
         if memory is None:
             image = self.allocate(binary, module)
-            upload_internal(image, module.image(image.address))
+            upload_internal(image, self.relocated(module, image))
             memory = self._shared.setdefault(key, image.allocation)
         if module.has_state:
             self._kept.add(memory)
@@ -50,6 +55,13 @@ class Modules:
         self.binaries[memory] = binary
         return image_in(self._device, memory, module)
 
+    def relocated(self, module: Module, image: View) -> bytes:
+        """What a fresh upload of the module puts there. What it needs for printing is made at first use."""
+        with self._preparing:
+            if module.printf_formats:
+                self._buffered_printf.formats.update(module.printf_formats)
+            return module.image(image.address, self._console.state.address if module.uses_console else 0)
+
     def reach(self, memory: Allocation, variant: Variant, source: str | None) -> View:
         """The image of a loaded module, whose variables the host may write from now on."""
         if source:
@@ -58,6 +70,26 @@ class Modules:
             self._reached[source] = memory
         self._kept.add(memory)
         return image_in(self._device, memory, variant.module)
+
+    @cached_property
+    def _console(self) -> Console:
+        runtime, agent = self._device._runtime, self._device._agent
+        console = Console(partial(runtime.allocate, agent))
+        self._upload(console.state, console.first_state())
+        runtime.monitor.consoles[agent.gpu] = console
+        return console
+
+    @cached_property
+    def _buffered_printf(self) -> BufferedPrintf:
+        runtime, agent = self._device._runtime, self._device._agent
+        printf = BufferedPrintf(runtime, agent, self._console)
+        self._upload(printf.buffer, printf.first_header())
+        agent.gpu.use_printf_buffer(printf.buffer.address)
+        runtime.monitor.after_waits.append(printf.forward)
+        return printf
+
+    def _upload(self, memory: Allocation, content: bytes) -> None:
+        upload_internal(View(self._device, memory, (len(content),), BYTE), content)
 
 
 def image_in(device: "Device", memory: Allocation, module: Module) -> View:

@@ -49,6 +49,7 @@ class Signal(core.Span):
         self._device._runtime.monitor.poll()
         value = self._words[0]
         core.fence()  # what was written before the signal is read after it
+        self._device._runtime.monitor.read_consoles()  # work signals its end even if an assertion has failed
         return value
 
     @value.setter

@@ -3,6 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
+
+CONSOLE_SYMBOL = "__hcq_console"  # see hcq_console.h
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Module(ABC):
     nbytes: int  # of `image`, including what instruction prefetch may run into
     has_state: bool  # its kernels share writable globals, so their launches must not overlap
     variables: Mapping[str, range]  # by symbol: the bytes of the image that hold `__device__` and `__constant__` data
+    uses_console: bool  # it prints or asserts
+    printf_formats: Mapping[int, bytes] = MappingProxyType({})  # by hash, if it uses clang's buffered printf
 
     @property
     def has_data(self) -> bool:
@@ -53,5 +58,5 @@ class Module(ABC):
         """Find a kernel by symbol or source name. Refuses one that is absent or needs what hcq lacks."""
 
     @abstractmethod
-    def image(self, address: int) -> bytes:
-        """Code and data, relocated for upload to `address`, which is aligned to 4 KiB."""
+    def image(self, address: int, console: int = 0) -> bytes:
+        """Code and data, relocated for upload to `address`, which is aligned to 4 KiB, and for the GPU's console."""

@@ -158,7 +158,7 @@ class Image:
         self.nbytes = 0
         self.offsets: dict[int, int] = {}  # by section index
         self._contents: list[tuple[int, memoryview]] = []
-        self._fixups: list[tuple[int, Field, int]] = []
+        self._fixups: list[tuple[int, Field, int | None]] = []
 
     def place(self, section: ElfSection, offset: int) -> None:
         if offset + section.size > MAX_IMAGE_BYTES:
@@ -177,23 +177,27 @@ class Image:
             )
         self.place(section, round_up(self.nbytes, max(alignment, section.alignment)))
 
-    def point(self, place: int, field: Field, target: int) -> None:
-        """Have the field at offset `place` hold the address of offset `target`."""
+    def point(self, place: int, field: Field, target: int | None) -> None:
+        """Have the field at offset `place` hold the address of offset `target`, or with None the console's."""
         if place + field.nbytes > self.nbytes:
             raise ValueError(f"a relocation at {place:#x} lies outside it")
         self._fixups.append((place, field, target))
+
+    @property
+    def uses_console(self) -> bool:
+        return any(target is None for _, _, target in self._fixups)
 
     def bytes_of(self, symbol: Symbol, offset: int) -> range:
         if not 0 <= offset <= self.nbytes - symbol.size:
             raise ValueError(f"{symbol.name} lies outside it")
         return range(offset, offset + symbol.size)
 
-    def relocated(self, address: int, nbytes: int) -> bytearray:
+    def relocated(self, address: int, nbytes: int, console: int) -> bytearray:
         image = bytearray(nbytes)
         for offset, data in self._contents:
             image[offset : offset + len(data)] = data
         for place, field, target in self._fixups:
-            value = target - place if field.relative else address + target
+            value = (console if target is None else address + target) - (address + place if field.relative else 0)
             mask = (1 << field.width) - 1
             span = slice(place, place + field.nbytes)
             kept = int.from_bytes(image[span], "little") & ~(mask << field.position)

@@ -16,8 +16,8 @@ NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 # The prelude already holds what device code uses of these, so including one does nothing.
 _IN_PRELUDE = """
-    assert.h float.h limits.h math.h stdbool.h stddef.h stdint.h stdio.h stdlib.h string.h
-    cassert cfloat climits cmath cstddef cstdint cstdio cstdlib cstring
+    float.h limits.h math.h stdbool.h stddef.h stdint.h stdio.h stdlib.h string.h
+    cfloat climits cmath cstddef cstdint cstdio cstdlib cstring
     chrono cinttypes ctime inttypes.h iostream new string time.h vector
     cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h
 """

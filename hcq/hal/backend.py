@@ -252,6 +252,9 @@ class Gpu(ABC):
     def use_scratch(self, address: int, code: KernelCode) -> None:
         """Have later `begin`s point at this block, of `scratch_bytes(code)`. It serves kernels that need less, too."""
 
+    def use_printf_buffer(self, address: int) -> None:  # noqa: B027
+        """Give it to the launches that are encoded from now on, if their modules have `printf_formats`."""
+
     @abstractmethod
     def read_timestamp(self, address: int) -> int:
         """What `timestamp` stored there, on the clock of `time.monotonic_ns`."""

@@ -5,7 +5,6 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from math import prod
 
 from hcq.compiler import mangling
@@ -13,52 +12,33 @@ from hcq.compiler.binary import KernelCode, Module, ParameterLayout
 from hcq.compiler.elf import Elf, ElfSection, Field, Image, Relocation, Symbol, refusing_damage, round_up
 from hcq.encoding import tensor_map
 from hcq.errors import UsageError
+from hcq.nv import stand_ins
+from hcq.nv.attributes import Attribute, by_function, records, to_number
 from hcq.nv.constant_reads import constant_reads, reads_grid_barrier
-
-
-class Attribute(IntEnum):
-    """The records of `.nv.info` that a launch depends on."""
-
-    MAX_THREADS = 0x05
-    PARAM_CBANK = 0x0A
-    EXTERNS = 0x0F
-    REQNTID = 0x10
-    FRAME_SIZE = 0x11
-    MIN_STACK_SIZE = 0x12
-    KPARAM_INFO = 0x17
-    REGCOUNT = 0x2F
-    CTA_PER_CLUSTER = 0x3D
-    EXPLICIT_CLUSTER = 0x3E
-    KPARAM_INFO_V2 = 0x45
-    VIRTUAL_RESOURCES = 0x4A  # 0 unless the kernel touches tensor memory
-    NUM_BARRIERS = 0x4C
-    ENTRY_FRAGMENTS = 0x4F  # code that libcuda runs before the kernel, to set up the allocator of tensor memory
-    TCGEN05_ONE_BLOCK = 0x51
-    TCGEN05_TWO_BLOCKS = 0x52
-
+from hcq.nv.stand_ins import StandIn
 
 TENSOR_MEMORY_MARKS = (Attribute.ENTRY_FRAGMENTS, Attribute.TCGEN05_ONE_BLOCK, Attribute.TCGEN05_TWO_BLOCKS)
 
 
-RELOCATIONS = {
-    0x02: Field(64),  # R_CUDA_64
-    0x04: Field(64),  # R_CUDA_G64
-    0x38: Field(32, position=32),  # R_CUDA_ABS32_LO_32
-    0x39: Field(32, drop=32, position=32),  # R_CUDA_ABS32_HI_32
+RELOCATIONS: dict[int, tuple[Field, ...]] = {
+    0x02: (Field(64),),  # R_CUDA_64
+    0x04: (Field(64),),  # R_CUDA_G64
+    0x38: (Field(32, position=32),),  # R_CUDA_ABS32_LO_32
+    0x39: (Field(32, drop=32, position=32),),  # R_CUDA_ABS32_HI_32
+    0x3A: (Field(47, drop=2, position=34),),  # R_CUDA_ABS47_34: a call before sm_90
+    0x44: (),  # R_CUDA_YIELD_OPCODE9_0, and below its predicate: where a driver may turn YIELD into NOP
+    0x45: (),
+    0x4B: (Field(8, drop=2, position=16), Field(47, drop=10, position=34)),  # R_CUDA_ABS55_16_34: a call from sm_90 on
 }
 
-# Functions that libcuda links in, by what the source did to need them.
-RUNTIME_SERVICES = {
-    "vprintf": "device printf",
-    "malloc": "device malloc",
-    "free": "device malloc",
-    "__assertfail": "device assert",
-}
+# Functions that libcuda links in and hcq has no stand-in for, by what the source did to need them.
+RUNTIME_SERVICES = {"malloc": "device malloc", "free": "device malloc"}
 
 # Each kernel has its own copy of what it calls, named `$kernel$callee`. The math library's never recurse.
 USER_CALLEE = re.compile(r"\$([^$]+)\$(?!__internal_|__cuda_)")
 
-NEVER_WRITTEN = ("$str", "__cudart_")  # strings and the math library's tables, which lie among the variables
+# What lies among the variables: the strings of NVIDIA's compilers, the math library's tables, and Triton's strings.
+NEVER_WRITTEN = re.compile(r"\$str|__unnamed_\d|__cudart_|(printfFormat|assert(Message|File|Func))_\d+$")
 CONSTANTS_BANK = 3  # holds `__constant__` data
 ADDRESS_BANK = 4
 
@@ -66,7 +46,6 @@ OLD_ABI = 7  # CUDA 12 up to sm_90
 # How the old and the new ABI mark code for one chip only, such as sm_90a: a flag, and a record of `.nv.compat`.
 OLD_ABI_ONE_CHIP = 1 << 11
 COMPAT_ONE_CHIP = 9
-SIZED_RECORD = 4  # the form of a record whose value follows its length
 UNKNOWN_STACK = 0xFFFFFFFF
 DYNAMIC_STACK_BYTES = 1024  # for recursion, whose depth no compiler knows; CUDA's default
 MAX_STACK_BYTES = 511 << 10  # a thread has 512 KiB, the top of which the ABI reserves
@@ -110,22 +89,21 @@ class Cubin(Module):
         if self._old_abi:
             self._one_chip = bool(flags & OLD_ABI_ONE_CHIP)
         else:
-            self._one_chip = any(_number(value) for value in self._attributes(".nv.compat")[COMPAT_ONE_CHIP])
+            self._one_chip = any(to_number(value) for value in self._attributes(".nv.compat")[COMPAT_ONE_CHIP])
         if elf.header.e_type == "ET_REL":
             raise UsageError("this cubin is relocatable device code; compile it without -rdc, or link it with nvlink")
 
         self._symbols = elf.symbols(self._sections[".symtab"])
         self._image = Image()
         self._variable_slots: set[int | None] = set()  # offsets in the address bank; None for an address elsewhere
+        self._stand_ins: dict[StandIn, int] = {}  # with the offset of each
         self._lay_out()
+        self.uses_console = self._image.uses_console
         self.nbytes = round_up(self._image.nbytes, ALIGNMENT) + PREFETCH_BYTES
         self.has_state = self._reaches_variables()
         self.variables = dict(self._find_variables())
 
-        self._by_function: dict[tuple[int, int], int] = {
-            (attribute, _number(value[:4])): _number(value[4:8])
-            for attribute, value in _records(self._sections.get(".nv.info"))
-        }
+        self._by_function = by_function(self._sections.get(".nv.info"))
         self._callers = {match[1] for symbol in self._symbols if (match := USER_CALLEE.match(symbol.name))}
         self._kernels: dict[str, NvKernel] = {}
         self._refusals: dict[str, str | None] = {}
@@ -156,8 +134,8 @@ class Cubin(Module):
             )
         return self._kernels[symbol]
 
-    def image(self, address: int) -> bytes:
-        return bytes(self._image.relocated(address, self.nbytes))
+    def image(self, address: int, console: int = 0) -> bytes:
+        return bytes(self._image.relocated(address, self.nbytes, console))
 
     def _lay_out(self) -> None:
         # By name, because sections that only libcuda's recompiler reads are flagged allocatable too.
@@ -173,23 +151,33 @@ class Cubin(Module):
 
     def _relocate(self, section: ElfSection, relocation: Relocation) -> None:
         symbol = relocation.symbol
-        if symbol.section is None:
+        if symbol.section is not None:
+            start = self._image.offsets[symbol.section] + symbol.value
+        elif stand_in := stand_ins.find(symbol.name, self._sm):
+            start = self._link(stand_in)
+        else:
             return  # a function of libcuda's: the kernels that call it are refused
-        if relocation.type not in RELOCATIONS:
-            raise UsageError(
-                f"this cubin has a relocation of type {relocation.type:#x} in {section.name}, "
-                "which hcq cannot apply; compile it without -G"
-            )
         if self._is_variable(symbol):
             self._variable_slots.add(relocation.offset if _bank_number(section) == ADDRESS_BANK else None)
-        field, addend = RELOCATIONS[relocation.type], relocation.addend
+        fields, addend = _fields(section, relocation), relocation.addend
         if addend is None:
-            addend = _number(section.data[relocation.offset :][: field.nbytes]) >> field.position << field.drop
-        target = self._image.offsets[symbol.section] + symbol.value + addend
-        self._image.point(self._image.offsets[section.index] + relocation.offset, field, target)
+            addend = sum(_stored(section.data[relocation.offset :], field) for field in fields)
+        for field in fields:
+            self._image.point(self._image.offsets[section.index] + relocation.offset, field, start + addend)
+
+    def _link(self, stand_in: StandIn) -> int:
+        """After all of the cubin's own sections, whose offsets saved graphs rely on."""
+        if stand_in not in self._stand_ins:
+            code = replace(stand_in.code, index=-1)
+            self._image.append(code, ALIGNMENT)
+            self._stand_ins[stand_in] = start = self._image.offsets[code.index]
+            for relocation in stand_in.relocations:
+                for field in _fields(code, relocation):
+                    self._image.point(start + relocation.offset, field, None)
+        return self._stand_ins[stand_in]
 
     def _is_variable(self, symbol: Symbol) -> bool:
-        if symbol.section is None or symbol.name.startswith(NEVER_WRITTEN):
+        if symbol.section is None or NEVER_WRITTEN.match(symbol.name):
             return False
         return self._elf.sections[symbol.section].name.startswith(".nv.global")
 
@@ -211,7 +199,7 @@ class Cubin(Module):
 
     def _attributes(self, section_name: str) -> dict[int, list[memoryview]]:
         attributes = defaultdict(list)
-        for attribute, value in _records(self._sections.get(section_name)):
+        for attribute, value in records(self._sections.get(section_name)):
             attributes[attribute].append(value)
         return attributes
 
@@ -219,13 +207,14 @@ class Cubin(Module):
         text = self._sections[f".text.{symbol.name}"]
         bank0 = self._sections[f".nv.constant0.{symbol.name}"]
         shared = section.size if (section := self._sections.get(f".nv.shared.{symbol.name}")) else 0
-        registers = self._by_function[Attribute.REGCOUNT, index]
-        barriers = max(map(_number, attributes[Attribute.NUM_BARRIERS]), default=0)
+        callees = [each for name in self._externs(attributes) if (each := stand_ins.find(name, self._sm))]
+        registers = max([self._by_function[Attribute.REGCOUNT, index], *(each.registers for each in callees)])
+        barriers = max(map(to_number, attributes[Attribute.NUM_BARRIERS]), default=0)
         barriers = max(barriers, text.flags >> 20 & 0x1F if self._old_abi else 0)
         if barriers > MAX_BARRIERS:
             raise ValueError(f"{symbol.name} has {barriers} barriers")
         parameters = _parameters(attributes)
-        base = next((_number(value[4:6]) for value in attributes[Attribute.PARAM_CBANK]), bank0.size)
+        base = next((to_number(value[4:6]) for value in attributes[Attribute.PARAM_CBANK]), bank0.size)
         end = base + max((parameter.offset + parameter.size for parameter in parameters), default=0)
         if not end <= bank0.size <= MAX_BANK_BYTES or not 0 < registers <= 255:
             raise ValueError(f"{symbol.name} has {registers} registers, and {end} of {bank0.size} bytes in bank 0")
@@ -237,7 +226,7 @@ class Cubin(Module):
                 1024, 32 * warps_that_fit(registers), *(prod(struct.unpack("<III", value)) for value in bounds)
             ),
             static_shared=max(shared - RESERVED_SHARED_BYTES, 0) if self._sm >= 90 else shared,
-            scratch=self._stack(index, symbol.name),
+            scratch=self._stack(index, symbol.name) + max((each.stack for each in callees), default=0),
             required_block=next((struct.unpack("<III", value) for value in attributes[Attribute.REQNTID]), ()),
             required_cluster=next((struct.unpack("<III", each) for each in attributes[Attribute.CTA_PER_CLUSTER]), ()),
             needs_cluster=bool(attributes[Attribute.EXPLICIT_CLUSTER]),
@@ -277,15 +266,17 @@ class Cubin(Module):
         return banks
 
     def _lacking(self, attributes: dict[int, list[memoryview]]) -> str | None:
-        resources = map(_number, attributes[Attribute.VIRTUAL_RESOURCES])
+        resources = map(to_number, attributes[Attribute.VIRTUAL_RESOURCES])
         if any(resources) or any(attributes[mark] for mark in TENSOR_MEMORY_MARKS):
             return "tensor memory (tcgen05)"
-        for value in attributes[Attribute.EXTERNS]:
-            for (index,) in struct.iter_unpack("<I", value):
-                name = self._symbols[index].name
-                if not name.startswith(".nv.reservedSmem"):
-                    return RUNTIME_SERVICES.get(name, f"the undefined function {name}")
+        for name in self._externs(attributes):
+            if not name.startswith(".nv.reservedSmem") and not stand_ins.find(name, self._sm):
+                return RUNTIME_SERVICES.get(name, f"the undefined function {name}")
         return None
+
+    def _externs(self, attributes: dict[int, list[memoryview]]) -> list[str]:
+        indices = (index for value in attributes[Attribute.EXTERNS] for (index,) in struct.iter_unpack("<I", value))
+        return [self._symbols[index].name for index in indices]
 
 
 def parse(binary: bytes) -> Cubin:
@@ -298,14 +289,17 @@ def warps_that_fit(registers: int) -> int:
     return 4 * (REGISTERS_PER_QUARTER // (32 * round_up(registers, 8)))
 
 
-def _records(section: ElfSection | None) -> Iterator[tuple[int, memoryview]]:
-    """Each attribute with its value, which is either two bytes or follows them."""
-    data = section.data if section else memoryview(b"")
-    while data:
-        form, attribute, size = struct.unpack_from("<BBH", data)
-        end = 4 + size if form == SIZED_RECORD else 4
-        yield attribute, data[4:end] if form == SIZED_RECORD else data[2:4]
-        data = data[end:]
+def _fields(section: ElfSection, relocation: Relocation) -> tuple[Field, ...]:
+    if relocation.type not in RELOCATIONS:
+        raise UsageError(
+            f"this cubin has a relocation of type {relocation.type:#x} in {section.name}, "
+            "which hcq cannot apply; compile it without -G"
+        )
+    return RELOCATIONS[relocation.type]
+
+
+def _stored(place: memoryview, field: Field) -> int:
+    return (to_number(place[: field.nbytes]) >> field.position & (1 << field.width) - 1) << field.drop
 
 
 def _parameters(attributes: dict[int, list[memoryview]]) -> tuple[ParameterLayout, ...]:
@@ -320,7 +314,3 @@ def _parameters(attributes: dict[int, list[memoryview]]) -> tuple[ParameterLayou
 def _bank_number(section: ElfSection) -> int:
     number = section.name.removeprefix(".nv.constant").partition(".")[0]
     return int(number) if number.isdecimal() else 0
-
-
-def _number(data: memoryview) -> int:
-    return int.from_bytes(data, "little")

@@ -1,5 +1,6 @@
 """Waiting for GPUs: spin, then sleep, and meanwhile watch for faults and for a lack of progress."""
 
+import copy
 import functools
 import math
 import threading
@@ -13,6 +14,7 @@ from hcq.errors import DeviceFaultError, Error, UsageError, WaitTimeoutError
 from hcq.hal.backend import Fault, Gpu
 from hcq.hal.system import System
 from hcq.native import core
+from hcq.runtime.console import Console
 from hcq.runtime.ring import Ring
 
 _LONGEST_SLEEP = 2e-3
@@ -38,7 +40,12 @@ def _inside_drivers(method: Callable[Concatenate["Monitor", _P], None]) -> Calla
         try:
             self._waiting.append(thread)
             self.check()
-            method(self, *args, **kwargs)
+            try:
+                method(self, *args, **kwargs)
+            except Error:
+                if self._refusal is None:
+                    self.read_consoles()  # what kernels have said may explain it
+                raise
         except Error as error:
             self.has_reported |= not isinstance(error, WaitTimeoutError | UsageError)
             raise
@@ -62,6 +69,8 @@ class Monitor:
         self.timeout = timeout
         self.note = ""  # ends the message of a timeout or a fault
         self.has_reported = False  # a failure that closing need neither wait for nor repeat
+        self.consoles: dict[Gpu, Console] = {}  # of the GPUs that have loaded a kernel which prints or asserts
+        self.after_waits: list[Callable[[], None]] = []  # they may submit and wait
         self._stalled_at: object = None  # the `_state` at the last timeout
         self._system = system
         self._context = context
@@ -69,19 +78,27 @@ class Monitor:
         self._gpus = list(dict.fromkeys(ring.gpu for ring in rings))
         self._late_faulting = [gpu for gpu in self._gpus if gpu.finishes_despite_faults]
         self._describe_address = describe_address
-        self._refusal: tuple[type[Error], str] | None = None
+        self._refusal: Error | None = None
         self._waiting: list[int] = []  # threads that may be inside a driver
         self._next_fault_poll = 0.0
 
     def check(self) -> None:
         if self._refusal:
-            error, message = self._refusal
-            raise error(message)
+            raise copy.copy(self._refusal)  # or else its traceback would grow, and keep every frame
 
-    def refuse(self, error: type[Error], message: str) -> None:
+    def refuse(self, error: Error) -> None:
         """From now on every use raises this."""
-        self._refusal = error, message
+        self._refusal = error
         self._context.usable = False
+
+    def read_consoles(self) -> None:
+        """Pass on what kernels have printed, and raise if one has failed."""
+        for gpu, console in list(self.consoles.items()):
+            self.check()
+            if failure := console.failure():
+                failure.args = (self._describe_fault(gpu, Fault(str(failure))),)
+                self._fail(failure)
+            console.forward()
 
     def wait_for_other_threads(self) -> None:
         """After `refuse` they leave the drivers within one sleep."""
@@ -148,6 +165,8 @@ class Monitor:
     def _accept_results(self) -> None:
         core.fence()
         self._raise_faults(self._late_faulting)
+        for callback in self.after_waits:
+            callback()
 
     def _idle_until(
         self,
@@ -210,10 +229,17 @@ class Monitor:
         )
 
     def _raise_faults(self, gpus: Sequence[Gpu]) -> None:
-        for gpu in gpus:
-            if fault := gpu.fault():
-                self.refuse(DeviceFaultError, self._describe_fault(gpu, fault))
-                self.check()
+        faults = [(gpu, fault) for gpu in gpus if (fault := gpu.fault())]
+        if self.consoles:
+            self.read_consoles()  # a failed assertion comes first, since later work runs on without its results
+        for gpu, fault in faults:
+            self._fail(DeviceFaultError(self._describe_fault(gpu, fault)))
+
+    def _fail(self, error: DeviceFaultError) -> None:
+        self.refuse(error)
+        for console in list(self.consoles.values()):
+            console.forward(is_last=True)
+        self.check()
 
     def _describe_fault(self, gpu: Gpu, fault: Fault) -> str:
         where = "" if fault.address is None else f"\n  the address {self._describe_address(fault.address)}"

@@ -279,9 +279,11 @@ class Runtime:
                 self._finish_work()
             for callback in list(self.before_release):
                 callback()
+            for console in list(self.monitor.consoles.values()) if self.context.usable else ():
+                console.forward()
         finally:
             if self in _open:
-                self.monitor.refuse(UsageError, "these devices have been closed")
+                self.monitor.refuse(UsageError("these devices have been closed"))
                 self.monitor.wait_for_other_threads()
                 self._release()
 
@@ -300,6 +302,8 @@ class Runtime:
         self.context.mapped = False
         with contextlib.ExitStack() as stack:
             stack.callback(self._fixed.clear)
+            stack.callback(self.monitor.consoles.clear)
+            stack.callback(self.monitor.after_waits.clear)
             for pool in self._pools:
                 stack.callback(pool.forget)
             for driver in self._drivers:
@@ -415,7 +419,7 @@ def close_abandoned() -> None:
 def _disown_after_fork() -> None:
     for runtime in _open:
         runtime.context.mapped = False
-        runtime.monitor.refuse(UsageError, "these devices were opened before a fork; call hcq.open in this process")
+        runtime.monitor.refuse(UsageError("these devices were opened before a fork; call hcq.open in this process"))
     _open.clear()
 
 

@@ -114,9 +114,9 @@ def test_code_runs_only_on_chips_that_can_execute_it(tmp_path):
 
 def test_only_the_kernels_that_need_a_runtime_are_refused(arch):
     module = load(NEEDS, arch)
-    for name, need in (("prints", "device printf"), ("allocates", "device malloc")):
-        with pytest.raises(UsageError, match=f"'{name}' needs {need}"):
-            module.kernel(name)
+    with pytest.raises(UsageError, match="'allocates' needs device malloc"):
+        module.kernel("allocates")
+    assert module.kernel("prints").scratch < 1024
     assert module.kernel("recurses").scratch >= 1024
     assert module.kernel("plain").scratch < 1024
 

@@ -31,6 +31,7 @@
 #include <hcq_rounded.h>
 #include <hcq_packed.h>
 #include <hcq_runtime.h>
+#include <hcq_printf.h>
 #include <hcq_cmath.h>
 
 #pragma clang force_cuda_host_device end

@@ -40,7 +40,7 @@ inline void __nanosleep(unsigned) { __builtin_amdgcn_s_sleep(1); }
 // kernels that call them, which the loader then refuses by name.
 namespace __hcq {
 
-constexpr int hostcall_buffer = 80, heap = 96;
+constexpr int heap = 96;
 
 __forceinline__ void *use_service(int offset) {
   uint64_t service = hidden_argument<uint64_t>(offset);
@@ -50,9 +50,6 @@ __forceinline__ void *use_service(int offset) {
 
 }  // namespace __hcq
 
-template <class... Values> __forceinline__ int printf(const char *, Values...) {
-  return __hcq::use_service(__hcq::hostcall_buffer) != nullptr;
-}
 __forceinline__ void *malloc(size_t) { return __hcq::use_service(__hcq::heap); }
 __forceinline__ void free(void *) { __hcq::use_service(__hcq::heap); }
 

@@ -117,9 +117,7 @@ typedef uint64_t uint_least64_t, uint_fast16_t, uint_fast32_t, uint_fast64_t;
 #define CUDART_INF_BF16 __ushort_as_bfloat16(0x7f80)
 #define CUDART_NAN_BF16 __ushort_as_bfloat16(0x7fff)
 
-// There is no runtime to print a message, so a failed assertion is a fault of the device.
-#undef assert
-#define assert(...) ((__VA_ARGS__) ? void(0) : __trap())
+#include <assert.h>
 
 namespace __hcq {
 

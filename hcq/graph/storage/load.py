@@ -123,7 +123,7 @@ class _Reader:
             )
         changes = np.frombuffer(self._read(row["changes"], 2 * module.nbytes + 1), np.uint64).reshape(-1, 2)
         image = device._modules.allocate(binary, module)
-        words = np.frombuffer(module.image(image.address), np.uint64).copy()
+        words = np.frombuffer(device._modules.relocated(module, image), np.uint64).copy()
         natural(int(changes[:, 0].max(initial=0)), len(words))
         words[changes[:, 0]] = changes[:, 1]
         upload_internal(image, words.tobytes())

@@ -249,7 +249,7 @@ def _changed_globals(device: Device, memory: Allocation, what: str) -> bytes:
         return b""
     image = image_in(device, memory, module).reinterpret((module.nbytes // 8,), np.dtype(np.uint64))
     words = download(image)
-    (changed,) = np.nonzero(words != np.frombuffer(module.image(image.address), np.uint64))
+    (changed,) = np.nonzero(words != np.frombuffer(device._modules.relocated(module, image), np.uint64))
     if any(map(Pointers(device._runtime).find, words[changed].tolist())):
         raise UsageError(f"{what} holds a buffer's address, which would be wrong after loading")
     return np.stack([changed.astype(np.uint64), words[changed]], axis=1).tobytes()
