@@ -65,7 +65,8 @@ class Console:
                 "libcuda's; let each block copy its own data"
             )
         expression, file, function = map(_text, (expression, file, function))
-        error = DeviceAssertionError(f"{file}:{line}: {function}: assertion `{expression}` failed in {where}")
+        parts = f"{file}:{line}", function, f"assertion `{expression}` failed in {where}"
+        error = DeviceAssertionError(": ".join(filter(None, parts)))
         vars(error).update(expression=expression, file=file, function=function, line=line, block=block, thread=thread)
         return error
 
