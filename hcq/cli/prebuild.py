@@ -3,6 +3,7 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from hcq.api import compiler
@@ -11,6 +12,7 @@ from hcq.compiler.source import Source
 from hcq.compiler.toolchain import CompilerMissingError
 from hcq.errors import CompileError
 from hcq.hal.vendor import Vendor, architectures
+from hcq.nv import stand_ins
 
 
 def prebuild(package: Path) -> None:
@@ -28,6 +30,10 @@ def prebuild(package: Path) -> None:
         except CompileError as error:
             raise CompileError(f"{path}: {error}") from None
 
+    if Path(stand_ins.__file__).is_relative_to(package):
+        with suppress(CompilerMissingError):  # which the kernels below report
+            for family in stand_ins.FAMILIES:
+                stand_ins.binary(family, prefill)
     # Threads suffice: clang is a process of its own, and NVRTC runs without the GIL.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         jobs = [

@@ -40,13 +40,7 @@ def find(name: str, sm: int) -> StandIn | None:
 def binary(family: int, store: Cache) -> bytes:
     arch, source = f"sm_{family}", f"#include <{HEADERS[0].name}>\n"
     key = digest(arch, OPTIONS, [path.read_text("utf-8") for path in HEADERS])
-    return store.fetch(key, compiler.version, lambda: _compile(source, arch))
-
-
-def _compile(source: str, arch: str) -> bytes:
-    nvrtc = compiler._nvrtc()
-    with nvrtc.compiled(source, arch, [], *OPTIONS) as program:
-        return nvrtc.output(program, "CUBIN")
+    return store.fetch(key, compiler.version, lambda: compiler.compile(source, arch, (), options=OPTIONS))
 
 
 @cache
