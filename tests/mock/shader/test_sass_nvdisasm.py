@@ -13,6 +13,7 @@ from hcq.mock.shader.faults import UnsupportedError
 from hcq.mock.shader.sass.instruction import instruction_set
 from hcq.mock.shader.sass.target import OPCODES, SassTarget
 from tests.mock.shader.corpus.family import families
+from tests.mock.shader.rows import rows_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 103, 120, 121])]
 
@@ -25,10 +26,11 @@ DESCRIPTOR = re.compile(r"desc\[\w+\]")
 # What may change in the text without changing the result.
 HINTS = re.compile(
     r"\.(EF|EL|LU|EU|NA|LTC\d+B|CONSTANT|STRONG|MMIO|PRIVATE|CTA|SM|GPU|SYS|VC|BYPASS|SPIN|MMA|DEFER_BLOCKING"
-    r"|RELIABLE|RECONVERGENT|BROADCAST)\b|desc\[\w+\]|\|(?=U?RZ)|(?<=RZ)\|"
+    r"|RELIABLE|RECONVERGENT|BROADCAST|TRYWAIT|SYNCS)\b|desc\[\w+\]|\|(?=U?RZ)|(?<=RZ)\|"
 )
 VARIANTS = re.compile(r"^@\S+\s+|\.((EQ|NE|[LG][TE])U?|AND|OR|XOR|R[MPZ]|FTZ)\b")
-WITHOUT_EFFECT = ("NOP", "MEMBAR", "ERRBAR", "CGAERRBAR", "CCTL", "DEPBAR", "LDGDEPBAR", "FENCE", "PREEXIT", "ACQBULK")
+WITHOUT_EFFECT = ("NOP", "MEMBAR", "ERRBAR", "CGAERRBAR", "CCTL", "DEPBAR", "FENCE", "PREEXIT", "ACQBULK")
+WITHOUT_EFFECT += ("UBLKPF", "UTMAPF", "UTMACCTL")
 
 # Bits that show in the text but, in some samples, cannot change the result. A twin in the uniform unit is alike.
 IDLE_BITS = [
@@ -42,6 +44,8 @@ IDLE_BITS = [
     ("VOTE VOTEU", [72, 73]),
     ("P2R R2P P2UR R2UP", [39]),  # PT's place in the mask
     ("BAR", [75]),  # .POPC and .OR both give the count and whether it is zero
+    ("SYNCS", [84]),  # expecting no bytes, or as many as RZ
+    ("R2UR", [84]),  # .OR into PT
     ("BSSY NANOSLEEP", range(32, 64)),  # an address for debuggers, and a time
     ("S2R S2UR CS2R CS2UR QSPC", [73]),  # one clock for all, and clusters of one block
 ]
@@ -98,8 +102,8 @@ def lower(word, sm, offset=0):
     out = Recorder()
     name = SassTarget(f"sm_{sm}", 256).begin(out).decode(word.to_bytes(16, "little"), offset).name
     ops = out.take_instruction()
-    used = {out.names.get(row) for op in ops for row in (op.guard, *op.results, *op.operands)}
-    return name, set(filter(REGISTER.fullmatch, filter(None, used))), (ops, out.names, out.constants)
+    used = {out.names.get(row) for op in ops for row in rows_of(out, op)}
+    return name, set(filter(REGISTER.fullmatch, filter(None, used))), (ops, out.names, (out.constants, out.ranges))
 
 
 def mnemonic(text):
@@ -112,7 +116,7 @@ def test_every_declared_opcode_exists_under_its_name(sm, tmp_path):
     }
     # Many opcodes are invalid with all modifiers zero: they need a size, a kind or the bit for uniform registers.
     sizes = [result << 75 | source << 84 for result, source in ((0, 0), (1, 2), (2, 2), (3, 2), (3, 3), (2, 1))]
-    modifiers = [*sizes, 1 << 87, 0b1010 << 87, 0b1011 << 87, 1 << 70 | 3 << 75 | 1 << 83, 1 << 76]
+    modifiers = [*sizes, 1 << 87, 0b1010 << 87, 0b1011 << 87, 1 << 70 | 3 << 75 | 1 << 83, 1 << 76, 6 << 72]
     frame = 7 << 12 | 0xFC0 << 104  # no guard and no scoreboards
     words = [frame | code | bits | uniform << 91 for code in declared for bits in modifiers for uniform in (0, 1)]
     found = {(word & 0xFFF, mnemonic(text)) for word, (text, _) in disassemble(words, sm, tmp_path / "code").items()}
@@ -128,7 +132,10 @@ def test_names_registers_and_branch_targets_agree(sm, words, tmp_path):
         if name in WITHOUT_EFFECT:
             continue
         printed = set(REGISTER.findall(DESCRIPTOR.sub("", text)))
-        vectors = {re.sub(r"\d+", lambda n, step=step: str(int(n[0]) + step), r) for r in printed for step in range(4)}
+        width = 7 if name.startswith("UTMA") else 4  # two addresses and five coordinates
+        vectors = {
+            re.sub(r"\d+", lambda n, step=step: str(int(n[0]) + step), r) for r in printed for step in range(width)
+        }
         assert printed <= used, text
         assert used <= vectors or name in ("P2R", "R2P", "UP2UR", "UR2UP"), text
         if name == "BRA":
@@ -153,6 +160,7 @@ def test_every_bit_that_changes_the_text_changes_the_micro_ops_or_is_refused(sm,
             flipped not in listing
             or RESERVED.search(listing[flipped][0])
             or mnemonic(listing[word][0]) in WITHOUT_EFFECT
+            or "SYNCS.CCTL.IVALL" in listing[word][0]
         ):
             continue
         try:

@@ -117,7 +117,7 @@ def load_code_address(inst: Instruction) -> None:
 @opcode("RPCMOV", 0x352, 0x353)
 def move_return_address(inst: Instruction) -> None:
     """Compiled code uses this register pair only to hold two more values."""
-    half = inst.out.register(("return address", inst.flag(31)))
+    half = inst.out.register("return address, high" if inst.flag(31) else "return address, low")
     if inst.code == 0x352:
         inst.out.write(half, inst.register(32), inst.guard)
     else:

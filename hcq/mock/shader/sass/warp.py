@@ -153,17 +153,3 @@ def set_register_count(inst: Instruction) -> None:
     out, count = inst.out, inst.field(32, 10)
     inst.choice(72, 3, {5: "release", 6: "try to take"})
     inst.set_predicate(81, out.resize_registers(count, out.launch_value(immediate=0), guard=inst.guard))
-
-
-def transposed(inst: Instruction, word: Word) -> Row:
-    """Of an 8 by 8 matrix of halves, of which each lane holds two that are neighbours in a row."""
-    out, lane = inst.out, inst.out.lane_index()
-    upper_row = out.multiply_add(out.bit_and(lane, 3), 8, out.u32_shift_right(lane, 3))
-    shift = out.shift_left(out.bit_and(lane, 4), 2)
-    sources = (upper_row, out.add(upper_row, 4))
-    return inst.row(out.pack_halves(*(out.u32_shift_right(out.shuffle(word, source), shift) for source in sources)))
-
-
-@opcode("MOVM", 0x23A)
-def transpose(inst: Instruction) -> None:
-    inst.set(transposed(inst, inst.register(24)))

@@ -59,13 +59,16 @@ class Family:
 
     source: str = ""
     minimum_sm: int | None = None
+    maximum_sm: int = 999
     checks: dict = field(default_factory=dict)
 
     def __post_init__(self):
         self.source = PREAMBLE + self.source
 
     def builds_for(self, arch):
-        return self.minimum_sm is None or (arch.startswith("sm_") and int(arch[3:]) >= self.minimum_sm)
+        if self.minimum_sm is None:
+            return True
+        return arch.startswith("sm_") and self.minimum_sm <= int(arch[3:]) <= self.maximum_sm
 
     def kernel(self, source):
         def register(check):

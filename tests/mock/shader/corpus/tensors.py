@@ -19,10 +19,7 @@ def each_rank(instruction):
     return "".join(f'if (rank == {rank}) PTX("{text};" :: OPERANDS);\n' for rank, text in texts.items())
 
 
-tensors = Family(
-    MBARRIER
-    + BULK
-    + r"""
+TENSORS = r"""
 #define PARAMETERS u64 *map, char *tensor, char *copy, const int *corner, int rank, int start, int bytes
 #define OPERANDS \
   "l"(map), AT(box), AT(&barrier), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4])
@@ -36,9 +33,11 @@ tensors = Family(
     PTX("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"(map)); \
     PTX("prefetch.tensormap [%0];" :: "l"(map)); \
   }
-""",
-    minimum_sm=90,
-)
+"""
+
+tensors = Family(MBARRIER + BULK + TENSORS, minimum_sm=90)
+multicasts = Family(MBARRIER + BULK + TENSORS, minimum_sm=90, maximum_sm=103)  # sm_120 leaves these to libcuda
+gathers = Family(MBARRIER + BULK + TENSORS, minimum_sm=100, maximum_sm=103)
 
 
 @dataclass
@@ -175,3 +174,97 @@ def store_box(launch, rng):
     for number, (name, update) in enumerate(OPERATIONS.items()):
         for element in elements.get(name, (2,)):
             check(random_case(rng, 1 + number % 5, number % 4, element, 0), number, update)
+
+
+@tensors.kernel(r"""
+#define REPLACE(field, ...) PTX("tensormap.replace.tile." field ";" :: AT(built), ##__VA_ARGS__)
+#define WORD ".shared::cta.b1024.b32 [%0], "
+KERNEL built_map(unsigned *map, short *out, const short *tensor, int width, u64 pitch) {
+  __shared__ alignas(1024) short box[3][2][32];
+  __shared__ alignas(128) unsigned built[32];
+  __shared__ u64 barrier;
+  built[threadIdx.x] = 0;
+  prepare(&barrier, 1);
+  if (threadIdx.x == 0) {
+    REPLACE("global_address.shared::cta.b1024.b64 [%0], %1", "l"(tensor));
+    REPLACE("global_stride.shared::cta.b1024.b64 [%0], 0, %1", "l"(pitch));
+    REPLACE("global_stride.shared::cta.b1024.b64 [%0], 1, %1", "l"(5 * pitch));
+    REPLACE("global_dim" WORD "0, %1", "r"(width));
+    REPLACE("global_dim" WORD "1, 5"); REPLACE("global_dim" WORD "2, 4");
+    REPLACE("box_dim" WORD "0, 32"); REPLACE("box_dim" WORD "1, 4"); REPLACE("box_dim" WORD "2, 3");
+    REPLACE("element_stride" WORD "0, 1"); REPLACE("element_stride" WORD "1, 2"); REPLACE("element_stride" WORD "2, 1");
+    REPLACE("rank" WORD "2"); REPLACE("elemtype" WORD "6"); REPLACE("swizzle_mode" WORD "2");
+    REPLACE("fill_mode" WORD "1");
+  }
+  __syncwarp();
+  PTX("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
+      "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"(map), AT(built));
+  if (threadIdx.x == 0) {
+    expect(&barrier, sizeof box);
+    PTX("cp.async.bulk.tensor.3d.shared::cta.global" COMPLETING " [%1], [%0, {8, 1, 2}], [%2];"
+        :: "l"(map), AT(box), AT(&barrier));
+  }
+  wait(&barrier, 0);
+  for (int row = 0; row < 6; row++) out[32 * row + threadIdx.x] = box[row / 2][row % 2][threadIdx.x];
+}""")
+def built_map(launch, rng):
+    case = Case(random_values(rng, (4, 5, 40), np.float16), 6, 37, [3, 4, 32], [2, 1, 8], [1, 2, 1], 2, flags=NAN_FILL)
+    built, out = np.zeros(16, np.uint64), np.zeros((3, 2, 32), np.int16)
+    launch(1, 32, built.view(np.uint32), out, case.tensor.view(np.int16), 37, 80)
+    np.testing.assert_array_equal(built[1:], case.map()[1:])
+    box = np.full(out.shape, 0x7FF7, np.int16)
+    box[:2, :, :29] = case.tensor[2:, 1::2, 8:37].view(np.int16)
+    np.testing.assert_array_equal(out.view(np.uint8).ravel(), case.swizzled(box))
+
+
+@multicasts.kernel(r"""
+KERNEL __cluster_dims__(4, 1, 1) multicast(u64 *map, int *out, const int *x) {
+  __shared__ alignas(128) int halves[2][32];
+  __shared__ u64 barrier;
+  halves[0][threadIdx.x] = halves[1][threadIdx.x] = -1;
+  prepare(&barrier, 1);
+  publish();
+  sync_cluster();
+  if (THREAD == 0) {
+    map[0] = (u64)x;
+    PTX("fence.proxy.tensormap::generic.release.gpu;" ::);
+    PTX("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"(map));
+    PTX("cp.async.bulk.tensor.1d.shared::cluster.global" COMPLETING ".multicast::cluster [%1], [%0, {32}], [%2], %3;"
+        :: "l"(map), AT(halves[1]), AT(&barrier), "h"((short)0b0110));
+  }
+  if (THREAD == 96)
+    PTX("cp.async.bulk.shared::cluster.global" COMPLETING ".multicast::cluster [%1], [%0], 128, [%2], %3;"
+        :: "l"(x), AT(halves[0]), AT(&barrier), "h"((short)0b1011));
+  if (threadIdx.x == 0) expect(&barrier, RANK == 1 ? 256 : 128);
+  wait(&barrier, 0);
+  for (int half = 0; half < 2; half++) out[64 * RANK + 32 * half + threadIdx.x] = halves[half][threadIdx.x];
+  sync_cluster();
+}""")
+def multicast(launch, rng):
+    out, x = np.zeros((4, 2, 32), np.int32), random_values(rng, 64, np.int32)
+    launch(4, 32, Case(x, 3, 64, [32], [0], [1]).map(), out, x)
+    reached = np.array([[1, 0], [1, 1], [0, 1], [1, 0]])[..., None]
+    np.testing.assert_array_equal(out, np.where(reached, x.reshape(2, 32), -1))
+
+
+@gathers.kernel(r"""
+KERNEL gathered_rows(PARAMETERS) {
+  PROLOGUE
+  prepare(&barrier, 1);
+  if (threadIdx.x) return;
+  expect(&barrier, bytes);
+  PTX("cp.async.bulk.tensor.2d.shared::cta.global.tile::gather4" COMPLETING " [%1], [%0, {%3, 5, 1, 99, 3}], [%2];"
+      :: OPERANDS);
+  wait(&barrier, 0);
+  for (int i = 0; i < bytes; i++) copy[i] = box[i];
+  PTX("cp.async.bulk.tensor.2d.global.shared::cta.tile::scatter4.bulk_group [%0, {0, 0, 99, 2, 4}], [%1];" :: OPERANDS);
+  finish_stores();
+}""")
+def gathered_rows(launch, rng):
+    case = Case(random_values(rng, (6, 40), np.int32), 3, 40, [1, 32], [0, 4], [1, 1], swizzle=3, start=512)
+    expected, copy = case.tensor.copy(), np.zeros(512, np.uint8)
+    rows = expected[[5, 1, 0, 3], 4:36] * np.int32([1, 1, 0, 1])[:, None]
+    expected[[0, 2, 4], :32] = rows[[0, 2, 3]]
+    case.run(launch, copy)
+    np.testing.assert_array_equal(copy, case.swizzled(rows))
+    np.testing.assert_array_equal(case.tensor, expected)
