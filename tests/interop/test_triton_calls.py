@@ -147,6 +147,18 @@ def test_tuples_functions_and_types_are_arguments_too(gpu):
         assert out.numpy().tolist() == [int((i * stride + 0.5 + i + 1) / 2) for i in range(4)]
 
 
+@on_one
+@pytest.mark.skipif(triton.__version__[:4] in ("3.6.", "3.7."), reason="it has no *args")
+def test_further_arguments_make_a_tuple(gpu):
+    @triton.jit
+    def add_all(out, *terms):
+        tl.store(out, tl.load(terms[0]) + terms[1] + terms[2])
+
+    out = gpu.array(np.int32([100]))
+    kernel(add_all)[1](out, out, 20, 1)
+    assert out.numpy()[0] == 121
+
+
 @triton.jit
 def store_constant(out, VALUE: tl.constexpr):
     tl.store(out, VALUE)

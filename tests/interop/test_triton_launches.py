@@ -14,16 +14,20 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:TRITON_DEFAUL
 with_and_without_tma = pytest.mark.parametrize("hcq_spec", ["mock:gfx1100", "mock:sm_80", "mock:sm_90", "mock:sm_120"])
 with_tma = pytest.mark.parametrize("hcq_spec", ["mock:sm_90", "mock:sm_120"])
 
+compiles_clusters = pytest.mark.skipif(triton.__version__[:4] in ("3.6.", "3.7.", "3.8."), reason="its passes fail")
+
 
 def whole(seed, *shape, dtype=np.float16):
     return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
 
 
-@kernel
 @triton.jit
-def copy_tiles(out, x):
+def copy_by_tiles(out, x):
     corner = [tl.program_id(0) * x.block_shape[0], tl.program_id(1) * x.block_shape[1]]
     out.store(corner, x.load(corner))
+
+
+copy_tiles = kernel(copy_by_tiles)
 
 
 @with_and_without_tma
@@ -50,6 +54,15 @@ def test_a_tensor_map_is_a_descriptor(gpu, dtype, block):
     x, out = whole(0, 20, 48, dtype=dtype), gpu.zeros((20, 48), dtype)
     copy_tiles[5, 3](hcq.TensorMap(out, block), hcq.TensorMap(gpu.array(x), block))
     np.testing.assert_array_equal(out.numpy(), x)
+
+
+def test_a_signature_may_declare_descriptors(gpu):
+    copied = kernel(copy_by_tiles, "tensordesc<fp32[16,64]>, tensordesc<fp32[16, 64]>").load(gpu)
+    x, out = gpu.array(whole(0, 16, 64, dtype=np.float32)), gpu.zeros((16, 64), np.float32)
+    copied[1](hcq.TensorMap(out, (16, 64)), hcq.TensorMap(x, (16, 64)))
+    np.testing.assert_array_equal(out.numpy(), x.numpy())
+    with pytest.raises(hcq.UsageError, match=r"x of \w+ is a tensordesc<fp32\[8, 64\]>, and the signature has"):
+        copied[1](hcq.TensorMap(out, (16, 64)), hcq.TensorMap(x, (8, 64)))
 
 
 def test_a_graph_orders_the_launches_that_store_through_a_descriptor(gpu):
@@ -141,8 +154,22 @@ def test_specialized_warps_are_added_to_the_block(gpu):
 
 
 @with_tma
+@compiles_clusters
 def test_a_cluster_shares_one_tile(gpu):
     assert launch_product(gpu, num_ctas=2).grid == (4, 2, 1)
+
+
+@triton.jit
+def number_tiles(out):
+    index = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + index, index + tl.num_programs(0))
+
+
+@with_tma
+def test_the_grid_counts_clusters_at_every_replay(gpu):
+    out = gpu.zeros(4096, np.int32)
+    hcq.capture(lambda programs: kernel(number_tiles)[programs](out, num_ctas=2), 1)(3)
+    assert out.numpy().tolist() == [*range(3, 3075)] + [0] * 1024
 
 
 @triton.jit
@@ -151,6 +178,7 @@ def sum_rows(out, x, COLUMNS: tl.constexpr):
 
 
 @with_tma
+@compiles_clusters
 def test_a_reduction_spans_its_cluster(gpu):
     x, out = whole(0, 3, 2048, dtype=np.int32), gpu.zeros(3, np.int32)
     kernel(sum_rows, "*i32, *i32", {"COLUMNS": 2048}, num_ctas=4)[3](out, gpu.array(x))

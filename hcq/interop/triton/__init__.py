@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import triton
@@ -13,15 +13,32 @@ from hcq.api.grouping import check_grouping
 from hcq.api.kernel import Kernel, Placed, _check_device
 from hcq.api.program import Program, Variant
 from hcq.errors import CompileError, UsageError
-from hcq.interop.triton._arguments import Call, Form, buffers_in, constant, fingerprint, infer
+from hcq.interop.triton._arguments import Call, Form, buffers_in, check_descriptor, constant, fingerprint, infer
 from hcq.interop.triton._captured import pinned
 from hcq.interop.triton._compiler import WARP, Compiled, Ready
 from hcq.interop.triton._decorators import Autotuner, Heuristics, Prepare
 from hcq.interop.triton._descriptors import TensorDescriptor
-from hcq.interop.triton._signature import OPTIONS, Signature, check_constants, check_options, read_signature
+from hcq.interop.triton._function import Function
+from hcq.interop.triton._signature import OPTIONS, Signature, Typed, check_constants, check_options, read_signature
 from hcq.native import core
 
-__all__ = ["TensorDescriptor", "kernel"]
+__all__ = [
+    "OPTIONS",
+    "Call",
+    "CompileError",
+    "Form",
+    "Ready",
+    "TensorDescriptor",
+    "Typed",
+    "buffers_in",
+    "check_descriptor",
+    "constant",
+    "fingerprint",
+    "infer",
+    "kernel",
+    "pinned",
+    "read_signature",
+]
 
 _DEFAULT_WARPS = 4
 
@@ -43,93 +60,7 @@ def kernel(
     constants = {} if constants is None else constants
     check_constants(fn, constants)
     check_options(fn, options)
-    return TritonKernel(_Function(fn, signature, constants, options), decorators)
-
-
-class _Function:
-    """A function without its decorators, and all that has been compiled of it."""
-
-    def __init__(
-        self, fn: Any, signature: Signature | None, constants: Mapping[str, Any], options: dict[str, Any]
-    ) -> None:
-        self.fn = fn
-        self.name: str = fn.__name__
-        self.types = None if signature is None else read_signature(fn, signature, constants)
-        self.constants = dict(constants)
-        self.options = options
-        self.defaults = {each.name: each.default for each in fn.params if each.has_default}
-        self.positional = (
-            [name for name in fn.arg_names if name not in constants] if self.types is None else [*self.types]
-        )
-        self._compiled: dict[Hashable, Compiled | CompileError | UsageError] = {}
-
-    def bind(self, device: Device | None, grid: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
-        if len(args) > len(self.positional):
-            raise UsageError(f"{self._heading()} takes {len(self.positional)} arguments, not {len(args)}")
-        given = dict(zip(self.positional, args, strict=False))
-        if twice := given.keys() & keywords.keys():
-            raise UsageError(f"{self._heading()} got {min(twice)} both by position and by name")
-        if device is None:
-            buffer = next(buffers_in((*args, *map(keywords.get, self.positional[len(args) :]))), None)
-            if buffer is None:
-                raise UsageError(
-                    f"no argument of {self.name} is a buffer, so upload arrays with device.array(), or name the "
-                    "device: kernel.on(device)[grid](...)"
-                )
-            device = buffer.device
-        call = Call(self.fn, device, grid, self.defaults, self.options | self.constants | given, self.options)
-        return call.with_keywords(keywords) if keywords else call
-
-    def prepare(self, call: Call) -> Ready:
-        named, values = call.named, list[Any]()
-        compiled = self.compiled(self.forms(named, values), call.keywords, call.device.arch)
-        return compiled.prepare(call.device, call.grid(named) if callable(call.grid) else call.grid, values)
-
-    def forms(self, named: Mapping[str, Any], values: list[Any], *, specialize: bool = True) -> tuple[Form, ...]:
-        """Adds to `values` those that the launch passes."""
-        forms: list[Form] = []
-        for parameter in self.fn.params:
-            name = parameter.name
-            if name not in named:
-                raise self._lacking(named)
-            value, what = named[name], f"{name} of {self.name}"
-            if parameter.is_constexpr or name in self.constants:
-                forms.append(constant(value, what))
-            elif self.types is None:
-                forms.append(infer(parameter, value, what, values, specialize=specialize))
-            else:
-                forms.append(self.types[name])
-                values.append(value)
-        return tuple(forms)
-
-    def compiled(self, forms: tuple[Form, ...], keywords: Mapping[str, Any], arch: str) -> Compiled:
-        """A failure is remembered too, since the autotuner meets it again for each key."""
-        options = {name: pinned(value, name) for name, value in keywords.items() if name in OPTIONS}
-        key = arch, forms, *options, *map(fingerprint, options.values())
-        if key not in self._compiled:
-            check_options(self.fn, options)
-            try:
-                self._compiled[key] = Compiled(self.fn, forms, options, arch)
-            except (CompileError, UsageError) as error:
-                self._compiled[key] = type(error)(*error.args)  # without the traceback, which holds the call's buffers
-                raise
-        known = self._compiled[key]
-        if not isinstance(known, Compiled):
-            raise type(known)(*known.args)
-        for (name, _), (value, scope) in self.fn.used_global_vals.items():
-            if scope.get(name) is not value and scope.get(name) != value:
-                raise UsageError(f"the global {name} has changed since {self.name} was compiled; make it a parameter")
-        return known
-
-    def _heading(self) -> str:
-        return f"{self.name}({', '.join(self.positional)})"
-
-    def _lacking(self, named: Mapping[str, Any]) -> UsageError:
-        missing = ", ".join(name for name in self.fn.arg_names if name not in named)
-        count, given = len(self.positional), sum(name in named for name in self.positional)
-        if given < count:
-            return UsageError(f"{self._heading()} takes {count} arguments, not {given}: it lacks {missing}")
-        return UsageError(f"the constants of {self.name} lack a value for {missing}")
+    return TritonKernel(Function(fn, signature, constants, options), decorators)
 
 
 class TritonKernel(Kernel):
@@ -139,7 +70,7 @@ class TritonKernel(Kernel):
     other call goes through Python, to the kernel that was compiled for it.
     """
 
-    def __init__(self, function: _Function, decorators: Sequence[Any]) -> None:
+    def __init__(self, function: Function, decorators: Sequence[Any]) -> None:
         self._set_up(function.name, None, None)
         self._function = function
         self._decorators = decorators
@@ -209,8 +140,7 @@ class TritonKernel(Kernel):
                 f"{self.name} is compiled for each call's arguments; launch or capture it, or else give kernel() a "
                 "function without autotune and heuristics, a signature and all constants"
             )
-        named = function.defaults | function.options | function.constants | dict.fromkeys(function.types)
-        return function.compiled(function.forms(named, []), function.options, arch)
+        return function.compiled(function.declared_forms(function.types), function.options, arch)
 
     def _plain(self, compiled: Compiled) -> Compiled:
         if not compiled.is_plain:

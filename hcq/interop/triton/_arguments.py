@@ -18,7 +18,7 @@ from hcq.api.view import Placeholder
 from hcq.encoding.expression import Expr, Operand, less
 from hcq.errors import UsageError
 from hcq.interop.triton._captured import common_factor, guard, pinned, plain, present
-from hcq.interop.triton._descriptors import as_descriptor
+from hcq.interop.triton._descriptors import TensorDescriptor, as_descriptor
 from hcq.interop.triton._signature import OPTIONS, Typed
 
 _ALIGNMENT = 16  # the one that Triton specializes on
@@ -111,14 +111,22 @@ def infer(parameter: Any, value: Any, what: str, values: list[Any], *, specializ
         items = (infer(parameter, item, what, values, specialize=specialize) for item in value)
         return Group(type(value), tuple(items))
     elif descriptor := as_descriptor(value):
-        value = descriptor
-        block = [pinned(length, f"the block of {what}") for length in descriptor.block_shape]
-        typed = Typed(f"tensordesc<{_element(descriptor.base.dtype, what)}{block}>")
+        value, typed = descriptor, _descriptor_type(descriptor, what)
     else:
         advice = "; upload it with device.array()" if hasattr(value, "shape") else ""
-        raise UsageError(f"{what} is a {type_name(value)}, which has no type in Triton{advice}")
+        if hasattr(value, "block_shape"):
+            advice = "; describe a buffer with hcq.interop.triton.TensorDescriptor"
+        raise UsageError(f"{what} is a {type_name(value)}, which hcq cannot pass{advice}")
     values.append(value)
     return typed if typed.multiple == _ALIGNMENT else Typed(typed.spelling)
+
+
+def check_descriptor(value: Any, declared: Typed, what: str) -> TensorDescriptor:
+    descriptor = as_descriptor(value)
+    if descriptor is None or _descriptor_type(descriptor, what) != declared:
+        given = type_name(value) if descriptor is None else _descriptor_type(descriptor, what).spelling
+        raise UsageError(f"{what} is a {given}, and the signature has {declared.spelling}")
+    return descriptor
 
 
 def buffers_in(value: Any) -> Iterator[Buffer]:
@@ -142,6 +150,11 @@ def _compile_time(value: Any, what: str) -> Any:
 
 def tuple_like(container: Any, items: list[Any]) -> Any:
     return container(*items) if hasattr(container, "_fields") else container(items)
+
+
+def _descriptor_type(descriptor: TensorDescriptor, what: str) -> Typed:
+    block = [pinned(length, f"the block of {what}") for length in descriptor.block_shape]
+    return Typed(f"tensordesc<{_element(descriptor.base.dtype, what)}{block}>")
 
 
 def _element(dtype: np.dtype[Any], what: str) -> str:

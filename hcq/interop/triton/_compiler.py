@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 
 from hcq.api import compiler
 from hcq.api.buffer import Buffer
@@ -30,6 +31,7 @@ WARP = 32
 _SCRATCH = ParameterType("pointer", 8)
 _NULL = ParameterType("unsigned", 8)
 _LEAST_CAPTURED_SCRATCH = 4 << 20  # bytes, where a replay may have a larger grid
+_TO_CLUSTER = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::cluster\.global")
 _UNSUPPORTED = {  # by Triton's metadata
     "profile_scratch_size": "memory for Triton's profiler; use hcq.profile",
     "tmem_size": 'tensor memory (tcgen05); give tl.dot input_precision="ieee" and float32 operands',
@@ -127,7 +129,7 @@ class Compiled:
         types: list[ParameterType] = []
         multiples: list[int] = []
         for typed in parameters:
-            is_descriptor = typed.spelling.startswith("tensordesc")
+            is_descriptor = typed.is_descriptor
             layout = next(layouts, None) if is_descriptor else None
             is_written = not is_read_only[len(types)]
             self.passed.append(_Passed(is_written, is_descriptor, layout))
@@ -152,13 +154,26 @@ def _compile(function: Any, forms: Sequence[Form], options: Mapping[str, Any], a
     debug = bool(options.get("debug", function.debug) or triton.knobs.runtime.debug)
     try:
         source = ASTSource(function, signature, constants, promises)
-        return triton.compile(source, target=_target(arch), options={**options, "debug": debug})
+        options = {**options, "debug": debug}
+        compiled = triton.compile(source, target=_target(arch), options=options)
+        if arch.startswith("sm_12") and compiled.metadata.num_ctas == 1:
+            _keep_copies_in_block(compiled, options)
+        return compiled
     except Exception as error:  # Triton's passes raise all kinds
         causes = [error]
         while isinstance(cause := causes[-1].__cause__, Exception):
             causes.append(cause)
         log = "\n".join(map(str, causes))
         raise CompileError(f"Triton cannot compile {function.__name__} for {arch}:\n{log}") from error
+
+
+def _keep_copies_in_block(compiled: Any, options: Mapping[str, Any]) -> None:
+    """Triton 3.6 aims TMA at the cluster's shared memory, which on these chips is a call into libcuda."""
+    ptx, count = _TO_CLUSTER.subn(r"\1.shared::cta.global", compiled.asm["ptx"])
+    if count:
+        target = compiled.metadata.target
+        backend = make_backend(target)
+        compiled.kernel = backend.make_cubin(ptx, {}, backend.parse_options(options), target.arch)
 
 
 def _target(arch: str) -> Any:

@@ -20,6 +20,7 @@ OPTIONS = {field.name for each in (CUDAOptions, HIPOptions) for field in datacla
 _NUMBERS = ("i1", "i8", "i16", "i32", "i64", "u1", "u8", "u16", "u32", "u64", "fp16", "bf16", "fp32", "fp64")
 _BYTE_FLOATS = ("fp8e4nv", "fp8e4b8", "fp8e4b15", "fp8e5", "fp8e5b16")
 _TYPE = re.compile(r"(?P<pointer>\*k?)?(?P<element>\w+)(?::(?P<multiple>[1-9]\d{0,8}))?")
+_DESCRIPTOR = re.compile(r"tensordesc<(?P<element>\w+)\[(?P<block>[1-9]\d{0,8}(?:,[1-9]\d{0,8}){0,4})\]>")
 
 Signature = str | Sequence[str] | Mapping[str, str]
 
@@ -29,6 +30,10 @@ class Typed(NamedTuple):
 
     spelling: str  # Triton's
     multiple: int = 1  # of the integer or the address
+
+    @property
+    def is_descriptor(self) -> bool:
+        return self.spelling.startswith("tensordesc")
 
     @property
     def type(self) -> ParameterType:
@@ -57,7 +62,7 @@ def read_signature(fn: Any, signature: Signature, constants: Mapping[str, Any]) 
     constant = {*constants, *(each.name for each in fn.params if each.is_constexpr)}
     names = [name for name in fn.arg_names if name not in constant]
     if isinstance(signature, str):
-        signature = [each for each in re.split(r"[,;\n]", signature) if each.strip()]
+        signature = [each for each in re.split(r"[,;\n](?![\d\s,]*\])", signature) if each.strip()]
     if isinstance(signature, Mapping):
         _check_names(fn, signature)
         given = {name: spelling for name, spelling in signature.items() if not _is_constexpr(spelling)}
@@ -90,11 +95,14 @@ def _check_names(fn: Any, named: Mapping[str, Any]) -> None:
 
 
 def _read_type(name: str, spelling: object) -> Typed:
-    match = _TYPE.fullmatch("".join(spelling.split()).lower()) if isinstance(spelling, str) else None
+    text = "".join(spelling.split()).lower() if isinstance(spelling, str) else ""
+    if (match := _DESCRIPTOR.fullmatch(text)) and match["element"] in _NUMBERS + _BYTE_FLOATS:
+        return Typed(text.replace(",", ", "))
+    match = _TYPE.fullmatch(text)
     if not match or match["element"] not in _NUMBERS + (_BYTE_FLOATS if match["pointer"] else ()):
         raise UsageError(
             f"{spelling!r}, the type of {name}, is not one that hcq can pass; it takes {', '.join(_NUMBERS)}, "
-            "and pointers such as *fp32. Without a signature it takes tuples and tensor descriptors too"
+            "pointers such as *fp32, and descriptors such as tensordesc<fp16[64, 64]>"
         )
     typed = Typed((match["pointer"] or "") + match["element"], int(match["multiple"] or 1))
     multiple = typed.multiple
