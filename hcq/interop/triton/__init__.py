@@ -12,33 +12,15 @@ from hcq.api.device import Device
 from hcq.api.grouping import check_grouping
 from hcq.api.kernel import Kernel, Placed, _check_device
 from hcq.api.program import Program, Variant
-from hcq.errors import CompileError, UsageError
-from hcq.interop.triton._arguments import Call, Form, buffers_in, check_descriptor, constant, fingerprint, infer
-from hcq.interop.triton._captured import pinned
-from hcq.interop.triton._compiler import WARP, Compiled, Ready
+from hcq.errors import UsageError
+from hcq.interop.triton._compiler import WARP, Compiled
 from hcq.interop.triton._decorators import Autotuner, Heuristics, Prepare
 from hcq.interop.triton._descriptors import TensorDescriptor
 from hcq.interop.triton._function import Function
-from hcq.interop.triton._signature import OPTIONS, Signature, Typed, check_constants, check_options, read_signature
+from hcq.interop.triton._signature import Signature, check_constants, check_options
 from hcq.native import core
 
-__all__ = [
-    "OPTIONS",
-    "Call",
-    "CompileError",
-    "Form",
-    "Ready",
-    "TensorDescriptor",
-    "Typed",
-    "buffers_in",
-    "check_descriptor",
-    "constant",
-    "fingerprint",
-    "infer",
-    "kernel",
-    "pinned",
-    "read_signature",
-]
+__all__ = ["TensorDescriptor", "kernel"]
 
 _DEFAULT_WARPS = 4
 
