@@ -138,11 +138,11 @@ def multiply(out, a, b, depth, SPECIALIZE: tl.constexpr = False):
     out.store([row, column], total.to(tl.float16))
 
 
-def launch_product(gpu, **options):
+def launch_product(gpu, function=multiply, **options):
     """Returns the launch, once its result is seen to be right."""
     a, b, out = whole(0, 256, 320), whole(1, 128, 320), gpu.zeros((256, 128), np.float16)
     operands = gpu.array(a), gpu.array(b)
-    graph = hcq.capture(lambda: kernel(multiply)[2, 2](out, *operands, 320, **options))
+    graph = hcq.capture(lambda: kernel(function)[2, 2](out, *operands, 320, **options))
     graph()
     np.testing.assert_array_equal(out.numpy(), a.astype(np.float32) @ b.T.astype(np.float32))
     return graph._trace.nodes[0].config
@@ -157,6 +157,27 @@ def test_specialized_warps_are_added_to_the_block(gpu):
 @compiles_clusters
 def test_a_cluster_shares_one_tile(gpu):
     assert launch_product(gpu, num_ctas=2).grid == (4, 2, 1)
+
+
+@pytest.mark.parametrize("hcq_spec", ["mock:sm_90"])
+def test_autotuning_passes_over_a_configuration_with_too_much_shared_memory(gpu):
+    tuned = triton.autotune([triton.Config({}, num_stages=stages) for stages in (16, 3)], key=[])(multiply)
+    launch_product(gpu, tuned)
+    assert tuned.best_config.num_stages == 3
+
+
+def test_trials_take_descriptors_and_scratch_memory_and_restore_what_they_store(gpu, monkeypatch):
+    def set_blocks(args):
+        args["out"].block_shape = args["x"].block_shape = [8 * args["num_warps"], 32]
+
+    monkeypatch.setattr("hcq.interop.triton._decorators._keeps_time", lambda device: True)
+    x, out = gpu.array(np.ones((16, 32), np.float32)), gpu.zeros((16, 32), np.float32)
+    kernel(triton.autotune([triton.Config({}, warps) for warps in (1, 2)], [])(double_rows))[2](x, x, 16)
+    copied = kernel(
+        triton.autotune([triton.Config({}, warps, pre_hook=set_blocks) for warps in (1, 2)], [])(copy_by_tiles)
+    )
+    copied[lambda meta: 2 // meta["num_warps"]](*(TensorDescriptor.from_tensor(each, [1, 1]) for each in (out, x)))
+    assert (out.numpy() == 2).all()
 
 
 @triton.jit
