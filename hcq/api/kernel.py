@@ -3,19 +3,18 @@
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy.typing as npt
 
 from hcq.api import compiler, work
+from hcq.api.binaries import CompiledKernel
 from hcq.api.buffer import Buffer, check_dtype
 from hcq.api.grouping import Grouping, check_grouping
 from hcq.api.nodes import Launch
 from hcq.api.program import Program, Variant
 from hcq.api.tensor_map import TensorMap
 from hcq.compiler import mangling, unit
-from hcq.compiler.signature import parse as parse_signature
 from hcq.compiler.unit import AnyPath, Defines, Unit
 from hcq.errors import UsageError
 from hcq.native import core
@@ -23,8 +22,6 @@ from hcq.runtime.executable import Executable
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
-
-MAX_BINARY_BYTES = 1 << 30
 
 
 class Kernel(core.Kernel):
@@ -64,19 +61,14 @@ class Kernel(core.Kernel):
 
     @classmethod
     def from_binary(cls, binary: bytes | str | os.PathLike[str], name: str, signature: str | None = None) -> Self:
-        """Load a cubin or an AMD code object. `signature` reads like `"float*, const float*, int"`."""
-        content = _read_binary(binary)
-        module = compiler.parse(content)
-        code = module.kernel(_check_name(name))
-        types = None if signature is None else parse_signature(signature)
-        if types is not None:
-            sizes = [parameter.size for parameter in code.parameters]
-            if len(types) != len(sizes) or any(
-                each.size not in (0, size) for each, size in zip(types, sizes, strict=True)
-            ):
-                given = ", ".join(map(str, types))
-                raise UsageError(f"the signature ({given}) does not fit {name}, whose parameters have {sizes} bytes")
-        return cls._from_variant(Variant(name, content, module, code, types))
+        """Load a cubin, PTX, a fat binary, an AMD code object or an offload bundle; each device gets what suits it.
+
+        `signature` reads like `"float*, const float*, int"`.
+        """
+        compiled = CompiledKernel(binary, _check_name(name), signature)
+        kernel = cls.__new__(cls)
+        kernel._set_up(name, None, compiled.only or compiled)
+        return kernel
 
     @classmethod
     def _from_variant(cls, variant: Variant) -> Self:
@@ -84,7 +76,7 @@ class Kernel(core.Kernel):
         kernel._set_up(variant.name, None, variant)
         return kernel
 
-    def _set_up(self, name: str, source: Unit | None, variant: Variant | None) -> None:
+    def _set_up(self, name: str, source: Unit | None, variant: Variant | CompiledKernel | None) -> None:
         self.name = name
         self._source = source
         self._variant = variant
@@ -161,6 +153,8 @@ class Kernel(core.Kernel):
             built = compiler.build(self._source, self.name, arch)
             module = compiler.parse(built.binary)
             return Variant(self.name, built.binary, module, module.kernel(built.symbol), built.types)
+        if isinstance(self._variant, CompiledKernel):
+            return self._variant.variant_for(arch)
         assert self._variant is not None
         if not self._variant.module.runs_on(arch):
             raise UsageError(f"{self.name} was compiled for {self._variant.module.arch}, and cannot run on {arch}")
@@ -233,19 +227,3 @@ def _check_device(device: Any) -> "Device":
     if not hasattr(device, "_eager"):
         raise UsageError(f"expected one device, such as devices[0], not {type(device).__name__}")
     return device  # type: ignore[no-any-return]
-
-
-def _read_binary(binary: object) -> bytes:
-    if isinstance(binary, bytes | bytearray | memoryview):
-        return bytes(binary)
-    if not isinstance(binary, str | os.PathLike):
-        raise UsageError(f"a binary is given as bytes or as a path, not {type(binary).__name__}")
-    if isinstance(binary, str) and "\n" in binary:
-        return binary.encode()  # PTX or source, which the parser names
-    try:
-        with Path(binary).expanduser().open("rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_BINARY_BYTES:
-                raise UsageError(f"it is larger than the limit of {MAX_BINARY_BYTES:,} bytes")
-            return file.read(min(os.fstat(file.fileno()).st_size, MAX_BINARY_BYTES) or 1 << 24)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read the binary {os.fspath(binary)[:200]!r}: {error}") from None

@@ -38,7 +38,8 @@ class Declaration:
     names: Set[str]  # mentioning one of them needs it. Empty where that cannot be told
     head: Set[str]  # the words before its body
     words: Set[str]  # all that it mentions, apart from its members
-    parent: "Declaration | None" = None
+    is_instance: bool  # an explicit instantiation or specialization
+    parent: "Declaration | None"
     members: list["Declaration"] = field(default_factory=list)
 
 
@@ -166,7 +167,10 @@ class File:
         words = self._words[span.start : inside.start] + self._words[inside.stop : span.stop]
         if skipped := [token.text for token in self._skipped if start < token.start < end]:
             head |= _mentions(skipped)
-        declaration = Declaration(kind, start, end, names, head, _mentions(words) | head, parent)
+        is_instance = "template" in outline and (
+            words[words.index("template") + 1 :][:1] != ["<"] or words[2:3] == [">"]
+        )
+        declaration = Declaration(kind, start, end, names, head, _mentions(words) | head, is_instance, parent)
         self.declarations.append(declaration)
         if parent:
             parent.members.append(declaration)

@@ -19,7 +19,7 @@ _HOST_HEADERS = r"""
     |any|atomic|barrier|bitset|charconv|condition_variable|deque|exception|execution|filesystem|format|forward_list
     |fstream|future|iomanip|ios|iosfwd|istream|iterator|list|map|mutex|numeric|optional|ostream|print|queue|random|regex
     |set|shared_mutex|sstream|stack|stdexcept|string_view|system_error|thread|typeinfo|unordered_map|unordered_set|variant
-    |(sys|arpa|netinet|linux|GL|nvtx3|cub/device|torch|ATen|c10|pybind11|gtest|opencv2|hipblas|rocblas)/.*
+    |(sys|arpa|netinet|linux|E?GL|nvtx3|cub/device|torch|ATen|c10|pybind11|gtest|opencv2|hipblas|rocblas)/.*
     |thrust/(\w+_vector|device_\w+|copy|execution_policy|fill|for_each|generate|random|reduce|scan|sequence|sort|transform)\.h
 """
 _HOST_INCLUDE = re.compile(rf'^[ \t]*\#[ \t]*include[ \t]*["<](?:{_HOST_HEADERS})[">]', re.MULTILINE | re.VERBOSE)
@@ -55,6 +55,11 @@ class _Program:
         self._files = self._split(dict(unit.headers) | {"": unit.text})
         self._declarations = [each for file in self._files.values() for each in file.declarations]
         self._classes = {name for each in self._declarations if each.kind == "class" for name in each.names}
+        self._templates: dict[str, list[Declaration]] = defaultdict(list)
+        for each in self._declarations:
+            if "template" in each.head and not each.is_instance:
+                for name in each.names:
+                    self._templates[name].append(each)
 
     def device_code(self, kernels: Iterable[str]) -> Unit:
         fragments = [text for name, text in self._unit.headers if name not in self._files]
@@ -66,7 +71,10 @@ class _Program:
             return _HOST_INCLUDE.sub(_stand_in, text)
 
         headers = tuple((name, stripped(name, text)) for name, text in self._unit.headers)
-        return replace(self._unit, text=stripped("", self._unit.text), headers=headers)
+        device_code = replace(self._unit, text=stripped("", self._unit.text), headers=headers)
+        if device_code == self._unit:
+            return self._unit
+        return replace(device_code, text=f"#define __linux__ 1\n{device_code.text}")  # programs refuse other systems
 
     def _split(self, texts: dict[str, str]) -> dict[str, File]:
         """Not a header that is included in the middle of a declaration: its statements would pass for variables."""
@@ -105,11 +113,15 @@ class _Program:
             words = {word for each in found for word in each.words}
 
     def _can_stand(self, declaration: Declaration, kept: set[Declaration], reached: set[str]) -> bool:
-        """A member needs its class. So does an operator or a definition outside it, which no name would reach."""
+        """A member needs its class, as does an operator or a definition outside it. An instance needs its template."""
         if declaration.parent:
             return declaration.parent in kept
         if declaration.kind != "function" or self._is_device_code(declaration):
             return True
+        if declaration.is_instance and (
+            templates := [each for name in declaration.names for each in self._templates[name]]
+        ):
+            return not kept.isdisjoint(templates)
         return declaration.head & self._classes <= reached
 
     def _is_device_code(self, declaration: Declaration) -> bool:

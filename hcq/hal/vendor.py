@@ -49,6 +49,9 @@ class Vendor:
     def parse(self, binary: bytes) -> Module:
         return cast(Module, self._import("loader").parse(binary))
 
+    def assemble(self, assembly: bytes, target: str) -> bytes:
+        return cast(bytes, self._import("assembler").assemble(assembly, target))
+
     def decode(
         self, words: Sequence[int], packet_format: str, arch: str, read: ReadMemory | None = None
     ) -> list[Packet]:

@@ -140,7 +140,8 @@ def _nvidia_library(nvidia: Path) -> Library:
     """NVIDIA's own headers. Plain `std` is hcq's small one, since any part of CCCL takes a second to compile."""
     prelude, *portable = FOLDERS
     headers = {name: text for name, text in HEADERS.items() if name != "cuda.h"}
-    return Library((prelude, prelude / "adapters", nvidia / "cccl", nvidia, *portable), headers, ["-D__HCQ_CCCL"])
+    adapters = [folder / "adapters" for folder in FOLDERS]
+    return Library((prelude, *adapters, nvidia / "cccl", nvidia, *portable), headers, ["-D__HCQ_CCCL"])
 
 
 def _whole_library(nvidia: Path) -> Library:

@@ -174,13 +174,8 @@ def test_equal_bytes_give_the_same_module(arch):
     ("binary", "message"),
     [
         (b"", "empty"),
-        (b"//\r\n.version 8.0\r\n.target sm_90\r\n", "PTX.*ptxas"),
-        (b"\x50\xed\x55\xba\x01\x00\x10\x00", "fat binary.*cuobjdump"),
-        (b"__CLANG_OFFLOAD_BUNDLE__\x02", "offload bundle.*--unbundle"),
-        (b"CCOB\x02\x00", "offload bundle"),
         (b"BC\xc0\xde", "bitcode"),
         (b"\x7fELF\x02\x01" + bytes(12) + b"\x3e\x00", "for a CPU"),
-        (b"\x7fELF\x02\x01" + bytes(12) + b"\x3e\x00.nv_fatbin\0", "host object.*cuobjdump"),
         (GLOBALS.encode(), r"source code.*hcq\.Kernel"),
         (b"\x89PNG", "no known format"),
     ],

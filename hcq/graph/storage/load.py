@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from hcq.api import compiler, work
+from hcq.api.binaries import MAX_BINARY_BYTES
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.grouping import check_grouping
-from hcq.api.kernel import MAX_BINARY_BYTES
 from hcq.api.nodes import Argument, Fill, Launch
 from hcq.api.program import Program, Variant
 from hcq.api.staging import upload_internal
