@@ -84,6 +84,12 @@ class System(ABC):
     def name_code(self, address: int, name: str) -> None:  # noqa: B027
         """A kernel starts at this address. For a system that has diagnostics of its own."""
 
+    def name_heap(self, address: int, nbytes: int, nearest_buffer: Callable[[int], range] | None) -> None:  # noqa: B027
+        """This memory is divided into buffers, or with None no longer. Also for diagnostics.
+
+        The function takes no lock. It gives the bytes that work may use of the last buffer to start by an address.
+        """
+
     def reserve(self, nbytes: int, alignment: int = PAGE, *, low: bool = False) -> int:
         """Set addresses aside, so that a GPU mapping there collides with nothing. `low` keeps them below 2^40."""
         flags, alignment = PRIVATE_MEMORY | MAP_NORESERVE, max(alignment, self.page_size)

@@ -10,7 +10,7 @@ class RuleError(Error):
 
 
 class RaceError(Error):
-    """Two commands accessed the same bytes, at least one wrote them, and nothing ordered the two."""
+    """Two commands or two waves accessed the same bytes, at least one wrote them, and nothing ordered the two."""
 
 
 class PageFaultError(Exception):

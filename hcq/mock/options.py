@@ -30,6 +30,9 @@ class Options:
     nv_driver: str
     page_size: int
     high_memory: bool
+    check_bounds: bool
+    check_shared_races: bool
+    check_waits: bool
 
 
 def parse_gpus(spec: str) -> tuple[str, ...]:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from hcq.errors import Error
 from hcq.mock.address_space import AddressSpace
-from hcq.mock.errors import PageFaultError, RuleError
+from hcq.mock.errors import PageFaultError, RaceError, RuleError
 from hcq.mock.memory import QUADS, WORDS, libc, repeat
 from hcq.mock.ordering import COUNTER_BITS, COUNTER_MASK, Clock
 from hcq.mock.races import READ, WRITE, Command, Extents
-from hcq.mock.shader import Dispatch, ShaderFaultError, UnknownInstructionError
+from hcq.mock.shader import Dispatch, KernelBugError, ShaderFaultError, SharedRaceError, UnknownInstructionError
 
 if TYPE_CHECKING:
     from hcq.mock.system import Gpu
@@ -140,8 +140,9 @@ class Queue(ABC):
 
     def refuse(self, error: Exception) -> None:
         """Stop for good, and have the host's next wait raise."""
-        self.error = RuleError(f"{self.name}: {error}" if isinstance(error, Error) else f"{self.name}: {error!r}")
-        self.error.__cause__ = None if isinstance(error, RuleError) else error
+        kind = RaceError if isinstance(error, RaceError) else RuleError
+        self.error = kind(f"{self.name}: {error}" if isinstance(error, Error) else f"{self.name}: {error!r}")
+        self.error.__cause__ = None if isinstance(error, kind) else error
         self._stop()
         self._scheduler.report(self.error)
 
@@ -282,6 +283,7 @@ class Queue(ABC):
             yield f"hangs in {command.label}, as injected"
         code = self.space.find(entry, "execute")
         self._races.record(command, READ, entry, entry + 4, code, self._visible_code if self.cautious else None)
+        dispatch.sanitize(self.gpu.system.sanitizer)
         while True:
             try:
                 finished = dispatch.run()
@@ -292,7 +294,9 @@ class Queue(ABC):
                     access = "write" if fault.access == "atomic" else fault.access
                     raise PageFaultError(fault.address, access, present=fault.kind == "protected") from None
                 raise
-            except UnknownInstructionError as error:
+            except SharedRaceError as error:
+                raise RaceError(f"{command.label}: {error}") from None
+            except (KernelBugError, UnknownInstructionError) as error:
                 raise RuleError(f"{command.label}: {error}") from None
             for kind, extents in enumerate(dispatch.take_footprint()):
                 if len(extents):

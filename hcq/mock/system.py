@@ -26,11 +26,13 @@ from hcq.hal.system import (
 from hcq.mock.address_space import AddressSpace
 from hcq.mock.doorbells import Doorbells
 from hcq.mock.errors import RuleError, refusal
+from hcq.mock.heaps import Heaps
 from hcq.mock.memory import Memory, OwnedMemory, Vram, are_pages_mapped, checked, libc
 from hcq.mock.options import Options
 from hcq.mock.ordering import Ordering
 from hcq.mock.races import RaceChecker
 from hcq.mock.scheduler import Scheduler
+from hcq.mock.shader import Sanitizer
 
 FIRST_FD = 1 << 20  # far from any real one
 
@@ -122,6 +124,12 @@ class MockSystem(System):
         self.scheduler = Scheduler(self.doorbells, options.seed, options.schedule)
         self.ordering = Ordering()
         self.races = RaceChecker(self.scheduler.report)
+        self._heaps = Heaps()
+        self.sanitizer = Sanitizer(
+            self._heaps.nearest_buffer if options.check_bounds else None,
+            shared_races=options.check_shared_races,
+            waits=options.check_waits,
+        )
         self._inherited = False
         self._descriptors = itertools.count(FIRST_FD)
         self._window_bytes: dict[int, int] = {}  # the client's mappings of device files, by their address
@@ -240,6 +248,10 @@ class MockSystem(System):
 
     def name_code(self, address: int, name: str) -> None:
         self.kernel_names[address] = name
+
+    def name_heap(self, address: int, nbytes: int, nearest_buffer: Callable[[int], range] | None) -> None:
+        if not self._inherited:
+            self.scheduler.atomically(self._heaps.name, address, nbytes, nearest_buffer)
 
     def file(self, fd: int) -> File:
         if fd not in self.files:

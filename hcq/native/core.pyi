@@ -102,6 +102,7 @@ class Block:
     domain: Domain
     address: int
     nbytes: int
+    used_bytes: int
     is_leased: bool
     allocation: Allocation | None
     def __init__(self, segment: object, address: int, nbytes: int, domain: Domain, /) -> None: ...

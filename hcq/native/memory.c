@@ -7,6 +7,7 @@ struct Block {
     PyObject *segment;
     Domain *domain;
     uint64_t address, nbytes;
+    uint64_t used_bytes;    /* by its latest allocation, or by an earlier one whose work is pending */
     uint64_t reach;         /* its segment's, when last seen */
     Allocation *allocation; /* borrowed */
     bool is_leased;
@@ -91,6 +92,7 @@ PyType_Spec block_spec = {
         {Py_tp_dealloc, block_dealloc},
         {Py_tp_members, (PyMemberDef[]){MEMBER(Block, segment, T_OBJECT), MEMBER(Block, domain, T_OBJECT),
                                         MEMBER(Block, address, T_ULONGLONG), MEMBER(Block, nbytes, T_ULONGLONG),
+                                        MEMBER(Block, used_bytes, T_ULONGLONG),
                                         MEMBER(Block, is_leased, T_BOOL), MEMBER(Block, allocation, T_OBJECT), {0}}},
         {Py_tp_methods, (PyMethodDef[]){{"blocker", (PyCFunction)method_blocker, METH_NOARGS, NULL}, {0}}},
         {0},
@@ -140,6 +142,7 @@ static PyObject *lease_block(Block *block, uint64_t nbytes, PyObject *owner, PyO
         self->host = owner == Py_None;
         block->allocation = self;
         block->is_leased = true;
+        if (!block->npending || nbytes > block->used_bytes) block->used_bytes = nbytes;
     } else {
         Py_CLEAR(self);
     }

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from hcq.errors import OutOfMemoryError, UsageError
-from hcq.hal.system import align_up
+from hcq.hal.system import System, align_up
 from hcq.native import core
 from hcq.native.core import Allocation as Allocation
 from hcq.native.core import Bin, Block
@@ -90,6 +90,7 @@ class Pool:
 
     def __init__(
         self,
+        system: System,
         context: core.Context,
         owner: int | None,
         acquire: Callable[[int], Segment],
@@ -110,6 +111,7 @@ class Pool:
         self._open_bins: dict[int, Bin] = {}  # the one opened longest ago first
         self._returns = 0
         self._is_torn = False  # an exception, such as Ctrl-C, has cut a change of the tables short
+        self._system = system
         self._context = context
         self._acquire = acquire
         self._release = release
@@ -258,6 +260,7 @@ class Pool:
             segment = self._idle.pop(next(iter(self._idle)))
             self.nbytes -= segment.nbytes
             excess -= segment.nbytes
+            self._system.name_heap(segment.address, segment.nbytes, None)
             del self._segments[segment.address]
             self._release(segment)
 
@@ -274,10 +277,17 @@ class Pool:
         index = bisect.bisect_right(self._starts, address)
         return self._blocks.get(self._starts[index - 1]) if index else None
 
+    def _nearest_buffer(self, segment_address: int, address: int) -> range:
+        last = address - address % ALIGNMENT
+        starts = itertools.chain(range(last, max(last - SMALL_BYTES, segment_address), -ALIGNMENT), [segment_address])
+        return next(map(usable_bytes, filter(None, map(self._blocks.get, starts))), range(0))
+
     def forget(self) -> None:
         """The driver has released everything."""
         self._close_bins()
         self._blocks.clear()
+        for segment in self._segments.values():
+            self._system.name_heap(segment.address, segment.nbytes, None)
         for table in (self._segments, self._idle, self._holes, self._hole_at, self._retiring, self._dropped):
             table.clear()
 
@@ -305,6 +315,7 @@ class Pool:
             segment = self._acquire(nbytes)
             self._segments[segment.address] = segment
             self.nbytes += nbytes
+            self._system.name_heap(segment.address, nbytes, functools.partial(self._nearest_buffer, segment.address))
         return self._carve(segment, segment.address, nbytes, size, count)
 
     def _retire(self, block: Block) -> None:
@@ -338,6 +349,11 @@ class Pool:
         del self._holes[bisect.bisect_left(self._holes, (nbytes, address))]
         del self._hole_ending[segment.address, address + nbytes]
         return self._hole_at.pop(address)
+
+
+def usable_bytes(block: Block) -> range:
+    """Work that was submitted before a buffer was dropped may still use it."""
+    return range(block.address, block.address + block.used_bytes) if block.is_leased or block.blocker() else range(0)
 
 
 def _block_size(nbytes: int) -> int:

@@ -13,10 +13,10 @@ from operator import attrgetter
 from typing import TypeVar, cast
 
 from hcq.errors import DriverError, OutOfMemoryError, UsageError
-from hcq.hal.system import align_up
+from hcq.hal.system import System, align_up
 from hcq.native import core
 from hcq.native.core import Block
-from hcq.runtime.allocator import Allocation, Pool, Segment, exclusive
+from hcq.runtime.allocator import Allocation, Pool, Segment, exclusive, usable_bytes
 from hcq.runtime.monitor import Monitor
 
 _T = TypeVar("_T")
@@ -32,6 +32,11 @@ class _Lent(Segment):
         self.keeper = keeper
         self.blocks: dict[int, Block] = {}
 
+    def nearest_buffer(self, address: int) -> range:
+        """A dropped loan may overlap a later one."""
+        loans = [usable_bytes(block) for block in list(self.blocks.values()) if block.address <= address]
+        return max(loans, key=attrgetter("stop"), default=range(0))
+
 
 class Borrowed:
     """Stands among the runtime's pools. The `blocks` of a registered segment are the loans that reach into it."""
@@ -40,23 +45,23 @@ class Borrowed:
 
     def __init__(
         self,
+        system: System,
         context: core.Context,
         monitor: Monitor,
         host: Pool,
         register: Callable[[int, int], None],
         unregister: Callable[[Segment], None],
         everyone: int,
-        page_size: int,
     ) -> None:
         """`everyone` has a bit for each GPU."""
         self.exported: weakref.WeakKeyDictionary[Allocation, object] = weakref.WeakKeyDictionary()  # to their holders
+        self._system = system
         self._context = context
         self._monitor = monitor
         self._host = host
         self._register_pages = register
         self._unregister_pages = unregister
         self._everyone = everyone
-        self._page_size = page_size
         self._registered: list[_Lent] = []  # disjoint, and sorted
         self._holders: weakref.WeakKeyDictionary[Allocation, object] = weakref.WeakKeyDictionary()
         self._dropped: deque[Block] = deque()
@@ -95,6 +100,8 @@ class Borrowed:
 
     def forget(self) -> None:
         """The drivers have released everything."""
+        for segment in self._registered:
+            self._system.name_heap(segment.address, segment.nbytes, None)
         for table in (self._registered, self._dropped, self._retiring):
             table.clear()
 
@@ -138,7 +145,7 @@ class Borrowed:
 
     def _register(self, block: Block, lent: _Lent) -> None:
         """The first and the last page are segments of their own, since a neighbour may need them for longer."""
-        page = self._page_size
+        page = self._system.page_size
         first, end = block.address - block.address % page, align_up(block.address + block.nbytes, page)
         cuts = {first, first + page, end - page, end}
         for segment in self._segments(first, end):
@@ -152,6 +159,7 @@ class Borrowed:
                     segment = _Lent(start, stop - start, lent.reach, lent.keeper if stop - start > page else None)
                     segment.blocks[id(block)] = block
                     bisect.insort(self._registered, segment, key=_address_of)
+                    self._system.name_heap(start, stop - start, segment.nearest_buffer)
         except BaseException as error:
             self._release(block)
             if isinstance(error, DriverError):
@@ -173,6 +181,7 @@ class Borrowed:
         for segment in self._segments(block.address, block.address + block.nbytes):
             segment.blocks.pop(id(block), None)
             if not segment.blocks:
+                self._system.name_heap(segment.address, segment.nbytes, None)
                 self._registered.remove(segment)
                 self._unregister_pages(segment)
 

@@ -96,11 +96,13 @@ class Runtime:
         self.rings = list(dict.fromkeys(each for four in rings for each in four))
         self.context = core.Context(tuple(self.rings))
         self.monitor = Monitor(system, self.context, self.rings, timeout, self._describe_address)
-        self.host = Pool(self.context, None, self._pin, self.unregister)
+        self.host = Pool(system, self.context, None, self._pin, self.unregister)
         # Signals and commands, which no other library sees, can be in pages that the kernel never moves.
-        self.own = Pool(self.context, None, self._pin_own, self.unregister) if self._has_own_pages else self.host
+        self.own = (
+            Pool(system, self.context, None, self._pin_own, self.unregister) if self._has_own_pages else self.host
+        )
         self.borrowed = Borrowed(
-            self.context, self.monitor, self.host, self.register, self.unregister, self._everyone, system.page_size
+            system, self.context, self.monitor, self.host, self.register, self.unregister, self._everyone
         )
         self.agents = [
             Agent(
@@ -109,9 +111,15 @@ class Runtime:
                 *rings[index],
                 domain=core.Domain(self.context),
                 vram=Pool(
-                    self.context, index, partial(_allocate_vram, gpu, index), partial(_free_vram, gpu), None, device_id
+                    system,
+                    self.context,
+                    index,
+                    partial(_allocate_vram, gpu, index),
+                    partial(_free_vram, gpu),
+                    None,
+                    device_id,
                 ),
-                staging=Pool(self.context, None, self._pin_own, self.unregister, STAGING_BYTES, device_id),
+                staging=Pool(system, self.context, None, self._pin_own, self.unregister, STAGING_BYTES, device_id),
                 links=1 << index,
                 device_id=device_id,
                 uploads=core.Domain(self.context),

@@ -1,7 +1,18 @@
 """Runs GPU machine code: `rdna` and `sass` lower it to micro-ops, and a C interpreter runs those a wave at a time."""
 
 from hcq.mock.shader.dispatch import Dispatch, Footprint
-from hcq.mock.shader.faults import ShaderFaultError, UnknownInstructionError
+from hcq.mock.shader.faults import KernelBugError, ShaderFaultError, SharedRaceError, UnknownInstructionError
 from hcq.mock.shader.pages import Mapping, PageTable
+from hcq.mock.shader.sanitizer import Sanitizer
 
-__all__ = ["Dispatch", "Footprint", "Mapping", "PageTable", "ShaderFaultError", "UnknownInstructionError"]
+__all__ = [
+    "Dispatch",
+    "Footprint",
+    "KernelBugError",
+    "Mapping",
+    "PageTable",
+    "Sanitizer",
+    "ShaderFaultError",
+    "SharedRaceError",
+    "UnknownInstructionError",
+]

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hcq.mock.shader.faults import ShaderFaultError
+from hcq.mock.shader.faults import KernelBugError, ShaderFaultError
 from hcq.mock.shader.native import LIBRARY_FILES, allocated, ffi, interpreter, library
 from hcq.mock.shader.pages import PageTable
 from hcq.mock.shader.program import ProgramCache, Target
+from hcq.mock.shader.sanitizer import FINDINGS, Sanitizer
 
 Region = tuple[int, int]  # address, size
 
@@ -83,10 +84,10 @@ class Dispatch:
             raise ValueError(f"no GPU runs blocks of {tuple(block)} threads with {barrier_count} barriers")
         if not 0 < prod(cluster) <= library.MAX_CLUSTER_BLOCKS or any(map(mod, grid, cluster)):
             raise ValueError(f"no GPU runs a grid of {tuple(grid)} blocks in clusters of {tuple(cluster)}")
-        sizes = (shared_bytes, local_bytes, local_origin, barrier_count, 0)
+        sizes = (shared_bytes, local_bytes, local_origin, barrier_count)
         regions = (shared_window, local_window, local_backing, constant_banks)
         launch = ffi.new(LAUNCH_POINTER, (entry, grid, block, cluster, *sizes, *regions, values))
-        self._pages, self._entry = pages, entry
+        self._pages, self._entry, self._lanes = pages, entry, lanes
         self._library, self._idle_states = interpreter(lanes).library, _idle_states[lanes]
         self._program = _programs.borrow(target, lanes, pages, entry)
         self._started = self._finished = False
@@ -95,7 +96,7 @@ class Dispatch:
             self._state = self._idle_states.pop()
         except IndexError:
             self._state = allocated(self._library.hcq_dispatch_new())
-        self._library.hcq_dispatch_start(self._state, pages.handle, ffi.NULL, self._program.handle, launch)
+        self._library.hcq_dispatch_start(self._state, pages.handle, self._program.handle, launch)
 
     def __del__(self) -> None:
         # ffi.gc would not do: it also frees a state that is rescued from a reference cycle.
@@ -104,10 +105,15 @@ class Dispatch:
         elif self._state is not None:
             self._library.hcq_dispatch_free(self._state)
 
+    def sanitize(self, sanitizer: Sanitizer) -> None:
+        """Before the first run."""
+        self._sanitizer = sanitizer
+        self._library.hcq_dispatch_sanitize(self._state, sanitizer.checks, sanitizer.find_live)
+
     def run(self, budget: int = DEFAULT_BUDGET) -> bool:
         """Run about `budget` micro-ops (the default takes some 10 ms), and return whether the grid has finished.
 
-        Raises `ShaderFaultError` or `UnknownInstructionError`, and the same again if called after that.
+        Raises `ShaderFaultError`, `KernelBugError` or `UnknownInstructionError`, and the same again at later calls.
         """
         if self._failure:
             raise self._failure
@@ -157,8 +163,10 @@ class Dispatch:
             if len(self._pages.fetch(address, 4)) == 4:
                 return self._fetch_fault(address, "too far from the kernel's other code for the mock to follow")
             return self._fetch_fault(address, "protected" if self._pages.find(address) else "unmapped")
+        if status == library.FAILED:
+            return KernelBugError(ffi.string(stop.what).decode(), stop.offset, tuple(stop.block), stop.thread)
+        if status in FINDINGS:
+            return self._sanitizer.describe(status, stop, self._lanes)
         space = SPACES.get(stop.space, f"constant bank {stop.bank}")
         where = (stop.offset, tuple(stop.block), stop.thread)
-        if status == library.FAILED:
-            return ShaderFaultError("misuse", "execute", space, 0, *where, what=ffi.string(stop.what).decode())
         return ShaderFaultError(FAULT_KINDS[status], ACCESSES[stop.access], space, stop.address, *where)

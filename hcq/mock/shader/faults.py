@@ -19,28 +19,32 @@ class UnknownInstructionError(Error):
         self.offset, self.encoding, self.reason = offset, encoding, reason
 
 
+class KernelBugError(Error):
+    """A kernel did something whose outcome is undefined, and that a GPU need not report."""
+
+    def __init__(self, what: str, offset: int, block: tuple[int, ...], thread: int, advice: str = "") -> None:
+        super().__init__(f"{what} at code offset {offset:#x} in thread {thread} of block {block}{advice}")
+        self.offset, self.block, self.thread = offset, block, thread
+
+
+class SharedRaceError(KernelBugError):
+    """Two waves accessed the same shared memory, at least one wrote it, and nothing ordered the two."""
+
+
 class ShaderFaultError(Error):
     """A kernel did something that a GPU reports as a fault.
 
-    `kind` is "unmapped", "protected", "misaligned", "out of range", "in a block that has exited", "trap", "deadlock" or
-    "misuse". For the first five, `access` is "read", "write", "atomic" or "execute", and `address` lies in `space`:
-    "global", "shared", "local" or "constant bank N". A trap has its code as the address, and `what` describes a misuse.
-    `offset` counts from the kernel's entry point.
+    `kind` is "unmapped", "protected", "misaligned", "out of range", "in a block that has exited", "trap" or "deadlock".
+    For the first five, `access` is "read", "write", "atomic" or "execute", and `address` lies in `space`: "global",
+    "shared", "local" or "constant bank N". A trap has its code as the address. `offset` counts from the kernel's entry
+    point.
     """
 
     def __init__(
-        self,
-        kind: str,
-        access: str,
-        space: str,
-        address: int,
-        offset: int,
-        block: tuple[int, ...],
-        thread: int,
-        what: str = "",
+        self, kind: str, access: str, space: str, address: int, offset: int, block: tuple[int, ...], thread: int
     ) -> None:
         action = "atomic or volatile write" if access == "atomic" else access
-        what = what or {"trap": f"trap {address}", "deadlock": "a barrier that the other threads will never reach"}.get(
+        what = {"trap": f"trap {address}", "deadlock": "a barrier that the other threads will never reach"}.get(
             kind, f"{action} of {space} address {address:#x}, which is {kind},"
         )
         super().__init__(f"{what} at code offset {offset:#x} in thread {thread} of block {block}")

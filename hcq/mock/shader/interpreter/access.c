@@ -1,5 +1,6 @@
 /* Checked access to memory: the slow cases of `locate.h`, and the functions of `access.h`. */
 #include "locate.h"
+#include "sanitizer.h"
 
 void fault(const Request *request, Status status, Space space, u64 address) {
     Stop *stop = &request->wave->dispatch->stop;
@@ -14,13 +15,46 @@ void fail(Wave *wave, u32 lane, const char *what) {
     stop_wave(wave, FAILED, 0, lane);
 }
 
+static const Mapping *mapping_at(const Request *request, u64 address) {
+    const Mapping *mapping = hcq_pages_find(request->wave->dispatch->pages, address);
+    if (!mapping) fault(request, UNMAPPED, GLOBAL, address);
+    return mapping;
+}
+
+/* Bytes that were live when a kernel first touched them have to stay so until it ends. */
+static Region live_around(const Request *request, u64 address) {
+    Dispatch *dispatch = request->wave->dispatch;
+    const Mapping *known = hcq_pages_find(dispatch->live, address);
+    if (known) return (Region){known->start, known->end - known->start};
+    Region live;
+    if (!dispatch->find_live(address, &live)) fault(request, OUT_OF_BOUNDS, GLOBAL, address);
+    if (!hcq_pages_map(dispatch->live, live.start, live.start + live.size, 0, 0))
+        stop_wave(request->wave, OUT_OF_MEMORY, 0, 0);
+    return live;
+}
+
+/* A mapping is remembered only as far as a buffer is live, so that checking bounds costs an access nothing. */
 const Mapping *remember_mapping(const Request *request, u64 address) {
     Dispatch *dispatch = request->wave->dispatch;
-    const Mapping *mapping = hcq_pages_find(dispatch->pages, address);
-    if (!mapping) fault(request, UNMAPPED, GLOBAL, address);
+    Mapping mapping = *mapping_at(request, address);
+    if (dispatch->find_live) {
+        Region live = live_around(request, address);
+        if (live.start > mapping.start) mapping.host += live.start - mapping.start, mapping.start = live.start;
+        if (live.start + live.size < mapping.end) mapping.end = live.start + live.size;
+    }
     Mapping *slot = &dispatch->recent[dispatch->recent_turn++ % RECENT_MAPPINGS];
-    *slot = *mapping;
+    *slot = mapping;
     return slot;
+}
+
+/* For bytes that reach past the end of a remembered mapping. Compilers widen a scalar load as far as its alignment
+   allows, and do a narrow atomic by loading and swapping its word, so those need only start in a buffer. */
+uint8_t *locate_overhanging(const Request *request, u64 address, u64 size) {
+    bool updates_word = request->op->size == 4 && size == 4 && address % 4 == 0 && request->access != WRITE;
+    if (request->op->flags & UNIFORM || updates_word)
+        return locate_in(request, mapping_at(request, address), address, size);
+    if (request->access == ATOMIC) permitted_mapping(request, address + size - 1);
+    return NULL;
 }
 
 /* Local data stays in the interpreter, but the memory that the hardware would keep it in has to be there. */
@@ -29,8 +63,11 @@ static void check_backing(const Request *request) {
     Region backing = dispatch->launch.local_backing;
     Request writing = *request;
     writing.access = WRITE;
-    for (u64 address = backing.start; address - backing.start < backing.size;)
-        address = permitted_mapping(&writing, address)->end;
+    for (u64 address = backing.start; address - backing.start < backing.size;) {
+        const Mapping *mapping = mapping_at(&writing, address);
+        if (!(mapping->permissions & WRITABLE)) fault(&writing, PROTECTED, GLOBAL, address);
+        address = mapping->end;
+    }
     dispatch->backing_checked = true;
 }
 
@@ -72,21 +109,24 @@ static Request request_by(Accessor by, Access access) {
     return (Request){by.wave, &by.wave->dispatch->program->ops[by.wave->next - 1], access, by.lane};
 }
 
-static uint8_t *locate_shared(Accessor by, Access access, Space space, u32 address, u32 size) {
+static uint8_t *locate_shared(Accessor by, Access access, Space space, u32 address, u32 size, const void *data) {
     Request request = request_by(by, access);
-    return owner_of(&request, space, address, size, true)->shared + shared_offset(address);
+    Block *owner = owner_of(&request, space, address, size, true);
+    uint8_t *host = owner->shared + shared_offset(address);
+    if (by.wave->observer) observe(by, access, owner, host, size, data);
+    return host;
 }
 
 const uint8_t *read_shared(Accessor by, Space space, u32 address, u32 size) {
-    return locate_shared(by, READ, space, address, size);
+    return locate_shared(by, READ, space, address, size, NULL);
 }
 
 void write_shared(Accessor by, Space space, u32 address, const void *data, u32 size) {
-    memmove(locate_shared(by, WRITE, space, address, size), data, size);
+    memmove(locate_shared(by, WRITE, space, address, size, data), data, size);
 }
 
 uint8_t *update_shared(Accessor by, Space space, u32 address, u32 size) {
-    return locate_shared(by, ATOMIC, space, address, size);
+    return locate_shared(by, ATOMIC, space, address, size, NULL);
 }
 
 u64 *locate_mbarrier(Wave *wave, u32 lane, u32 mbarrier) {

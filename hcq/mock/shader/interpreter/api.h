@@ -5,8 +5,17 @@ typedef enum { GLOBAL, SHARED, LOCAL, CONSTANT, GENERIC, CLUSTER } Space;
 typedef enum { NEAREST_EVEN, DOWN, UP, TOWARD_ZERO } Rounding;
 typedef enum { READ, WRITE, ATOMIC, ATOMIC_READ, ACCESS_KINDS } Access;
 typedef enum { AT_ONCE, COPIES, PRODUCTS, ON_MBARRIER } Completion;
-typedef enum { SIGNED = 1, ALIGNED = 2, COHERENT = 4, UNIFORM = 8, STARTS_INSTRUCTION = 16, ASYNCHRONOUS = 32 } OpFlag;
-typedef enum { CHECK_SHARED_RACES = 1, CHECK_ASYNCHRONOUS = 2 } Check;
+typedef enum {
+    SIGNED = 1,
+    ALIGNED = 2,
+    COHERENT = 4,
+    UNIFORM = 8,
+    STARTS_INSTRUCTION = 16,
+    ASYNCHRONOUS = 32,
+    CLASSIFIED = 64, /* by `flags.c` */
+    IS_FLAG = 128
+} OpFlag;
+typedef enum { CHECK_SHARED_RACES = 1, CHECK_WAITS = 2 } Check;
 typedef enum { MAX_ROWS = 1024, CONSTANT_ROW = 0x8000, MAX_THREADS = 1024, MAX_CLUSTER_BLOCKS = 16 } Limit;
 
 typedef enum {
@@ -25,7 +34,8 @@ typedef enum {
     FAILED,
     OUT_OF_BOUNDS,
     RACE,
-    NOT_AWAITED
+    NOT_AWAITED,
+    HELD
 } Status;
 
 typedef struct PageTable PageTable;
@@ -59,7 +69,7 @@ typedef struct {
 typedef struct {
     uint64_t entry;
     uint32_t grid[3], block[3], cluster[3];
-    uint32_t shared_bytes, local_bytes, local_origin, barrier_count, checks;
+    uint32_t shared_bytes, local_bytes, local_origin, barrier_count;
     Region shared_window, local_window, local_backing, constant_banks[18];
     uint32_t values[64];
 } Launch;
@@ -72,9 +82,12 @@ typedef struct {
     const char *what; /* for FAILED */
     struct {
         int32_t offset;
-        uint32_t access, completion, rank, wave;
-    } earlier; /* for RACE and NOT_AWAITED */
+        uint32_t access, completion, block[3], wave;
+    } earlier; /* for RACE and NOT_AWAITED; for HELD, only the offset */
 } Stop;
+
+/* Gives bytes around an address that kernels may access, or false if it is in no live buffer. */
+typedef bool (*FindLive)(uint64_t address, Region *live);
 
 const Definition *hcq_definition(uint32_t index);
 
@@ -93,9 +106,9 @@ bool hcq_program_label(Program *program, int64_t offset, uint32_t index);
 
 Dispatch *hcq_dispatch_new(void);
 void hcq_dispatch_free(Dispatch *dispatch);
-/* What `vacant` maps is in no live buffer. It may be NULL. */
-void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, const PageTable *vacant, Program *program,
-                        const Launch *launch);
+void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, Program *program, const Launch *launch);
+/* Before the first run. `find_live` may be NULL. */
+void hcq_dispatch_sanitize(Dispatch *dispatch, uint32_t checks, FindLive find_live);
 int hcq_dispatch_run(Dispatch *dispatch, int64_t budget);
 const Stop *hcq_dispatch_stop(const Dispatch *dispatch);
 /* Returns the end of each kind's ranges, counted in words, and then (start, end) pairs. Forgets the accesses. */

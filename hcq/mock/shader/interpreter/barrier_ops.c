@@ -1,9 +1,10 @@
 /* Micro-ops that wait for other waves: of the block, of a warpgroup, or of the cluster. */
-#include "scheduler.h"
+#include "sanitizer.h"
 
 static void release_barrier(Block *block, u32 number) {
     Barrier *barrier = &block->barriers[number];
     if (!barrier->arrived || barrier->arrived < (barrier->expected ? barrier->expected : block->waves_alive)) return;
+    acquire_from_barrier(block, number);
     for (u32 index = 0; index < block->waves[0].dispatch->wave_count; index++) {
         Wave *wave = &block->waves[index];
         if (wave->barrier != (i32)number) continue;
@@ -17,6 +18,7 @@ static void release_barrier(Block *block, u32 number) {
 
 static void arrive(Wave *wave, u32 number, u32 expected_waves, bool wait) {
     Barrier *barrier = &wave->block->barriers[number];
+    release_to_barrier(wave, number);
     barrier->arrived++;
     barrier->expected = expected_waves;
     if (wait) {
@@ -68,6 +70,7 @@ static void count_in_cluster(Wave *wave, Lanes lanes) {
         return;
     }
     cluster->threads_awaited = cluster->threads_alive;
+    complete_cluster_barrier(wave);
     for (u32 rank = 0; rank < wave->dispatch->cluster_blocks; rank++)
         for (u32 index = 0; index < wave->dispatch->wave_count; index++)
             cluster->blocks[rank]->waves[index].at_cluster_barrier = 0;
@@ -75,11 +78,15 @@ static void count_in_cluster(Wave *wave, Lanes lanes) {
 
 OP(cluster_arrive, "", "") {
     Lanes lanes = guarded_lanes(wave, op);
-    if (lanes) count_in_cluster(wave, lanes);
+    if (!lanes) return;
+    release_to_cluster(wave);
+    count_in_cluster(wave, lanes);
 }
 
 OP(cluster_wait, "", "") {
-    if (guarded_lanes(wave, op) & wave->at_cluster_barrier) stall_and_retry(wave);
+    Lanes lanes = guarded_lanes(wave, op);
+    if (lanes & wave->at_cluster_barrier) stall_and_retry(wave);
+    else if (lanes) acquire_from_cluster(wave);
 }
 
 /* No barrier waits for threads that have exited. */

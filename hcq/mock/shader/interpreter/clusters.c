@@ -1,5 +1,5 @@
 /* Starts clusters, with their blocks and waves. Their memory serves the next ones when they finish. */
-#include "scheduler.h"
+#include "sanitizer.h"
 
 void *allocated(Dispatch *dispatch, void *memory) {
     if (!memory) longjmp(dispatch->escape, OUT_OF_MEMORY);
@@ -18,7 +18,9 @@ static void free_block(Block *block) {
 void free_clusters(Dispatch *dispatch, u32 kept) {
     while (dispatch->allocated > kept) {
         Cluster *cluster = dispatch->clusters[--dispatch->allocated];
-        for (u32 rank = 0; rank < MAX_CLUSTER_BLOCKS && cluster->blocks[rank]; rank++) free_block(cluster->blocks[rank]);
+        free_sanitizer(cluster);
+        for (u32 rank = 0; rank < MAX_CLUSTER_BLOCKS && cluster->blocks[rank]; rank++)
+            free_block(cluster->blocks[rank]);
         free(cluster);
     }
 }
@@ -31,7 +33,8 @@ static void start_wave(Dispatch *dispatch, Block *block, u32 index) {
     wave->next = wave->yields = wave->fresh_rows = wave->polls = wave->last_poll = 0;
     wave->index = index;
     wave->barrier = -1;
-    wave->local_in_use = false;
+    wave->local_in_use = wave->holds_registers = false;
+    wave->observer = NULL;
     memset(wave->state, 0, sizeof wave->state);
     wave->block = block;
     wave->dispatch = dispatch;
@@ -86,5 +89,6 @@ void start_cluster(Dispatch *dispatch) {
     cluster->blocks_alive = dispatch->cluster_blocks;
     cluster->threads_alive = cluster->threads_awaited = dispatch->cluster_blocks * dispatch->thread_count;
     cluster->block_turn = cluster->wave_turn = cluster->blocked_turns = 0;
+    if (dispatch->checks && dispatch->launch.shared_bytes) start_sanitizer(dispatch, cluster);
     dispatch->turn = dispatch->resident++;
 }

@@ -2,7 +2,7 @@
    may be waiting for it. The waves of a cluster take turns in the same way. */
 #include <fenv.h>
 
-#include "scheduler.h"
+#include "sanitizer.h"
 
 enum { WAVE_TURN_OPS = 4096, CLUSTER_TURN_OPS = 1 << 17 };
 enum { IDLE_TURN_OPS = 256 }; /* a turn that stalls sooner has only polled */
@@ -16,22 +16,27 @@ typedef struct {
 /* Few clusters run quicker and in less memory. Those that wait get more company than any chip has room for. */
 static const Residency WHILE_BUSY = {256, 2048, 1 << 26}, WHILE_IDLE = {1 << 14, 1 << 14, 1 << 26};
 
-Dispatch *hcq_dispatch_new(void) { return calloc(1, sizeof(Dispatch)); }
+Dispatch *hcq_dispatch_new(void) {
+    Dispatch *dispatch = calloc(1, sizeof(Dispatch));
+    if (dispatch && (dispatch->live = hcq_pages_new())) return dispatch;
+    free(dispatch);
+    return NULL;
+}
 
 void hcq_dispatch_free(Dispatch *dispatch) {
     free_clusters(dispatch, 0);
     free(dispatch->clusters);
+    hcq_pages_free(dispatch->live);
     footprint_free(&dispatch->footprint);
     free(dispatch);
 }
 
-void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, const PageTable *vacant, Program *program,
-                        const Launch *launch) {
+void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, Program *program, const Launch *launch) {
     free_clusters(dispatch, 1);
     footprint_clear(&dispatch->footprint);
     dispatch->launch = *launch;
     dispatch->pages = pages;
-    dispatch->vacant = vacant;
+    hcq_dispatch_sanitize(dispatch, 0, NULL);
     dispatch->program = program;
     u32 count = 0;
     for (u32 z = 0; z < launch->block[2]; z++)
@@ -44,6 +49,12 @@ void hcq_dispatch_start(Dispatch *dispatch, const PageTable *pages, const PageTa
     dispatch->all_started = !launch->grid[0] || !launch->grid[1] || !launch->grid[2];
     dispatch->resident = dispatch->turn = 0;
     dispatch->slice = dispatch->clock = 0;
+}
+
+void hcq_dispatch_sanitize(Dispatch *dispatch, u32 checks, FindLive find_live) {
+    dispatch->checks = checks;
+    dispatch->find_live = find_live;
+    pages_clear(dispatch->live);
 }
 
 const Stop *hcq_dispatch_stop(const Dispatch *dispatch) { return &dispatch->stop; }
@@ -98,6 +109,7 @@ static u32 run_wave(Wave *wave) {
         /* Lanes share temporaries, so a turn ends only where a machine instruction starts. */
         if (count >= wave->turn_ops && ops[wave->next].flags & STARTS_INSTRUCTION) break;
         const Op *op = &ops[wave->next++];
+        if (wave->holds_registers) check_held_registers(wave, op);
         if (op->rounding) fesetround(host_rounding[op->rounding]);
         ((OpFunction *)op->function)(wave, op);
         if (op->rounding) fesetround(FE_TONEAREST);

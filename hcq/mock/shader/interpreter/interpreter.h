@@ -55,7 +55,7 @@ typedef struct Shadow Shadow;
 typedef struct {
     Row *rows[2]; /* registers, constants */
     u32 next;     /* the op that the active lanes run next */
-    bool paused, stalled;
+    bool paused, stalled, holds_registers;
     u32 turn_ops, retried_ops;
     Lanes alive, active, converging, at_barrier, at_cluster_barrier, had_turn;
     u32 resume[LANES]; /* where each lane that is not active goes on */
@@ -67,8 +67,8 @@ typedef struct {
     uint8_t *local;
     size_t local_capacity;
     bool local_in_use;
-    u64 state[4]; /* starts as zeros */
-    Observer *observer; /* the sanitizer's, or NULL */
+    u64 state[2];                      /* for ops of Hopper's; starts as zeros */
+    Observer *observer, *own_observer; /* the sanitizer's; the first is NULL while that is off */
     Block *block;
     Dispatch *dispatch;
 } Wave;
@@ -82,7 +82,7 @@ struct Block {
     Barrier barriers[BARRIERS];
     uint8_t *shared;
     size_t shared_capacity;
-    u64 state[4]; /* starts as zeros */
+    u64 state[1];   /* as in a wave */
     Shadow *shadow; /* the sanitizer's */
     Cluster *cluster;
     Wave waves[MAX_WAVES];
@@ -109,7 +109,10 @@ enum { RECENT_MAPPINGS = 8 };
 
 struct Dispatch {
     Launch launch;
-    const PageTable *pages, *vacant;
+    const PageTable *pages;
+    u32 checks;
+    FindLive find_live;
+    PageTable *live; /* what that has given so far */
     Program *program;
     u32 thread_count, wave_count, cluster_blocks;
     u32 thread_indices[MAX_THREADS]; /* x, y and z in ten bits each */

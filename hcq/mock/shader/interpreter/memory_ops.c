@@ -1,12 +1,13 @@
 /* Loads, stores and atomics. The address is the first operand plus the immediate; its high row is the bank of a
    constant, and is ignored for shared and local memory. */
 #include "locate.h"
+#include "sanitizer.h"
 
 enum { MAX_ACCESS_BYTES = 16 };
 
 typedef u32 Unaligned __attribute__((aligned(1)));
 
-static void transfer_lane(const Request *request, u64 address, uint8_t *data) {
+static void transfer_lane(Request *request, u64 address, uint8_t *data) {
     u32 size = request->op->size;
     bool writing = request->access == WRITE || request->access == ATOMIC;
     uint8_t *host = locate(request, address, size, true);
@@ -19,6 +20,12 @@ static void transfer_lane(const Request *request, u64 address, uint8_t *data) {
         if (!writing) data[byte] = host ? *host : 0;
         else if (host) *host = data[byte];
     }
+}
+
+/* After the access. `before` has the bytes that a store replaced. */
+static void observe_request(const Request *request, const uint8_t *host, u32 size, const uint8_t *before) {
+    Accessor by = {request->wave, request->lane, request->op->flags & ASYNCHRONOUS ? COPIES : AT_ONCE};
+    observe(by, request->access, request->observed, host, size, before);
 }
 
 typedef struct {
@@ -87,7 +94,9 @@ INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writin
         Lanes run = ~0ull >> (64 - count) << first;
         u64 start = address_of(&addresses, first);
         Request request = {wave, op, access, first};
-        uint8_t *host = locate(&request, start, addresses.low[first + count - 1] - (u32)start + size, count == 1);
+        u32 length = addresses.low[first + count - 1] - (u32)start + size;
+        uint8_t *host = locate(&request, start, length, count == 1), before[LANES * MAX_ACCESS_BYTES];
+        if (writing && request.observed) memcpy(before, host, length);
         if (host && following == ~(Lanes)1) {
             ALL_LANES copy_lane(words, lane, host + (size_t)lane * size, size, writing);
         } else if (host && !writing && !(following & run) && count > 4 && size >= 4) {
@@ -114,6 +123,7 @@ INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writin
                 if (!writing) copy_lane(words, request.lane, data, size, false);
             }
         }
+        if (host && request.observed) observe_request(&request, host, length, before);
     }
 }
 
@@ -190,11 +200,14 @@ static void atomic(Wave *wave, const Op *op, Update *update) {
     LANES_IN(lanes) {
         BIND(u64, value, 1)
         BIND(u64, other, 2)
-        uint8_t *host = locate(&(Request){wave, op, ATOMIC, lane}, address_of(&addresses, lane), op->size, true);
+        Request request = {wave, op, ATOMIC, lane};
+        uint8_t *host = locate(&request, address_of(&addresses, lane), op->size, true);
         u64 old = host ? update_atomically(host, update, value, other, op->size == 8) : 0;
         low[lane] = old;
         high[lane] = old >> 32;
-        changed = changed || (host && memcmp(host, &old, op->size));
+        if (host && (op->size == 8 ? *(u64 *)host : *(u32 *)host) != old) changed = true;
+        else request.access = ATOMIC_READ;
+        if (request.observed) observe_request(&request, host, op->size, NULL);
     }
     if (lanes && !changed) note_poll(wave, address_of(&addresses, first_lane(lanes)));
     write_result(wave, op, 0, low);

@@ -1,5 +1,5 @@
 /* One GPU's address space: a sorted array of mappings that do not overlap. */
-#include "interpreter.h"
+#include "scheduler.h"
 
 struct PageTable {
     Mapping *mappings;
@@ -12,6 +12,8 @@ void hcq_pages_free(PageTable *pages) {
     free(pages->mappings);
     free(pages);
 }
+
+void pages_clear(PageTable *pages) { pages->count = 0; }
 
 static size_t first_ending_after(const PageTable *pages, u64 address) {
     size_t low = 0, high = pages->count;

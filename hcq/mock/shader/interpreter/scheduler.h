@@ -18,6 +18,7 @@ struct Cluster {
 
 void start_cluster(Dispatch *dispatch);
 void free_clusters(Dispatch *dispatch, u32 kept);
+void pages_clear(PageTable *pages);
 void *allocated(Dispatch *dispatch, void *memory);
 
 void choose_lanes(Wave *wave);

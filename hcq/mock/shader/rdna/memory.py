@@ -10,6 +10,7 @@ from hcq.mock.shader.rdna.decode import SEGMENTS, Instruction, signed
 from hcq.mock.shader.rdna.wave import M0, NULL, Wave
 
 CACHE_CONTROL = re.compile(r"gl[01]_inv|dcache_inv|inv|wb|wbinv|(buffer_)?prefetch_\w+|atc_probe\w*|nop")
+ACQUIRE_FENCES = ("gl0_inv", "inv")  # a release is only a wait, like many others
 TRANSFER = re.compile(r"(load|store)_(?:d16_|d16_hi_|addtid_|2addr_|2addr_stride64_)?([bui])(\d+)(?:_d16|_d16_hi)?")
 ATOMICS = {
     "swap_b": "exchange",
@@ -132,8 +133,14 @@ def _returns(instruction: Instruction) -> bool:
     return bool(instruction["glc"] or instruction["th"] & 1)
 
 
+def _controls_cache(wave: Wave, name: str) -> bool:
+    if name in ACQUIRE_FENCES:
+        wave.out.fence(guard=wave.exec)
+    return bool(CACHE_CONTROL.fullmatch(name))
+
+
 def lower_scalar_load(wave: Wave, instruction: Instruction, name: str, offset: int) -> bool:
-    if CACHE_CONTROL.fullmatch(name):
+    if _controls_cache(wave, name):
         return True
     out, transfer = wave.out, _parse_transfer(name.removeprefix("buffer_"))
     if transfer is None:
@@ -171,7 +178,7 @@ def lower_scalar_load(wave: Wave, instruction: Instruction, name: str, offset: i
 
 
 def lower_flat(wave: Wave, instruction: Instruction, name: str, offset: int) -> bool:
-    if CACHE_CONTROL.fullmatch(name):
+    if _controls_cache(wave, name):
         return True
     place = _flat_place(wave, instruction)
     if transfer := _parse_transfer(name):
@@ -203,7 +210,7 @@ def _flat_place(wave: Wave, instruction: Instruction) -> Place:
 
 
 def lower_buffer(wave: Wave, instruction: Instruction, name: str, offset: int) -> bool:
-    if CACHE_CONTROL.fullmatch(name):
+    if _controls_cache(wave, name):
         return True
     out, data = wave.out, instruction["vdata"]
     low, second, records, fourth = wave.scalars(4 * instruction["srsrc"], 4)

@@ -27,9 +27,10 @@ class Address(NamedTuple):
         words = out.load(space, base, size, offset=offset, guard=guard, signed=signed, aligned=True, coherent=coherent)
         return words if guard == inst.guard else tuple(out.select(guard, word, 0) for word in words)
 
-    def store(self, inst: Instruction, size: int, value: Value) -> None:
+    def store(self, inst: Instruction, size: int, value: Value, *, asynchronous: bool = False) -> None:
         space, base, offset, coherent = self
-        inst.out.store(space, base, size, value, offset=offset, guard=inst.guard, aligned=True, coherent=coherent)
+        kind = {"aligned": True, "coherent": coherent, "asynchronous": asynchronous}
+        inst.out.store(space, base, size, value, offset=offset, guard=inst.guard, **kind)
 
     def plus(self, offset: int) -> "Address":
         return self._replace(offset=self.offset + offset)
@@ -213,7 +214,7 @@ def copy_to_shared(inst: Instruction) -> None:
     source = Address(Space.GLOBAL, indexed_base(inst, 64, wide, 76), inst.signed_field(32, 12), is_coherent(inst))
     guard = inst.both(inst.guard, inst.predicate(87))
     words = load_all_but_tail(inst, source, size, guard) if inst.flag(82) else source.load(inst, size, guard)
-    Address(Space.SHARED, destination, inst.signed_field(44, 20)).store(inst, size, words)
+    Address(Space.SHARED, destination, inst.signed_field(44, 20)).store(inst, size, words, asynchronous=True)
 
 
 @opcode("MEMBAR", 0x992)
@@ -221,6 +222,8 @@ def copy_to_shared(inst: Instruction) -> None:
 def order_accesses(inst: Instruction) -> None:
     """Every access is done, and seen by all, before the next begins."""
     inst.ignore(72, 9)
+    if inst.name == "MEMBAR":
+        inst.out.fence(immediate=True, guard=inst.guard)
 
 
 @opcode("CCTL", 0x98F, 0xD8F)

@@ -1,0 +1,172 @@
+/* The latest accesses to each word of shared memory, against which the next one is checked. */
+#include "sanitizer.h"
+
+static void start_observer(Dispatch *dispatch, Wave *wave, u32 agent) {
+    if (!wave->own_observer) wave->own_observer = allocated(dispatch, calloc(1, sizeof(Observer)));
+    Observer *observer = wave->observer = wave->own_observer;
+    if (observer->latest_hold) memset(observer->holds, 0, MAX_ROWS * sizeof(Hold));
+    observer->seen.count = observer->latest_hold = 0;
+    observer->agent = agent;
+    observer->time = 1;
+    for (Queue *queue = observer->queues; queue < observer->queues + WAVE_AGENTS; queue++)
+        queue->time = 1, queue->awaited = queue->groups = 0;
+}
+
+static void start_shadow(Dispatch *dispatch, Block *block) {
+    if (!block->shadow) block->shadow = allocated(dispatch, calloc(1, sizeof(Shadow)));
+    Shadow *shadow = block->shadow;
+    if (shadow->end) memset(shadow->cells + shadow->first, 0, (shadow->end - shadow->first) * sizeof(Cell));
+    shadow->end = 0;
+    for (u32 number = 0; number < BARRIERS; number++) shadow->barriers[number].count = 0;
+}
+
+void start_sanitizer(Dispatch *dispatch, Cluster *cluster) {
+    if (!cluster->order) cluster->order = allocated(dispatch, calloc(1, sizeof(Order)));
+    Order *order = cluster->order;
+    order->arrived.count = order->passed.count = order->mbarrier_count = order->agent_count = 0;
+    for (u32 rank = 0; rank < dispatch->cluster_blocks; rank++) {
+        start_shadow(dispatch, cluster->blocks[rank]);
+        for (u32 index = 0; index < dispatch->wave_count; index++, order->agent_count += WAVE_AGENTS)
+            start_observer(dispatch, &cluster->blocks[rank]->waves[index], order->agent_count);
+    }
+}
+
+static void free_block_records(Block *block) {
+    for (u32 index = 0; index < MAX_WAVES && block->waves[index].own_observer; index++) {
+        Observer *observer = block->waves[index].own_observer;
+        free(observer->seen.times);
+        free(observer->holds);
+        free(observer);
+    }
+    if (!block->shadow) return;
+    for (u32 number = 0; number < BARRIERS; number++) free(block->shadow->barriers[number].times);
+    free(block->shadow->cells);
+    free(block->shadow);
+}
+
+void free_sanitizer(Cluster *cluster) {
+    Order *order = cluster->order;
+    if (!order) return;
+    for (u32 rank = 0; rank < MAX_CLUSTER_BLOCKS && cluster->blocks[rank]; rank++)
+        free_block_records(cluster->blocks[rank]);
+    for (u32 index = 0; index < order->mbarrier_capacity; index++) {
+        free(order->mbarriers[index].released.times);
+        free(order->mbarriers[index].completed.times);
+    }
+    free(order->mbarriers);
+    free(order->arrived.times);
+    free(order->passed.times);
+    free(order);
+}
+
+static Cell *use_cells(Dispatch *dispatch, Shadow *shadow, u32 first, u32 end) {
+    if (!shadow->end) {
+        u32 words = (dispatch->launch.shared_bytes + 3) / 4;
+        if (words > shadow->capacity) {
+            free(shadow->cells);
+            shadow->cells = NULL, shadow->capacity = 0;
+            shadow->cells = allocated(dispatch, calloc(words, sizeof(Cell)));
+            shadow->capacity = words;
+        }
+        shadow->first = first;
+    }
+    if (first < shadow->first) shadow->first = first;
+    if (end > shadow->end) shadow->end = end;
+    return shadow->cells;
+}
+
+typedef struct {
+    Accessor by;
+    Access access;
+    const Block *owner;
+} Sighting;
+
+static Completion completion_of(const Wave *wave, Stamp stamp) {
+    return wave_of_agent(wave, stamp.agent) ? stamp.agent % WAVE_AGENTS : ON_MBARRIER;
+}
+
+static void report(const Sighting *sighting, u32 word, Stamp own, Stamp earlier, Access earlier_access) {
+    Wave *wave = sighting->by.wave;
+    Completion completion = completion_of(wave, earlier);
+    if (completion == AT_ONCE && !(wave->dispatch->checks & CHECK_SHARED_RACES)) return;
+    Stop *stop = &wave->dispatch->stop;
+    stop->access = sighting->access;
+    stop->earlier.offset = wave->dispatch->program->ops[earlier.op].offset;
+    stop->earlier.access = earlier.atomic && earlier_access == WRITE ? ATOMIC : earlier_access;
+    stop->earlier.completion = completion;
+    const Wave *other = wave_of_agent(wave, earlier.agent);
+    if (other) {
+        stop->earlier.wave = other->index;
+        memcpy(stop->earlier.block, other->block->index, sizeof stop->earlier.block);
+    }
+    u32 address = sighting->owner->rank << RANK_SHIFT | (4 * word + __builtin_ctz(own.bytes & earlier.bytes));
+    stop_wave(wave, completion == AT_ONCE ? RACE : NOT_AWAITED, address, sighting->by.lane);
+}
+
+/* Whether two accesses that nothing orders are a way of synchronizing. An atomic write also reads. */
+static bool synchronize(const Wave *wave, Stamp read, Stamp write) {
+    if (read.atomic && write.atomic) return true;
+    return completion_of(wave, read) == AT_ONCE && completion_of(wave, write) == AT_ONCE &&
+           pass_a_flag(wave->dispatch->program, read.op, write.op);
+}
+
+static void meet_write(const Sighting *sighting, u32 word, Stamp own, Stamp write) {
+    Wave *wave = sighting->by.wave;
+    if (synchronize(wave, own, write)) {
+        if (completion_of(wave, write) == AT_ONCE) acquire_through_flag(wave, write);
+    } else if (own.bytes & write.bytes) {
+        report(sighting, word, own, write, WRITE);
+    }
+}
+
+INLINE bool is_news(const Observer *observer, Stamp own, Stamp earlier) {
+    return earlier.agent != own.agent && !is_ordered(observer, earlier);
+}
+
+INLINE void note_read(const Sighting *sighting, Cell *cell, u32 word, Stamp own) {
+    Wave *wave = sighting->by.wave;
+    if (is_news(wave->observer, own, cell->write)) meet_write(sighting, word, own, cell->write);
+    if (cell->write.atomic) acquire_copies_through_flag(wave, sighting->owner->rank << RANK_SHIFT | 4 * word);
+    if (cell->reads[0].agent != own.agent) cell->reads[1] = cell->reads[0];
+    cell->reads[0] = own;
+}
+
+INLINE void note_write(const Sighting *sighting, Cell *cell, u32 word, Stamp own) {
+    Wave *wave = sighting->by.wave;
+    for (Stamp *read = cell->reads; read < cell->reads + 2; read++) {
+        if (own.bytes & read->bytes && is_news(wave->observer, own, *read) && !synchronize(wave, *read, own))
+            report(sighting, word, own, *read, READ);
+    }
+    if (is_news(wave->observer, own, cell->write)) meet_write(sighting, word, own, cell->write);
+    cell->write = own;
+}
+
+/* Which of a word's bytes lie from `start` to `end`. */
+INLINE u32 bytes_within(u32 word, u32 start, u32 end) {
+    u32 before = start > 4 * word ? start % 4 : 0, after = end < 4 * word + 4 ? -end % 4 : 0;
+    return 0xF << before & 0xF >> after;
+}
+
+INLINE bool differ(const uint8_t *first, const uint8_t *second, u32 bytes) {
+    if (bytes == 0xF) return memcmp(first, second, 4);
+    return memcmp(first + __builtin_ctz(bytes), second + __builtin_ctz(bytes), __builtin_popcount(bytes));
+}
+
+void observe(Accessor by, Access access, Block *owner, const uint8_t *host, u32 size, const uint8_t *other) {
+    if (!size) return;
+    u32 start = host - owner->shared, end = start + size;
+    Cell *cells = use_cells(by.wave->dispatch, owner->shadow, start / 4, (end + 3) / 4);
+    Sighting sighting = {by, access, owner};
+    Stamp stamp = next_stamp(by);
+    stamp.atomic = access == ATOMIC || access == ATOMIC_READ;
+    for (u32 word = start / 4; 4 * word < end; word++) {
+        Stamp own = {stamp.bits | bytes_within(word, start, end)};
+        Cell *cell = &cells[word];
+        i32 at = 4 * word - start;
+        if (access == READ || access == ATOMIC_READ) note_read(&sighting, cell, word, own);
+        else if (!other || differ(host + at, other + at, own.bytes)) note_write(&sighting, cell, word, own);
+        /* A store of what is there already changes nothing. But from now on either writer may be the one relied on. */
+        else if (is_news(by.wave->observer, own, cell->write) && completion_of(by.wave, cell->write) == AT_ONCE)
+            cell->write.bytes &= ~own.bytes;
+    }
+}
