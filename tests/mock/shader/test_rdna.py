@@ -128,6 +128,11 @@ CASES = {
     "saturating_halves": case(
         "s_setreg_imm32_b32 hwreg(1, 23, 1), 1; v_cvt_f16_f32 v10.l, 0x50000000", lambda a, b: 0x7BFF
     ),
+    "overflow_mode_set_in_a_loop": case(
+        "s_mov_b32 s4, 1; v_mov_b32 v5, 0x50000000; v_lshlrev_b32 v10, 16, v10;"
+        "v_cvt_f16_f32 v10.l, v5; s_setreg_imm32_b32 hwreg(1, 23, 1), 1; s_sub_u32 s4, s4, 1; s_cbranch_scc0 -6",
+        lambda a, b: 0x7C00_7BFF,
+    ),
     "scalar_floats": case(
         "s_cvt_f32_i32 s4, -7; s_fmaak_f32 s4, s4, 0.5, 0x41200000; v_mov_b32 v10, s4",
         lambda a, b: float_bits(6.5),

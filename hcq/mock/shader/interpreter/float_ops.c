@@ -90,6 +90,17 @@ OP1(f64_to_f16, u32, f64, narrow_f16(a, op->rounding))
 OP1(f32_to_bf16, u32, f32, narrow_bf16(a, op->rounding))
 OP1(f64_to_bf16, u32, f64, narrow_bf16(a, op->rounding))
 
+/* Floats of up to 8 bits. The immediate's two hex digits count the bits of exponent and of fraction. Only E5M2 has
+   infinities, and E4M3 a NaN as well. */
+static f32 widen_minifloat(u32 bits, u32 format) {
+    i32 fraction_bits = format & 15, width = format / 16 + fraction_bits, bias = (1 << (format / 16 - 1)) - 1;
+    if (format == 0x52) return widen_f16(bits << 8);
+    if (format == 0x43 && (bits & 0x7F) == 0x7F) return NAN;
+    u32 half = (bits >> width & 1) << 15 | bits % (1 << width) << (10 - fraction_bits);
+    return widen_f16(half) * (1 << (15 - bias));
+}
+OP1(minifloat_to_f32, f32, u32, widen_minifloat(a, op->immediate))
+
 /* Fused multiply-adds of floats that round once, to nearest, to 16 bits. */
 OP3(f32_fma_to_f16, u32, f32, f32, f32, narrow_f16(sticky_sum((f64)a * b, c), NEAREST_EVEN))
 OP3(f32_fma_to_bf16, u32, f32, f32, f32, narrow_bf16(sticky_sum((f64)a * b, c), NEAREST_EVEN))

@@ -94,8 +94,13 @@ static f32 sticky_f32(f64 value) {
 }
 OP3(rdna_f16_fma, f32, f32, f32, f32, sticky_f32((f64)a * b + c))
 
-/* Brings finite values within plus or minus `b`. */
-OP2(rdna_limit_finite, f32, f32, f32, isfinite(a) && fabsf(a) > b ? copysignf(b, a) : a)
+/* The last operand is FP16_OVFL. With it, finite values stay within the largest that the narrow format has. */
+INLINE f32 limit_finite(f32 value, f32 largest, u32 enabled) {
+    return enabled && isfinite(value) && fabsf(value) > largest ? copysignf(largest, value) : value;
+}
+OP3(rdna_limit_finite, f32, f32, f32, u32, limit_finite(a, b, c))
+OP2(rdna_to_f16, u32, f32, u32, narrow_f16(limit_finite(a, 65504, b), op->rounding))
+
 OP2(rdna_multiply_legacy, f32, f32, f32, a == 0 || b == 0 ? 0 : a * b)
 OP3(rdna_fma_legacy, f32, f32, f32, f32, a == 0 || b == 0 ? c : fmaf(a, b, c))
 
@@ -129,11 +134,6 @@ static f64 two_over_pi(f64 angle, u32 piece) {
 OP2(rdna_two_over_pi, f64, f64, u32, two_over_pi(a, b))
 
 /* The immediate is the number of fraction bits: 3 for E4M3, which has no infinity, and 2 for E5M2. */
-static f32 from_float8(u32 bits, u32 fraction_bits) {
-    if (fraction_bits == 2) return widen_f16(bits << 8);
-    return (bits & 0x7F) == 0x7F ? NAN : 256 * widen_f16((bits & 0x80) << 8 | (bits & 0x7F) << 7);
-}
-
 static u32 to_float8(f32 value, i32 fraction_bits) {
     u32 sign = bits_f32(value) >> 31 << 7, too_large = fraction_bits == 2 ? 0x7C : 0x7F;
     if (!isfinite(value)) return sign | (isnan(value) ? 0x7F : too_large);
@@ -141,7 +141,6 @@ static u32 to_float8(f32 value, i32 fraction_bits) {
     u32 bits = ((power - least) << fraction_bits) + (u32)rintf(ldexpf(fabsf(value), fraction_bits - power));
     return sign | (bits < too_large ? bits : too_large);
 }
-OP1(rdna_from_float8, f32, u32, from_float8(a, op->immediate))
 OP1(rdna_to_float8, u32, f32, to_float8(a, op->immediate))
 
 static u32 insert_byte(f32 value, u32 shift, u32 word) {

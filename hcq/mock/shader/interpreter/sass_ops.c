@@ -15,23 +15,27 @@ OP1(sass_flush_upper, u32, u32, a & 0x7FF00000 ? a : a & 0x80000000) /* the uppe
 INLINE bool is_moderate(u32 bits) { return (bits >> 23 & 0xFF) - (127 - 48) <= 2 * 48; }
 OP2(sass_hard_to_divide, u32, u32, u32, TRUTH(!is_moderate(a) || !is_moderate(b)))
 
-/* 8-bit floats, with the immediate's number of fraction bits: E5M2 has infinities, E4M3 only a NaN. */
-static u32 to_f8(f32 value, i32 fraction_bits) {
-    if (isnan(value)) return 0x7F;
-    i32 least = fraction_bits == 2 ? -14 : -6;
-    f32 magnitude = fminf(fabsf(value), fraction_bits == 2 ? 57344 : 448);
+/* To the formats of `minifloat_to_f32`, saturating. A NaN sets all bits but the sign. */
+static u32 to_minifloat(f32 value, u32 format, Rounding rounding) {
+    i32 fraction_bits = format & 15, width = format / 16 + fraction_bits, least = 2 - (1 << (format / 16 - 1));
+    u32 ones = (1 << width) - 1, largest = format == 0x52 ? 0x7B : format == 0x43 ? 0x7E : ones;
+    if (isnan(value)) return ones;
+    f32 magnitude = fminf(fabsf(value), 0x1p16f);
     i32 exponent = magnitude < ldexpf(1, least) ? least : ilogbf(magnitude);
-    u32 significand = rintf(ldexpf(magnitude, fraction_bits - exponent));
-    return bits_f32(value) >> 31 << 7 | (((exponent - least) << fraction_bits) + significand);
+    f32 scaled = ldexpf(magnitude, fraction_bits - exponent);
+    u32 bits = ((exponent - least) << fraction_bits) + (u32)(rounding ? scaled : rintf(scaled));
+    return bits_f32(value) >> 31 << width | (bits < largest ? bits : largest);
 }
+OP1(sass_to_minifloat, u32, f32, to_minifloat(a, op->immediate, op->rounding))
 
-static f32 from_f8(u32 bits, i32 fraction_bits) {
-    if (fraction_bits == 2) return widen_f16(bits << 8);
-    return (bits & 0x7F) == 0x7F ? NAN : 256 * widen_f16((bits & 0x80) << 8 | (bits & 0x7F) << 7);
+/* E8M0 is a power of two from 2^-127 on, or a NaN. The immediate says whether it saturates. */
+static u32 to_power(u32 magnitude, Rounding rounding, bool saturates) {
+    if (magnitude > 0x7F800000) return 0xFF;
+    u32 power = (magnitude + (rounding == UP && magnitude > 0x400000 ? 0x7FFFFF : 0)) >> 23;
+    return saturates && power == 0xFF ? 0xFE : power;
 }
-
-OP1(sass_to_f8, u32, f32, to_f8(a, op->immediate))
-OP1(sass_from_f8, f32, u32, from_f8(a, op->immediate))
+OP1(sass_to_e8m0, u32, u32, to_power(a & 0x7FFFFFFF, op->rounding, op->immediate))
+OP1(sass_e8m0_to_bf16, u32, u32, a == 0xFF ? 0x7FFF : a ? a << 7 : 0x40)
 OP1(sass_to_tf32, u32, u32, (isnan(as_f32(a)) ? 0x7FFFFFFF : op->rounding ? a : a + 0xFFF + (a >> 13 & 1)) & ~0x1FFFu)
 
 /* Counts do not wrap. */

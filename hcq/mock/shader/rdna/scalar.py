@@ -73,8 +73,10 @@ def _branch_condition(wave: Wave, name: str) -> Any:
 
 def _set_mode(wave: Wave, first: int, width: int, value: int) -> None:
     mask = 2**width - 1 << first
-    mode = wave.mode & ~mask | value << first & mask
-    if (mode ^ wave.mode) & ~(ROUNDING_AND_DENORMALS | NARROW_FLOATS_SATURATE):
+    if mask & NARROW_FLOATS_SATURATE:
+        wave.out.write(wave.saturates, value << first & NARROW_FLOATS_SATURATE)
+    mode = wave.mode & ~mask | value << first & mask & ~NARROW_FLOATS_SATURATE
+    if (mode ^ wave.mode) & ~ROUNDING_AND_DENORMALS:
         raise UnsupportedError("it changes more of the mode register than rounding, denormals and overflow")
     wave.mode = mode
 
@@ -111,7 +113,7 @@ def lower_immediate(wave: Wave, instruction: Instruction, name: str, offset: int
 
 def _hardware_register(wave: Wave, register: int) -> Any:
     if register == MODE_REGISTER:
-        return wave.mode
+        return wave.out.bit_or(wave.mode, wave.saturates)
     if register == HARDWARE_ID:
         return wave.out.wave_index()
     if register == CYCLES:

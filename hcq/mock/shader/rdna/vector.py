@@ -249,6 +249,7 @@ class VectorInstruction:
         out, instruction, fraction_bits = self.out, self.instruction, 3 if "fp8" in name else 2
         if instruction["clamp"] or instruction["omod"]:
             raise UnsupportedError("it is not supported with an output modifier")
+        format_ = 16 * (7 - fraction_bits) + fraction_bits
         if name.endswith("f32"):
             inputs = [
                 self.wave.limit(self.operand(position, F32), LARGEST_FLOAT8[fraction_bits]) for position in (0, 1)
@@ -257,13 +258,11 @@ class VectorInstruction:
             self._write(out.multiply_add(high, 256, low), KINDS["b16"])
         elif name.startswith("cvt_pk"):
             pair = self.operand(0, KINDS["b16"])
-            values = [
-                out.rdna_from_float8(out.u32_shift_right(pair, shift), immediate=fraction_bits) for shift in (0, 8)
-            ]
+            values = [out.minifloat_to_f32(out.u32_shift_right(pair, shift), immediate=format_) for shift in (0, 8)]
             self._write(values, KINDS["b64"])
         else:
             byte = (instruction["opsel"] & 1) << 1 | instruction["opsel"] >> 1 & 1
-            self._write(out.rdna_from_float8(out.u32_shift_right(self.bits(0), 8 * byte), immediate=fraction_bits))
+            self._write(out.minifloat_to_f32(out.u32_shift_right(self.bits(0), 8 * byte), immediate=format_))
 
     def _move(self, name: str) -> None:
         """Instructions that move data between lanes or registers."""

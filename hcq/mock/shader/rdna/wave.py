@@ -23,7 +23,6 @@ APERTURE_SOURCES = {
 }
 INLINE_FLOATS = dict(enumerate((0.5, -0.5, 1.0, -1.0, 2.0, -2.0, 4.0, -4.0, 1 / math.tau), 240))
 INLINE_RECIPROCAL_TAU_F64 = 0x3FC45F306DC9C882  # one less than the nearest double
-LARGEST_HALF = 65504.0
 
 # The mode register has two bits each for rounding floats, rounding other sizes, and the denormals of both.
 ROUNDING_AND_DENORMALS, NARROW_FLOATS_SATURATE = 0xFF, 1 << 23
@@ -52,7 +51,10 @@ class Wave:
         self.vgprs = out.registers(vgpr_count)
         self.exec = self.sgpr(EXEC)
         self.scc = out.register("scc")
-        self.initial_mode = self.mode = mode
+        # Compilers set FP16_OVFL inside loops and leave it set, so it is a row, unlike the rest of the mode.
+        self.saturates = out.register("saturates")
+        out.write(self.saturates, mode & NARROW_FLOATS_SATURATE)
+        self.initial_mode = self.mode = mode & ~NARROW_FLOATS_SATURATE
         self._modes: dict[int, int] = {}
 
     def sgpr(self, number: int) -> Row:
@@ -131,14 +133,12 @@ class Wave:
         if kind.letter == "f" and not self._keeps_denormals(kind, 2):
             return self.out.f32_flush(value)
         if kind == F16:
-            return self.out.f32_to_f16(self.limit(value, LARGEST_HALF), rounding=self.rounding(kind))
+            return self.out.rdna_to_f16(value, self.saturates, rounding=self.rounding(kind))
         return value
 
     def limit(self, value: Word, largest: float) -> Any:
         """With FP16_OVFL set, narrow floats overflow to their largest value and not to infinity."""
-        if self.mode & NARROW_FLOATS_SATURATE:
-            return self.out.rdna_limit_finite(value, int.from_bytes(struct.pack("<f", largest), "little"))
-        return value
+        return self.out.rdna_limit_finite(value, int.from_bytes(struct.pack("<f", largest), "little"), self.saturates)
 
     def rounding(self, kind: Kind) -> Rounding:
         return ROUNDINGS[self.mode >> (0 if kind.bits == 32 else 2) & 3]

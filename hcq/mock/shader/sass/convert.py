@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 
-from hcq.mock.shader.builder import Relation, Rounding, Value, Word
+from hcq.mock.shader.builder import Relation, Rounding, Value
 from hcq.mock.shader.sass.floating import FLUSH, ONE, double, flushed, rounding, single
-from hcq.mock.shader.sass.half import BF16, BOTH_SIGNS, F16, Half
-from hcq.mock.shader.sass.instruction import WIDE, A, Instruction
+from hcq.mock.shader.sass.half import BF16, BOTH_SIGNS, F16
+from hcq.mock.shader.sass.instruction import WIDE, Instruction
 from hcq.mock.shader.sass.integer import Integer
-from hcq.mock.shader.sass.opcodes import ALL_SMS, VARIED_B, VARIED_B_OR_C, VARIED_C, Opcodes
+from hcq.mock.shader.sass.opcodes import ALL_SMS, VARIED_B, Opcodes
 
 opcode = Opcodes()
 
 FLOAT_NAMES = {1: "f16", 2: "f32", 3: "f64", 4: "bf16"}
 HALVES = {"f16": F16, "bf16": BF16}
 NARROW_INTEGERS = dict(enumerate(Integer(bits, signed) for bits in (8, 16) for signed in (False, True)))
-NEAREST_OR_TRUNCATED = {0: Rounding.NEAREST_EVEN, 3: Rounding.TOWARD_ZERO}
 PAIRS = {(3, 0): F16, (0, 1): BF16}  # the formats of a MUFU on two halves, by bits 73:72 and 80
 DOUBLE_ONE = 0x3FF << 52
 FUNCTIONS = {0: "f32_cos_turns", 1: "f32_sin_turns", 2: "f32_exp2", 3: "f32_log2", 4: "f32_divide", 5: "f32_rsqrt"}
@@ -97,73 +96,6 @@ def integer_to_float(inst: Instruction) -> None:
 @opcode.forms("I2I", 0x038, VARIED_B, uniform=0x04E)
 def saturate_integer(inst: Instruction) -> None:
     inst.set(inst.choice(76, 2, NARROW_INTEGERS).saturate(inst, inst.source(WIDE)))
-
-
-def merged_half(inst: Instruction) -> Word:
-    return Integer(16, False).element(inst, inst.source(inst.c), inst.flag(72))
-
-
-def set_saturated_pair(inst: Instruction, kind: Integer, high: Word, low: Word) -> None:
-    pair, upper = kind.pack(inst, [kind.saturate(inst, low), kind.saturate(inst, high)]), merged_half(inst)
-    inst.set(pair if kind.bits == 16 else inst.out.pack_halves(pair, upper))
-
-
-@opcode.forms("I2IP", 0x039, VARIED_B, uniform=0x04F)
-def pack_integers(inst: Instruction) -> None:
-    inst.expect(74, 1, inst.sm >= 90)  # .SAT, once the only choice
-    set_saturated_pair(inst, inst.choice(76, 2, NARROW_INTEGERS), inst.source(A), inst.source(inst.b))
-
-
-@opcode.forms("F2IP", 0x043, VARIED_B_OR_C, uniform=0x059, sms=ALL_SMS[1:])
-def pack_floats_as_bytes(inst: Instruction) -> None:
-    out, way = inst.out, inst.choice(78, 2, NEAREST_OR_TRUNCATED)
-    inst.expect(74, 1, 1)  # .NTZ
-    values = [out.f32_to_i32(out.f32_round(inst.source(slot), rounding=way)) for slot in (A, inst.b)]
-    if inst.flag(75):
-        values = [out.i32_max(value, 0) for value in values]
-    set_saturated_pair(inst, Integer(8, inst.flag(76)), *values)
-
-
-def narrowed(inst: Instruction, kind: Half | int, value: Word) -> Word:
-    """To 16 bits, or to the 8-bit float with `kind` fraction bits."""
-    out, way = inst.out, inst.choice(79, 3, NEAREST_OR_TRUNCATED)
-    if inst.flag(75):  # .RELU, which keeps a NaN
-        value = out.select(out.f32_compare(value, 0, immediate=Relation.GREATER | Relation.UNORDERED), value, 0)
-    if isinstance(kind, int):
-        inst.expect(77, 1, 1)
-        inst.expect(79, 3, 0)
-        return inst.row(out.sass_to_f8(value, immediate=kind))
-    bits = kind.narrow(inst, value, way)
-    if inst.flag(77):  # .SATFINITE
-        bits = out.add(bits, out.u32_compare(out.bit_and(bits, 0x7FFF), kind.infinity, immediate=Relation.EQUAL))
-    return bits
-
-
-@opcode.forms("F2FP", 0x03E, VARIED_B)
-@opcode.forms("F2FP", 0x03E, VARIED_C, sms=[80, 86, 120])
-def pack_floats(inst: Instruction) -> None:
-    out, a, b, bytes_ = inst.out, inst.source(A), inst.source(inst.b), Integer(8, False)
-    inst.ignore(64, 8)  # not every arrangement has a third source
-    source, target = inst.field(73, 2), inst.field(76, 1) | inst.field(85, 3) << 1
-    arrangement = inst.field(78, 1) | inst.field(89, 2) << 1
-    half, fraction_bits = BF16 if target & 1 else F16, 2 + (target & 1)
-    match source, target, arrangement:
-        case 0, 0 | 1, 0:  # PACK_AB
-            inst.set(out.pack_halves(narrowed(inst, half, b), narrowed(inst, half, a)))
-        case 0, 0 | 1, 1:  # MERGE_C
-            inst.set(out.pack_halves(narrowed(inst, half, b), merged_half(inst)))
-        case 0, 5, 3:  # PACK_B, to TF32
-            inst.set(out.sass_to_tf32(b, rounding=inst.choice(79, 3, NEAREST_OR_TRUNCATED)))
-        case (0, 8 | 9, 5) | (1, 8 | 9, 4):  # to E5M2 or E4M3, from two floats or a pair of halves
-            values = [F16.widen(inst, b, index) for index in (0, 1)] if source else [b, a]
-            pair = bytes_.pack(inst, [narrowed(inst, fraction_bits, value) for value in values])
-            inst.set(out.pack_halves(pair, merged_half(inst)))
-        case 2 | 3, 0, 2:  # UNPACK_B, from E5M2 or E4M3
-            first = 2 if inst.flag(88) else 0
-            values = [out.sass_from_f8(bytes_.element(inst, b, first + index), immediate=source) for index in (0, 1)]
-            inst.set(out.pack_halves(*(narrowed(inst, F16, value) for value in values)))
-        case _:
-            raise inst.unsupported(f"source format {source}, result format {target} and arrangement {arrangement}")
 
 
 @opcode.forms("MUFU", 0x108, VARIED_B)

@@ -44,9 +44,13 @@ def format_of(inst: Instruction, bit: int = 85) -> Half:
     return BF16 if inst.flag(bit) else F16
 
 
+def order_of(inst: Instruction, slot: Slot, swizzle_field: int = 0) -> tuple[int, int]:
+    return (0, 1) if inst.is_immediate(slot) else inst.choice(swizzle_field or SWIZZLE_FIELDS[slot], 2, SWIZZLES)
+
+
 def halves(inst: Instruction, kind: Half, slot: Slot, swizzle_field: int = 0) -> list[Word]:
     word = inst.signs_applied(LAST_MODIFIERS if slot is LAST else slot, inst.source(slot), BOTH_SIGNS)
-    order = (0, 1) if inst.is_immediate(slot) else inst.choice(swizzle_field or SWIZZLE_FIELDS[slot], 2, SWIZZLES)
+    order = order_of(inst, slot, swizzle_field)
     widened = {index: kind.widen(inst, word, index, inst.flag(FLUSH)) for index in set(order)}
     return [widened[index] for index in order]
 
@@ -114,12 +118,10 @@ def extremes(inst: Instruction) -> None:
         operands.append(halves(inst, kind, LAST, swizzle_field=76))
     results = [extreme(inst, values) for values in zip(*operands, strict=True)]
     if inst.name == "HMNMX2" and inst.sm > 80 and inst.flag(82):  # .XORSIGN
-        inst.expect(60, 2, 0)
-        inst.expect(74, 2, 0)
-        signs = out.bit_xor(inst.source(A), inst.source(WIDE))
-        results = [
-            out.bit_select(SIGN, *pair) for pair in zip((out.shift_left(signs, 16), signs), results, strict=True)
-        ]
+        a, b = (inst.source(slot) for slot in (A, WIDE))
+        for index, (left, right) in enumerate(zip(order_of(inst, A), order_of(inst, WIDE), strict=True)):
+            signs = out.bit_xor(out.shift_left(a, 16 - 16 * left), out.shift_left(b, 16 - 16 * right))
+            results[index] = out.bit_select(SIGN, signs, results[index])
     inst.set(out.pack_halves(*(kind.narrow(inst, result) for result in results)))
 
 

@@ -57,24 +57,20 @@ def multiply(inst: Instruction, n: int, a: Element, b: Element, c: Element) -> N
     transposed = (not a_in_registers and inst.flag(61), inst.flag(62)) if a.bits == 16 else (False, False)
     target = fragment_registers(inst, 16, WARP_ROWS * n, c)
     addend = fragment_registers(inst, LAST.low, WARP_ROWS * n, c)
+    adds = accumulates(inst)
     descriptors = inst.uniform_registers(32 if a_in_registers else 24, 4)
-    held = [*target, *inst.registers(A.low, 4)] if a_in_registers else target
+    left = inst.registers(A.low, 4) if a_in_registers else out.temporaries(4)
     negate = a.name[0] not in "iu" and inst.flag(72) != inst.flag(63)
     if any(isinstance(word, Row) for word in target):  # one that writes RZ only commits
-        if a_in_registers:
-            left = inst.registers(A.low, 4)
-        else:
+        if not a_in_registers:
             first = out.multiply(out.bit_and(out.wave_index(), 3), WARP_ROWS)
-            left = out.temporaries(4)
             out.sass_load_factor(descriptors[:2], first, into=left, immediate=transposed[0], guard=inst.guard)
         right = out.temporaries(n * DEPTH_BITS // WARP_BITS)
         out.sass_load_factor(descriptors[2:], 0, into=right, immediate=transposed[1], guard=inst.guard)
         options = {"immediate": describe(n, a, b, c, a_in_registers, transposed), "guard": inst.guard}
         left = negated(inst, left, a) if negate else left
-        out.matrix_product(left, right, addend, accumulates(inst), into=target, **options)
-        out.hold_until_wait(held, guard=inst.guard)
-    else:
-        accumulates(inst)
+        out.matrix_product(left, right, addend, adds, into=target, **options)
+        out.hold_until_wait(target, guard=inst.guard)
     if inst.choice(84, 3, {0: True, 7: False}):
         out.commit_group(immediate=Completion.PRODUCTS, guard=inst.guard)
         # The four warps keep step: kernels let one thread hand back shared memory that all of them have read.
