@@ -117,6 +117,7 @@ class Tinygrad:
     def _building(self, work: Scenario) -> Sampler:
         """Each graph is run once, after its build has been timed."""
         linear, built = self._trace(work), []
+        self._build(linear, work)  # the first loads the program, which waits for the GPUs
 
         def run() -> None:
             for graph, call in built:

@@ -145,7 +145,7 @@ class Pm4Encoder(ComputeEncoder):
         self.out.stamp(_WAIT, (address, value))
 
     def acquire(self) -> None:
-        self.out.raw(self._acquire)
+        self.out.append_packet(self._acquire)
 
     def signal(self, address: Operand, value: Operand) -> None:
         self.out.stamp(_SIGNAL, (address, value))
@@ -159,7 +159,7 @@ class Pm4Encoder(ComputeEncoder):
         self._barrier_due = self._busy
 
     def memory_barrier(self) -> None:
-        self.out.raw(DRAIN + FLUSH_HDP[self._target.hdp_flush] + ACQUIRE_WITH_CODE)
+        self.out.append_packet(DRAIN + FLUSH_HDP[self._target.hdp_flush] + ACQUIRE_WITH_CODE)
         self._busy = self._barrier_due = False
 
     def raw(self, words: Sequence[int]) -> None:
@@ -174,7 +174,7 @@ class Pm4Encoder(ComputeEncoder):
         if self._signal_in_flight:
             self._land_signals()
         if self._marked:
-            self.out.raw(DRAIN + self._mark + bytes(4))
+            self.out.append_packet(DRAIN + self._mark + bytes(4))
             self._marked = False
 
     def launch(self, launch: Dispatch, arguments: tuple[object, ...] = (), needs: Needs | None = None) -> None:
@@ -203,14 +203,14 @@ class Pm4Encoder(ComputeEncoder):
         out, program, (code, _, config, _, grid_barrier) = Recording(self.out.data), plan.program, plan.launch
         assert isinstance(code, AmdKernel)
         if barrier:
-            out.raw(self._barrier)
+            out.append_packet(self._barrier)
         if grid_barrier:
             # The packet writes behind L2, so no earlier grid's copy of the barrier may be left there.
-            out.raw(DRAIN + ACQUIRE)
+            out.append_packet(DRAIN + ACQUIRE)
             x, y, z = config.grid
             out.packet(_CONFIRMED_WRITE, addr=grid_barrier + dispatch.GRID_BLOCKS_OFFSET, data=x * y * z)
         if marks:
-            out.raw(self._mark)
+            out.append_packet(self._mark)
             out.emit(Blank(0))
         if previous not in program.changes:
             program.changes[previous] = _set_registers(program.registers, previous.registers if previous else {})
@@ -236,12 +236,12 @@ class Pm4Encoder(ComputeEncoder):
         if self._signal_in_flight:
             self._land_signals()
         if self._barrier_due:
-            self.out.raw(self._barrier)
+            self.out.append_packet(self._barrier)
         self._busy, self._barrier_due, self._program = True, False, None
 
     def _land_signals(self) -> None:
         """RELEASE_MEM holds nothing back, so a wait could see the old value of a signal that this queue has lowered."""
-        self.out.raw(_drain_by_release(self._dummy))
+        self.out.append_packet(_drain_by_release(self._dummy))
         self._signal_in_flight = False
 
     def _release(self, address: Operand, value: Operand, **fields: int) -> None:

@@ -62,11 +62,11 @@ class SdmaEncoder(CopyEncoder):
         self.out.content += self._end_of_poll
 
     def acquire(self) -> None:
-        self.out.raw(FLUSH_HDP + self._end_of_poll + ACQUIRE)
+        self.out.append_packet(FLUSH_HDP + self._end_of_poll + ACQUIRE)
 
     def signal(self, address: Operand, value: Operand) -> None:
         if self._dirty:
-            self.out.raw(RELEASE)
+            self.out.append_packet(RELEASE)
             self._dirty = False
         self._fence(address, value)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Hashable
 from typing import TYPE_CHECKING, Any, assert_never
 
 from hcq.api import work
-from hcq.api.nodes import Copy, Fill, Launch, Node
+from hcq.api.nodes import Copy, Fill, Launch, Node, uses
 from hcq.api.routing import route_copy
 from hcq.api.view import BYTE, View
 from hcq.encoding.expression import less, require
@@ -109,7 +109,7 @@ def link(node: Node, around: Around | None = None, *, internal: bool = False) ->
 def arguments_of(node: Node) -> tuple[Any, ...]:
     """Also maps a peer's memory on first use."""
     device = node.device
-    for view, _ in node.uses():
+    for view, _ in uses(node):
         device._runtime.map_for(view.allocation, device._agent, f"a buffer of this {node.kind}")
     match node:
         case Launch():

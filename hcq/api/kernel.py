@@ -180,7 +180,11 @@ class Kernel(core.Kernel):
             else:
                 device = self._device_of_map(args)
         program = self._programs.get(device._agent.device_id) or self._program(device)
-        work.submit(Launch(device, program, program.check_config(*configuration), program.check_arguments(args)))
+        work.submit(
+            node := Launch(device, program, program.check_config(*configuration), program.check_arguments(args))
+        )
+        if capture := work.current.capture:
+            capture.remember(node, configuration, args)
 
     def _device_of_map(self, args: tuple[Any, ...]) -> "Device":
         for each in args:

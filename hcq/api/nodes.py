@@ -1,7 +1,9 @@
 """Ordered work as data: one class for each kind of node. A node has been checked, and does not change."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from hcq.api.view import View
@@ -20,8 +22,21 @@ Use: TypeAlias = tuple[View, bool]  # with whether it may be written
 Mapper: TypeAlias = Callable[[Any], Any]  # from a view or a number to another
 
 
+class Mode(IntEnum):
+    UNUSED = 0
+    READ = 1
+    WRITTEN = 2  # and perhaps read
+
+
+# Operands, and a `Mode` for each. Those that are not views, such as a null pointer, are unused whatever it says.
+Accessed: TypeAlias = tuple[Sequence[object], bytes]
+_WRITES_ONE, _WRITES_AND_READS = bytes([Mode.WRITTEN]), bytes([Mode.WRITTEN, Mode.READ])
+
+
 @dataclass(eq=False, slots=True)
 class Launch:
+    """record.c copies its fields by name."""
+
     kind: ClassVar[str] = "kernel"
 
     device: "Device"
@@ -29,38 +44,30 @@ class Launch:
     config: LaunchConfig
     arguments: tuple[Argument, ...]
     pointees: tuple[View, ...] = ()  # what it is given by address, in an integer or a struct
+    is_empty: bool = field(init=False)  # known to do nothing
 
-    @property
-    def name(self) -> str:
-        return self.program.name
+    # A large graph asks every node, so these run no Python.
+    name = property(attrgetter("program.name"))
+    ring = property(attrgetter("program.agent.compute"))
 
-    @property
-    def ring(self) -> Ring:
-        return self.device._agent.compute
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether it is known to do nothing."""
+    def __post_init__(self) -> None:
         x, y, z = self.config.grid
-        return (type(x) is int and not x) or (type(y) is int and not y) or (type(z) is int and not z)
+        self.is_empty = (type(x) is int and not x) or (type(y) is int and not y) or (type(z) is int and not z)
 
-    def uses(self) -> list[Use]:
-        arguments, uses = self.arguments, []
-        for position, writes in self.program.buffer_positions:
-            if type(view := arguments[position]) is View:
-                uses.append((view, writes))
-        if self.program.map_positions:
-            uses += self.mapped()
-        for view in self.pointees:
-            uses.append((view, True))
-        if barrier := self.program.grid_barrier:  # which keeps two grids from waiting for each other's places
-            uses.append((barrier, True))
-        return uses
+    def accessed(self) -> Accessed:
+        program = self.program
+        if program.uses_only_buffers and not self.pointees:
+            return self.arguments, program.modes
+        maps = self.mapped()
+        # Writing the barrier keeps two cooperative grids from waiting for each other's places.
+        written = *self.pointees, program.grid_barrier
+        modes = program.modes + bytes(program.parameters[each].mode for each in maps) + _WRITES_ONE * len(written)
+        return (*self.arguments, *maps.values(), *written), modes
 
-    def mapped(self) -> list[Use]:
-        """The buffers of its tensor maps."""
-        structs = ((self.arguments[position], writes) for position, writes in self.program.map_positions)
-        return [(words[0], writes) for words, writes in structs if type(words) is tuple and type(words[0]) is View]
+    def mapped(self) -> dict[int, View]:
+        """The buffers of its tensor maps, by their positions."""
+        structs = ((position, self.arguments[position]) for position in self.program.map_positions)
+        return {position: words[0] for position, words in structs if type(words) is tuple and type(words[0]) is View}
 
     def map_operands(self, function: Mapper) -> "Launch":
         config, arguments, pointees = _map(function, (self.config, self.arguments, self.pointees))
@@ -94,8 +101,8 @@ class Copy:
     def is_empty(self) -> bool:
         return not self.max_nbytes or self.dest.starts_with(self.src)
 
-    def uses(self) -> list[Use]:
-        return [(self.dest, True), (self.src, False)]
+    def accessed(self) -> Accessed:
+        return (self.dest, self.src), _WRITES_AND_READS
 
     def map_operands(self, function: Mapper) -> "Copy":
         return Copy(self.device, function(self.dest), function(self.src))
@@ -122,14 +129,19 @@ class Fill:
     def is_empty(self) -> bool:
         return not self.dest.max_nbytes
 
-    def uses(self) -> list[Use]:
-        return [(self.dest, True)]
+    def accessed(self) -> Accessed:
+        return (self.dest,), _WRITES_ONE
 
     def map_operands(self, function: Mapper) -> "Fill":
         return Fill(function(self.dest), function(self.pattern), self.itemsize)
 
 
 Node: TypeAlias = Launch | Copy | Fill
+
+
+def uses(node: Node) -> list[Use]:
+    pairs = zip(*node.accessed(), strict=True)
+    return [(view, mode == Mode.WRITTEN) for view, mode in pairs if mode and type(view) is View]
 
 
 def operands(node: Node) -> list[Any]:

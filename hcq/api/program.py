@@ -13,7 +13,7 @@ from hcq.api import work
 from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.buffer_type import remember
 from hcq.api.grouping import UNGROUPED, Grouping, choose_cluster, grouping_conditions
-from hcq.api.nodes import Argument, MapWords
+from hcq.api.nodes import Argument, MapWords, Mode
 from hcq.api.scalars import element_type, from_bits, is_floating, to_bits, to_bytes, to_number, to_struct
 from hcq.api.symbol import StandIn, Symbol, is_a, type_name, unwrap
 from hcq.api.tensor_map import LAYOUT_BYTES, TensorMap
@@ -66,7 +66,7 @@ class KernelParameter:
         self.may_be_buffer = self.is_pointer or (type_ is None and size == _POINTER_BYTES)
         self.may_be_map = may_be_map
         self.number = type_ if type_ and type_.kind not in ("pointer", "bytes") else None
-        self.is_written = type_ is None or not type_.const
+        self.mode = Mode.READ if type_ and type_.const else Mode.WRITTEN
 
 
 class Program:
@@ -87,13 +87,12 @@ class Program:
         ]
         self.given = self.parameters[: len(self.parameters) - variant.trailing_zeros]
         self.has_data = variant.module.has_data
-        self.buffer_positions = [  # each with whether it may be written
-            (index, parameter.is_written) for index, parameter in enumerate(self.parameters) if parameter.may_be_buffer
-        ]
-        self.map_positions = [(index, self.parameters[index].is_written) for index in variant.code.tensor_maps]
+        self.modes = bytes(each.mode if each.may_be_buffer else Mode.UNUSED for each in self.parameters)
+        self.map_positions = variant.code.tensor_maps
         cluster, cooperative = variant.grouping
         self.grouping = Grouping(choose_cluster(cluster, variant.code, self.agent, self.name), cooperative)
         self.grid_barrier = device._grid_barrier if cooperative else None
+        self.uses_only_buffers = not (self.map_positions or self.grid_barrier)
         self.may_hide_addresses = any(each.size >= _POINTER_BYTES and not each.is_pointer for each in self.parameters)
         self._zeros = (0,) * variant.trailing_zeros
         self._configs: dict[Hashable, LaunchConfig] = {}  # that have passed
@@ -149,12 +148,12 @@ class Program:
             raise UsageError(f"{self.name}({listed}) takes {len(self.given)} arguments, not {len(values)}")
         arguments: list[Argument] = []
         runtime, bit = self.runtime, self.agent.bit
-        for parameter, value in zip(self.given, values):  # noqa: B905 (the keyword costs a capture 5%)
+        for position, (parameter, value) in enumerate(zip(self.given, values, strict=True)):
             if type(value) is Buffer and parameter.may_be_buffer:
                 view = value._check(parameter.what, runtime)
                 arguments.append(view if view.root.reach & bit else self.check_reach(parameter, view))
             else:
-                arguments.append(self._check_other(parameter, value))
+                arguments.append(self.check_value(position, value))
         return tuple(arguments) + self._zeros
 
     def check_reach(self, parameter: KernelParameter, view: View) -> View:
@@ -233,7 +232,9 @@ class Program:
         )
         return slots
 
-    def _check_other(self, parameter: KernelParameter, value: Any) -> Argument:
+    def check_value(self, position: int, value: Any) -> Argument:
+        """An argument that is not a buffer."""
+        parameter = self.given[position]
         what = parameter.what
         if parameter.may_be_buffer:
             if type(value) is View:  # from hcq's own algorithms

@@ -3,10 +3,11 @@
 import threading
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
-from hcq.api.nodes import Copy, Disjoint, Node, operands
+from hcq.api.nodes import Copy, Disjoint, Launch, Node, operands
 from hcq.api.view import View
 from hcq.encoding.expression import Expr, Number, Operand, bounded
 from hcq.errors import UsageError
+from hcq.native import core
 
 if TYPE_CHECKING:
     import numpy as np
@@ -38,6 +39,10 @@ class Capture(Sink, Protocol):
     has_told_types: bool  # whether `isinstance` has taken a symbol for a number
     refusal: str | None  # raised again in the end, since a function that caught it has taken another path
     closure: dict[int, "Buffer"]  # by id: the buffers that the function reaches by itself
+    recorder: core.Recorder
+
+    def remember(self, node: Launch, configuration: tuple[Any, ...], args: tuple[Any, ...]) -> None:
+        """Let the native core record further launches like this one."""
 
     def is_interrupted(self) -> bool:
         """Whether the caller is a finalizer or a signal handler, and so not the captured function."""

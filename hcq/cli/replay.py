@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 import hcq
+from hcq.api.nodes import uses
 from hcq.api.view import View
 from hcq.cli import options
 from hcq.errors import UsageError
@@ -109,7 +110,7 @@ def _rebound(trace: Trace) -> dict[str, GraphParameter]:
 
 
 def _written(trace: Trace) -> list[str]:
-    roots = {view.root for node in trace.nodes for view, writes in node.uses() if writes}
+    roots = {view.root for node in trace.nodes for view, writes in uses(node) if writes}
     return [each.name for each in trace.buffers if each.value.root in roots]
 
 

@@ -105,14 +105,12 @@ class SlotTable:
         return index
 
 
-class Section:
+class Section(core.Section):
     """A growing run of bytes, with sites: bit fields that are filled from slots. Writing over a site keeps it."""
 
-    def __init__(self, slots: SlotTable) -> None:
+    def __init__(self, slots: SlotTable, piece_words: int = 0) -> None:
+        super().__init__(slots.places, slots.locate, 4 * piece_words)
         self.slots = slots
-        self.content = bytearray()
-        self.sites = bytearray()
-        self._stamp = functools.partial(core.stamp, self.content, self.sites, slots.places, slots.locate)
 
     def allocate(self, nbytes: int, alignment: int = 4) -> int:
         return self.append(bytes(nbytes), alignment)
@@ -123,14 +121,6 @@ class Section:
             self.content += bytes(padding)
         self.content += content
         return len(self.content) - len(content)
-
-    def place(self, template: "Section", operands: tuple[object, ...], alignment: int, base: int = IMAGE_SLOT) -> int:
-        """Append a template of data, and return its offset. The GPU finds this section at the slot `base`.
-
-        An operand is an integer or an expression, of which a blank takes the bits that fit; bytes; a tuple of 64-bit
-        words; or something that the slot table has a `name` for.
-        """
-        return self._stamp(template.content, template.sites, operands, alignment, base, None)
 
     def address(self, offset: int) -> ImageAddress:
         """Where a GPU finds this offset of the data section, which starts the image."""
@@ -194,51 +184,29 @@ class Recording(Section):
     """The commands for one ring. What they point to (kernel arguments, QMDs) goes in `data`."""
 
     def __init__(self, data: Section, piece_words: int = 256) -> None:
-        super().__init__(data.slots)
+        super().__init__(data.slots, piece_words)
         self.data = data
-        self.cuts = [0]  # in words: where the commands may be split, at the ring's end or between indirect buffers
-        self._piece_bytes = self._piece_end = 4 * piece_words
 
     def __len__(self) -> int:
         return len(self.content) // 4
 
     def emit(self, *words: Operand) -> None:
         """Append one packet given as words. A slot fills its word with its low 32 bits."""
-        start = self._begin_packet(4 * len(words))
         if are_integers(words):
-            self.content += _words(len(words)).pack(*words)
+            self.append_packet(_words(len(words)).pack(*words))
             return
+        start = self.append_packet(constant_part(words))
         for index, word in enumerate(words):
             if isinstance(word, Expr):
                 self.add_site(8 * start + 32 * index, 32, word)
-        self.content += constant_part(words)
 
     def packet(self, layout: PacketFormat, **fields: Operand) -> None:
         """Append one packet given as fields."""
-        self.put(self._begin_packet(4 * layout.nwords), layout, **fields)
+        self.put(self.append_packet(bytes(4 * layout.nwords)), layout, **fields)
 
-    def stamp(self, template: Section, operands: tuple[object, ...], origin: int = 0, base: int = IMAGE_SLOT) -> None:
-        """Append a template of commands, never split. Its addresses in the image count from `origin` past `base`."""
-        if len(self.content) + len(template.content) > self._piece_end:
-            self._cut()
-        self._stamp(template.content, template.sites, operands, 4, base, origin)
-
-    def raw(self, words: Sequence[int] | bytes) -> None:
-        """Append constant words, which are never split."""
-        content = words if isinstance(words, bytes) else array("I", words).tobytes()
-        if len(self.content) + len(content) > self._piece_end:
-            self._cut()
-        self.content += content
-
-    def _begin_packet(self, nbytes: int) -> int:
-        if len(self.content) + nbytes > self._piece_end:
-            self._cut()
-        return len(self.content)
-
-    def _cut(self) -> None:
-        if len(self) > self.cuts[-1]:
-            self.cuts.append(len(self))
-            self._piece_end = len(self.content) + self._piece_bytes
+    def raw(self, words: Sequence[int]) -> None:
+        """The user's own packets, which are never split."""
+        self.append_packet(array("I", words).tobytes())
 
 
 def words_template(words: Callable[..., Sequence[Operand]]) -> Section:

@@ -127,7 +127,7 @@ class Builder:
                 launch.program.require_multiples(self._linker.slots, arguments)
         if any(program.map_positions for program in set(programs)):
             for launch in launches:
-                for view, _ in launch.mapped():
+                for view in launch.mapped().values():
                     self._require_aligned_map(view, launch.name)
         names = [program.name for program in programs]
         commands.launches = LaunchNames([plan.origins[index] for index in indices], names, plan.schedule.barriers[own])

@@ -78,7 +78,7 @@ static bool read_bytes(PyObject *object, Py_ssize_t nbytes, Value *values) {
 }
 
 /* For values whose comparison runs no Python. Floats go by their bits: 0.0 and -0.0 give different results. */
-static bool is_equal(PyObject *object, PyObject *expected) {
+bool is_equal(PyObject *object, PyObject *expected) {
     if (object == expected) return true;
     if (Py_TYPE(object) != Py_TYPE(expected)) return false;
     if (PyFloat_CheckExact(object))

@@ -1,12 +1,6 @@
 /* Buffers, and making one from another by what their type remembers. All else is in hcq/api/buffer.py. */
 #include "core.h"
 
-/* Python makes its View only when something asks for it. */
-typedef struct {
-    Span span; /* its signature is its BufferType */
-    PyObject *view, *capture, *argument, *weak_references;
-} Buffer;
-
 static int span_init(Span *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *allocation, *signature;
     if (!PyArg_ParseTuple(args, "O!KKO", allocation_type, &allocation, &self->address, &self->nbytes, &signature))
@@ -58,12 +52,10 @@ static bool is_live(const Span *span) {
 }
 
 static bool is_plain_slice(PyObject *key) {
-    static PyObject *names[3];
-    static const char *spellings[] = {"start", "stop", "step"};
+    PyObject *fields[] = {names.start, names.stop, names.step};
     bool plain = PySlice_Check(key);
     for (int i = 0; plain && i < 3; i++) {
-        if (!names[i]) names[i] = PyUnicode_InternFromString(spellings[i]);
-        PyObject *field = PyObject_GetAttr(key, names[i]);
+        PyObject *field = PyObject_GetAttr(key, fields[i]);
         plain = field == Py_None || (i < 2 && PyLong_CheckExact(field));
         Py_DECREF(field);
     }
@@ -89,7 +81,7 @@ static PyObject *buffer_subscript(Span *self, PyObject *key) {
 }
 
 /* Such keys are equal only if they mean the same, unlike 2 and 2.0; and hashing them asks no stand-in anything. */
-static bool is_plain_key(PyObject *key) {
+bool is_plain_key(PyObject *key) {
     if (!PyTuple_CheckExact(key))
         return PyLong_CheckExact(key) || PyType_Check(key) || PyBool_Check(key) || PyUnicode_CheckExact(key) ||
                PyType_IsSubtype(Py_TYPE(key), numpy_dtype);
@@ -120,7 +112,7 @@ static PyObject *buffer_store(Span *self, PyObject *array) {
     return PyBool_FromLong(fits);
 }
 
-static PyObject *buffer_get_view(Buffer *self, void *Py_UNUSED(closure)) {
+PyObject *buffer_get_view(Buffer *self, void *Py_UNUSED(closure)) {
     if (self->view) return Py_NewRef(self->view);
     PyObject *view = PyObject_CallMethod(self->span.signature, "view", "OK", self->span.allocation, self->span.address);
     if (!self->view) self->view = Py_XNewRef(view);

@@ -247,9 +247,17 @@ typedef struct {
     PyObject *known, *bin;
 } BufferType;
 
+/* Python makes its View only when something asks for it. A stand-in has a view and a capture, and no allocation. */
+typedef struct {
+    Span span; /* its signature is its BufferType */
+    PyObject *view, *capture, *argument, *weak_references;
+} Buffer;
+
 PyObject *span_make(PyTypeObject *class, Allocation *allocation, uint64_t address, uint64_t nbytes, PyObject *signature);
 PyObject *buffer_make(BufferType *type, Allocation *allocation, uint64_t address);
 PyObject *buffer_make_rows(BufferType *type, int64_t count, Allocation *allocation, uint64_t address);
+PyObject *buffer_get_view(Buffer *self, void *closure);
+bool is_plain_key(PyObject *key);
 PyObject *module_is_plain_key(PyObject *module, PyObject *key);
 
 /* spin.c: the start of a wait. */
@@ -381,6 +389,7 @@ typedef enum {
 
 extern uint64_t matches; /* numbers the calls of bind_match */
 
+bool is_equal(PyObject *object, PyObject *expected);
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how);
 Outcome bind_commit(Executable *self, Binder *binder, bool keep);
 void bind_abandon(Executable *self, const Binder *binder);
@@ -431,9 +440,16 @@ void result_clear(Result *self);
 PyObject *result_allocate(const Result *self);
 PyObject *result_build(const Result *self, Executable *used, PyObject *args, bool must_drain);
 
-/* stamp.c and passes.c: the inner loops of building a graph. */
+/* record.c, passes.c and section.c: the inner loops of building a graph. */
 
-PyObject *stamp_template(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+typedef struct {
+    PyObject_HEAD
+    PyObject *capture; /* only compared */
+    PyObject *nodes, *closure, *precedents;
+    PyObject *ordinary, *base; /* by id, the code that the function has been seen to call; the frame that called it */
+} Recorder;
+
+int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, PyObject *args);
 PyObject *pass_raise_levels(PyObject *module, PyObject *args);
 PyObject *pass_find_conflicts(PyObject *module, PyObject *args);
 PyObject *pass_synchronize(PyObject *module, PyObject *args);
@@ -442,21 +458,29 @@ PyObject *pass_synchronize(PyObject *module, PyObject *args);
 
 #define TYPES(X)                                                                                                       \
     X(ring) X(context) X(domain) X(block) X(lease) X(allocation) X(bin) X(span) X(buffer_type) X(executable) X(kernel) \
-    X(launcher) X(replay) X(jit)
+    X(launcher) X(replay) X(jit) X(recorder) X(section)
 #define DECLARE_TYPE(name)          \
     extern PyType_Spec name##_spec; \
     extern PyTypeObject *name##_type;
 TYPES(DECLARE_TYPE)
 extern PyType_Spec buffer_spec;
-extern PyTypeObject *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype;
+
+#define NAMES(X)                                                                                                   \
+    X(_agent) X(_launch) X(arguments) X(config) X(device) X(device_id) X(f_back) X(freed) X(is_empty) X(pointees) \
+    X(program) X(reach) X(root) X(start) X(step) X(stop)
+#define DECLARE_NAME(name) PyObject *name;
+extern struct Names { NAMES(DECLARE_NAME) } names; /* of attributes, interned */
+
+extern PyTypeObject *buffer_type, *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype;
 
 #define MEMBER(type, name, kind) {#name, kind, offsetof(type, name), READONLY, NULL}
 #define WEAK_REFERENCES(type) {"__weaklistoffset__", T_PYSSIZET, offsetof(type, weak_references), READONLY, NULL}
 
 /* A capture sends the calls of its own thread to Python, and a profile those of all threads. */
 extern int diversions, profiles;
-extern _Thread_local int captures;
-static inline bool is_diverted(void) { return diversions && (profiles || captures); }
+extern _Thread_local Recorder *recorder;
+extern _Thread_local bool is_collecting;
+static inline bool is_diverted(void) { return diversions && (profiles || recorder); }
 
 void *allocate_array(size_t count, size_t size);
 void free_object(void *object);

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Self, SupportsIndex, TypeAlias
 
 from typing_extensions import Buffer as Bytes
@@ -47,19 +48,6 @@ REPEAT: int
 VIEW: int
 CONTAINER: int
 
-def stamp(
-    content: bytearray,
-    sites: bytearray,
-    places: dict[int, Any],
-    locate: Callable[[Any], object],
-    template_content: bytearray,
-    template_sites: bytearray,
-    operands: tuple[object, ...],
-    alignment: int,
-    base: int,
-    origin: int | None,
-    /,
-) -> int: ...
 def raise_levels(accesses: Any, ring_of: Any, levels: Any, /) -> None: ...
 def find_conflicts(
     accesses: Any, ring_of: Any, latest: Any, chain_of: Any, leaders: Any, outsiders: Any, /
@@ -69,7 +57,8 @@ def view(address: int, nbytes: int, /) -> memoryview: ...
 def address_of(buffer: Bytes, /) -> int: ...
 def float_bits(op: str, number: float, /) -> int: ...
 def fence() -> None: ...
-def divert(on: bool, all_threads: bool = False, /) -> None: ...
+def divert(recorder: Recorder | None, /) -> None: ...
+def divert_all_threads(on: bool, /) -> None: ...
 def note_collection(phase: str, details: object, /) -> None: ...
 def in_collection() -> bool: ...
 def is_plain_key(key: object, /) -> bool: ...
@@ -180,6 +169,34 @@ class Executable:
     def adopt(self, earlier: Executable, /) -> None: ...
     def add_image(self, address: int, /) -> None: ...
     def snapshot(self) -> bytearray: ...
+
+class Section:
+    content: bytearray
+    sites: bytearray
+    cuts: list[int]  # in words: where its commands may be split, at the ring's end or between indirect buffers
+    def __init__(self, places: dict[int, Any], locate: Callable[[Any], object], piece_bytes: int, /) -> None: ...
+    def place(self, template: Section, operands: tuple[object, ...], alignment: int, base: int = 0, /) -> int:
+        """Append a template of data, and return its offset. The GPU finds this section at the slot `base`.
+
+        An operand is an integer or an expression, of which a blank takes the bits that fit; bytes; a tuple of 64-bit
+        words; or something that the slot table has a `name` for.
+        """
+    def stamp(self, template: Section, operands: tuple[object, ...], origin: int = 0, base: int = 0, /) -> None:
+        """Append a template of commands, never split. Its addresses in the image count from `origin` past `base`."""
+    def append_packet(self, words: bytes, /) -> int:
+        """Append constant words, which are never split, and return their offset."""
+
+class Recorder:
+    base: FrameType | None
+    def __init__(
+        self,
+        capture: object,
+        nodes: list[Any],
+        closure: dict[int, Any],
+        precedents: dict[Any, Any],
+        ordinary: dict[int, object],
+        /,
+    ) -> None: ...
 
 class Kernel:
     def __init__(self, executables: dict[Any, Any], device_id: int | None, /) -> None: ...

@@ -55,8 +55,12 @@ static Executable *executable_for(Kernel *kernel, PyObject *args) {
 static PyObject *launcher_call(Launcher *self, PyObject *args, PyObject *kwargs) {
     PyObject *configuration = self->configuration;
     Py_ssize_t length = PyTuple_CheckExact(configuration) ? Py_SIZE(configuration) : 0;
-    Executable *executable = !kwargs && (length == 2 || length == 3) ? executable_for(self->kernel, args) : NULL;
-    if (executable) {
+    bool is_plain = !kwargs && (length == 2 || length == 3);
+    Executable *executable;
+    if (is_plain && diversions && recorder) {
+        int is_recorded = record_launch(recorder, self->kernel->executables, self->kernel->device_id, configuration, args);
+        if (is_recorded) return is_recorded < 0 ? NULL : Py_NewRef(Py_None);
+    } else if (is_plain && (executable = executable_for(self->kernel, args))) {
         PyObject *zero = PyLong_FromLong(0);
         PyObject *arguments[] = {PyTuple_GetItem(configuration, 0), PyTuple_GetItem(configuration, 1),
                                  length == 3 ? PyTuple_GetItem(configuration, 2) : zero, args};
@@ -64,9 +68,7 @@ static PyObject *launcher_call(Launcher *self, PyObject *args, PyObject *kwargs)
         Py_DECREF(zero);
         if (has_run) return has_run < 0 ? NULL : Py_NewRef(Py_None);
     }
-    static PyObject *name; /* made once, since a capture comes here for every node */
-    if (!name && !(name = PyUnicode_InternFromString("_launch"))) return NULL;
-    return PyObject_CallMethodObjArgs((PyObject *)self->kernel, name, configuration, args, kwargs ? kwargs : Py_None, NULL);
+    return PyObject_CallMethodObjArgs((PyObject *)self->kernel, names._launch, configuration, args, kwargs ? kwargs : Py_None, NULL);
 }
 
 static PyObject *launcher_subscript(Launcher *self, PyObject *Py_UNUSED(key)) { /* for its error */

@@ -3,9 +3,11 @@
 
 #define DEFINE_TYPE(name) PyTypeObject *name##_type;
 TYPES(DEFINE_TYPE)
-PyTypeObject *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype;
+PyTypeObject *buffer_type, *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype;
 int diversions, profiles;
-_Thread_local int captures;
+_Thread_local Recorder *recorder;
+_Thread_local bool is_collecting;
+struct Names names;
 
 void *allocate_array(size_t count, size_t size) {
     void *array = calloc(count + 1, size);
@@ -54,16 +56,20 @@ static PyObject *fence(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
-static PyObject *divert(PyObject *Py_UNUSED(module), PyObject *args) {
-    int on, all_threads = false;
-    if (!PyArg_ParseTuple(args, "p|p", &on, &all_threads)) return NULL;
-    int *state = all_threads ? &profiles : &captures;
-    diversions += on - *state;
-    *state = on;
+static PyObject *divert(PyObject *Py_UNUSED(module), PyObject *next) {
+    if (next != Py_None && Py_TYPE(next) != recorder_type) return PyErr_Format(PyExc_TypeError, "not a Recorder");
+    PyObject *last = (PyObject *)recorder;
+    recorder = next == Py_None ? NULL : (Recorder *)Py_NewRef(next);
+    diversions += !!recorder - !!last;
+    Py_XDECREF(last);
     Py_RETURN_NONE;
 }
 
-static _Thread_local bool is_collecting;
+static PyObject *divert_all_threads(PyObject *Py_UNUSED(module), PyObject *on) {
+    diversions += (on == Py_True) - profiles;
+    profiles = on == Py_True;
+    Py_RETURN_NONE;
+}
 
 /* For gc.callbacks. In Python it would swallow a Ctrl-C. */
 static PyObject *note_collection(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -82,12 +88,12 @@ static PyModuleDef definition = {
     .m_name = "hcq.native.core",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"view", view, METH_VARARGS, NULL}, {"address_of", address_of, METH_O, NULL},
-                                 {"stamp", (PyCFunction)(void (*)(void))stamp_template, METH_FASTCALL, NULL},
                                  {"raise_levels", pass_raise_levels, METH_VARARGS, NULL},
                                  {"find_conflicts", pass_find_conflicts, METH_VARARGS, NULL},
                                  {"synchronize", pass_synchronize, METH_VARARGS, NULL},
                                  {"float_bits", float_bits, METH_VARARGS, NULL}, {"fence", fence, METH_NOARGS, NULL},
-                                 {"divert", divert, METH_VARARGS, NULL},
+                                 {"divert", divert, METH_O, NULL},
+                                 {"divert_all_threads", divert_all_threads, METH_O, NULL},
                                  {"note_collection", note_collection, METH_VARARGS, NULL},
                                  {"in_collection", in_collection, METH_NOARGS, NULL},
                                  {"is_plain_key", module_is_plain_key, METH_O, NULL}, {0}},
@@ -103,15 +109,15 @@ static bool find_type(PyObject *module, const char *name, PyTypeObject **type) {
 }
 
 #define AND_ADD_TYPE(name) &&add_type(module, &name##_spec, NULL, &name##_type)
+#define AND_INTERN(name) &&(names.name = PyUnicode_InternFromString(#name))
 #define AND_ADD_CONSTANT(name) &&PyModule_AddIntConstant(module, #name, name) == 0
 
 PyMODINIT_FUNC PyInit_core(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
     PyObject *module = numpy ? PyModule_Create(&definition) : NULL;
-    PyTypeObject *buffer;
     bool ready = module && find_type(numpy, "integer", &numpy_integer) && find_type(numpy, "floating", &numpy_floating) &&
                  find_type(numpy, "number", &numpy_number) && find_type(numpy, "dtype", &numpy_dtype)
-                 TYPES(AND_ADD_TYPE) && add_type(module, &buffer_spec, span_type, &buffer) &&
+                 TYPES(AND_ADD_TYPE) && add_type(module, &buffer_spec, span_type, &buffer_type) NAMES(AND_INTERN) &&
                  PyModule_AddIntConstant(module, "STORE_DOORBELL", (long)store_doorbell) == 0
                  AND_ADD_CONSTANT(BIN_BLOCKS) STATUSES(AND_ADD_CONSTANT) BINDING_KINDS(AND_ADD_CONSTANT) ORDERS(AND_ADD_CONSTANT)
                  PART_KINDS(AND_ADD_CONSTANT);

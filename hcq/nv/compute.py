@@ -101,7 +101,7 @@ class NvComputeEncoder(ComputeEncoder):
 
     def acquire(self) -> None:
         self._end_chains()
-        self.out.raw(_DROP_DATA)
+        self.out.append_packet(_DROP_DATA)
 
     def signal(self, address: Operand, value: Operand) -> None:
         self._release(address, value, methods.RELEASE)

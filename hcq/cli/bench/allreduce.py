@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 import hcq
+from hcq.api.nodes import uses
 from hcq.cli import options
 from hcq.collectives.algorithms import ALLREDUCE
 from hcq.collectives.reduction import DTYPES
@@ -86,7 +87,7 @@ def bytes_moved(plan: Plan) -> int:
     """The most that one GPU sends or receives, by copies and by kernels that use memory other than its own."""
     traffic: Counter[tuple[hcq.Device, str]] = Counter()
     for node in plan.nodes:
-        for buffer, writes in set(node.uses()):  # a kernel's spare pointers repeat a buffer
+        for buffer, writes in set(uses(node)):  # a kernel's spare pointers repeat a buffer
             if buffer.host or buffer.device is not node.device:
                 traffic[node.device, "sent" if writes else "received"] += buffer.nbytes
                 if not buffer.host:

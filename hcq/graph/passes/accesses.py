@@ -3,13 +3,13 @@
 import functools
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from hcq.api.modules import image_in
-from hcq.api.nodes import Launch, Node
+from hcq.api.nodes import Launch, Mode, Node
 from hcq.api.view import View
 from hcq.errors import OutOfMemoryError
 from hcq.graph.passes.aliasing import Aliasing
@@ -46,7 +46,7 @@ class Accesses:
     """Roots lie one after the other in an address space of their own, in which temporaries do not yet share memory."""
 
     def __init__(self, nodes: Sequence[Node], aliasing: Aliasing) -> None:
-        used, writes, ends = _list_uses(nodes)
+        used, self._node_of, self._writes = _list_uses(nodes)
         self.views, self._view_of = number(used)
         self.roots, self.root_of_view = number([view.root for view in self.views])
         sizes = [root.nbytes for root in self.roots]
@@ -59,10 +59,7 @@ class Accesses:
         extents = [view.extent for view in self.views]
         self.starts, self.stops = column([each.start for each in extents]), column([each.stop for each in extents])
 
-        # By use:
-        self._node_of = np.repeat(np.arange(len(nodes)), np.diff(column([0, *ends])))
-        self._root_of = self.root_of_view[self._view_of]
-        self._writes = np.frombuffer(bytes(writes), np.uint8).astype(np.int64)
+        self._root_of = self.root_of_view[self._view_of]  # by use
 
         # Buffers that may be the same bytes also meet in one byte for their class, below all roots.
         self._class_of = np.zeros(len(self.roots), np.int64)
@@ -95,18 +92,25 @@ class Accesses:
         return first, last
 
 
-def _list_uses(nodes: Sequence[Node]) -> tuple[list[View], list[bool], list[int]]:
-    """The view of every use, whether it writes, and where each node's uses end."""
-    views, written, ends = [], [], []
+def _list_uses(nodes: Sequence[Node]) -> tuple[list[View], Column, Column]:
+    """The view of every use, its node, and whether it writes."""
+    operands: list[Any] = []
+    modes_of = []
     image_of = functools.cache(image_in)
     for node in nodes:
-        for view, writes in node.uses():
-            views.append(view)
-            written.append(writes)
+        own, modes = node.accessed()
+        operands += own
         # A kernel reads all variables of its module, and writes them unless they are only `__constant__` data.
         if type(node) is Launch and node.program.has_data:
             module = node.program.variant.module
-            views.append(image_of(node.device, node.program.memory, module))
-            written.append(module.has_state)
-        ends.append(len(views))
-    return views, written, ends
+            operands.append(image_of(node.device, node.program.memory, module))
+            modes += bytes([Mode.WRITTEN if module.has_state else Mode.READ])
+        modes_of.append(modes)
+    all_modes = b"".join(modes_of)
+    by_operand = np.frombuffer(all_modes, np.uint8)
+    used, places = list(itertools.compress(operands, all_modes)), np.flatnonzero(by_operand)
+    if set(map(type, used)) - {View}:
+        are_views = [type(each) is View for each in used]
+        used, places = list(itertools.compress(used, are_views)), places[are_views]
+    node_of = np.repeat(np.arange(len(nodes)), column(map(len, modes_of)))
+    return used, node_of[places], (by_operand[places] == Mode.WRITTEN).astype(np.int64)

@@ -41,13 +41,13 @@ def profile(path: PathLike) -> Iterator[None]:
             if work.profiler is not None:
                 raise UsageError("a profile is already open, and it records the work of all threads")
             work.profiler = profiler
-            core.divert(True, True)
+            core.divert_all_threads(True)
         try:
             try:
                 yield
             finally:
                 work.profiler = None
-                core.divert(False, True)
+                core.divert_all_threads(False)
             profiler.wait()
         except BaseException as error:  # the timeline up to a failure is often the one that is wanted
             failure = error

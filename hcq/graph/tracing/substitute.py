@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from hcq.api import work
 from hcq.api.buffer import Buffer
-from hcq.api.nodes import Disjoint
+from hcq.api.nodes import Disjoint, uses
 from hcq.api.symbol import unwrap, wrap
 from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr, Slot, to_float, unvisited
@@ -90,7 +90,7 @@ def inline(trace: Trace, values: Sequence[Any]) -> Any:
     for first, second, message, or_equal in trace.disjoint:
         capture.require_disjoint(Disjoint(substitute(first), substitute(second), message, or_equal))
     for node in trace.nodes:
-        if any(view.root.freed and not isinstance(view.root, Placeholder) for view, _ in node.uses()):
+        if any(view.root.freed and not isinstance(view.root, Placeholder) for view, _ in uses(node)):
             raise UsageError(f"a buffer in the closure of {trace.name} has been freed")
         capture.add(node.map_operands(substitute))
     return substitute.result(trace.result, values[1] if len(values) > 1 else None)

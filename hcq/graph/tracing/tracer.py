@@ -4,7 +4,7 @@ import gc
 import math
 import sys
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -31,6 +31,9 @@ from hcq.runtime.executable import Linker, slot_value
 from hcq.runtime.interruptions import is_finalizer, is_signal_handler
 from hcq.runtime.runtime import Runtime, without_gpus
 
+_IMMUTABLE = int, float, bytes, type(None), Symbol
+_NO_VALUE = object()
+
 
 class Tracer:
     """The capture of one call. Afterwards it tells what the trace depends on, beside the call's tokens."""
@@ -54,8 +57,9 @@ class Tracer:
         self._pointers: Pointers | None = None
         self._receiver: object = RECEIVER
         self._began_in_collection = core.in_collection()
-        self._base: FrameType | None = None
+        self._precedents: dict[Hashable, tuple[object, ...]] = {}
         self._ordinary: dict[int, object] = {}  # the code that the function has been seen to call, by its id
+        self.recorder = self._new_recorder()
 
     def run(self, function: Callable[..., Any], flat: Flat) -> Trace:
         """Only once."""
@@ -64,20 +68,20 @@ class Tracer:
         self._flat = flat
         if core.note_collection not in gc.callbacks:
             gc.callbacks.append(core.note_collection)
-        was_capturing = interrupted is not None
         try:
             work.current.capture = self
-            core.divert(True)
+            core.divert(self.recorder)
             for token, example, name in zip(*flat, strict=True):
                 trace.parameters.append(self._parameter(token, example, name))
             self._call(function)
         finally:
             work.current.capture = interrupted
-            core.divert(was_capturing)
+            core.divert(interrupted.recorder if interrupted else None)
             # A stand-in that the function keeps refers to this tracer, which must not keep all else alive.
-            self.trace, self._flat, self._base = Trace(trace.name), Flat([], [], []), None
+            self.trace, self._flat = Trace(trace.name), Flat([], [], [])
             self._receiver = self._pointers = None
-            self.stand_ins, self.closure = [], {}
+            self.stand_ins, self.closure, self._precedents = [], {}, {}
+            self.recorder = self._new_recorder()
         for index, (token, name, value) in enumerate(trace.parameters):
             if id(flat.values[index]) in self._asked_buffers:
                 self.asked.add(index)
@@ -98,9 +102,19 @@ class Tracer:
             node.pointees += self._pointers.of_launch(node)
         self.trace.nodes.append(node)
 
+    def remember(self, node: Launch, configuration: tuple[Any, ...], args: tuple[Any, ...]) -> None:
+        """For record.c. It holds buffers to the usual checks, and asks only about other values that it has not seen."""
+        if self.trace.nodes and self.trace.nodes[-1] is node and core.is_plain_key(configuration):
+            program = node.program
+            given = tuple([each if type(each) in _IMMUTABLE else _NO_VALUE for each in args])
+            check = None if program.may_hide_addresses else program.check_value
+            precedent = node, given, program.modes, program.runtime.context, program.agent.bit, check
+            if not node.pointees:
+                self._precedents[id(program.executables), program.agent.device_id, configuration] = precedent
+
     def is_interrupted(self) -> bool:
         frame: FrameType | None = sys._getframe(3)  # the first that may be the user's
-        base, ordinary = self._base, self._ordinary
+        base, ordinary = self.recorder.base, self._ordinary
         while frame is not base and frame is not None:
             if id(frame.f_code) not in ordinary:
                 if is_finalizer(frame) or is_signal_handler(frame):
@@ -151,10 +165,13 @@ class Tracer:
     def ask_identity(self, argument: Buffer) -> None:
         self._asked_buffers.add(id(argument))
 
+    def _new_recorder(self) -> core.Recorder:
+        return core.Recorder(self, self.trace.nodes, self.closure, self._precedents, self._ordinary)
+
     def _call(self, function: Callable[..., Any]) -> None:
         """In a frame of its own, whose stand-ins go when it ends."""
         call = SymbolicCall(self._flat, self.trace.parameters)
-        self.stand_ins, self._base = call.stand_ins, sys._getframe()
+        self.stand_ins, self.recorder.base = call.stand_ins, sys._getframe()
         self.trace.result = map_leaves(self._returned, function(*call.args, **call.kwargs), self._receiver)
         if self.refusal:
             raise UsageError(self.refusal)

@@ -1,0 +1,169 @@
+/* Appending to a section of an image: words, or a template with its blanks filled in. See hcq/encoding/image.py. */
+#include "core.h"
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *content, *sites; /* bytearrays */
+    PyObject *places, *locate; /* of its slot table */
+    PyObject *cuts;            /* a list: the words at which its commands may be split */
+    Py_ssize_t piece_bytes, last_cut;
+} Section;
+
+typedef struct {
+    Section *section;
+    Py_ssize_t start; /* in its content */
+} Stamp;
+
+/* Returns the first of the new bytes. */
+static char *extend(PyObject *array, Py_ssize_t nbytes) {
+    Py_ssize_t size = PyByteArray_Size(array);
+    return PyByteArray_Resize(array, size + nbytes) < 0 ? NULL : PyByteArray_AsString(array) + size;
+}
+
+static bool add_site(const Stamp *stamp, SiteRow row, int64_t slot, int64_t addend) {
+    char *end = extend(stamp->section->sites, sizeof row);
+    if (!end) return false;
+    row.position += 8 * stamp->start;
+    row.slot = slot;
+    row.addend += addend;
+    memcpy(end, &row, sizeof row);
+    return true;
+}
+
+static bool fill(const Stamp *stamp, SiteRow blank, PyObject *operand);
+
+static bool fill_with_words(const Stamp *stamp, SiteRow blank, PyObject *words) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(words) && blank.width > 0; i++, blank.position += 64, blank.width -= 64) {
+        SiteRow word = blank;
+        if (word.width > 64) word.width = 64;
+        if (!fill(stamp, word, PyTuple_GetItem(words, i))) return false;
+    }
+    return true;
+}
+
+/* A place is an integer, or a tuple that starts with a slot and an addend. */
+static bool fill_from_place(const Stamp *stamp, SiteRow blank, PyObject *operand) {
+    PyObject *id = PyLong_FromVoidPtr(operand);
+    if (!id) return false;
+    PyObject *place = Py_XNewRef(PyDict_GetItem(stamp->section->places, id));
+    Py_DECREF(id);
+    if (!place && !(place = PyObject_CallFunctionObjArgs(stamp->section->locate, operand, NULL))) return false;
+    bool done = PyTuple_CheckExact(place) ? add_site(stamp, blank, PyLong_AsLongLong(PyTuple_GetItem(place, 0)),
+                                                     PyLong_AsLongLong(PyTuple_GetItem(place, 1)))
+                                          : fill(stamp, blank, place);
+    Py_DECREF(place);
+    return done;
+}
+
+static bool fill(const Stamp *stamp, SiteRow blank, PyObject *operand) {
+    char *content = PyByteArray_AsString(stamp->section->content) + stamp->start;
+    if (PyLong_Check(operand)) {
+        Site site = site_of_row(&blank);
+        site_apply(&site, (uint32_t *)content, PyLong_AsUnsignedLongLongMask(operand));
+    } else if (PyBytes_Check(operand)) {
+        if (8 * PyBytes_Size(operand) > blank.width) return PyErr_Format(PyExc_ValueError, "too many bytes"), false;
+        memcpy(content + blank.position / 8, PyBytes_AsString(operand), PyBytes_Size(operand));
+    } else {
+        return (PyTuple_Check(operand) ? fill_with_words : fill_from_place)(stamp, blank, operand);
+    }
+    return true;
+}
+
+/* The template's addresses in the image count from `origin` past the slot `base`. Returns where it starts, or -1. */
+static Py_ssize_t append_template(Section *self, PyObject *const *arguments, Py_ssize_t padding, int64_t origin, int64_t base) {
+    const Section *template = (Section *)arguments[0];
+    Stamp stamp = {self, PyByteArray_Size(self->content) + padding};
+    Py_ssize_t nbytes = PyByteArray_Size(template->content);
+    char *end = PyErr_Occurred() ? NULL : extend(self->content, padding + nbytes);
+    if (!end) return -1;
+    memset(end, 0, padding);
+    memcpy(end + padding, PyByteArray_AsString(template->content), nbytes);
+
+    const SiteRow *row = (SiteRow *)PyByteArray_AsString(template->sites);
+    for (const SiteRow *last = row + PyByteArray_Size(template->sites) / sizeof *row; row < last; row++) {
+        if (row->slot >= 0) {
+            if (!add_site(&stamp, *row, row->slot ? row->slot : base, row->slot ? 0 : origin)) return -1;
+            continue;
+        }
+        if (row->position + row->width > 8 * nbytes) return PyErr_Format(PyExc_ValueError, "a blank outside its template"), -1;
+        PyObject *operand = PyTuple_GetItem(arguments[1], ~row->slot);
+        if (!operand || !fill(&stamp, *row, operand)) return -1;
+    }
+    return stamp.start;
+}
+
+static bool has_template(PyObject *const *arguments, Py_ssize_t count, Py_ssize_t least) {
+    if (count >= least && count <= 4 && PyObject_TypeCheck(arguments[0], section_type)) return true;
+    return PyErr_Format(PyExc_TypeError, "expected a template, its operands and up to two numbers"), false;
+}
+
+static int64_t number_or_zero(PyObject *const *arguments, Py_ssize_t count, Py_ssize_t index) {
+    return index < count ? PyLong_AsLongLong(arguments[index]) : 0;
+}
+
+/* A packet is never split, so one that would make its piece too long starts the next. */
+static bool begin_packet(Section *self, Py_ssize_t nbytes) {
+    Py_ssize_t size = PyByteArray_Size(self->content);
+    if (size + nbytes <= self->last_cut + self->piece_bytes || size == self->last_cut) return true;
+    PyObject *cut = PyLong_FromSsize_t((self->last_cut = size) / 4);
+    bool is_cut = cut && PyList_Append(self->cuts, cut) == 0;
+    Py_XDECREF(cut);
+    return is_cut;
+}
+
+static PyObject *section_place(Section *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (!has_template(arguments, count, 3)) return NULL;
+    Py_ssize_t size = PyByteArray_Size(self->content), padding = -size & (PyLong_AsSsize_t(arguments[2]) - 1);
+    Py_ssize_t start = append_template(self, arguments, padding, size + padding, number_or_zero(arguments, count, 3));
+    return start < 0 ? NULL : PyLong_FromSsize_t(start);
+}
+
+static PyObject *section_stamp(Section *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (!has_template(arguments, count, 2) || !begin_packet(self, PyByteArray_Size(((Section *)arguments[0])->content))) return NULL;
+    int64_t origin = number_or_zero(arguments, count, 2), base = number_or_zero(arguments, count, 3);
+    return append_template(self, arguments, 0, origin, base) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *section_append_packet(Section *self, PyObject *packet) {
+    Py_ssize_t nbytes = PyBytes_Size(packet), start = PyByteArray_Size(self->content);
+    char *end = nbytes >= 0 && begin_packet(self, nbytes) ? extend(self->content, nbytes) : NULL;
+    if (!end) return NULL;
+    memcpy(end, PyBytes_AsString(packet), nbytes);
+    return PyLong_FromSsize_t(start);
+}
+
+static int section_init(Section *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *places, *locate;
+    if (!PyArg_ParseTuple(args, "O!On", &PyDict_Type, &places, &locate, &self->piece_bytes)) return -1;
+    self->places = Py_NewRef(places);
+    self->locate = Py_NewRef(locate);
+    self->content = PyByteArray_FromStringAndSize(NULL, 0);
+    self->sites = PyByteArray_FromStringAndSize(NULL, 0);
+    self->cuts = Py_BuildValue("[i]", 0);
+    return self->content && self->sites && self->cuts ? 0 : -1;
+}
+
+static void section_dealloc(Section *self) {
+    Py_XDECREF(self->content);
+    Py_XDECREF(self->sites);
+    Py_XDECREF(self->places);
+    Py_XDECREF(self->locate);
+    Py_XDECREF(self->cuts);
+    free_object(self);
+}
+
+PyType_Spec section_spec = {
+    "hcq.native.core.Section", sizeof(Section), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    (PyType_Slot[]){
+        {Py_tp_init, section_init},
+        {Py_tp_dealloc, section_dealloc},
+        {Py_tp_methods, (PyMethodDef[]){{"place", (PyCFunction)(void (*)(void))section_place, METH_FASTCALL, NULL},
+                                        {"stamp", (PyCFunction)(void (*)(void))section_stamp, METH_FASTCALL, NULL},
+                                        {"append_packet", (PyCFunction)section_append_packet, METH_O, NULL}, {0}}},
+        /* Writable for `+=`, which stores the same array again. */
+        {Py_tp_members, (PyMemberDef[]){{"content", T_OBJECT_EX, offsetof(Section, content), 0, NULL},
+                                        {"sites", T_OBJECT_EX, offsetof(Section, sites), 0, NULL},
+                                        MEMBER(Section, cuts, T_OBJECT_EX), {0}}},
+        {0},
+    },
+};
