@@ -53,6 +53,17 @@ def test_a_misuse_is_a_fault_with_a_reason(which, message, caplog):
     assert message in f"{caught.value} {caplog.text}"
 
 
+def test_warps_that_ask_for_more_registers_than_the_others_gave_up_wait_for_ever(caplog):
+    source = """__global__ __launch_bounds__(384, 1) void greedy(int *x) {
+      if (threadIdx.x < 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
+      else asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      x[threadIdx.x] = 1;
+    }"""
+    with pytest.raises(hcq.Error), hcq.open("mock:sm_90") as (gpu,):
+        hcq.Kernel(source, "greedy")[1, 384](gpu.zeros(384, np.int32))
+    assert "will never reach" in caplog.text
+
+
 def test_im2col_is_refused_by_name():
     with pytest.raises(hcq.Error, match="UTMALDG with im2col mode"), hcq.open("mock:sm_90") as (gpu,):
         hcq.Kernel(MISUSING, "convolution")[1, 1](gpu.zeros(64, np.int32))

@@ -26,15 +26,18 @@ DESCRIPTOR = re.compile(r"desc\[\w+\]")
 # What may change in the text without changing the result.
 HINTS = re.compile(
     r"\.(EF|EL|LU|EU|NA|LTC\d+B|CONSTANT|STRONG|MMIO|PRIVATE|CTA|SM|GPU|SYS|VC|BYPASS|SPIN|MMA|DEFER_BLOCKING"
-    r"|RELIABLE|RECONVERGENT|BROADCAST|TRYWAIT|SYNCS)\b|desc\[\w+\]|\|(?=U?RZ)|(?<=RZ)\|"
+    r"|RELIABLE|RECONVERGENT|BROADCAST|TRYWAIT|SYNCS|E[FL]L2)\b|desc\[\w+\]|\|(?=U?RZ)|(?<=RZ)\|"
 )
 VARIANTS = re.compile(r"^@\S+\s+|\.((EQ|NE|[LG][TE])U?|AND|OR|XOR|R[MPZ]|FTZ)\b")
 WITHOUT_EFFECT = ("NOP", "MEMBAR", "ERRBAR", "CGAERRBAR", "CCTL", "DEPBAR", "FENCE", "PREEXIT", "ACQBULK")
-WITHOUT_EFFECT += ("UBLKPF", "UTMAPF", "UTMACCTL")
+WITHOUT_EFFECT += ("UBLKPF", "UTMAPF", "UTMACCTL", "PMTRIG")
 
 # Bits that show in the text but, in some samples, cannot change the result. A twin in the uniform unit is alike.
 IDLE_BITS = [
-    ("STG STS STL ST ATOM ATOMG ATOMS RED REDG REDUX IMAD", [73]),  # a sign that the operation has no use for
+    (
+        "STG STS STL ST ATOM ATOMG ATOMS RED REDG STGR REDGR REDUX IMAD",
+        [73],
+    ),  # a sign that the operation has no use for
     ("IADD IADD3 IMAD LEA", [74]),  # .X without a carry
     ("IMAD", range(32, 64)),  # a factor of zero
     ("SHF SGXT", [*range(37, 64), 73, 74, 75]),  # the limit of a count that is within it

@@ -1,22 +1,19 @@
 /* How a kernel shares out registers among its warps, and work among its clusters. */
 #include "bulk.h"
 
-/* (how many each thread is to have, how many it was launched with) gives whether the block had enough to spare. */
-OP(resize_registers, "1", "11") {
+/* (how many each thread is to have, how many it was launched with) waits until the block can spare them. */
+OP(resize_registers, "", "11") {
     u32 lane = issuing_lane(wave, op);
     if (lane == LANES) return;
     BIND(u32, wanted, 0) BIND(u32, launched, 1)
     u64 *held = &wave->state[0], *spare = &wave->block->state[0];
     u64 available = *spare + (*held ? *held : launched);
-    if (wanted <= available) {
-        *held = wanted;
-        *spare = available - wanted;
-    } else {
-        stall(wave);
+    if (wanted > available) {
+        stall_and_retry(wave);
+        return;
     }
-    Row granted;
-    ALL_LANES granted[lane] = TRUTH(wanted <= available);
-    write_result(wave, op, 0, granted);
+    *held = wanted;
+    *spare = available - wanted;
 }
 
 /* (address, mbarrier) gets the first block of a cluster that now never starts, and whether there was one. With the

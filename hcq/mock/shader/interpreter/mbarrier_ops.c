@@ -81,7 +81,8 @@ OP(mbarrier_arrive, "2", "111") {
         u32 mbarrier = named_mbarrier(wave, op, lane);
         initialized(wave, lane, mbarrier);
         release_to_mbarrier(wave, mbarrier);
-        u64 token = advance(wave, lane, mbarrier, operand(wave, op, 1)[lane], operand(wave, op, 2)[lane], op->immediate);
+        BIND(u32, arrivals, 1) BIND(i32, bytes, 2)
+        u64 token = advance(wave, lane, mbarrier, arrivals, bytes, op->immediate);
         low[lane] = token, high[lane] = token >> 32;
     }
     write_pair(wave, op, low, high);

@@ -1,4 +1,4 @@
-/* Bulk copies of a box of a tensor (TMA), which lies densely, or swizzled, in shared memory. Axis 0 is the innermost. */
+/* Bulk copies of a box of a tensor (TMA), which lies densely or swizzled in shared memory. Axis 0 is the innermost. */
 #include "bulk.h"
 
 enum { MAX_RANK = 5, MAP_ALIGNMENT = 64, BOX_ALIGNMENT = 128, GATHERED_ROWS = 4, NAN_FILL = 0x7FF7 };

@@ -3,7 +3,7 @@
 A destination in shared memory is a pair of registers: the address, and that of the mbarrier to tell.
 """
 
-from hcq.mock.shader.builder import TRUE, Space, Word
+from hcq.mock.shader.builder import ACTIVE, TRUE, Space, Word
 from hcq.mock.shader.sass.instruction import USES_UNIFORM_REGISTER, Instruction
 from hcq.mock.shader.sass.opcodes import BLACKWELL, FROM_HOPPER, Opcodes
 
@@ -111,6 +111,21 @@ def store_asynchronously(inst: Instruction) -> None:
         raise inst.unsupported("a uniform register in its address")
     value = inst.registers(32, size // 4)
     inst.out.store_asynchronously(inst.registers(24, 2), value, immediate=update, size=size, guard=inst.guard)
+
+
+@opcode("USTGR", 0x377, sms=[100], uniform=True)
+@opcode("UREDGR", 0x378, sms=[100], uniform=True)
+def release_to_global(inst: Instruction) -> None:
+    """`st.async` and `red.async` to global memory, which other chips do with a fence and a plain instruction."""
+    out, address, offset = inst.out, inst.registers(24, 2), inst.signed_field(40, 24)
+    inst.ignore(77, 10)  # the scope, and eviction priorities
+    leader = inst.both(inst.guard, out.bit_and(ACTIVE, out.subtract(0, ACTIVE)))
+    size = inst.choice(73, 3, {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 8} if inst.name == "USTGR" else {0: 4, 1: 4, 2: 8})
+    value = inst.registers(32, (size + 3) // 4)
+    if inst.name == "USTGR":
+        out.store(Space.GLOBAL, address, size, value, offset=offset, guard=leader, aligned=True, coherent=True)
+    else:
+        out.atomic("add", Space.GLOBAL, address, size, value, offset=offset, guard=leader)
 
 
 @opcode("UMEMSETS", 0x3CB, sms=BLACKWELL, uniform=True)

@@ -270,6 +270,12 @@ def commit_copies(inst: Instruction) -> None:
     inst.out.commit_group(immediate=Completion.COPIES, guard=inst.guard)
 
 
+@opcode("PMTRIG", 0x801)
+def count_event(inst: Instruction) -> None:
+    inst.ignore(32, 16)  # which of a profiler's counters
+    inst.ignore(87, 4)
+
+
 @opcode("NOP", 0x918)
 @opcode("ERRBAR", 0x9AB)
 @opcode("CGAERRBAR", 0x5AB, sms=FROM_HOPPER)

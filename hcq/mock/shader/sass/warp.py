@@ -149,7 +149,8 @@ def elect(inst: Instruction) -> None:
 
 @opcode("USETMAXREG", 0x9C8, sms=FROM_HOPPER, uniform=True)
 def set_register_count(inst: Instruction) -> None:
-    """The warp gives registers to its block's pool, or takes some from it if there are enough."""
+    """The warp gives registers to its block's pool, or takes some. Compiled code retries until it gets them."""
     out, count = inst.out, inst.field(32, 10)
     inst.choice(72, 3, {5: "release", 6: "try to take"})
-    inst.set_predicate(81, out.resize_registers(count, out.launch_value(immediate=0), guard=inst.guard))
+    out.resize_registers(count, out.launch_value(immediate=0), guard=inst.guard)
+    inst.set_predicate(81, TRUE)

@@ -145,3 +145,14 @@ def cleared_and_masked(launch, rng):
     launch(1, 64, out)
     staged = np.where((places >= 8) & (places < 32), 0, places)
     np.testing.assert_array_equal(out, np.where(0x8F03 >> places % 16 & 1, staged, -1))
+
+
+@blackwell.kernel(r"""
+KERNEL released(u64 *out) {
+  PTX("st.async.release.gpu.global.u32 [%0 + 12], %1; pmevent 1;" :: "l"(out + threadIdx.x), "r"(threadIdx.x));
+  PTX("red.async.release.gpu.global.add.u64 [%0], %1;" :: "l"(out), "l"(threadIdx.x * 0x100000001));
+}""")
+def released(launch, rng):
+    out = np.zeros(41, np.uint64)
+    launch(1, 40, out)
+    assert out.tolist() == [sum(range(40)) * 0x100000001, *(thread << 32 for thread in range(40))]
