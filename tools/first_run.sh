@@ -123,7 +123,7 @@ print(summary["environment"][sys.argv[2]])' "$out/selftest.json" "$variable")
     compare no-chain 20 chain=0 --rows gap
     compare action-3 20 launch_action=3 --rows latency
   fi
-  step bench 100 0 "${hcq[@]}" bench --devices "$spec" || true
+  step bench 300 0 "${hcq[@]}" bench --devices "$spec" || true
   echo "$failures steps failed in $SECONDS s; the logs are in $out"
   ((failures == 0))
 }

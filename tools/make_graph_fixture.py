@@ -30,7 +30,8 @@ def main() -> None:
         def step(x, start):
             ones, moved = amd.empty(4, np.uint32), nv.empty(4, np.uint32)
             hcq.fill(ones, start)
-            add[1, 1](ones, x, 4)
+            add[1, 1](ones[:2], x[:2], 2)
+            add[1, 1](ones[2:], x[2:], 2)
             hcq.copy(moved[start:], ones[start:])
             add[1, 1](moved[start:], totals[start:], 4 - start)
             return {"tail": moved[start:], "rest": 4 - start}

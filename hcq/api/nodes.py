@@ -94,12 +94,13 @@ class Copy:
     @property
     def nbytes(self) -> Operand:
         """Every call checks that both ends have this length, so the one that is a constant serves."""
-        nbytes: Operand = self.dest.nbytes if isinstance(self.dest.nbytes, int) else self.src.nbytes
-        return min(nbytes, self.max_nbytes) if isinstance(nbytes, int) else nbytes
+        nbytes: Operand = self.dest.nbytes if type(self.dest.nbytes) is int else self.src.nbytes
+        return min(nbytes, self.dest.max_nbytes, self.src.max_nbytes) if type(nbytes) is int else nbytes
 
     @property
     def is_empty(self) -> bool:
-        return not self.max_nbytes or self.dest.starts_with(self.src)
+        dest, src = self.dest, self.src
+        return not (dest.max_nbytes and src.max_nbytes) or (dest.root is src.root and dest.starts_with(src))
 
     def accessed(self) -> Accessed:
         return (self.dest, self.src), _WRITES_AND_READS

@@ -20,16 +20,18 @@ def choose_mover(dest: View, src: View) -> "Device | None":
     return receiver if receiver._agent.reaches(sender._agent) else None
 
 
-def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]]) -> Iterator[Node]:
+def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]]) -> Iterable[Node]:
     """One node if an engine reaches both ends and they are apart; else two for each piece, by way of staging memory.
 
     `staging` gives where each piece starts and the memory for it, and is only read if it is needed.
     """
-    dest, src = copy.dest, copy.src
-    mover = choose_mover(dest, src)
+    mover = choose_mover(copy.dest, copy.src)
     if mover and not may_overlap:
-        yield _direct(mover, dest, src)
-        return
+        return (_direct(mover, copy.dest, copy.src),)
+    return _staged(mover, copy.dest, copy.src, staging)
+
+
+def _staged(mover: "Device | None", dest: View, src: View, staging: Iterable[tuple[int, View]]) -> Iterator[Node]:
     for start, memory in staging:
         piece = src.piece(start, memory.nbytes)
         staged = memory.window(0, piece.nbytes)

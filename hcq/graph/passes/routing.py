@@ -1,7 +1,7 @@
 """Giving each node a ring. A copy that no single engine can make becomes several."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hcq.api.nodes import Copy, Node
@@ -49,7 +49,7 @@ def route(nodes: Sequence[Node], aliasing: Aliasing) -> Routed:
     return Routed(routed, origins)
 
 
-def _parts(copy: Copy, aliasing: Aliasing) -> Iterator[Node]:
+def _parts(copy: Copy, aliasing: Aliasing) -> Iterable[Node]:
     return route_copy(copy, aliasing.may_overlap(copy.dest, copy.src), _staging(copy))
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from hcq.errors import UsageError
 
 MAGIC = b"\x89hcq\r\n\x1a\n"  # as in PNG: a transfer that treats the file as text changes it
-VERSION = 1
+VERSION = 2  # which only adds to version 1
 HEADER = struct.Struct("<8sIIQ")  # the magic, the version, and the bytes of the manifest and of the data
 CHECKSUM_BYTES = 32
 CHUNK_BYTES = 16 << 20
@@ -87,8 +87,8 @@ def _read_header(header: bytes) -> tuple[int, int]:
     if len(header) < HEADER.size:
         raise UsageError("it is cut short within its header; copy it again")
     _, version, manifest_bytes, data_bytes = HEADER.unpack(header)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         remedy = "it is from a newer hcq, so upgrade" if version > VERSION else "it is damaged"
-        raise UsageError(f"its format has version {version}, and this hcq reads version {VERSION}; {remedy}")
+        raise UsageError(f"its format has version {version}, and this hcq reads up to version {VERSION}; {remedy}")
     check_limit(manifest_bytes, MAX_MANIFEST_BYTES, "bytes of manifest")
     return manifest_bytes, check_limit(data_bytes, MAX_DATA_BYTES, "bytes of data")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 import os
 import struct
@@ -15,7 +16,7 @@ from hcq.api.binaries import MAX_BINARY_BYTES
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.grouping import check_grouping
-from hcq.api.nodes import Argument, Fill, Launch
+from hcq.api.nodes import Argument, Fill, Launch, Node
 from hcq.api.program import Program, Variant
 from hcq.api.staging import upload_internal
 from hcq.api.tensor_map import TensorMap
@@ -71,14 +72,15 @@ class _Launcher(NamedTuple):
     device: Device
     program: Program
     configs: dict[tuple[Any, ...], LaunchConfig]  # that have passed, by their row
-    views: list[dict[Any, Argument]]  # likewise for each parameter, by their index
 
 
 class _Reader:
     def __init__(self, file: Envelope, devices: Sequence[Device]) -> None:
         self._file = file
         self._manifest = manifest = expect(file.manifest, dict)
-        check_limit(len(manifest["nodes"]), envelope.MAX_NODES, "nodes")
+        self._repeats = manifest.get("repeats", [])
+        self._length = len(manifest["nodes"]) + sum(len(places) for _, places, _ in self._repeats)
+        check_limit(self._length, envelope.MAX_NODES, "nodes")
         self._devices = _assign(manifest["devices"], devices)
         self._tracer = Tracer(expect(manifest["name"], str))
         self._launchers: list[_Launcher] = []
@@ -167,6 +169,7 @@ class _Reader:
         verbs: dict[str, Any] = {"launch": self._launch, "copy": self._copy, "fill": self._fill}
         for verb, *fields in manifest["nodes"]:
             verbs[verb](*fields)
+        self._unfold_repeats(self._tracer.trace.nodes)
         buffer_of = functools.cache(Buffer)
         return map_leaves(lambda leaf: buffer_of(leaf) if type(leaf) is View else leaf, self._value(manifest["result"]))
 
@@ -210,22 +213,37 @@ class _Reader:
         return whole if is_whole else view  # an argument that is returned stays the caller's object
 
     def _launch(self, kernel: Any, sizes: Any, encoded: Any) -> None:
-        """A launch's sizes, and a view in one place of a kernel, are checked where they first appear."""
-        device, program, configs, views = pick(self._launchers, kernel)
+        device, program, configs = pick(self._launchers, kernel)
         if (config := configs.get(key := tuple(sizes))) is None:
             *grid_and_block, shared = map(self._integer, sizes)
             config = configs[key] = program.check_config(grid_and_block[:3], grid_and_block[3:], shared)
-        if len(encoded) != len(views):
+        if len(encoded) != len(program.parameters):
             raise ValueError(f"{program.name} has the wrong arguments")
-        arguments = []
-        for position, value in enumerate(encoded):
-            index = value.get("view") if type(value) is dict else None
-            if (argument := views[position].get(index)) is None:
-                argument = _check_argument(device, program, position, self._value(value))
-                if index is not None:
-                    views[position][index] = argument
-            arguments.append(argument)
+        arguments = [_check_argument(device, program, at, self._value(value)) for at, value in enumerate(encoded)]
         self._tracer.add(Launch(device, program, config, tuple(arguments)))
+
+    def _unfold_repeats(self, nodes: list[Node]) -> None:
+        by_place: dict[int, Node] = {}
+        for index, places, columns in self._repeats:
+            first: Launch = expect(pick(nodes, index), Launch)
+            arguments = [self._column(first, position, each, len(places)) for position, each in enumerate(columns)]
+            if len(arguments) != len(first.arguments):
+                raise ValueError(f"{first.name} has the wrong arguments")
+            rows = zip(*arguments, strict=True) if arguments else [()] * len(places)
+            device, program, config = first.device, first.program, first.config
+            by_place |= zip(places, [Launch(device, program, config, row, first.pointees) for row in rows], strict=True)
+        by_place |= zip(itertools.filterfalse(by_place.__contains__, range(self._length)), nodes, strict=True)
+        nodes[:] = map(by_place.__getitem__, range(len(by_place)))
+
+    def _column(self, first: Launch, position: int, indices: Any, length: int) -> list[Argument]:
+        """One argument of each launch that repeats `first`."""
+        if not indices:
+            return [first.arguments[position]] * length
+        views = {
+            index: _check_argument(first.device, first.program, position, pick(self._views, index))
+            for index in set(indices)
+        }
+        return list(map(views.__getitem__, indices))
 
     def _copy(self, dest: Any, src: Any) -> None:
         work.copy(self._destination(dest), pick(self._views, src))
@@ -279,7 +297,7 @@ def _launcher(row: Any, device: Device, binary: bytes, image: View) -> _Launcher
     )
     device._runtime.system.name_code(image.address + code.entry, variant.name)
     program = Program(device, variant, image.allocation)
-    return _Launcher(device, program, {}, [{} for _ in program.parameters])
+    return _Launcher(device, program, {})
 
 
 def _check_link(device: Device, program: Program, value: Any) -> None:

@@ -1,7 +1,7 @@
 """Writing a trace to a file, with its kernels and the present contents of its closure."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, assert_never
 
 import numpy as np
@@ -87,7 +87,7 @@ class _Writer:
             "static": sorted(signature.static | (constants & {each.name for each in signature.parameters})),
             "keywords": arguments.pop() if has_keywords else {"dict": []},
             "arguments": arguments,
-            "nodes": [self._node(node) for node in trace.nodes],
+            **_fold_repeats(map(self._node, trace.nodes)),
             "checks": list(dict.fromkeys(map(self._number, trace.checks))),
             "disjoint": [[self._view(first), self._view(second), *rest] for first, second, *rest in trace.disjoint],
             "result": encode_value(trace.result, self._symbol),
@@ -230,6 +230,29 @@ class _Writer:
 
     def _row(self, *row: Hashable) -> int:
         return self._numbers.index(row, lambda: row)
+
+
+def _fold_repeats(rows: Iterable[list[Any]]) -> dict[str, list[Any]]:
+    """Launches that differ from an earlier one only in their views are stored as columns, which are quick to read.
+
+    A row of repeats has that node's index among those stored whole, their places in the graph, and by parameter the
+    view that each is given; no column for a parameter that takes none.
+    """
+    nodes: list[Any] = []
+    repeats: dict[str, list[Any]] = {}
+    for place, row in enumerate(rows):
+        if row[0] == "launch":
+            views = [each.get("view") if type(each) is dict else None for each in row[3]]
+            form = repr([row[:3], [each if view is None else ... for each, view in zip(row[3], views, strict=True)]])
+            if form in repeats:
+                _, places, columns = repeats[form]
+                places.append(place)
+                for column, view in zip(columns, views, strict=True):
+                    column += [] if view is None else [view]
+                continue
+            repeats[form] = [len(nodes), [], [[] for _ in views]]
+        nodes.append(row)
+    return {"nodes": nodes, "repeats": [row for row in repeats.values() if row[1]]}
 
 
 def _image(device: Device, root: Root) -> View | None:

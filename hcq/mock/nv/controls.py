@@ -18,7 +18,7 @@ Handler = Callable[[Any, Record], None]
 CE_CAPS_GRCE, CE_CAPS_SHARED, CE_CAPS_SYSMEM_READ, CE_CAPS_SYSMEM_WRITE, CE_CAPS_P2P = 0x01, 0x02, 0x04, 0x08, 0x40
 CE_CAPS_NVLINK_P2P = 0x10
 FAULT_TYPE_PTE, FAULT_TYPE_RO_VIOLATION = 2, 6
-WARP_ERRORS = {"trap": 0x9, "deadlock": 0x9, "out of range": 0xE, "misaligned": 0xF}
+WARP_ERRORS = {"trap": 0x9, "misuse": 0x9, "deadlock": 0x9, "out of range": 0xE, "misaligned": 0xF}
 INVALID_ADDRESS_SPACE = 0x10
 MOST_GR_INFOS = 64
 

@@ -21,19 +21,17 @@ import hcq
 from hcq.graph.storage import envelope
 from tests.graph.kernels import SOURCE, count, mix, plus, read, remember, through_integer, twice, words
 
-VERSION_1 = Path(__file__).parent / "version_1.hcq.base64"
-
 
 def split(path):
     """As docs/graphs.md describes the format."""
     content = path.read_bytes()
     magic, version, manifest_bytes, data_bytes = struct.unpack_from("<8sIIQ", content)
-    assert (magic, version, len(content)) == (b"\x89hcq\r\n\x1a\n", 1, 24 + manifest_bytes + data_bytes + 32)
+    assert (magic, version, len(content)) == (b"\x89hcq\r\n\x1a\n", 2, 24 + manifest_bytes + data_bytes + 32)
     assert hashlib.sha256(content[:-32]).digest() == content[-32:]
     return json.loads(content[24 : 24 + manifest_bytes], parse_constant=pytest.fail), content[24 + manifest_bytes : -32]
 
 
-def join(path, manifest, data, version=1):
+def join(path, manifest, data, version=2):
     text = manifest if isinstance(manifest, bytes) else json.dumps(manifest).encode()
     content = struct.pack("<8sIIQ", b"\x89hcq\r\n\x1a\n", version, len(text), len(data)) + text + data
     path.write_bytes(content + hashlib.sha256(content).digest())
@@ -195,7 +193,7 @@ def test_a_damaged_file_is_refused(any_gpu, saved):
         with pytest.raises(hcq.UsageError, match=f"graph.hcq: .*{message}"):
             hcq.load(saved, any_gpu)
     for text, version, message in [
-        (manifest, 2, "newer hcq"),
+        (manifest, 3, "newer hcq"),
         (b"[" * 100_000, 1, "manifest"),
         (b"\xff", 1, "manifest"),
     ]:
@@ -216,6 +214,35 @@ def test_limits_hold_for_saving_and_loading(any_gpu, saved, monkeypatch, limit):
     for attempt in (lambda: hcq.load(saved, any_gpu), lambda: sample(any_gpu).save(saved)):
         with pytest.raises(hcq.UsageError, match="at most 3 "):
             attempt()
+
+
+def test_launches_that_differ_only_in_their_views_keep_their_order_and_their_checks(gpu, path):
+    def step(y, x):
+        for index in (0, 2, 1, 2):
+            mix[1, 1](y[index:], x, 3, 1)
+            hcq.copy(x[:1], y[index : index + 1])
+            mix[1, 1](y, x[index:], 5, 1)
+
+    eager, loaded = ([words(gpu, 1, 2, 3), words(gpu, 4, 5, 6)] for _ in range(2))
+    hcq.capture(step, *eager).save(path)
+    step(*eager)
+    hcq.load(path, gpu)(*loaded)
+    assert list(map(read, loaded)) == list(map(read, eager))
+
+    manifest, data = split(path)
+    (first, places, columns), other = manifest["repeats"]
+    assert (len(manifest["nodes"]), places) == (6, [3, 6, 9])
+    damaged = [
+        [1, places, columns],
+        [first, [3, 6, 12], columns],
+        [first, [3, 6, 6], columns],
+        [first, places, columns[:3]],
+    ]
+    damaged += [[first, places, [views, *columns[1:]]] for views in ([0, 0], [0, 0, -1], [0, 0, 99])]
+    for row in [*damaged, [first, places, [columns[0]] * 4]]:
+        join(path, manifest | {"repeats": [row, other]}, data)
+        with pytest.raises(hcq.UsageError, match="manifest"):
+            hcq.load(path, gpu)
 
 
 def test_a_file_cannot_reach_outside_its_buffers(any_gpu, saved):
@@ -306,9 +333,10 @@ assert not {"hcq.amd.compiler", "hcq.nv.compiler"} & set(sys.modules)
 """
 
 
-def test_a_file_of_version_1_runs_without_a_compiler(path):
-    """tools/make_graph_fixture.py has the source of its kernel, and the function that was captured."""
-    path.write_bytes(base64.decodebytes(VERSION_1.read_bytes()))
+@pytest.mark.parametrize("version", range(1, envelope.VERSION + 1))
+def test_a_file_of_each_version_runs_without_a_compiler(path, version):
+    """tools/make_graph_fixture.py has the source of its kernel, and a function with these results."""
+    path.write_bytes(base64.decodebytes(Path(__file__).with_name(f"version_{version}.hcq.base64").read_bytes()))
     child = subprocess.run([sys.executable, "-c", WITHOUT_COMPILERS, path], capture_output=True, text=True, timeout=120)
     assert (child.stdout, child.stderr) == ("[([23, 34, 45], 3), ([35, 46], 2)]\n", "")
 

@@ -286,3 +286,48 @@ def test_one_graph_belongs_to_one_open(any_gpu):
             graph(mine, 1)
     with pytest.raises(hcq.UsageError, match="closed"):
         graph(foreign, 1)
+
+
+def test_a_launch_like_an_earlier_one_is_checked_as_well(gpu, kernels):
+    """The native core records these."""
+    gone, kept = gpu.zeros(4, np.int32), []
+    gone.free()
+    hcq.capture(kept.append, gpu.zeros(4, np.int32))
+
+    def freed():
+        (temporary := gpu.empty(4, np.int32)).free()
+        return temporary, 0, 1
+
+    with hcq.open("mock:sm_80") as (other,):
+        foreign = other.zeros(4)
+        cases = [
+            (lambda y: (gone, 0, 1), "freed"),
+            (lambda y: freed(), "freed"),
+            (lambda y: (kept[0], 0, 1), "exists only in the capture"),
+            (lambda y: (foreign, 0, 1), "another hcq.open"),
+            (lambda y: (y, y, 1), "must be a number"),
+            (lambda y: (y, 0, 1 << 31), "must be from"),
+            (lambda y: (y, 0, 1.5), "whole number"),
+            (lambda y: (y, 0), "takes 3 arguments"),
+            (lambda y: (0, 0, 1), "must be a buffer"),
+        ]
+        for arguments, message in cases:
+
+            def step(y, arguments=arguments):
+                for each in ((y, 0, 1), (y, 0, 1), arguments(y)):
+                    kernels.store.on(gpu)[1, 1](*each)
+
+            with pytest.raises(hcq.UsageError, match=message):
+                hcq.capture(step, gpu.zeros(4, np.int32))
+
+
+def test_a_launch_like_an_earlier_one_has_its_own_numbers(gpu, kernels):
+    factors = [0.0, -0.0, 1, 1.0, True, np.float32(2), 2.5]
+
+    def step(ys, x, a):
+        for index, factor in enumerate([*factors, a, a, a + 1]):
+            kernels.saxpy[1, 1](ys[index:], x, factor, 1)
+
+    ys, x = gpu.array(np.full(10, -0.0, np.float32)), gpu.array(np.float32([1]))
+    hcq.capture(step, ys, x, 0.0)(ys, x, 7.0)
+    assert ys.numpy().tobytes() == np.float32([*factors, 7, 7, 8]).tobytes()
