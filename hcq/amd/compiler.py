@@ -8,12 +8,15 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from types import MappingProxyType
 from typing import NamedTuple
 
-from hcq.amd import flags, statics
+from hcq.amd import cccl, device_libraries, flags, guards, ptx, statics
 from hcq.compiler import toolchain
+from hcq.compiler.cache import digest
+from hcq.compiler.toolchain import NO_HEADERS
 from hcq.errors import CompileError
 
 # For clang's front end, which unlike its driver looks for no ROCm. Its defaults keep subnormals and round / and sqrt
@@ -39,14 +42,13 @@ OPTIONS = (
     "-no-enable-noundef-analysis",  # lanes that only receive from a shuffle may pass a variable that was never set
     "-Wno-c++11-narrowing",
     "-Wno-register",
-    "-include", "hcq_prelude.h",
 )  # fmt: skip
-BACK_END_OPTIONS = ("-O3", "-mllvm", "-amdgpu-internalize-symbols", "-emit-obj")
+BACK_END_OPTIONS = ("-O3", "-mllvm", "-amdgpu-internalize-symbols", "-x", "ir")
 HEADERS = toolchain.STANDARD_HEADERS | dict.fromkeys(("vector_types.h", "vector_functions.h", "device_functions.h"), "")
 FOLDERS = (Path(__file__).parent / "include", toolchain.INCLUDE)
 
-NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 CLANG_SUFFIXES = ("", *(f"-{major}" for major in range(30, 18, -1)))
+HIP_INCLUDE = re.compile(r'include[ \t]*[<"]hip/')
 REFERENCE = re.compile(r'^@__hcq_kernel_(\d+) = .*?@"?([\w$.]+)', re.MULTILINE)
 
 
@@ -56,7 +58,9 @@ class Commands(NamedTuple):
 
 
 def version() -> str:
-    return toolchain.file_version(Path(locate().clang[0]))
+    files = [Path(locate().clang[0]), *device_libraries.locate()]
+    files += [folder / "cub" / "version.cuh" for folder in [toolchain.cccl()] if folder]
+    return ", ".join([*map(toolchain.file_version, files), _own_version()])
 
 
 def describe() -> str:
@@ -66,23 +70,29 @@ def describe() -> str:
 def compile(
     source: str, arch: str, kernels: Sequence[str], headers: Mapping[str, str] = NO_HEADERS, options: Sequence[str] = ()
 ) -> bytes:
-    with _workspace(source, kernels, headers) as folder:
-        front_end = "-O3", *statics.FRONT_END_OPTIONS, *flags.translate(options)
-        module = _clang(folder, arch, *front_end, "-o", "-", toolchain.SOURCE_NAME)
-        (folder / "kernel.ll").write_text(statics.expose(module), encoding="utf-8")
-        _clang(folder, arch, *BACK_END_OPTIONS, "-o", "kernel.o", "-x", "ir", "kernel.ll")
-        _run(folder, arch, *locate().linker, "-shared", "--no-undefined", "--threads=1", "kernel.o", "-o", "kernel.co")
-        return (folder / "kernel.co").read_bytes()
+    with _workspace(source, arch, kernels, headers, options) as job:
+        if guards.may_be_in(job.texts):
+            module = guards.mark(job.optimised(), job.texts, lambda value: job.optimised(f"-D{guards.MACRO}={value}"))
+            job.back_end(module, "-disable-llvm-passes", "-emit-obj", "-o", "kernel.o")
+        else:
+            job.back_end(job.module(), "-emit-obj", "-o", "kernel.o")
+        job.run(*locate().linker, "-shared", "--no-undefined", "--threads=1", "kernel.o", "-o", "kernel.co")
+        return (job.folder / "kernel.co").read_bytes()
 
 
 def symbols(
     source: str, arch: str, kernels: Sequence[str], headers: Mapping[str, str] = NO_HEADERS, options: Sequence[str] = ()
 ) -> list[str]:
-    with _workspace(source, kernels, headers) as folder:
-        front_end = "-include", "hcq_probe.h", "-disable-llvm-passes", "-emit-llvm", *flags.translate(options)
-        module = _clang(folder, arch, *front_end, "-o", "-", toolchain.SOURCE_NAME)
+    with _workspace(source, arch, kernels, headers, options) as job:
+        module = job.front_end(("-include", "hcq_probe.h"), ("-disable-llvm-passes", "-emit-llvm"))
     found = dict(REFERENCE.findall(module))
     return [found[str(index)] for index in range(len(kernels))]
+
+
+def llvm_text(source: str, arch: str) -> str:
+    """For linking into what another compiler makes."""
+    with _workspace(source, arch, (), NO_HEADERS, ()) as job:
+        return job.front_end((), ("-O1", "-emit-llvm"))
 
 
 def locate() -> Commands:
@@ -98,8 +108,72 @@ def locate() -> Commands:
     raise toolchain.not_installed("clang with lld", "amd")
 
 
+@cache
+def _own_version() -> str:
+    """Of hcq's steps between clang's."""
+    steps = cccl, device_libraries, flags, guards, ptx, ptx.instructions, statics
+    return digest([Path(str(step.__file__)).read_text("utf-8") for step in steps])
+
+
+@dataclass(frozen=True)
+class _Job:
+    folder: Path
+    arch: str
+    texts: Sequence[str]  # the source and its headers
+    options: Sequence[str]
+
+    def module(self, *macros: str) -> str:
+        return statics.expose(self.front_end(macros, ("-O3", *statics.FRONT_END_OPTIONS)))
+
+    def optimised(self, *macros: str) -> str:
+        return self.back_end(self.module(*macros), "-emit-llvm", "-o", "-")
+
+    def front_end(self, inputs: Sequence[str], outputs: Sequence[str]) -> str:
+        """With hcq's small `cuda::std`, which is quick, and if that does not do, with NVIDIA's CCCL."""
+        try:
+            has_asm = any(map(ptx.KEYWORD.search, self.texts))
+            return self._parse(FOLDERS, inputs, outputs, has_asm)
+        except toolchain.RejectedError as error:
+            if not (wanted := cccl.included(self.texts)):
+                raise
+            if folder := toolchain.cccl():
+                folders = toolchain.INCLUDE / "adapters", folder, *FOLDERS
+                return self._parse(folders, ("-include", cccl.HEADER, *inputs), outputs, has_asm=True)
+            if any(f"'{name}' file not found" in str(error) for name in wanted):
+                raise toolchain.not_installed("NVIDIA's CCCL", "amd") from error
+            raise
+
+    def back_end(self, module: str, *outputs: str) -> str:
+        module, libraries = device_libraries.link(module, self.arch)
+        (self.folder / "kernel.ll").write_text(module, encoding="utf-8")
+        return self._clang(*BACK_END_OPTIONS, *libraries, *outputs, "kernel.ll")
+
+    def run(self, *command: str) -> str:
+        result = subprocess.run(
+            command, cwd=self.folder, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+        )
+        if result.returncode:
+            raise toolchain.failed(self.arch, result.stderr or f"{command[0]} ended with status {result.returncode}")
+        return result.stdout
+
+    def _parse(self, folders: Sequence[Path], inputs: Sequence[str], outputs: Sequence[str], has_asm: bool) -> str:
+        includes = [f"-I{path}" for path in (".", *folders)]
+        source = [*includes, "-include", "hcq_prelude.h", *inputs, toolchain.SOURCE_NAME]
+        if has_asm:
+            # Only with Microsoft's extensions does clang expand the macros in a `#pragma unroll` that it prints.
+            text = self._clang(*self.options, "-E", "-fms-extensions", *source, "-include", ptx.HEADER)
+            (self.folder / "translated.cu").write_text(ptx.translate(cccl.adapt(text)), encoding="utf-8")
+            source = ["translated.cu"]
+        return self._clang(*self.options, *outputs, "-o", "-", *source)
+
+    def _clang(self, *options: str) -> str:
+        return self.run(*locate().clang, *OPTIONS, "-target-cpu", self.arch, *options)
+
+
 @contextmanager
-def _workspace(source: str, kernels: Sequence[str], headers: Mapping[str, str]) -> Iterator[Path]:
+def _workspace(
+    source: str, arch: str, kernels: Sequence[str], headers: Mapping[str, str], options: Sequence[str]
+) -> Iterator[_Job]:
     """A folder with the source, which takes the address of each kernel expression so as to instantiate it."""
     references = "".join(
         f'extern "C" __device__ constexpr auto __hcq_kernel_{index} __attribute__((used)) = &{kernel};\n'
@@ -112,22 +186,10 @@ def _workspace(source: str, kernels: Sequence[str], headers: Mapping[str, str]) 
             for file, text in {**HEADERS, **headers, toolchain.SOURCE_NAME: source}.items():
                 Path(name, file).parent.mkdir(parents=True, exist_ok=True)
                 Path(name, file).write_text(text, encoding="utf-8")
-            yield Path(name)
+            texts = [source, *headers.values()]
+            dialect = ["-D__HCQ_HIP"] if any(map(HIP_INCLUDE.search, texts)) else []
+            yield _Job(Path(name), arch, texts, [*dialect, *flags.translate(options)])
     except OSError as error:
         raise CompileError(
             f"clang could not be run ({error}); check its installation, and that TMPDIR has room"
         ) from error
-
-
-def _clang(folder: Path, arch: str, *options: str) -> str:
-    includes = [f"-I{path}" for path in (".", *FOLDERS)]
-    return _run(folder, arch, *locate().clang, *OPTIONS, "-target-cpu", arch, *includes, *options)
-
-
-def _run(folder: Path, arch: str, *command: str) -> str:
-    result = subprocess.run(
-        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
-    )
-    if result.returncode:
-        raise toolchain.failed(arch, result.stderr or f"{command[0]} ended with status {result.returncode}")
-    return result.stdout

@@ -15,10 +15,12 @@ _MEANINGS: dict[str, tuple[str, ...]] = {
     r"O[0-3]|-?dopt=on|g|G|lineinfo|-generate-line-info|w|W[\w=+-]+|-?diag-(suppress|warn)=.+|-disable-warnings": (),
     r"-?expt-[\w-]+|-?extended-lambda|-?restrict|-?extra-device-vectorization|-?device-int128": (),
     r"default-device|-device-as-default-execution-space|-?maxrregcount=\d+|(Xptxas|-ptxas-options)=.+": (),
-    r"(-?arch|-gpu-architecture|-offload-arch)=.+|m(no-)?unsafe-fp-atomics|mno-wavefrontsize64": (),
+    r"(-?arch|-gpu-architecture|-offload-arch|-?gencode|-generate-code|Xcompiler|-compiler-options)=.+": (),
+    r"m(no-)?unsafe-fp-atomics|mno-wavefrontsize64": (),
 }
 _WITH_VALUE = re.compile(
-    r"--?(std|ftz|fmad|prec-div|prec-sqrt|arch|gpu-architecture|maxrregcount|diag-suppress|Xptxas|ptxas-options)"
+    r"--?(std|ftz|fmad|prec-div|prec-sqrt|arch|gpu-architecture|maxrregcount|diag-suppress|Xptxas|ptxas-options"
+    r"|offload-arch|gencode|generate-code|Xcompiler|compiler-options)"
 )
 
 

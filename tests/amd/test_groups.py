@@ -61,3 +61,18 @@ def test_tiles_of_several_warps(gpu):
         quarters[:, ::-1].ravel().tolist(),
         [*quarters[0], *(quarters[1:].max(1) + np.arange(1, 4)).repeat(64)],
     ]
+
+
+def test_a_grid_meets_again_and_again(gpu):
+    ring, rotate = gpu.array(np.arange(384, dtype=np.int32)), hcq.Kernel(SOURCE, "rotate").on(gpu, cooperative=True)
+    for _ in range(2):
+        rotate[(3, 2), (8, 8)](ring, 3)
+    assert ring.numpy().tolist() == np.roll(np.arange(384), -6 * 70).tolist()
+
+
+def test_only_the_kernel_that_meets_needs_a_cooperative_launch(gpu):
+    out = gpu.zeros(128, np.int32)
+    hcq.Kernel(SOURCE, "rank")[2, 64](out)
+    assert out.numpy().tolist() == [128] * 128
+    with pytest.raises(hcq.UsageError, match="cooperative"):
+        hcq.Kernel(SOURCE, "rotate")[2, 64](out, 1)

@@ -89,3 +89,15 @@ template <class T> __forceinline__ void __stwb(T *address, __hcq::like<T> value)
 template <class T> __forceinline__ void __stcg(T *address, __hcq::like<T> value) { *address = value; }
 template <class T> __forceinline__ void __stcs(T *address, __hcq::like<T> value) { *address = value; }
 template <class T> __forceinline__ void __stwt(T *address, __hcq::like<T> value) { *address = value; }
+
+// Addresses within a space, as inline PTX takes them.
+#define HCQ_SPACE(name, number)                                                                  \
+  __forceinline__ size_t __cvta_generic_to_##name(const void *address) {                         \
+    return size_t((const __attribute__((address_space(number))) char *)address);                 \
+  }                                                                                              \
+  __forceinline__ void *__cvta_##name##_to_generic(size_t address) {                             \
+    return (void *)(__attribute__((address_space(number))) char *)address;                       \
+  }
+HCQ_SPACE(global, 1)
+HCQ_SPACE(shared, 3)
+#undef HCQ_SPACE

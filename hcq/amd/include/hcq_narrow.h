@@ -11,7 +11,10 @@ struct HCQ_RAW { unsigned short x; };
 struct alignas(4) HCQ_RAW_TWO { unsigned short x, y; };
 
 struct HCQ_ONE {
-  HCQ_NATIVE __value;
+  union {
+    HCQ_NATIVE __value;
+    unsigned short __x;  // CCCL reaches for the bits by this name
+  };
 
   HCQ_ONE() = default;
   HCQ_ONE(HCQ_RAW raw) : __value(__hcq::bit_cast<HCQ_NATIVE>(raw)) {}

@@ -6,7 +6,7 @@ namespace __hcq {
 
 // Reads a word of the block after a pause. Volatile keeps it an atomic instruction, by which a race checker tells a
 // wait from a race.
-inline unsigned poll(volatile unsigned *word) {
+template <class Word> __forceinline__ Word poll(volatile Word *word) {
   __builtin_amdgcn_s_sleep(1);
   return __hip_atomic_fetch_or(word, 0, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }

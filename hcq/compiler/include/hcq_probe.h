@@ -3,6 +3,9 @@
 
 struct __half;
 struct __nv_bfloat16;
+#ifdef __HCQ_HIP
+struct hip_bfloat16;
+#endif
 
 namespace __hcq {
 
@@ -24,6 +27,9 @@ template <class T> constexpr unsigned long value_code() {
 #ifdef __AMDGCN__
   else if constexpr (same<T, _Float16>) return code<T>(kind::floating);
   else if constexpr (same<T, __bf16>) return code<T>(kind::bfloat);
+#endif
+#ifdef __HCQ_HIP
+  else if constexpr (same<T, hip_bfloat16>) return code<T>(kind::bfloat);
 #endif
   else if constexpr (is_integer<T>) return code<T>(T(-1) < T(0) ? kind::signed_integer : kind::unsigned_integer);
   else return code<T>(kind::bytes);

@@ -1,0 +1,2 @@
+#include <hip/hip_runtime.h>
+#include <cuda_fp16.h>

@@ -1,0 +1,78 @@
+// HIP's device language, where it differs from CUDA's.
+#pragma once
+
+#include <hip/hip_vector_types.h>
+#include <hcq_device_libraries.h>
+
+#ifndef __HIP_PLATFORM_AMD__
+#define __HIP_PLATFORM_AMD__ 1
+#endif
+#define HIP_VERSION_MAJOR 6
+#define HIP_VERSION_MINOR 4
+#define HIP_VERSION_PATCH 0
+#define HIP_VERSION 60400000
+#define __AMDGCN_WAVEFRONT_SIZE 32
+#define __AMDGCN_WAVEFRONT_SIZE__ 32
+
+#define HIP_DYNAMIC_SHARED(type, name) extern __shared__ type name[];
+#define HIP_DYNAMIC_SHARED_ATTRIBUTE
+#define HIP_KERNEL_NAME(...) __VA_ARGS__
+#define HIP_SYMBOL(name) name
+
+#define hipThreadIdx_x threadIdx.x
+#define hipThreadIdx_y threadIdx.y
+#define hipThreadIdx_z threadIdx.z
+#define hipBlockIdx_x blockIdx.x
+#define hipBlockIdx_y blockIdx.y
+#define hipBlockIdx_z blockIdx.z
+#define hipBlockDim_x blockDim.x
+#define hipBlockDim_y blockDim.y
+#define hipBlockDim_z blockDim.z
+#define hipGridDim_x gridDim.x
+#define hipGridDim_y gridDim.y
+#define hipGridDim_z gridDim.z
+
+#pragma clang force_cuda_host_device begin
+
+// Shuffles and votes take no mask, and sets of lanes have 64 bits whatever the wave's size. Unlike in CUDA, a step of
+// 32 or more, as code for waves of 64 takes, leads to the lane's own value.
+#define HCQ_SHUFFLE(name)                                                                   \
+  template <class T> __forceinline__ T name(T value, unsigned step, int width = warpSize) { \
+    return name##_sync(~0u, value, step < warpSize ? step : 0, min(width, warpSize));       \
+  }
+HCQ_SHUFFLE(__shfl_up) HCQ_SHUFFLE(__shfl_down) HCQ_SHUFFLE(__shfl_xor)
+#undef HCQ_SHUFFLE
+template <class T> __forceinline__ T __shfl(T value, int source, int width = warpSize) {
+  return __shfl_sync(~0u, value, source, width);
+}
+
+__forceinline__ int __any(int vote) { return __any_sync(~0u, vote); }
+__forceinline__ int __all(int vote) { return __all_sync(~0u, vote); }
+__forceinline__ unsigned long long __ballot(int vote) { return __ballot_sync(~0u, vote); }
+__forceinline__ unsigned long long __ballot64(int vote) { return __ballot(vote); }
+template <class T> unsigned long long __match_any(T value) { return __match_any_sync(~0u, value); }
+template <class T> unsigned long long __match_all(T value, int *equal) {
+  return __match_all_sync(__activemask(), value, equal);
+}
+__forceinline__ unsigned __lane_id() { return __hcq::lane(); }
+__forceinline__ uint64_t __lanemask_eq() { return 1ul << __lane_id(); }
+__forceinline__ uint64_t __lanemask_lt() { return __lanemask_eq() - 1; }
+__forceinline__ uint64_t __lanemask_gt() { return __activemask() & -2ul << __lane_id(); }
+
+inline unsigned __bitextract_u32(unsigned x, unsigned start, unsigned length) {
+  return __builtin_amdgcn_ubfe(x, start, length);
+}
+inline unsigned __bitinsert_u32(unsigned x, unsigned field, unsigned start, unsigned length) {
+  unsigned mask = ((1u << (length & 31)) - 1) << (start & 31);
+  return (x & ~mask) | (field << (start & 31) & mask);
+}
+
+template <class T> T unsafeAtomicAdd(T *address, __hcq::like<T> value) { return atomicAdd(address, value); }
+template <class T> T safeAtomicAdd(T *address, __hcq::like<T> value) { return atomicAdd(address, value); }
+inline void atomicAddNoRet(float *address, float value) { atomicAdd(address, value); }
+
+inline long long __clock64() { return clock64(); }
+inline long long wall_clock64() { return __builtin_readsteadycounter(); }
+[[noreturn]] inline void abort() { __trap(); }
+
+#pragma clang force_cuda_host_device end
