@@ -19,6 +19,10 @@ MISUSES = {
     "expect(barrier, x[0] + (1 << 20));": "a megabyte or more",
     "arrive((u64 *)((char *)barrier + x[0] + 4));": "misaligned",
     "expect(barrier, 48);" + LOAD.format("", "") + "wait(barrier, 0);": "will never reach",
+    "expect(barrier, 32);" + LOAD.format("", "") + "x[9] = cells[7];": "before its wait",
+    'PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 32;" :: "l"(x), AT(cells));'
+    "cells[7] = 1;": "before its wait",
+    LOAD.format("", " + 56"): "out-of-bounds read",
     LOAD.format(" + 1", ""): "not a multiple of 16",
     LOAD.format("", " + 1"): "not a multiple of 16",
     LOAD.format(" + x[0] + 4096", ""): "out of range",
@@ -49,7 +53,7 @@ KERNEL convolution(int *x) {
 @pytest.mark.parametrize(("which", "message"), list(enumerate(MISUSES.values())))
 def test_a_misuse_is_a_fault_with_a_reason(which, message, caplog):
     with pytest.raises(hcq.Error) as caught, hcq.open("mock:sm_90") as (gpu,):
-        hcq.Kernel(MISUSING, "misuse")[1, 64](gpu.zeros(64, np.int32), which)
+        hcq.Kernel(MISUSING, "misuse")[1, 64](gpu.zeros(62, np.int32), which)
     assert message in f"{caught.value} {caplog.text}"
 
 
@@ -89,12 +93,11 @@ def test_im2col_is_refused_by_name():
         ({"element": 7}, 1, "not defined for its type of element"),
     ],
 )
-def test_a_bad_map_or_box_is_a_fault_with_a_reason(changes, operation, message, caplog):
+def test_a_bad_map_or_box_is_a_fault_with_a_reason(changes, operation, message):
     def launch(grid, block, *args):
         uploaded = [gpu.array(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
         hcq.Kernel(tensors.source, "store_box")[grid, block](*uploaded)
 
     case = replace(Case(np.zeros((4, 16), np.int32), 3, 16, [2, 8], [0, 0], [1, 1]), **changes)
-    with pytest.raises(hcq.Error), hcq.open("mock:sm_90") as (gpu,):
+    with pytest.raises(hcq.Error, match=message), hcq.open("mock:sm_90") as (gpu,):
         case.run(launch, np.zeros(64, np.uint8), operation)
-    assert message in caplog.text

@@ -18,7 +18,7 @@ from tests.mock.shader.rows import rows_of
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 103, 120, 121])]
 
 LISTING = re.compile(r"/\*(\w{4,})\*/\s+(.*?)\s*;\s*/\* 0x(\w{16}) \*/\s*/\* 0x(\w{16})")
-REGISTER = re.compile(r"\b(?:U?[RP]|B)\d+\b")
+REGISTER = re.compile(r"\b(?:U?[RP]|(?<!\.)B)\d+\b")
 REUSE_BITS = 0xF << 122
 RESERVED = re.compile(r"INVALID|\?\?")
 DESCRIPTOR = re.compile(r"desc\[\w+\]")
@@ -119,7 +119,16 @@ def test_every_declared_opcode_exists_under_its_name(sm, tmp_path):
     }
     # Many opcodes are invalid with all modifiers zero: they need a size, a kind or the bit for uniform registers.
     sizes = [result << 75 | source << 84 for result, source in ((0, 0), (1, 2), (2, 2), (3, 2), (3, 3), (2, 1))]
-    modifiers = [*sizes, 1 << 87, 0b1010 << 87, 0b1011 << 87, 1 << 70 | 3 << 75 | 1 << 83, 1 << 76, 6 << 72]
+    modifiers = [
+        *sizes,
+        1 << 87,
+        0b1010 << 87,
+        0b1011 << 87,
+        1 << 70 | 3 << 75 | 1 << 83,
+        1 << 76,
+        6 << 72,
+        7 << 77 | 1 << 83,
+    ]
     frame = 7 << 12 | 0xFC0 << 104  # no guard and no scoreboards
     words = [frame | code | bits | uniform << 91 for code in declared for bits in modifiers for uniform in (0, 1)]
     found = {(word & 0xFFF, mnemonic(text)) for word, (text, _) in disassemble(words, sm, tmp_path / "code").items()}
