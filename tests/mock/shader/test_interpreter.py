@@ -7,82 +7,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from hcq.mock.shader import Dispatch, PageTable, ShaderFaultError, UnknownInstructionError
+from hcq.mock.shader import ShaderFaultError, SharedRaceError, UnknownInstructionError
 from hcq.mock.shader.builder import ACTIVE, PATIENT, TRUE, Relation, Rounding, Space
-from hcq.mock.shader.faults import UnsupportedError
+from tests.mock.shader.toy import DATA, Memory, Toy, equal, jump, load, save, thread, word
 
-CODE, DATA = 0x1000, 0x7_FFFF_F000  # the data crosses a multiple of 4 GiB
 FRESH = 0xCDCDCDCD
 
 
-class Toy:
-    """An instruction set in which dword N means step N, and the one after the last means exit."""
-
-    arch = "toy"
-
-    def __init__(self, *steps):
-        self.steps, self.lowered = (*steps, lambda out: out.exit()), 0
-
-    def begin(self, out):
-        self.out = out
-        return self
-
-    def lower(self, code, offset):
-        self.lowered += 1
-        if code[0] >= len(self.steps):
-            raise UnsupportedError("no such step")
-        self.steps[code[0]](self.out)
-        return 4, code[0] < len(self.steps) - 1
-
-
-class Memory:
-    def __init__(self, words=4096):
-        self.code, self.data = np.arange(256, dtype=np.uint32), np.zeros(words, np.uint32)
-        self.pages = PageTable()
-        self.pages.map(CODE, self.code.nbytes, self.code.ctypes.data)
-        self.pages.map(DATA, self.data.nbytes, self.data.ctypes.data, executable=False)
-
-    def start(self, toy, blocks=1, threads=32, **launch):
-        return Dispatch(self.pages, toy, entry=CODE, grid=(blocks, 1, 1), block=(threads, 1, 1), **launch)
-
-    def run(self, *steps, **launch):
-        dispatch = self.start(Toy(*steps), **launch)
-        assert dispatch.run(10**7)
-        return dispatch.take_footprint()
-
-    def fault(self, *steps, **launch):
-        with pytest.raises(ShaderFaultError) as caught:
-            self.run(*steps, **launch)
-        return caught.value
-
-
-@pytest.fixture
-def memory():
-    return Memory()
-
-
-def thread(out):
-    return out.multiply_add(out.block_index(), out.block_size(), out.thread_index())
-
-
-def word(out, index):
-    return out.u32_multiply_add_wide(index, 4, DATA)
-
-
-def load(out, address, space=Space.GLOBAL, **options):
-    return out.load(space, address, 4, guard=ACTIVE, **options)[0]
-
-
-def save(out, value):
-    out.store(Space.GLOBAL, word(out, thread(out)), 4, value, guard=ACTIVE)
-
-
-def equal(out, a, b):
-    return out.u32_compare(a, b, immediate=Relation.EQUAL)
-
-
-def jump(out, step, condition=TRUE):
-    out.branch(immediate=4 * step, guard=condition)
+@pytest.fixture(params=[32, 64])
+def memory(request):
+    return Memory(lanes=request.param)
 
 
 def merged(touched):
@@ -92,11 +26,13 @@ def merged(touched):
 @pytest.mark.parametrize("size", [1, 2, 4, 8, 12, 16])
 def test_any_pattern_of_addresses_moves_and_records_exactly_its_bytes(memory, size):
     rng, table = np.random.default_rng(size), np.zeros((2, 2048), np.uint32)
-    for wave in table.reshape(2, -1, 32).transpose(1, 0, 2):
+    for wave in table.reshape(2, -1, memory.lanes).transpose(1, 0, 2):
         steps = rng.choice(
-            [0, size, 3 * size + 1], 32, p=rng.permutation([1, 0, 0] if rng.random() < 0.5 else [0.8, 0.15, 0.05])
+            [0, size, 3 * size + 1],
+            memory.lanes,
+            p=rng.permutation([1, 0, 0] if rng.random() < 0.5 else [0.8, 0.15, 0.05]),
         )
-        wave[:] = rng.integers(3000, 9000) + steps.cumsum(), (rng.random(32) < rng.choice([0.8, 1])) * TRUE
+        wave[:] = rng.integers(3000, 9000) + steps.cumsum(), (rng.random(memory.lanes) < rng.choice([0.8, 1])) * TRUE
     offsets, enabled = table[0].astype(int), table[1] != 0
     source, copy = memory.data.view(np.uint8), np.zeros(memory.data.nbytes, np.uint8)
     source[:] = rng.integers(1, 256, len(source))
@@ -254,7 +190,10 @@ def test_a_barrier_counts_votes_and_does_not_wait_for_threads_that_left(memory):
 
 
 def test_waves_at_different_barriers_deadlock(memory):
-    assert memory.fault(lambda out: out.barrier(out.wave_index(), 0, 0), threads=64, barrier_count=2).kind == "deadlock"
+    assert (
+        memory.fault(lambda out: out.barrier(out.wave_index(), 0, 0), threads=2 * memory.lanes, barrier_count=2).kind
+        == "deadlock"
+    )
 
 
 def test_translations_are_kept_until_other_code_takes_their_place(memory):
@@ -291,3 +230,57 @@ def test_narrowing_rounds_in_every_direction(memory, name, narrow, rounding):
     down, up = grid[np.searchsorted(grid, x, "right") - 1], grid[np.searchsorted(grid, x)]
     expected = (nearest.astype(float), down, up, np.where(x < 0, up, down))[rounding]
     assert_array_equal(memory.data.astype(np.uint16).view(narrow).astype(float), expected)
+
+
+def test_a_range_is_any_rows_and_constants(memory):
+    def move(out):
+        rows, targets = [out.register(number) for number in range(200)], out.registers(200)
+        for number, row in enumerate(rows):
+            out.write(row, out.add(thread(out), number))
+            out.fold()
+        out.write(targets[1], 0)
+        out.move_range([7, *rows[:0:-1]], into=targets, guard=equal(out, out.bit_and(thread(out), 1), 1))
+        save(out, out.add3(targets[0], targets[1], targets[199]))
+
+    memory.run(move, threads=64)
+    assert_array_equal(memory.data[1:64:2], 7 + 2 * np.arange(1, 64, 2) + 200)
+    assert set(memory.data[:64:2]) == {2 * FRESH % 2**32}
+
+
+def test_lanes_reach_across_the_whole_wave(memory):
+    def exchange(out):
+        low, high = out.condition_to_mask(out.ballot(equal(out, out.bit_and(thread(out), 33), 32), ACTIVE))
+        mirrored = out.shuffle(thread(out), out.bit_not(out.lane_index()))
+        picked = out.select(out.mask_to_condition((low, high)), 1, 0)
+        results = (mirrored, picked, out.wave_index(), out.add(out.count_ones(low), out.count_ones(high)))
+        out.store(Space.GLOBAL, word(out, out.multiply(thread(out), 4)), 16, results, guard=ACTIVE)
+
+    memory.run(exchange, threads=128)
+    threads = np.arange(128)
+    picked = threads & 33 == 32
+    counts = picked.reshape(-1, memory.lanes).sum(1).repeat(memory.lanes)
+    expected = [threads ^ memory.lanes - 1, picked, threads // memory.lanes, counts]
+    assert_array_equal(memory.data[:512].reshape(-1, 4).T, expected)
+
+
+def test_the_upper_lanes_part_and_meet_again(memory):
+    memory.run(
+        lambda out: jump(out, 2, equal(out, out.bit_and(thread(out), 48), 48)),
+        lambda out: out.write(out.register("r"), thread(out), ACTIVE),
+        lambda out: out.converge(2**64 - 1, immediate=PATIENT),
+        lambda out: save(out, out.shuffle(out.register("r"), out.bit_xor(out.lane_index(), 16))),
+        threads=64,
+    )
+    assert memory.data[:64].tolist() == [FRESH if lane >> 4 == 2 else lane ^ 16 for lane in range(64)]
+
+
+def test_only_different_waves_race_on_shared_memory(memory):
+    steps = (
+        lambda out: out.store(Space.SHARED, out.multiply(thread(out), 4), 4, thread(out), guard=ACTIVE),
+        lambda out: save(out, load(out, out.multiply(out.bit_xor(thread(out), memory.lanes - 1), 4), Space.SHARED)),
+        lambda out: load(out, 0, Space.SHARED),
+    )
+    memory.run(*steps, threads=memory.lanes, shared_bytes=512)
+    assert_array_equal(memory.data[: memory.lanes], np.arange(memory.lanes)[::-1])
+    with pytest.raises(SharedRaceError, match=r"offset 0x8 .* write at code offset 0x0 by wave 0"):
+        memory.run(*steps, threads=memory.lanes + 1, shared_bytes=512)
