@@ -54,3 +54,5 @@ template <class Stream> cudaError_t SyncStream(Stream);
 #include <cuda/std/version>
 #undef _CCCL_CHECK_BUILTIN
 #define _CCCL_CHECK_BUILTIN(name) 0
+#define __builtin_sincosf(...) ::sincosf(__VA_ARGS__)
+#define __builtin_sincos(...) ::sincos(__VA_ARGS__)
