@@ -12,7 +12,7 @@ from tests.mock.shader.matrices import draw, offsets, packed, rounded, unpacked,
 
 pytestmark = pytest.mark.parametrize("hcq_spec", ["mock:sm_90"])
 
-TILE_BYTES, GROUPS = 40960, 2
+TILE_BYTES, NOBODY = 40960, -1
 SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}
 
 
@@ -39,7 +39,7 @@ class Wgmma(NamedTuple):
         before, after = ("", modifier) if a == "b1" else (modifier, "")
         return f"""
         extern "C" __global__ void {name}(unsigned *c, uint4 *a, uint4 *tiles, unsigned long long left,
-                                          unsigned long long right, int accumulate) {{
+                                          unsigned long long right, int accumulate, int reuser) {{
           unsigned start = stage(tiles), d[{count}];
           uint4 held = a[threadIdx.x];
           for (int i = 0; i < {count}; i++) d[i] = c[threadIdx.x * {count} + i];
@@ -50,6 +50,7 @@ class Wgmma(NamedTuple):
               : {", ".join(f'"+r"(d[{index}])' for index in range(count))}
               : "l"(left + start), "l"(right + start), "r"(accumulate),
                 "r"(held.x), "r"(held.y), "r"(held.z), "r"(held.w) : "memory");
+          if (threadIdx.x == reuser) asm volatile("st.shared.b32 [%0], -1;" :: "r"(16 * start) : "memory");
           for (int i = 0; i < {count}; i++) c[threadIdx.x * {count} + i] = d[i];
         }}"""
 
@@ -104,23 +105,24 @@ def place(tiles, start, matrix, kind, swizzle, transposed):
     return np.uint64(start + skipped | leading << 16 | stride << 32 | base_offset << 49 | SWIZZLE_MODES[swizzle] << 62)
 
 
-def fragment(matrix, run):
+def fragment(matrix, run, groups):
     """The same for each warpgroup."""
     shape, strides = (4, 8, 4, run, 2, matrix.shape[1] // (4 * run)), (64 * run, 1, 16, 64, 8, 256 * run)
-    return np.tile(matrix.T.ravel()[offsets(shape, strides)].reshape(-1, 128).T, (GROUPS, 1))
+    return np.tile(matrix.T.ravel()[offsets(shape, strides)].reshape(-1, 128).T, (groups, 1))
 
 
-def check(gpu, wgmma, swizzle, accumulate=1, start=0):
+def check(gpu, wgmma, swizzle, accumulate=1, start=0, groups=2, reuser=NOBODY):
     rng, tiles = np.random.default_rng(0), np.full((TILE_BYTES // 16, 4), 0x7E7E7E7E, np.uint32)
     a, b = draw(rng, wgmma.a, (64, wgmma.k)), draw(rng, wgmma.b, (wgmma.n, wgmma.k))
     c = draw(rng, wgmma.c, (64, wgmma.n))
     right = place(tiles, start, b, wgmma.b, swizzle, wgmma.transposed[1])
-    out, held = gpu.array(packed(fragment(c, 2), wgmma.c)), packed(fragment(a, 32 // width(wgmma.a)), wgmma.a)
+    out = gpu.array(packed(fragment(c, 2, groups), wgmma.c))
+    held = gpu.array(packed(fragment(a, 32 // width(wgmma.a), groups), wgmma.a) * wgmma.in_registers)
     left = np.uint64(0) if wgmma.in_registers else place(tiles, 2048, a, wgmma.a, swizzle, wgmma.transposed[0])
     kernel = hcq.Kernel(source(), f"wgmma_{WGMMAS.index(wgmma)}")
-    kernel[1, 128 * GROUPS](out, gpu.array(held * wgmma.in_registers), gpu.array(tiles), left, right, accumulate)
+    kernel[1, 128 * groups](out, held, gpu.array(tiles), left, right, accumulate, reuser)
     expected = rounded(np.prod(wgmma.signs) * a @ b.T + accumulate * c, wgmma.c, "sat" in wgmma.modifier)
-    assert_array_equal(unpacked(out.numpy(), wgmma.c), fragment(expected, 2), str(wgmma))
+    assert_array_equal(unpacked(out.numpy(), wgmma.c), fragment(expected, 2, groups), str(wgmma))
 
 
 @pytest.mark.parametrize("swizzle", SWIZZLE_MODES)
@@ -140,7 +142,17 @@ def test_the_base_offset_says_where_a_swizzle_starts(gpu, swizzle):
     check(gpu, WGMMAS[4], swizzle, start=40)
 
 
+@pytest.mark.parametrize("reuser", [0, 127])
+def test_any_thread_that_has_waited_may_reuse_what_its_warpgroup_read(gpu, reuser):
+    check(gpu, WGMMAS[4], 128, groups=1, reuser=reuser)
+
+
+def test_a_thread_may_not_reuse_what_another_warpgroup_reads(hcq_spec):
+    with pytest.raises(hcq.Error, match="shared"), hcq.open(hcq_spec) as (gpu,):
+        check(gpu, WGMMAS[4], 128, reuser=255)
+
+
 def test_a_descriptor_that_leaves_shared_memory_is_reported(hcq_spec):
     with pytest.raises(hcq.Error, match="out of range"), hcq.open(hcq_spec) as (gpu,):
         data = gpu.zeros(TILE_BYTES, np.uint8)
-        hcq.Kernel(source(), "wgmma_5")[1, 128](data, data, data, np.uint64(0), np.uint64(TILE_BYTES // 16), 1)
+        hcq.Kernel(source(), "wgmma_5")[1, 128](data, data, data, np.uint64(0), np.uint64(TILE_BYTES // 16), 1, NOBODY)

@@ -1,4 +1,4 @@
-/* How `matrix.py` describes a product to the interpreter. cffi reads this file too, so it holds no preprocessor lines. */
+/* How `matrix.py` describes a product to the interpreter. cffi reads this file, so it has no preprocessor lines. */
 
 typedef enum { AS_F64, AS_F32, AS_TF32, AS_I32, AS_SATURATING_I32, AS_F16, AS_BF16, BY_TABLE } Format;
 typedef enum { MAX_MATRIX_SIDE = 256, MAX_FRAGMENT_ROWS = 128, MAX_SUMS = 4096 } MatrixLimit;

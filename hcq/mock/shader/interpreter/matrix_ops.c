@@ -2,6 +2,8 @@
 #include "access.h"
 #include "matrix.h"
 
+enum { STEP = 16, TILE_ROWS = 4, TILE_COLUMNS = 8 }; /* the tile divides every shape */
+
 typedef u32 Words[MAX_FRAGMENT_ROWS * LANES];
 
 INLINE void read_range(const Wave *wave, Range range, u32 *words) {
@@ -21,11 +23,15 @@ INLINE bool whole_wave_runs(Wave *wave, const Op *op) {
     return lanes;
 }
 
-INLINE u32 bits_at(const u32 *words, u32 place, u32 bits) { return words[place / 32] >> place % 32 & ((1u << bits) - 1); }
+INLINE u32 bits_at(const u32 *words, u32 place, u32 bits) {
+    return words[place / 32] >> place % 32 & ((1u << bits) - 1);
+}
 
+/* The empty asm keeps these loops scalar, which is quicker than the gathers that the compiler would piece together. */
 #define EACH_ELEMENT(statement)                   \
     for (u32 index = 0; index < count; index++) { \
         u32 place = places[index];                \
+        __asm__("" : "+r"(place));                \
         statement;                                \
     }                                             \
     return
@@ -39,6 +45,8 @@ INLINE void unpack(const Fragment *fragment, const u32 *words, u32 first, u32 co
     case AS_TF32: EACH_ELEMENT(values[index] = as_f32(words[place / 32] & ~0x1FFFu));
     case AS_I32:
     case AS_SATURATING_I32: EACH_ELEMENT(values[index] = (i32)words[place / 32]);
+    case AS_F16:
+    case AS_BF16: EACH_ELEMENT(values[index] = fragment->values[((const uint16_t *)words)[place / 16]]);
     default: EACH_ELEMENT(values[index] = fragment->values[bits_at(words, place, fragment->bits)]);
     }
 }
@@ -61,23 +69,37 @@ INLINE void pack(const Fragment *fragment, const f64 *values, u32 count, u32 *re
     }
 }
 
+/* A tile's sums stay in the host's vector registers. */
+INLINE void add_tile(f64 *restrict sums, const f64 *a, const f64 *b, size_t m, size_t n, u32 depth) {
+    f64 tile[TILE_ROWS][TILE_COLUMNS];
+    for (u32 i = 0; i < TILE_ROWS; i++) memcpy(tile[i], sums + i * n, sizeof tile[i]);
+    for (u32 k = 0; k < depth; k++, a += m, b += n) {
+#pragma GCC unroll 4
+        for (u32 i = 0; i < TILE_ROWS; i++)
+#pragma GCC unroll 2
+            for (u32 j = 0; j < TILE_COLUMNS; j++) tile[i][j] = fma(a[i], b[j], tile[i][j]);
+    }
+    for (u32 i = 0; i < TILE_ROWS; i++) memcpy(sums + i * n, tile[i], sizeof tile[i]);
+}
+
 /* (A, B, C, whether to add C) gives D. It sums in doubles, in the order of k, and rounds to D's format at the end. */
 OP(matrix_product, "*", "***1") {
     const Product *product = (const Product *)(uintptr_t)op->immediate;
     u32 m = product->m, n = product->n;
     if (!whole_wave_runs(wave, op)) return;
     Words a, b, c;
-    f64 sums[MAX_SUMS], from_a[MAX_MATRIX_SIDE], from_b[MAX_MATRIX_SIDE];
+    f64 sums[MAX_SUMS], from_a[STEP * MAX_MATRIX_SIDE], from_b[STEP * MAX_MATRIX_SIDE];
     read_range(wave, operand_range(wave, op, 0), a);
     read_range(wave, operand_range(wave, op, 1), b);
     read_range(wave, operand_range(wave, op, 2), c);
     if (true_lanes(operand(wave, op, 3))) unpack(&product->c, c, 0, m * n, sums);
     else memset(sums, 0, m * n * sizeof(f64));
-    for (u32 k = 0; k < product->k; k++) {
-        unpack(&product->a, a, k * m, m, from_a);
-        unpack(&product->b, b, k * n, n, from_b);
-        for (size_t i = 0; i < m; i++)
-            for (size_t j = 0; j < n; j++) sums[i * n + j] = fma(from_a[i], from_b[j], sums[i * n + j]);
+    for (u32 k = 0; k < product->k; k += STEP) {
+        u32 depth = product->k - k < STEP ? product->k - k : STEP;
+        unpack(&product->a, a, k * m, depth * m, from_a);
+        unpack(&product->b, b, k * n, depth * n, from_b);
+        for (u32 i = 0; i < m; i += TILE_ROWS)
+            for (u32 j = 0; j < n; j += TILE_COLUMNS) add_tile(sums + i * n + j, from_a + i, from_b + j, m, n, depth);
     }
     pack(&product->c, sums, m * n, c);
     write_range(wave, op, c);
