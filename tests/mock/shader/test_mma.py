@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import hcq
 from tests.mock.shader.matrices import FLOATS, draw, offsets, packed, rounded, unpacked, width
 
-QUICK, SLOW = (80, 120), (86, 89, 90, 100)
+QUICK, SLOW = (80,), (86, 89, 90, 100, 120)
 pytestmark = pytest.mark.parametrize(
     "hcq_spec", [pytest.param(f"mock:sm_{sm}", marks=[pytest.mark.slow] if sm in SLOW else []) for sm in QUICK + SLOW]
 )

@@ -149,7 +149,7 @@ def test_any_thread_that_has_waited_may_reuse_what_its_warpgroup_read(gpu, reuse
 
 def test_a_thread_may_not_reuse_what_another_warpgroup_reads(hcq_spec):
     with pytest.raises(hcq.Error, match="shared"), hcq.open(hcq_spec) as (gpu,):
-        check(gpu, WGMMAS[4], 128, reuser=255)
+        check(gpu, WGMMAS[4], 128, reuser=0)
 
 
 def test_a_descriptor_that_leaves_shared_memory_is_reported(hcq_spec):
