@@ -12,6 +12,8 @@ MAX_BYTES = 2 << 30
 
 log = logging.getLogger("hcq")
 
+_sizes: dict[tuple[Path, int], int] = {}  # of a folder as this process left it, by its time of change
+
 
 def digest(*parts: object) -> str:
     import json  # this and hashlib would be a tenth of `import hcq`
@@ -31,8 +33,7 @@ class Cache:
             return payload
         payload = make()
         try:
-            write(path, payload, 0o600)
-            evict(path.parent)
+            _store(path, payload)
         except OSError as error:
             log.info("compiled code is not cached: %s", error)
         return payload
@@ -82,20 +83,32 @@ def write(path: Path, payload: bytes, mode: int) -> None:
             os.unlink(draft)
 
 
-def evict(folder: Path) -> None:
-    """Delete the entries that were used longest ago, until the rest fit. Other processes may be doing the same."""
+def _store(path: Path, payload: bytes) -> None:
+    """Measuring a full folder takes longer than a compile, so that waits until others change it or it overflows."""
+    folder = path.parent
+    before = _sizes.pop((folder, folder.stat().st_mtime_ns), None) if folder.exists() else None
+    write(path, payload, 0o600)
+    if before is None or (size := before + CHECKSUM_BYTES + len(payload)) > MAX_BYTES:
+        size = _evict(folder)
+    _sizes[folder, folder.stat().st_mtime_ns] = size
+
+
+def _evict(folder: Path) -> int:
+    """Delete the entries that were used longest ago, and return the size of the rest. Others may be doing the same."""
     entries = []
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):
             if entry.is_file():
                 entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-    excess = sum(size for _, size, _ in entries) - MAX_BYTES
+    total = sum(size for _, size, _ in entries)
+    goal = MAX_BYTES - MAX_BYTES // 128 if total > MAX_BYTES else total  # with room for the next few
     for _, size, path in sorted(entries):
-        if excess <= 0:
+        if total <= goal:
             break
-        excess -= size
+        total -= size
         with suppress(FileNotFoundError):
             os.unlink(path)
+    return total
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:

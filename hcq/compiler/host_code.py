@@ -31,6 +31,8 @@ _DEVICE_WORD = re.compile(r"__(global|device|constant|shared|managed)__|_CCCL_\w
 _HOST_NAMESPACES = {"thrust", "torch", "at", "cv"}
 
 
+MAX_LENGTH_ON_SUSPICION = 1 << 20  # a template library takes many seconds to split, which a typo should not cost
+
 ADVICE = (
     "The source has host code, which hcq left out: what is not `__global__`, `__device__` or `constexpr`, and the "
     "headers of host libraries. Mark the functions and variables that kernels use `__device__`. Put any other line "
@@ -40,6 +42,8 @@ ADVICE = (
 
 def removed(unit: Unit, kernels: Iterable[str]) -> Unit:
     """The unit with its device code, and with what that or a kernel expression refers to."""
+    if sum(map(len, unit.texts)) > MAX_LENGTH_ON_SUSPICION and not is_in(unit):
+        return unit
     return _program(unit).device_code(kernels)
 
 

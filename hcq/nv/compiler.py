@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from hcq.compiler import toolchain
+from hcq.compiler.mends import mended
 from hcq.compiler.toolchain import NO_HEADERS, RejectedError
 from hcq.errors import CompileError
 from hcq.nv import flags
@@ -35,9 +36,7 @@ _INCLUDES_STANDARD = re.compile(rf"include\s*<({'|'.join(STANDARD_LIBRARY)})>")
 _INCLUDES_PORTABLE = re.compile(r'include\s*["<](cooperative_groups|cuda/|cuda_pipeline|cuda\.h)')
 _TESTS_FOR_ONE_CHIP = re.compile(r"__CUDA_ARCH_(FEAT|SPECIFIC|FAMILY)")
 _NEEDS_ONE_CHIP = re.compile(r"not supported on \.target|_is_(not_supported_before|only_supported_on)_SM_")
-# NVRTC refuses these on a lambda, which is device code anyway.
-_LAMBDA_SPACE = re.compile(r"(\[[\w \t=&*,]*\][ \t]*)(?:__(?:host|device)__[ \t]*)+(?=[({])")
-_NEEDS_MORE_OF_STD = re.compile(r'\bstd\b|cannot open source file "\w+"')
+_NEEDS_MORE_OF_STD = re.compile(r'error: .*(?<!cuda::)\bstd\b(?!::__)|cannot open source file "\w+"')
 _NEEDS_PACKAGE = re.compile(r'cannot open source file "(cuda/|cub/|thrust/|crt/|nv/)')
 
 Answer = TypeVar("Answer")
@@ -101,8 +100,7 @@ def _run(
     *extra: str,
 ) -> Answer:
     """With the first library that compiles the source; for one chip, as in sm_90a, if the source needs that."""
-    source = _LAMBDA_SPACE.sub(r"\1", source)
-    headers = {name: _LAMBDA_SPACE.sub(r"\1", text) for name, text in headers.items()}
+    source, headers = mended(source), {name: mended(text) for name, text in headers.items()}
     nvrtc, texts = _nvrtc(), [source, *headers.values()]
 
     def run(library: Library, target: str) -> Answer:
