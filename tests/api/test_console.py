@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -42,6 +43,17 @@ __global__ void await(volatile int *flag) {
 }
 __global__ void stray(int *x, long offset) { printf("before\n"), x[offset] = 1; }
 __global__ void positive(int *x) { assert(*x > 0); }
+__global__ void diverge(int *x) {
+  __shared__ int sums[1024];
+  int thread = threadIdx.x, held[12], sum = 0;
+  for (int i = 0; i < 12; i++) held[i] = x[(thread + i) % 1024];
+  for (int i = 0; i < thread % 3; i++)
+    if (thread % 97 == 1) std::printf("%d %s\n", thread, i ? "b" : "a");
+  for (int i = 0; i < 12; i++) sum += held[i] * (i + 1);
+  sums[thread] = __shfl_xor_sync(~0u, sum, 1);
+  __syncthreads();
+  x[thread] = sums[1023 - thread];
+}
 __global__ void quiet(int *x) { *x = 1; }
 #define NDEBUG
 #include <assert.h>
@@ -76,6 +88,15 @@ def check_formats(gpu, formats, capsys):
     )
 
 
+def check_divergence(gpu, diverge, capsys):
+    threads = np.arange(1024, dtype=np.int32)
+    diverge[1, 1024](x := gpu.array(threads))
+    sums = sum((threads + index) % 1024 * (index + 1) for index in range(12))
+    np.testing.assert_array_equal(x.numpy(), sums[threads ^ 1][::-1])
+    lines = [f"{thread} {letter}" for thread in range(1, 1024, 97) for letter in "ab"[: thread % 3]]
+    assert sorted(capsys.readouterr().out.splitlines()) == sorted(lines)
+
+
 def check_assertion(gpu, check, capsys, file):
     x = gpu.array(np.where(np.arange(192) == 171, 9, 1).astype(np.int32))
     check[(1, 3), (16, 4)](x, 10)
@@ -97,6 +118,11 @@ def test_formats_and_strings_in_any_memory(gpu, capsys):
 
 
 @on_every_family
+def test_printing_keeps_the_callers_registers_and_convergence(gpu, capsys):
+    check_divergence(gpu, kernel("diverge"), capsys)
+
+
+@on_every_family
 def test_a_failed_assert_names_its_place(gpu, capsys):
     check_assertion(gpu, kernel("check"), capsys, "kernel.cu")
 
@@ -104,11 +130,12 @@ def test_a_failed_assert_names_its_place(gpu, capsys):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("hcq_spec", ["mock:sm_80", "mock:sm_90", "mock:sm_120"])
-@pytest.mark.parametrize("options", [[], ["-rdc=true", "-dlink"]], ids=["whole", "linked"])
+@pytest.mark.parametrize("options", [[], ["-rdc=true", "-dlink"], ["-G"]], ids=["whole", "linked", "debug"])
 def test_cubins_from_nvcc_print_and_assert(gpu, options, tmp_path, capsys):
     (tmp_path / "own.cu").write_text(SOURCE)
     subprocess.run(["nvcc", "-cubin", f"-arch={gpu.arch}", *options, "own.cu", "-o", "k"], cwd=tmp_path, check=True)
-    assert not compiler.parse((tmp_path / "k").read_bytes()).has_data
+    assert not compiler.parse((tmp_path / "k").read_bytes()).has_state
+    check_divergence(gpu, hcq.Kernel.from_binary(tmp_path / "k", "diverge"), capsys)
     check_formats(gpu, hcq.Kernel.from_binary(tmp_path / "k", "formats"), capsys)
     check_assertion(gpu, hcq.Kernel.from_binary(tmp_path / "k", "check", "int *, int"), capsys, "own.cu")
 
@@ -146,6 +173,20 @@ def test_printing_does_not_order_the_launches_of_a_graph(gpu, capsys):
     gpu.synchronize()
     assert graph.stats.depth == 1
     assert sorted(capsys.readouterr().out.splitlines()) == [f"thread 0 has {each}" for each in range(8)]
+
+
+@pytest.mark.parametrize("schedule", ["random", "thread"])
+def test_threads_that_print_and_wait_lose_nothing(arch, schedule, monkeypatch, capsys):
+    def work(first):
+        for value in range(first, first + 40):
+            tell[1, 1](x := gpu.array(np.int32([value])))
+            x.numpy()
+
+    monkeypatch.setenv("HCQ_PRINTF_BYTES", "4096")
+    with hcq.open(Machine(f"mock:{arch}", schedule=schedule)) as (gpu,), ThreadPoolExecutor(3) as pool:
+        tell = kernel("tell")
+        list(pool.map(work, (0, 40, 80)))
+    assert sorted(capsys.readouterr().out.splitlines()) == sorted(f"thread 0 has {value}" for value in range(120))
 
 
 def test_each_gpu_has_its_own_output(gpus, capsys):
@@ -261,6 +302,35 @@ def test_closing_reports_a_failed_assert_and_the_gpu_opens_again(arch):
     del gpu, x
     gc.collect()
     assert dropped() is None
+
+
+@pytest.mark.slow
+def test_a_source_may_declare_printf_and_pass_it_anything(gpu, capsys):
+    source = r"""extern "C" __device__ int printf(const char *, ...);
+    enum class Kind { third = 3 };
+    __global__ void k() { printf("a "), printf("%d %d %p\n", Kind::third, true, nullptr, int3{4, 5, 6}); }"""
+    hcq.Kernel(source, "k").on(gpu)[1, 1]()
+    gpu.synchronize()
+    assert capsys.readouterr().out == "a 3 1 (nil)\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hcq_spec", ["mock:sm_120"])
+def test_a_bulk_copy_that_needs_libcuda_is_named(gpu):
+    source = r"""__global__ void __cluster_dims__(2) k(const int *x, int other) {
+      __shared__ alignas(16) long tile[3];
+      unsigned rank = blockIdx.x ^ other, own = __cvta_generic_to_shared(tile), place;
+      asm volatile("mbarrier.init.shared.b64 [%0+16], 1; barrier.cluster.arrive; barrier.cluster.wait;" :: "r"(own));
+      asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(place) : "r"(own), "r"(rank));
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 16, [%0+16];"
+                   :: "r"(place), "l"(x));
+    }"""
+    k, x = hcq.Kernel(source, "k"), gpu.zeros(4, np.int32)
+    k[2, 1](x, 0)
+    gpu.synchronize()
+    k[2, 1](x, 1)
+    with pytest.raises(hcq.DeviceFaultError, match="made a bulk copy into another block of its cluster"):
+        gpu.synchronize()
 
 
 HIP = r"""

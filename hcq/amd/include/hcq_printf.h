@@ -13,9 +13,11 @@ struct WordArguments {
 };
 
 template <class T> __forceinline__ console::word printf_argument(T value) {
-  if constexpr (__is_floating_point(T)) return bit_cast<console::word>(double(value));
-  else if constexpr (__is_class(T)) return printf_argument(float(value));  // such as __half
-  else return (console::word)value;
+  console::word bits = 0;
+  if constexpr (__is_floating_point(T)) bits = bit_cast<console::word>(double(value));
+  else if constexpr (__is_integral(T) || __is_enum(T) || __is_same(T, decltype(nullptr))) bits = console::word(value);
+  else __builtin_memcpy(&bits, &value, sizeof value < sizeof bits ? sizeof value : sizeof bits);
+  return bits;
 }
 
 __device__ inline __attribute__((noinline)) int print(const char *format, WordArguments arguments) {
@@ -36,6 +38,10 @@ template <class... Values> __forceinline__ int printf(const char *format, Values
   const __hcq::console::word words[] = {__hcq::printf_argument(values)..., 0};
   return __hcq::print(format, {words, words + sizeof...(values)});
 }
+// The attribute makes it win over a source's own declaration of C's printf, which clang would turn into a host call.
+__forceinline__ int printf(const char *format) __attribute__((enable_if(true, ""))) { return printf<>(format); }
+
+namespace std { using ::printf; }
 
 extern "C" __device__ inline __attribute__((noreturn, noinline, cold)) void __assertfail(
     const char *expression, const char *file, unsigned line, const char *function, size_t) {

@@ -22,6 +22,7 @@ HCQ_PROMOTING(cosh) HCQ_PROMOTING(tanh) HCQ_PROMOTING(erf) HCQ_PROMOTING(lgamma)
 #undef HCQ_PROMOTING
 
 using namespace __hcq_math;
+namespace std { using ::printf; }
 
 // A virtual destructor refers to these, and NVRTC's would bring in its heap. A kernel that allocates is refused.
 inline __device__ void operator delete(void *) noexcept {}
