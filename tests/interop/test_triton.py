@@ -236,16 +236,9 @@ def test_mistakes_are_named_before_anything_is_compiled(signature, constants, op
         kernel(add_vectors, signature, constants, **options)
 
 
-@triton.jit
-def chatter(x):
-    tl.device_print("x", tl.load(x))
-
-
 def test_errors_of_a_kernel_and_of_a_launch(gpu):
     with pytest.raises(hcq.CompileError, match=r"(?s)add_vectors for .*tl\.arange.*power of 2"):
         kernel(add_vectors, "*fp32, *fp32, *fp32, i32", {"BLOCK": 100}).load(gpu)
-    with pytest.raises(hcq.UsageError, match="print"):
-        kernel(chatter, "*fp32").load(gpu)
     x = gpu.zeros(4, np.float32)
     with pytest.raises(hcq.UsageError, match="takes 4 arguments, not 3"):
         add[1](x, x, x)

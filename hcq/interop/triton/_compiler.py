@@ -25,6 +25,7 @@ from hcq.interop.triton._access import find_read_only
 from hcq.interop.triton._arguments import Constant, Form, Group, buffers_in, tuple_like
 from hcq.interop.triton._captured import guard, present
 from hcq.interop.triton._descriptors import descriptor_arguments, descriptor_parameters
+from hcq.interop.triton._printing import compile_with_console
 from hcq.interop.triton._signature import Typed
 
 WARP = 32
@@ -155,7 +156,7 @@ def _compile(function: Any, forms: Sequence[Form], options: Mapping[str, Any], a
     try:
         source = ASTSource(function, signature, constants, promises)
         options = {**options, "debug": debug}
-        compiled = triton.compile(source, target=_target(arch), options=options)
+        compiled = compile_with_console(source, _target(arch), options)
         if arch.startswith("sm_12") and compiled.metadata.num_ctas == 1:
             _keep_copies_in_block(compiled, options)
         return compiled
