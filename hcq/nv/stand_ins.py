@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from hcq.compiler import toolchain
 from hcq.compiler.cache import Cache, digest
 from hcq.compiler.elf import Elf, ElfSection, Relocation
-from hcq.nv import compiler
+from hcq.hal.vendor import NVIDIA
 from hcq.nv.attributes import Attribute, by_function
 
 FUNCTIONS = {  # by a pattern for the names of libcuda's
@@ -16,7 +17,7 @@ FUNCTIONS = {  # by a pattern for the names of libcuda's
     re.compile(r"__cuda_syscall_cp_async_bulk\w*"): "__hcq_bulk_copy",
 }
 FAMILIES = (80, 90, 100, 120)  # code for the first chip of each runs on the others
-HEADERS = (compiler.FOLDERS[0] / "hcq_stand_ins.h", toolchain.INCLUDE / "hcq_console.h")
+HEADERS = (Path(__file__).parent / "include/hcq_stand_ins.h", toolchain.INCLUDE / "hcq_console.h")
 # Relocatable functions follow the calling convention, and every kernel that calls one has 24 registers.
 OPTIONS = ("--relocatable-device-code=true", "--maxrregcount=24")
 
@@ -38,9 +39,12 @@ def find(name: str, sm: int) -> StandIn | None:
 
 
 def binary(family: int, store: Cache) -> bytes:
+    """It is prebuilt, so a saved graph or a cubin prints without the compiler, which is not even imported then."""
     arch, source = f"sm_{family}", f"#include <{HEADERS[0].name}>\n"
     key = digest(arch, OPTIONS, [path.read_text("utf-8") for path in HEADERS])
-    return store.fetch(key, compiler.version, lambda: compiler.compile(source, arch, (), options=OPTIONS))
+    return store.fetch(
+        key, lambda: NVIDIA.toolchain.version(), lambda: NVIDIA.toolchain.compile(source, arch, (), options=OPTIONS)
+    )
 
 
 @cache

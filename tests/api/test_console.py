@@ -15,7 +15,9 @@ import pytest
 import hcq
 from hcq.amd import compiler as clang
 from hcq.api import compiler
+from hcq.compiler import cache
 from hcq.mock import Machine
+from hcq.nv import stand_ins
 
 SOURCE = r"""#include <cassert>
 #include <cstdio>
@@ -156,6 +158,37 @@ def test_output_comes_from_queues_and_graphs(gpu, tmp_path, capsys):
     assert capsys.readouterr().out.splitlines() == told([7, 7])
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("hcq_spec", ["mock:sm_80", "mock:sm_120"])
+def test_ptx_prints_and_asserts(gpu, tmp_path, capsys):
+    (tmp_path / "own.cu").write_text(SOURCE)
+    subprocess.run(["nvcc", "-ptx", "-arch=sm_80", "own.cu", "-o", "k"], cwd=tmp_path, check=True)
+    check_formats(gpu, hcq.Kernel.from_binary(tmp_path / "k", "formats"), capsys)
+    check_assertion(gpu, hcq.Kernel.from_binary(tmp_path / "k", "check", "int *, int"), capsys, "own.cu")
+
+
+WITHOUT_COMPILERS = """
+import pathlib, sys
+sys.modules["hcq.nv.compiler"] = sys.modules["hcq.amd.compiler"] = None
+import hcq
+hcq.compiler.cache.PREBUILT = pathlib.Path(sys.argv[2])
+with hcq.open(sys.argv[1]) as (gpu,):
+    hcq.load(hcq.compiler.cache.PREBUILT.with_name("graph"), gpu)()
+"""
+
+
+@pytest.mark.slow
+def test_a_saved_graph_prints_without_a_compiler(gpu, tmp_path, monkeypatch):
+    x = gpu.array(np.int32([5]))
+    hcq.capture(lambda: kernel("tell")[1, 1](x)).save(tmp_path / "graph")
+    monkeypatch.setattr(cache, "PREBUILT", tmp_path / "prebuilt")
+    stand_ins.binary(90, cache.Prefill())
+    command = [sys.executable, "-c", WITHOUT_COMPILERS, f"mock:{gpu.arch}", cache.PREBUILT]
+    child = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (child.stdout, child.stderr) == ("thread 0 has 5\n", "")
+
+
 def test_a_module_that_prints_is_saved_with_its_variables(gpu, tmp_path, capsys):
     count = hcq.Kernel(r'__device__ int calls; __global__ void k() { printf("%d\n", ++calls); }', "k").on(gpu)
     graph = hcq.capture(lambda: count[1, 1]())
@@ -168,7 +201,7 @@ def test_a_module_that_prints_is_saved_with_its_variables(gpu, tmp_path, capsys)
 
 def test_printing_does_not_order_the_launches_of_a_graph(gpu, capsys):
     tell, buffers = kernel("tell"), [gpu.array(np.int32([each])) for each in range(8)]
-    graph = hcq.capture(lambda: [tell[1, 1](each) for each in buffers] and None)
+    graph = hcq.capture(lambda: [tell[1, 1](each) for each in buffers])
     graph()
     gpu.synchronize()
     assert graph.stats.depth == 1

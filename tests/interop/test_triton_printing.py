@@ -22,7 +22,7 @@ def tell(x):
 def test_device_print_and_device_assert(gpu, capsys):
     checked = kernel(tell, num_warps=2, debug=True, sanitize_overflow=False)
     x = gpu.array(np.arange(128, dtype=np.float32) / -2)
-    graph = hcq.capture(lambda: [checked[2](x), checked[1](x)] and None)
+    graph = hcq.capture(lambda: [checked[2](x), checked[1](x)])
     assert graph.stats.depth == 1
     checked[2](x)
     gpu.synchronize()
