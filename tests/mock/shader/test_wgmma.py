@@ -144,12 +144,12 @@ def test_the_base_offset_says_where_a_swizzle_starts(gpu, swizzle):
 
 @pytest.mark.parametrize("reuser", [0, 127])
 def test_any_thread_that_has_waited_may_reuse_what_its_warpgroup_read(gpu, reuser):
-    check(gpu, WGMMAS[4], 128, groups=1, reuser=reuser)
+    check(gpu, WGMMAS[4], 16, groups=1, reuser=reuser)
 
 
 def test_a_thread_may_not_reuse_what_another_warpgroup_reads(hcq_spec):
     with pytest.raises(hcq.Error, match="shared"), hcq.open(hcq_spec) as (gpu,):
-        check(gpu, WGMMAS[4], 128, reuser=0)
+        check(gpu, WGMMAS[4], 16, reuser=0)
 
 
 def test_a_descriptor_that_leaves_shared_memory_is_reported(hcq_spec):
