@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import Literal, NamedTuple
 
 Kind = Literal["function", "variable", "class", "type", "other"]
@@ -157,10 +157,9 @@ class File:
         kind, names = _classify(outline, self._words[span.start : span.stop])
         if outline and outline[0] in self._macros.words and outline[1:2] in ([], ["("], [";"]) and not body:
             kind, names = "other", set()
-        elif (parent and (kind != "function" or {"virtual", "override"} & {*outline})) or (
-            kind == "function" and ("~" in outline or _is_constructor(outline, parent))
-        ):
-            names = set()
+        is_method = kind == "function" and body and not {"virtual", "override"} & {*outline}
+        if (parent and not is_method) or (kind == "function" and _is_constructor_or_destructor(outline, parent)):
+            names = set()  # it belongs to the class, and may count for its layout
         start, end = self._tokens[span.start].start, self._tokens[span.stop - 1].end
         head = _mentions(self._words[span.start : body.start if body else span.stop])
         inside = range(body.start + 1, body.stop - 1) if body and kind == "class" else range(span.stop, span.stop)
@@ -212,13 +211,10 @@ def _is_name(word: str) -> bool:
 
 
 def _is_function(outline: list[str]) -> bool:
-    return "operator" in outline or ("(" in outline and not {"=", "[", "{"} & {*_before_parameters(outline)[1:]})
-
-
-def _before_parameters(outline: list[str]) -> list[str]:
-    """From the last attribute such as `[[nodiscard]]` on."""
-    before = outline[: outline.index("(")]
-    return before[max((index for index in range(len(before)) if {*before[:index]} <= {"template"}), default=0) :]
+    if "operator" in outline or "(" not in outline:
+        return "operator" in outline
+    before = dropwhile(lambda word: word in ("template", "["), outline[: outline.index("(")])  # as in `[[nodiscard]]`
+    return {"=", "[", "{"}.isdisjoint(before)
 
 
 def _opens_class(outline: list[str]) -> bool:
@@ -231,7 +227,9 @@ def _opens_function(outline: list[str]) -> bool:
     return not (":" in outline and _is_name(outline[-1]))  # as in `Point() : x{0} {}`
 
 
-def _is_constructor(outline: list[str], parent: Declaration | None) -> bool:
+def _is_constructor_or_destructor(outline: list[str], parent: Declaration | None) -> bool:
+    if "~" in outline:
+        return True
     before = outline[: outline.index("(")] if "(" in outline else []
     if parent:
         return bool({*before[-1:]} & parent.head)
@@ -249,9 +247,8 @@ def _classify(outline: list[str], words: list[str]) -> tuple[Kind, set[str]]:
         before = outline[: outline.index(":")] if ":" in outline else outline
         own = {word for word in before if _is_name(word)} - _CLASS_KEYS - {"template", "typedef", "final"}
         return "class", own | {word for word in outline[outline.index("{") :] if _is_name(word)}
-    if {"typedef", "using", "namespace", "concept"} & {*outline} or (
-        len(names) == 1 and outline[-3:-2] and outline[-3] in _CLASS_KEYS
-    ):
+    is_forward = len(outline) > 2 and outline[-3] in _CLASS_KEYS
+    if is_forward or {"typedef", "using", "namespace", "concept"} & {*outline}:
         return "type", names
     if "operator" in outline:
         return "function", set()

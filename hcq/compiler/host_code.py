@@ -19,12 +19,13 @@ _HOST_HEADERS = r"""
     |any|atomic|barrier|bitset|charconv|condition_variable|deque|exception|execution|filesystem|format|forward_list
     |fstream|future|iomanip|ios|iosfwd|istream|iterator|list|map|mutex|numeric|optional|ostream|print|queue|random|regex
     |set|shared_mutex|sstream|stack|stdexcept|string_view|system_error|thread|typeinfo|unordered_map|unordered_set|variant
-    |(sys|arpa|netinet|linux|E?GL|nvtx3|cub/device|torch|ATen|c10|pybind11|gtest|opencv2|hipblas|rocblas)/.*
+    |(sys|bits|arpa|netinet|linux|E?GL|nvtx3|cub/device|torch|ATen|c10|pybind11|gtest|opencv2|hipblas|rocblas)/.*
     |thrust/(\w+_vector|device_\w+|copy|execution_policy|fill|for_each|generate|random|reduce|scan|sequence|sort|transform)\.h
 """
 _HOST_INCLUDE = re.compile(rf'^[ \t]*\#[ \t]*include[ \t]*["<](?:{_HOST_HEADERS})[">]', re.MULTILINE | re.VERBOSE)
 _HOST_WORD = re.compile(
-    r"<<<|(cuda|hip|cublas|cudnn|cufft|nccl)[A-Z]\w*|cu[A-Z]\w*\(|main\(|FILE|stderr|f(printf|open)\(|(exit|rand)\(|throw"
+    r"<<<|(cuda|hip|cublas|cudnn|cufft|nccl|cu)[A-Z]\w*(\(|_t)|cudaDeviceProp|FILE|stderr|throw"
+    r"|(main|exit|s?rand|[mc]alloc|fopen|[fs]n?printf|ato[ifl]|str(n?cmp|len|n?cpy)|getenv|time|gettimeofday|qsort)\("
     r"|std::(cout|cerr|chrono|vector|string|\w*stream|\w*map|\w+_ptr|literals|placeholders)|thrust::\w+_vector"
 )
 _DEVICE_WORD = re.compile(r"__(global|device|constant|shared|managed)__|_CCCL_\w*(DEVICE|API)\w*")
@@ -139,7 +140,7 @@ class _Program:
             return True
         if "namespace" in declaration.head and declaration.head & _HOST_NAMESPACES:
             return True
-        if declaration.kind in ("class", "type"):
+        if declaration.kind in ("class", "type") or "constexpr" in declaration.head:
             return False
         words = self._macros.expanded(declaration.words)
         return "__host__" in declaration.head or any(map(_HOST_WORD.fullmatch, words))

@@ -84,7 +84,7 @@ def from_text(
     for_compiler = _take_preprocessor_options(_listed(options, "options", (str,)), folders, lines)
     if lines:
         lines = ['#line 1 "defines"', *lines, "#include <assert.h>"]  # which looks at NDEBUG each time
-    headers = _Headers(folders, path)
+    headers = _Headers([each for each in folders if not _is_toolkits(each)], path)
     text = headers.gather("".join(f"{line}\n" for line in lines) + _cleaned(text, path))
     return Unit(text, tuple(headers.copies.items()), tuple(for_compiler))
 
@@ -219,6 +219,11 @@ def _folder(path: str) -> Path:
     if not os.path.isdir(_path(path)):
         raise UsageError(f"{path!r} cannot be searched for headers, since it is not a folder")
     return _path(path)
+
+
+def _is_toolkits(folder: Path) -> bool:
+    """Build scripts name CUDA's and ROCm's folders, whose headers need the vendor's own driver program."""
+    return os.path.isfile(folder / "driver_types.h") or os.path.isdir(folder / "hip" / "amd_detail")
 
 
 def _read(path: Path) -> str:

@@ -110,6 +110,8 @@ def test_a_fault_of_a_kernel_is_not_buried_under_those_of_host_code(arch):
         "template <class T> __global__ void k(T *);\ntemplate void k<int>(int *);",
         "template <class T> __device__ T f(T);\nfloat f(float);\n__global__ void k(float *p) { *p = f(*p); }",
         "struct S { virtual void f(); char *name; };\n__global__ void k(int *p) { *p = sizeof(S); }",
+        "#define ALIGN(n)\nstruct S { float ALIGN(16) x; int (y); };\n__global__ void k(S) {}",
+        "constexpr int cudaTile();\nconst int hipRows = 3;\n__global__ void k(int *p) { p[hipRows] = cudaTile(); }",
         "typedef int (*Step)(int);\nconst int a = 1, b = 2;\n__global__ void k(Step step) { step(b); }",
         'extern "C" {\n[[maybe_unused]] __constant__ int table[] = {1, 2};\n}',
     ],

@@ -45,13 +45,15 @@ def test_headers_are_found_as_a_compiler_finds_them(gpu, tmp_path, monkeypatch):
         "up.h": "constexpr int up = 16;",
         "forced.h": "constexpr int forced = 32;",
         "absent.h": "",
+        "toolkit/driver_types.h": "",
+        "toolkit/lib/outer.h": "#error",
     }
     write(tmp_path, files)
     monkeypatch.chdir(tmp_path)
     kernel = hcq.Kernel.from_file(
         "my kernels/größe.cu",
         "store",
-        include_dirs=["first"],
+        include_dirs=["toolkit", "first"],
         defines={"CHOSEN": '"chosen.h"', "SCALE(x)": "x * N", "T": "float"},
         options=["-I", "second", "-DN=32", "-include", "forced.h", "-O3", "-std=c++17", "--use_fast_math"],
     )
