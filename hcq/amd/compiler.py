@@ -7,16 +7,16 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from hcq.amd import cccl, device_libraries, flags, guards, ptx, statics
-from hcq.compiler import toolchain
+from hcq.compiler import mends, toolchain
 from hcq.compiler.cache import digest
-from hcq.compiler.toolchain import NO_HEADERS
+from hcq.compiler.toolchain import NO_HEADERS, RejectedError
 from hcq.errors import CompileError
 
 # For clang's front end, which unlike its driver looks for no ROCm. Its defaults keep subnormals and round / and sqrt
@@ -111,7 +111,7 @@ def locate() -> Commands:
 @cache
 def _own_version() -> str:
     """Of hcq's steps between clang's."""
-    steps = cccl, device_libraries, flags, guards, ptx, ptx.instructions, statics
+    steps = cccl, device_libraries, flags, guards, mends, ptx, ptx.instructions, statics
     return digest([Path(str(step.__file__)).read_text("utf-8") for step in steps])
 
 
@@ -129,19 +129,26 @@ class _Job:
         return self.back_end(self.module(*macros), "-emit-llvm", "-o", "-")
 
     def front_end(self, inputs: Sequence[str], outputs: Sequence[str]) -> str:
-        """With hcq's small `cuda::std`, which is quick, and if that does not do, with NVIDIA's CCCL."""
+        """With hcq's small library, which is quick; failing that with CCCL as `cuda::std`, and then as `std` too."""
         try:
-            has_asm = any(map(ptx.KEYWORD.search, self.texts))
-            return self._parse(FOLDERS, inputs, outputs, has_asm)
-        except toolchain.RejectedError as error:
-            if not (wanted := cccl.included(self.texts)):
-                raise
-            if folder := toolchain.cccl():
-                folders = toolchain.INCLUDE / "adapters", folder, *FOLDERS
-                return self._parse(folders, ("-include", cccl.HEADER, *inputs), outputs, has_asm=True)
-            if any(f"'{name}' file not found" in str(error) for name in wanted):
-                raise toolchain.not_installed("NVIDIA's CCCL", "amd") from error
-            raise
+            return self._parse((".", *FOLDERS), inputs, outputs, any(map(ptx.KEYWORD.search, self.texts)))
+        except RejectedError as error:
+            rejection = error
+        wanted, folder = cccl.included(self.texts), toolchain.cccl()
+        if folder is None:
+            is_missed = any(f"'{name}' file not found" in str(rejection) for name in wanted)
+            raise toolchain.not_installed("NVIDIA's CCCL", "amd") if is_missed else rejection
+        folders, inputs = (".", toolchain.INCLUDE / "adapters", folder, *FOLDERS), ("-include", cccl.HEADER, *inputs)
+        if wanted:
+            try:
+                return self._parse(folders, inputs, outputs, has_asm=True)
+            except RejectedError as error:
+                rejection = error
+        if standard := cccl.standard_headers(self.texts, folder, str(rejection)):
+            _write(self.folder / "hcq.std", standard)
+            with suppress(RejectedError):
+                return self._parse(("hcq.std", *folders), inputs, outputs, has_asm=True)
+        raise rejection
 
     def back_end(self, module: str, *outputs: str) -> str:
         module, libraries = device_libraries.link(module, self.arch)
@@ -156,8 +163,10 @@ class _Job:
             raise toolchain.failed(self.arch, result.stderr or f"{command[0]} ended with status {result.returncode}")
         return result.stdout
 
-    def _parse(self, folders: Sequence[Path], inputs: Sequence[str], outputs: Sequence[str], has_asm: bool) -> str:
-        includes = [f"-I{path}" for path in (".", *folders)]
+    def _parse(
+        self, folders: Sequence[Path | str], inputs: Sequence[str], outputs: Sequence[str], has_asm: bool
+    ) -> str:
+        includes = [f"-I{path}" for path in folders]
         source = [*includes, "-include", "hcq_prelude.h", *inputs, toolchain.SOURCE_NAME]
         if has_asm:
             # Only with Microsoft's extensions does clang expand the macros in a `#pragma unroll` that it prints.
@@ -183,9 +192,7 @@ def _workspace(
         source += f'\n\n#line 1 "kernel name"\n{references}'
     try:
         with tempfile.TemporaryDirectory(prefix="hcq-") as name:
-            for file, text in {**HEADERS, **headers, toolchain.SOURCE_NAME: source}.items():
-                Path(name, file).parent.mkdir(parents=True, exist_ok=True)
-                Path(name, file).write_text(text, encoding="utf-8")
+            _write(Path(name), {**HEADERS, **headers, toolchain.SOURCE_NAME: source})
             texts = [source, *headers.values()]
             dialect = ["-D__HCQ_HIP"] if any(map(HIP_INCLUDE.search, texts)) else []
             yield _Job(Path(name), arch, texts, [*dialect, *flags.translate(options)])
@@ -193,3 +200,9 @@ def _workspace(
         raise CompileError(
             f"clang could not be run ({error}); check its installation, and that TMPDIR has room"
         ) from error
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")

@@ -1,5 +1,8 @@
 """NVIDIA's CCCL on AMD, as its package has it."""
 
+import importlib.util
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -99,6 +102,53 @@ __global__ void standard(double *out, unsigned short *count, float x) {
 }
 """
 
+# Both multiply by the transpose of b, with plain FMA.
+GEMMS = """
+#include <cute/tensor.hpp>
+#include <cutlass/gemm/kernel/default_gemm.h>
+#include <cutlass/gemm/threadblock/threadblock_swizzle.h>
+
+__global__ void by_cute(float *out, const float *a, const float *b, int m, int n, int k) {
+  using namespace cute;
+  auto whole_a = make_tensor(make_gmem_ptr(a), make_shape(m, k), LayoutRight{});
+  auto whole_b = make_tensor(make_gmem_ptr(b), make_shape(n, k), LayoutRight{});
+  auto whole_c = make_tensor(make_gmem_ptr(out), make_shape(m, n), LayoutRight{});
+  auto rows = local_tile(whole_a, Shape<_32, _8>{}, make_coord(blockIdx.x, _));
+  auto columns = local_tile(whole_b, Shape<_32, _8>{}, make_coord(blockIdx.y, _));
+  auto result = local_tile(whole_c, Shape<_32, _32>{}, make_coord(blockIdx.x, blockIdx.y));
+  __shared__ float tiles[2][256];
+  auto left = make_tensor(make_smem_ptr(tiles[0]), Shape<_32, _8>{});
+  auto right = make_tensor(make_smem_ptr(tiles[1]), Shape<_32, _8>{});
+  Layout<Shape<_8, _8>> threads;
+  auto mma = make_tiled_mma(UniversalFMA<float>{}, threads);
+  auto mine = mma.get_slice(threadIdx.x);
+  auto total = mine.partition_fragment_C(result);
+  clear(total);
+  for (int step = 0; step < size<2>(rows); step++) {
+    copy(local_partition(rows(_, _, step), threads, threadIdx.x), local_partition(left, threads, threadIdx.x));
+    copy(local_partition(columns(_, _, step), threads, threadIdx.x), local_partition(right, threads, threadIdx.x));
+    __syncthreads();
+    gemm(mma, mine.partition_A(left), mine.partition_B(right), total);
+    __syncthreads();
+  }
+  copy(total, mine.partition_C(result));
+}
+
+using cutlass::gemm::GemmShape, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor;
+namespace arch = cutlass::arch;
+using Gemm = cutlass::gemm::kernel::DefaultGemm<
+    float, RowMajor, 1, float, ColumnMajor, 1, float, RowMajor, float, arch::OpClassSimt, arch::Sm50,
+    GemmShape<64, 64, 8>, GemmShape<32, 32, 8>, GemmShape<1, 1, 1>,
+    cutlass::epilogue::thread::LinearCombination<float, 1>,
+    cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<>, 2, false, arch::OpMultiplyAdd>::GemmKernel;
+
+__global__ void by_cutlass(float *out, float *a, float *b, int m, int n, int k) {
+  __shared__ Gemm::SharedStorage storage;
+  Gemm::Params params({m, n, k}, {int(gridDim.x), int(gridDim.y), 1}, {a, k}, {b, k}, {out, n}, {out, n}, {1, 0});
+  Gemm()(params, storage);
+}
+"""
+
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64"])
 def test_cub_reduces_and_scans(gpu, dtype):
@@ -132,3 +182,24 @@ def test_the_standard_library_is_as_exact_as_the_prelude(gpu):
     expected = [np.sin(x), x % float(np.float32(0.7)), float(np.float32(1.0001)) ** x, np.e * np.cos(x)]
     np.testing.assert_allclose(out.numpy(), expected, rtol=5e-7)
     assert count.numpy().tolist() == [0, 3]
+
+
+def test_cccl_stands_in_for_what_the_small_std_lacks(gpu):
+    source = """
+    #include <optional>
+    __device__ std::optional<int> halved(int x) { return x % 2 ? std::nullopt : std::make_optional(x / 2); }
+    __global__ void halve(int *out) { out[threadIdx.x] = halved(threadIdx.x).value_or(-1); }"""
+    out = gpu.zeros(4, np.int32)
+    hcq.Kernel(source, "halve")[1, 4](out)
+    assert out.numpy().tolist() == [0, -1, 1, -1]
+
+
+@pytest.mark.parametrize(("name", "grid", "threads"), [("by_cute", (3, 5), 64), ("by_cutlass", (2, 3), 128)])
+def test_gemms_of_cutlass(gpu, name, grid, threads):
+    if not (package := importlib.util.find_spec("cutlass_library")):
+        pytest.skip("needs nvidia-cutlass")
+    a, b = (np.random.default_rng(rows).integers(-4, 5, (rows, 40)).astype(np.float32) for rows in (96, 160))
+    out = gpu.zeros((96, 160), np.float32)
+    multiply = hcq.Kernel(GEMMS, name, include_dirs=[Path(package.origin).parent / "source" / "include"])
+    multiply[grid, threads](out, gpu.array(a), gpu.array(b), 96, 160, 40)
+    np.testing.assert_array_equal(out.numpy(), a @ b.T)

@@ -5,10 +5,10 @@
 #define __HCQ_CCCL 1
 #define __CUDACC_RTC__ 1
 #define __NV_BUILTIN_INITIALIZER_LIST 1
-#define __CUDACC_VER_MAJOR__ 13
-#define __CUDACC_VER_MINOR__ 0
-#define CUDART_VERSION 13000
-#define CUDA_VERSION 13000
+#define __CUDACC_VER_MAJOR__ 12
+#define __CUDACC_VER_MINOR__ 9
+#define CUDART_VERSION 12090
+#define CUDA_VERSION 12090
 #ifndef __CUDA_ARCH__
 #define __CUDA_ARCH__ 700
 #endif
@@ -19,23 +19,17 @@
 
 #pragma clang force_cuda_host_device begin
 
-// CUDA 13's vectors of four 8-byte numbers.
-#define HCQ_ALIGNED(name, T)                                                            \
-  struct alignas(16) name##4_16a { T x, y, z, w; };                                     \
-  struct alignas(32) name##4_32a { T x, y, z, w; };                                     \
-  constexpr name##4_16a make_##name##4_16a(T x, T y, T z, T w) { return {x, y, z, w}; } \
-  constexpr name##4_32a make_##name##4_32a(T x, T y, T z, T w) { return {x, y, z, w}; }
-
-HCQ_ALIGNED(long, long)
-HCQ_ALIGNED(ulong, unsigned long)
-HCQ_ALIGNED(longlong, long long)
-HCQ_ALIGNED(ulonglong, unsigned long long)
-HCQ_ALIGNED(double, double)
-#undef HCQ_ALIGNED
+// NVRTC has these built in.
+namespace std {
+template <class T> using __bare = __hcq::like<__remove_reference_t(T)>;
+template <class T> constexpr __bare<T> &&move(T &&x) { return static_cast<__bare<T> &&>(x); }
+template <class T> constexpr T &&forward(__bare<T> &x) { return static_cast<T &&>(x); }
+}  // namespace std
 
 // Constants are in global memory here.
 inline unsigned __isConstant(const void *) { return false; }
 inline unsigned __isGridConstant(const void *) { return false; }
+inline void __brkpt() { __trap(); }
 
 // Named by declarations that device code does not use.
 enum cudaDeviceAttr {};
@@ -56,3 +50,6 @@ template <class Stream> cudaError_t SyncStream(Stream);
 #define _CCCL_CHECK_BUILTIN(name) 0
 #define __builtin_sincosf(...) ::sincosf(__VA_ARGS__)
 #define __builtin_sincos(...) ::sincos(__VA_ARGS__)
+
+// As under NVRTC, a function without a qualifier is device code.
+#pragma clang force_cuda_host_device begin

@@ -97,7 +97,7 @@ _RESULTS = {
 # Those without a result.
 _EFFECTS = {
     r"exit": "__builtin_amdgcn_endpgm();",
-    r"trap": "::__trap();",
+    r"trap|brkpt": "::__trap();",
     r"nanosleep\.u32": "::__nanosleep(0);",
     r"bar\.warp\.sync": "::__syncwarp();",
     r"membar\.cta|fence(?:\.sc|\.acq_rel|\.acquire|\.release)?\.cta": "::__threadfence_block();",

@@ -82,7 +82,7 @@ template <class T> struct remove_reference { using type = T; };
 template <class T> struct remove_reference<T &> { using type = T; };
 template <class T> struct remove_reference<T &&> { using type = T; };
 
-#ifdef __AMDGCN__  // NVRTC has these built in
+#ifndef __CUDACC_RTC__  // NVRTC has these built in
 template <class T> constexpr typename remove_reference<T>::type &&move(T &&x) {
   return static_cast<typename remove_reference<T>::type &&>(x);
 }
