@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Hashable
 from typing import TYPE_CHECKING, Any, assert_never
 
 from hcq.api import work
-from hcq.api.nodes import Copy, Fill, Launch, Node, uses
+from hcq.api.nodes import Copy, Fill, Launch, Work, uses
 from hcq.api.routing import route_copy
 from hcq.api.view import BYTE, View
 from hcq.encoding.expression import less, require
@@ -28,7 +28,7 @@ class Eager:
         self._device = device
         self.executables: dict[Hashable, Executable] = {}
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Work) -> None:
         if node.is_empty:
             return
         match node:
@@ -42,7 +42,7 @@ class Eager:
             case _:
                 assert_never(node)
 
-    def run(self, node: Node) -> None:
+    def run(self, node: Work) -> None:
         """A routed node of this device."""
         if profiler := work.profiler:
             profiler.add(node)
@@ -62,14 +62,14 @@ class Eager:
         allocation = self._device._runtime.stage(self._device._agent, nbytes, wait=wait)
         return View(self._device, allocation, (nbytes,), BYTE) if allocation else None
 
-    def executable(self, node: Node) -> Executable:
+    def executable(self, node: Work) -> Executable:
         # A launch's is kept with its kernel, where the native launcher finds it.
         cache = node.program.executables if isinstance(node, Launch) else self.executables
         key = self._device._agent.device_id if isinstance(node, Launch) else form_of(node)
         return cache.get(key) or cache.setdefault(key, link(node))
 
 
-def form_of(node: Node) -> Hashable:
+def form_of(node: Work) -> Hashable:
     """Equal for the nodes that one executable serves."""
     match node:
         case Launch():
@@ -82,7 +82,7 @@ def form_of(node: Node) -> Hashable:
             assert_never(node)
 
 
-def link(node: Node, around: Around | None = None, *, internal: bool = False) -> Executable:
+def link(node: Work, around: Around | None = None, *, internal: bool = False) -> Executable:
     """It takes `arguments_of` a node of the same form, after any that `around` declares."""
     agent = node.device._agent
     linker = Linker(node.device._runtime, "a launch" if isinstance(node, Launch) else f"a {node.kind}")
@@ -106,7 +106,7 @@ def link(node: Node, around: Around | None = None, *, internal: bool = False) ->
     return linker.link(core.INTERNAL if internal else core.ORDERED)
 
 
-def arguments_of(node: Node) -> tuple[Any, ...]:
+def arguments_of(node: Work) -> tuple[Any, ...]:
     """Also maps a peer's memory on first use."""
     device = node.device
     for view, _ in uses(node):

@@ -137,7 +137,97 @@ class Fill:
         return Fill(function(self.dest), function(self.pattern), self.itemsize)
 
 
-Node: TypeAlias = Launch | Copy | Fill
+class Body(NamedTuple):
+    nodes: tuple["Node", ...] = ()
+    temporaries: tuple[View, ...] = ()  # what it allocates, each one whole. Their values do not outlive a run
+
+    def map_operands(self, function: Mapper) -> "Body":
+        temporaries = tuple(map(function, self.temporaries))
+        return Body(tuple(node.map_operands(function) for node in self.nodes), temporaries)
+
+
+class _Flagged:
+    """A node whose bodies run as a flag in GPU memory says."""
+
+    flag: View
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> "Device":
+        return self.flag.device
+
+    @property
+    def is_empty(self) -> bool:
+        return all(node.is_empty for body in self.bodies for node in body.nodes)
+
+    def accessed(self) -> Accessed:
+        parts = [node.accessed() for body in self.bodies for node in body.nodes]
+        used = [self.flag, *(operand for own, _ in parts for operand in own)]
+        return used, b"".join([bytes([Mode.READ]), *(modes for _, modes in parts)])
+
+
+@dataclass(eq=False)
+class Cond(_Flagged):
+    kind: ClassVar[str] = "cond"
+    name: ClassVar[str] = "cond"
+
+    flag: View
+    then: Body
+    otherwise: Body
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return self.then, self.otherwise
+
+    def map_operands(self, function: Mapper) -> "Cond":
+        return Cond(function(self.flag), self.then.map_operands(function), self.otherwise.map_operands(function))
+
+
+@dataclass(eq=False)
+class WhileLoop(_Flagged):
+    kind: ClassVar[str] = "while_loop"
+    name: ClassVar[str] = "while_loop"
+
+    flag: View
+    body: Body
+    at_most: int
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.at_most or super().is_empty
+
+    def map_operands(self, function: Mapper) -> "WhileLoop":
+        return WhileLoop(function(self.flag), self.body.map_operands(function), self.at_most)
+
+
+Work: TypeAlias = Launch | Copy | Fill
+Control: TypeAlias = Cond | WhileLoop
+Node: TypeAlias = Work | Control
+
+MOST_DEPTH = 32  # of bodies within bodies
+
+
+def has_control(nodes: Sequence[object]) -> bool:
+    return not {Cond, WhileLoop}.isdisjoint(map(type, nodes))
+
+
+def walk(nodes: Sequence[Node]) -> list[Node]:
+    """All of them, each before those of its bodies. A node's place here is its number in errors and pictures."""
+    if not has_control(nodes):
+        return list(nodes)
+    found: list[Node] = []
+    for node in nodes:
+        found.append(node)
+        for body in node.bodies if isinstance(node, Control) else ():
+            found += walk(body.nodes)
+    return found
 
 
 def uses(node: Node) -> list[Use]:

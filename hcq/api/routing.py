@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from hcq.api.nodes import Copy, Node
+from hcq.api.nodes import Copy, Work
 from hcq.api.view import View
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def choose_mover(dest: View, src: View) -> "Device | None":
     return receiver if receiver._agent.reaches(sender._agent) else None
 
 
-def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]]) -> Iterable[Node]:
+def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]]) -> Iterable[Work]:
     """One node if an engine reaches both ends and they are apart; else two for each piece, by way of staging memory.
 
     `staging` gives where each piece starts and the memory for it, and is only read if it is needed.
@@ -31,7 +31,7 @@ def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]
     return _staged(mover, copy.dest, copy.src, staging)
 
 
-def _staged(mover: "Device | None", dest: View, src: View, staging: Iterable[tuple[int, View]]) -> Iterator[Node]:
+def _staged(mover: "Device | None", dest: View, src: View, staging: Iterable[tuple[int, View]]) -> Iterator[Work]:
     for start, memory in staging:
         piece = src.piece(start, memory.nbytes)
         staged = memory.window(0, piece.nbytes)
@@ -48,6 +48,6 @@ def direct_copy(dest: View, src: View) -> Copy | None:
     return None if kernel and kernel.is_for(copy) else copy
 
 
-def _direct(mover: "Device", dest: View, src: View) -> Node:
+def _direct(mover: "Device", dest: View, src: View) -> Work:
     copy, kernel = Copy(mover, dest, src), mover._copy_kernel
     return kernel.launch_for(copy) if kernel and kernel.suits(copy) else copy

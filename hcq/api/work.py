@@ -3,7 +3,7 @@
 import threading
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
-from hcq.api.nodes import Copy, Disjoint, Launch, Node, operands
+from hcq.api.nodes import Copy, Disjoint, Launch, Node, Work, operands
 from hcq.api.view import View
 from hcq.encoding.expression import Expr, Number, Operand, bounded
 from hcq.errors import UsageError
@@ -20,19 +20,17 @@ if TYPE_CHECKING:
 _Value = TypeVar("_Value", bound=Operand)
 
 
-class Sink(Protocol):
-    def add(self, node: Node) -> None: ...
-
-
-class Profiler(Sink, Protocol):
+class Profiler(Protocol):
     """Submits work with timestamps around it. The nodes that it gets are routed."""
+
+    def add(self, node: Work) -> None: ...
 
     def submit(self, queue: "Queue", patched: "Executable") -> None: ...
 
     def replay(self, graph: Any, overlaps: bytes, *arguments: object) -> None: ...
 
 
-class Capture(Sink, Protocol):
+class Capture(Protocol):
     """Records work. The function under it holds stand-ins: symbols, and buffers that have no address yet."""
 
     follows_numpy: bool  # whether arithmetic on numpy scalars keeps their types
@@ -40,6 +38,8 @@ class Capture(Sink, Protocol):
     refusal: str | None  # raised again in the end, since a function that caught it has taken another path
     closure: dict[int, "Buffer"]  # by id: the buffers that the function reaches by itself
     recorder: core.Recorder
+
+    def add(self, node: Node) -> None: ...
 
     def remember(self, node: Launch, configuration: tuple[Any, ...], args: tuple[Any, ...]) -> None:
         """Let the native core record further launches like this one."""
@@ -84,7 +84,7 @@ def capturing() -> Capture | None:
     return None if capture is None or capture.is_interrupted() else capture
 
 
-def submit(node: Node) -> None:
+def submit(node: Work) -> None:
     capture = current.capture
     # A finalizer that holds the function's stand-ins is the function's own.
     if capture is not None and (not capture.is_interrupted() or any(map(_is_symbolic, operands(node)))):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, assert_never
 
 from hcq.api import eager, work
 from hcq.api.device import Device
-from hcq.api.nodes import Copy, Fill, Launch, Node
+from hcq.api.nodes import Copy, Fill, Launch, Work
 from hcq.api.queue import Queue
 from hcq.api.view import BYTE, View
 from hcq.errors import UsageError
@@ -79,7 +79,7 @@ class Profiler:
         self._graphs: weakref.WeakKeyDictionary[Graph, dict[bytes, tuple[Executable, list[_Label]]]]
         self._graphs = weakref.WeakKeyDictionary()
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Work) -> None:
         form = eager.form_of(node)
         if form not in self._eager:
             self._eager[form] = eager.link(node, lambda linker, commands: timed(commands, declare_stamps(linker), 0))
@@ -171,7 +171,7 @@ class Profiler:
             self._events.append(Event._make((track, *times, *description)))
 
 
-def _label(node: Node, /, **details: Any) -> _Label:
+def _label(node: Work, /, **details: Any) -> _Label:
     match node:
         case Launch(config=config):
             if all(isinstance(length, int) for length in (*config.grid, *config.block)):
