@@ -1,6 +1,5 @@
 """Buffers and their views."""
 
-import contextlib
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -9,12 +8,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 import numpy as np
 import numpy.typing as npt
 
-from hcq.api import dlpack, staging, work
+from hcq.api import dlpack, indexing, staging, work
 from hcq.api.buffer_type import BufferType, remember, type_of
+from hcq.api.indexing import MAX_DIMENSIONS
 from hcq.api.scalars import to_array
 from hcq.api.symbol import type_name, unwrap, wrap
 from hcq.api.view import View
-from hcq.encoding.expression import Expr, Operand, bounded, less, maximum, minimum, require, same, split_addend, where
+from hcq.encoding.expression import Expr, Operand, less, require
 from hcq.errors import UsageError
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
@@ -23,15 +23,14 @@ if TYPE_CHECKING:
     from hcq.api.device import Device
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
-_MAX_DIMENSIONS = 32
 
 
 class Buffer(core.Buffer):
-    """Contiguous memory on a GPU, or pinned on the host. Get one from `Device.empty`, `zeros` or `array`."""
+    """Memory on a GPU, or pinned on the host. Get one from `Device.empty`, `zeros` or `array`."""
 
     __slots__ = ()
     _view: View
-    _type: BufferType | None  # None for a stand-in
+    _type: BufferType | None  # None for a stand-in and for a strided view, which the native core thus never takes
     _argument: "Buffer | None"
     _capture: work.Capture | None  # that a stand-in belongs to
 
@@ -40,7 +39,8 @@ class Buffer(core.Buffer):
         self._view = view
         self._argument = argument
         if view.is_concrete:
-            super().__init__(view.allocation, view.address, view.nbytes, type_of(view))
+            if not view.strides:
+                super().__init__(view.allocation, view.address, view.nbytes, type_of(view))
         elif capture := work.current.capture:
             self._capture = capture
             capture.track(self)
@@ -60,6 +60,16 @@ class Buffer(core.Buffer):
         return shape if self._capture is None else tuple(map(self._number, shape))
 
     @property
+    def strides(self) -> tuple[Any, ...]:
+        """The bytes from one element to the next along each axis."""
+        return tuple(map(self._number, self._view.byte_strides))
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether its elements have no gaps between them; in a capture, at every call."""
+        return not self._view.strides
+
+    @property
     def nbytes(self) -> Any:
         return self._number(self._view.nbytes)
 
@@ -75,7 +85,7 @@ class Buffer(core.Buffer):
     @property
     def address(self) -> int:
         """The same on every GPU that can reach the buffer."""
-        view = self._check()
+        view = self._check(strided=True)
         if not isinstance(view.root, Allocation) or isinstance(view.offset, Expr):
             raise UsageError("this buffer's address is not known during a capture; pass the buffer itself")
         return view.address
@@ -99,26 +109,15 @@ class Buffer(core.Buffer):
             return NotImplemented
         for each in (self, other):
             if each._capture and self is not other:
-                each._check()
+                each._check(strided=True)
         return self is other or self._identity() is other._identity()
 
     def __iter__(self) -> Iterator["Buffer"]:
         return (self[index] for index in range(len(self)))
 
-    def _index(self, key: "slice | SupportsIndex") -> "Buffer":
-        """What the native `buffer[key]` leaves: symbols, conversions and errors. A slice gives rows, an integer one."""
-        view = self._check()
-        if not view.shape:
-            raise UsageError("a buffer with no dimensions cannot be indexed; use reshape(1)")
-        length, *rest = view.shape
-        if type(key) is slice:
-            start, count = _rows(key, length)
-            shape = (count, *rest)
-        else:
-            index = _integer(key, "a buffer's index")
-            start = work.check(bounded(index, -length, length - 1, "the index"))
-            start, shape = where(less(start, 0), start + length, start), tuple(rest)
-        return Buffer(view.reinterpret(shape, view.dtype, start * view.row_bytes))
+    def _index(self, key: object) -> "Buffer":
+        """What the native `buffer[key]` leaves: several axes, steps, symbols, conversions and errors."""
+        return Buffer(indexing.index(self._check(strided=True), key))
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise UsageError("a buffer cannot be assigned to; use buffer[...].write(array), hcq.fill or hcq.copy")
@@ -127,34 +126,17 @@ class Buffer(core.Buffer):
         """The same bytes as another type. As in numpy, the last dimension changes to suit."""
         if (recalled := self._recall("view", dtype)) is not None:
             return recalled
-        view, new = self._check(), check_dtype(dtype)
+        view, new = self._check(strided=True), check_dtype(dtype)
         if new != np.dtype(dtype):
             raise UsageError(f"GPUs are little-endian, so a buffer has no view as {np.dtype(dtype)}; view its numpy()")
-        shape = view.shape
-        if new.itemsize != view.dtype.itemsize:
-            last = (shape[-1] if shape else 1) * view.dtype.itemsize
-            work.check(require(less(last % new.itemsize, 1), f"the last axis of {view!r} is no whole number of {new}"))
-            shape = (*shape[:-1], last // new.itemsize)
-        return self._derive(view.reinterpret(shape, new), "view", dtype)
+        return self._derive(indexing.retype(view, new), "view", dtype)
 
     def reshape(self, shape: ShapeLike, *more: SupportsIndex) -> "Buffer":
         """The same elements in another shape. One dimension may be -1."""
         if (recalled := self._recall("reshape", shape, more)) is not None:
             return recalled
-        view = self._check()
-        wanted: list[Operand] = [*_dimensions(shape), *_dimensions(more)]
-        problem = f"{view!r} cannot take the shape {tuple(wanted)}"
-        known = math.prod(length for length in wanted if isinstance(length, int) and length >= 0)
-        negative = [axis for axis, length in enumerate(wanted) if isinstance(length, int) and length < 0]
-        if negative:
-            if len(negative) > 1 or wanted[negative[0]] != -1 or not known:
-                raise UsageError(problem)
-            wanted[negative[0]] = view.size // known
-        if any(isinstance(length, Expr) for length in wanted[1:]):
-            raise UsageError(f"{problem}: only the first dimension can be symbolic")
-        size = wanted[0] * math.prod(map(operator.index, wanted[1:])) if wanted else 1
-        work.check(require(less(abs(size - view.size), 1), problem))
-        return self._derive(view.reinterpret(tuple(wanted), view.dtype), "reshape", shape, more)
+        view = indexing.reshape(self._check(strided=True), [*_dimensions(shape), *_dimensions(more)])
+        return self._derive(view, "reshape", shape, more)
 
     def write(self, array: npt.ArrayLike) -> None:
         """Upload as ordered work. The array may be changed as soon as this returns."""
@@ -166,8 +148,7 @@ class Buffer(core.Buffer):
                 return
         view = self._check()
         content = to_array(array, view.dtype)
-        if isinstance(view.size, int) and not _shapes_agree(content.shape, view.shape):
-            raise UsageError(f"an array of shape {content.shape} does not fit a buffer of shape {view.shape}")
+        _check_fit(content.shape, view)
         if capture := self._capture or work.capturing():
             work.copy(view, capture.snapshot(view.device, content))
         else:
@@ -210,8 +191,8 @@ class Buffer(core.Buffer):
     def __reduce__(self) -> NoReturn:
         raise UsageError("a buffer cannot be pickled or copied as an object; use its numpy(), or hcq.copy")
 
-    def _check(self, what: str = "this buffer", runtime: object = None) -> View:
-        """Refuse a buffer that is dead, or that is not of this runtime."""
+    def _check(self, what: str = "this buffer", runtime: object = None, *, strided: bool = False) -> View:
+        """Refuse a buffer that is dead, that is not of this runtime, or that has gaps unless it may be `strided`."""
         view = self._view
         own = view.device._runtime
         if not own.context.usable:
@@ -219,7 +200,10 @@ class Buffer(core.Buffer):
         if runtime is not None and runtime is not own:
             raise UsageError(f"{what} belongs to the devices of another hcq.open(); move its data through numpy()")
         if view.root.freed:
-            raise UsageError(f"{what} has been freed")
+            also = ", or was allocated in a body of cond or while_loop that has ended"
+            raise UsageError(f"{what} has been freed{'' if isinstance(view.root, Allocation) else also}")
+        if view.strides and not strided:
+            raise UsageError(f"{what} must be contiguous, but is a strided view; hcq.copy it into a buffer of its own")
         capture = work.current.capture
         if self._capture is None:
             if capture is not None:
@@ -243,7 +227,7 @@ class Buffer(core.Buffer):
     def _number(self, number: Operand) -> Any:
         is_stale = self._capture not in (None, work.current.capture)
         if is_stale and (work.current.capture or isinstance(number, Expr)):
-            self._check()
+            self._check(strided=True)
         return wrap(number)
 
     def _identity(self) -> "Buffer":
@@ -254,11 +238,11 @@ class Buffer(core.Buffer):
         return self._argument
 
 
-def check_buffer(value: object, what: str, runtime: object = None) -> View:
+def check_buffer(value: object, what: str, runtime: object = None, *, strided: bool = False) -> View:
     if type(value) is not Buffer:
         hint = "; upload it with device.array()" if type(value) is np.ndarray else ""
         raise UsageError(f"{what} must be a buffer, not {type_name(value)}{hint}")
-    return value._check(what, runtime)
+    return value._check(what, runtime, strided=strided)
 
 
 def check_dtype(dtype: npt.DTypeLike) -> np.dtype[Any]:
@@ -278,52 +262,23 @@ def check_shape(shape: ShapeLike) -> tuple[int, ...]:
     dimensions = tuple(operator.index(wrap(length)) for length in _dimensions(shape))
     if any(length < 0 for length in dimensions):
         raise UsageError(f"the shape {dimensions} has a negative dimension")
-    if len(dimensions) > _MAX_DIMENSIONS or (0 in dimensions and math.prod(filter(None, dimensions)) >> 56):
-        raise UsageError(f"a shape has at most {_MAX_DIMENSIONS} dimensions, and must be one that numpy can hold")
+    if len(dimensions) > MAX_DIMENSIONS or (0 in dimensions and math.prod(filter(None, dimensions)) >> 56):
+        raise UsageError(f"a shape has at most {MAX_DIMENSIONS} dimensions, and must be one that numpy can hold")
     return dimensions
 
 
 def _dimensions(shape: Any) -> list[Operand]:
     shape = unwrap(shape)
     is_sequence = isinstance(shape, list | tuple) or (isinstance(shape, np.ndarray) and shape.ndim == 1)
-    return [_integer(length, "a dimension") for length in (shape if is_sequence else [shape])]
+    return [indexing.to_index(length, "a dimension") for length in (shape if is_sequence else [shape])]
 
 
-def _integer(value: Any, what: str) -> Operand:
-    if type(value) is int or (isinstance(value := unwrap(value), Expr) and not value.is_float):
-        return value
-    if not isinstance(value, Expr):
-        with contextlib.suppress(TypeError):
-            return operator.index(value)
-    raise UsageError(f"{what} must be an integer, not {value!r}")
-
-
-def _shapes_agree(array: tuple[int, ...], buffer: tuple[int, ...]) -> bool:
+def _check_fit(shape: tuple[int, ...], view: View) -> None:
     """Flat on either side will do; two different tables, such as a matrix and its transpose, will not."""
-    return array == buffer or (math.prod(array) == math.prod(buffer) and min(len(array), len(buffer)) <= 1)
-
-
-def _rows(key: slice, length: Operand) -> tuple[Operand, Operand]:
-    """The first row and their number. As in numpy, but a symbolic bound outside the buffer is refused."""
-    if key.step is not None and not same(_integer(key.step, "a slice's step"), 1):
-        raise UsageError("buffers are contiguous, so a slice cannot have a step")
-
-    def resolve(bound: object, default: Operand, what: str) -> Operand:
-        if bound is None:
-            return default
-        index = _integer(bound, what)
-        if isinstance(index, Expr):
-            index = work.check(bounded(index, -length, length, what))
-            return where(less(index, 0), index + length, index)
-        return maximum(index + length, 0) if index < 0 else index and minimum(index, length)
-
-    key = slice(unwrap(key.start), unwrap(key.stop))
-    start, stop = resolve(key.start, 0, "the start of a slice"), resolve(key.stop, length, "the end of a slice")
-    if isinstance(key.start, Expr) and isinstance(key.stop, Expr):
-        (first, low), (last, high) = split_addend(key.start), split_addend(key.stop)
-        if same(first, last) and low <= high:  # a window such as [i : i + 4] has a known length
-            work.check(bounded(stop - start, high - low, high - low, "the length of a slice"))
-            return start, high - low
-    if isinstance(key.start, Expr) or isinstance(key.stop, Expr):
-        return start, work.check(bounded(stop - start, 0, length, "the length of a slice"))
-    return start, maximum(stop - start, 0)
+    if view.is_concrete and shape == view.shape:
+        return
+    problem = f"an array of shape {shape} does not fit a buffer of shape {view.shape}"
+    if min(len(shape), len(view.shape)) <= 1:
+        work.check(require(less(abs(view.size - math.prod(shape)), 1), problem))
+    else:
+        indexing.check_same_shape(shape, view.shape, problem)

@@ -1,12 +1,13 @@
 """Views: which bytes a buffer stands for, as plain data. Nodes and traces hold these, and never a user's `Buffer`."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hcq.encoding.expression import Operand, maximum, minimum, same
+from hcq.encoding.expression import Operand, are_integers, maximum, minimum, same
 from hcq.native import core
 from hcq.runtime.allocator import ALIGNMENT, Allocation
 
@@ -36,10 +37,9 @@ Root = Allocation | Placeholder
 
 
 class View:
-    """Contiguous elements of a root. Only the offset and the first dimension may be symbolic."""
+    """Elements of a root. The offset, the dimensions and the strides may be symbolic."""
 
-    # result.c copies these to a view of another root, so none but `root` may depend on that.
-    __slots__ = ("device", "dtype", "extent", "max_nbytes", "nbytes", "offset", "root", "shape")
+    __slots__ = ("device", "dtype", "extent", "max_nbytes", "nbytes", "offset", "root", "shape", "strides")
 
     def __init__(
         self,
@@ -49,18 +49,26 @@ class View:
         dtype: np.dtype[Any],
         offset: Operand = 0,
         extent: range | None = None,
+        strides: tuple[Operand, ...] | None = None,
     ) -> None:
-        """A symbolic view needs an `extent`: bytes of `root` that hold it at every call."""
+        """A symbolic view needs an `extent`: bytes of `root` that hold it at every call.
+
+        `strides` are in bytes, and those of a slice: each axis steps over all that the later ones span.
+        """
         self.device = device
         self.root = root
         self.shape: tuple[Any, ...] = shape
         self.dtype = dtype
         self.offset = offset
-        nbytes = shape[0] * self.row_bytes if shape else dtype.itemsize
-        self.nbytes: Any = nbytes
+        nbytes = spanned = shape[0] * self.row_bytes if shape else dtype.itemsize
+        self.nbytes: Any = nbytes  # of its elements, without the gaps
+        self.strides: tuple[Any, ...] | None = None  # None if it is known to be contiguous
+        if strides and not _is_dense(shape, strides, dtype.itemsize):
+            self.strides = strides
+            spanned = dtype.itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         if isinstance(offset, int):
-            if isinstance(nbytes, int):
-                extent = range(offset, offset + nbytes)
+            if isinstance(spanned, int):
+                extent = range(offset, offset + spanned)
             elif extent is not None:
                 extent = range(offset, max(offset, extent.stop))
         assert extent is not None
@@ -72,7 +80,8 @@ class View:
 
     def describe(self, shape: tuple[object, ...]) -> str:
         place = "pinned" if self.host else f"on {self.device._agent}"
-        return f"<Buffer {self.dtype}{list(shape)} {place}{', freed' if self.root.freed else ''}>"
+        notes = f"{', strided' if self.strides else ''}{', freed' if self.root.freed else ''}"
+        return f"<Buffer {self.dtype}{list(shape)} {place}{notes}>"
 
     @property
     def host(self) -> bool:
@@ -81,16 +90,22 @@ class View:
     @property
     def size(self) -> Any:
         """The number of elements."""
-        return self.shape[0] * math.prod(self.shape[1:]) if self.shape else 1
+        return product(self.shape)
 
     @property
-    def row_bytes(self) -> int:
-        return int(math.prod(self.shape[1:]) * self.dtype.itemsize)
+    def row_bytes(self) -> Any:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def byte_strides(self) -> tuple[Any, ...]:
+        """Of a contiguous view too."""
+        return self.strides or dense_strides(self.shape, self.dtype.itemsize)
 
     @property
     def is_concrete(self) -> bool:
-        """Whether its address and length are known now."""
-        return type(self.root) is Allocation and isinstance(self.offset, int) and isinstance(self.nbytes, int)
+        """Whether its bytes are known now."""
+        is_placed = type(self.root) is Allocation and isinstance(self.offset, int) and isinstance(self.nbytes, int)
+        return is_placed and (not self.strides or are_integers(self.strides))
 
     @property
     def allocation(self) -> Allocation:
@@ -108,12 +123,18 @@ class View:
         return other.root is self.root and same(other.offset, self.offset + distance)
 
     def span(self) -> core.Span:
-        """A concrete view as the native core takes it."""
-        return core.Span(self.allocation, self.address, self.nbytes, None)
+        """A concrete view as the native core takes it: with its gaps."""
+        return core.Span(self.allocation, self.address, len(self.extent), None)
 
-    def reinterpret(self, shape: tuple[Operand, ...], dtype: np.dtype[Any], start: Operand = 0) -> "View":
+    def reinterpret(
+        self,
+        shape: tuple[Operand, ...],
+        dtype: np.dtype[Any],
+        start: Operand = 0,
+        strides: tuple[Operand, ...] | None = None,
+    ) -> "View":
         """Elements from the byte `start` on, which are known to lie inside this view."""
-        return View(self.device, self.root, shape, dtype, self.offset + start, self.extent)
+        return View(self.device, self.root, shape, dtype, self.offset + start, self.extent, strides)
 
     def window(self, start: Operand, nbytes: Operand) -> "View":
         """Bytes that are known to lie inside this view."""
@@ -124,3 +145,27 @@ class View:
         nbytes = maximum(minimum(self.nbytes - start, max_nbytes), 0)
         extent = self.extent[start : start + max_nbytes] if isinstance(self.offset, int) else self.extent
         return View(self.device, self.root, (nbytes,), BYTE, self.offset + start, extent)
+
+
+def product(factors: Iterable[Operand]) -> Operand:
+    """A lone symbolic factor stays itself, so that `same` knows it."""
+    result: Operand = 1
+    for factor in factors:
+        if not same(factor, 1):
+            result = factor if same(result, 1) else result * factor
+    return result
+
+
+def dense_strides(shape: Sequence[Operand], itemsize: int) -> tuple[Operand, ...]:
+    strides: list[Operand] = [itemsize]
+    for length in reversed(shape):
+        strides.append(product((strides[-1], length)))
+    return tuple(reversed(strides[:-1]))
+
+
+def _is_dense(shape: Sequence[Operand], strides: Sequence[Operand], itemsize: int) -> bool:
+    """As in numpy, the stride of an axis of length 1 does not count, and what is empty is contiguous."""
+    axes = zip(shape, strides, dense_strides(shape, itemsize), strict=True)
+    return all(same(stride, dense) or same(length, 1) for length, stride, dense in axes) or any(
+        same(length, 0) for length in shape
+    )

@@ -70,7 +70,7 @@ def test_views_follow_numpy(gpu):
 def test_impossible_views_and_shapes_are_refused(gpu):
     buffer = gpu.zeros(6)
     for mistake in (
-        lambda: buffer[::2],
+        lambda: buffer[::-1],
         lambda: buffer[6],
         lambda: buffer[1.5:],
         lambda: buffer[0, 1],

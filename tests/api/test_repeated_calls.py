@@ -25,7 +25,7 @@ WRONG = {
     "a float in a shape": lambda gpu, x: x.reshape((2.0, 4)),
     "an index past the end": lambda gpu, x: x[8],
     "a huge index": lambda gpu, x: x[(1 << 64) - 1],
-    "a step": lambda gpu, x: x[::2],
+    "a step": lambda gpu, x: x[::-2],
     "a value out of range": lambda gpu, x: hcq.fill(x, 256),
     "a fraction": lambda gpu, x: hcq.fill(x, 1.5),
     "a misaligned fill": lambda gpu, x: hcq.fill(x[1:5].view(np.uint32), 1),
