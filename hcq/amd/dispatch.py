@@ -14,6 +14,7 @@ from hcq.encoding.expression import Operand, maximum, minimum
 from hcq.encoding.image import Section, SlotTable
 from hcq.errors import UsageError
 from hcq.hal.backend import Dimensions, Dispatch
+from hcq.hal.indirect import GridPlace
 from hcq.hal.system import align_up
 
 WAVE_LANES = 32
@@ -22,7 +23,7 @@ SIMDS_PER_CU, WAVES_PER_SIMD, BARRIERS_PER_CU = 2, 16, 16
 GRID_BLOCKS_OFFSET = 40  # in the grid's barrier, where ROCm's device library reads how many blocks will arrive
 SCRATCH_UNIT = 256
 DISPATCH_PACKET_BYTES = 64
-KERNARG_ADDRESS_OFFSET = 40  # in the dispatch packet
+GRID_SIZE_OFFSET, KERNARG_ADDRESS_OFFSET = 12, 40  # in the dispatch packet
 KERNEL_DISPATCH_HEADER = 2 | 1 << 8 | 2 << 9 | 2 << 11  # the type, a barrier, and fences of system scope
 DIMENSIONS = 3  # HIP puts 3 in every dispatch packet
 TMPRING_SIZES = {11: gfx11.COMPUTE_TMPRING_SIZE, 12: gfx12.COMPUTE_TMPRING_SIZE}
@@ -104,6 +105,16 @@ def segment(launch: Dispatch, code: AmdKernel, target: Target, slots: SlotTable)
     return KernargSegment(template, max(code.kernarg_alignment, DISPATCH_PACKET_BYTES), packet)
 
 
+def grid_places(launch: Dispatch, code: AmdKernel, segment: KernargSegment) -> list[GridPlace]:
+    """The last three follow the segment, and are for the packet that dispatches."""
+    hidden = [code.hidden.get(f"block_count_{axis}") for axis in "xyz"]
+    places = [GridPlace(place.offset, place.size, axis) for axis, place in enumerate(hidden) if place]
+    if segment.packet is not None:
+        threads = enumerate(launch.config.block)
+        places += [GridPlace(segment.packet + GRID_SIZE_OFFSET + 4 * axis, 4, axis, size) for axis, size in threads]
+    return places + [GridPlace(len(segment.template.content) + 4 * axis, 4, axis) for axis in range(3)]
+
+
 def _hidden_arguments(launch: Dispatch, code: AmdKernel, target: Target) -> Iterator[tuple[int, int, Operand]]:
     """Those left out are zero: the remainders and global offsets, since a grid is of whole blocks from the origin."""
     values: dict[str, Operand] = {
@@ -130,7 +141,7 @@ def _dispatch_packet(launch: Dispatch, code: AmdKernel) -> Iterator[tuple[int, i
     yield 2, 2, DIMENSIONS
     for axis, (blocks, threads) in enumerate(zip(launch.config.grid, launch.config.block, strict=True)):
         yield 4 + 2 * axis, 2, threads
-        yield 12 + 4 * axis, 4, blocks * threads
+        yield GRID_SIZE_OFFSET + 4 * axis, 4, blocks * threads
     yield 24, 4, code.scratch
     yield 28, 4, launch.config.shared + code.static_shared
     yield 32, 8, launch.module_address + code.descriptor

@@ -19,6 +19,7 @@ from hcq.encoding.image import (
     packet_template,
 )
 from hcq.hal.backend import ComputeEncoder, Dimensions, Dispatch, Needs, RingWords
+from hcq.hal.indirect import GridSource
 
 EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
 SEND_32_BITS, SEND_GPU_CLOCK = 1, 3  # data_sel
@@ -191,6 +192,23 @@ class Pm4Encoder(ComputeEncoder):
         self._program = plan.program if self._keeps_registers else None
         self._busy, self._barrier_due = True, False
 
+    def launch_indirect(
+        self, launch: Dispatch, arguments: tuple[object, ...], preparer: Dispatch, source: GridSource
+    ) -> None:
+        plan, code = self._plan(launch), launch.code
+        assert isinstance(code, AmdKernel)
+        places = dispatch.grid_places(launch, code, plan.segment)
+        self._barrier_due = True
+        self.launch(preparer, source.stage(self.out.data, plan.segment.template, arguments, places))
+        self.out.append_packet(DRAIN + ACQUIRE)  # on gfx12 the packet reads its counts behind L2
+        commands = Recording(self.out.data)
+        self._set_up(commands, plan, self._program)
+        commands.packet(
+            packets.DISPATCH_INDIRECT, addr=source.area + places[-3].offset, dispatch_initiator=dispatch.INITIATOR
+        )
+        self.out.stamp(commands, (), 0, self.out.slots.index(source.area))
+        self._program = plan.program if self._keeps_registers else None
+
     def _plan(self, launch: Dispatch) -> EncodedLaunch:
         code = launch.code
         assert isinstance(code, AmdKernel)
@@ -200,8 +218,7 @@ class Pm4Encoder(ComputeEncoder):
 
     def _commands(self, plan: EncodedLaunch, barrier: bool, marks: bool, previous: RegisterState | None) -> Section:
         """The blank is for the count in the mark."""
-        out, program, (code, _, config, _, grid_barrier) = Recording(self.out.data), plan.program, plan.launch
-        assert isinstance(code, AmdKernel)
+        out, config, grid_barrier = Recording(self.out.data), plan.launch.config, plan.launch.grid_barrier
         if barrier:
             out.append_packet(self._barrier)
         if grid_barrier:
@@ -212,6 +229,14 @@ class Pm4Encoder(ComputeEncoder):
         if marks:
             out.append_packet(self._mark)
             out.emit(Blank(0))
+        self._set_up(out, plan, previous)
+        out.emit(_dispatch_header(config.grid), *config.grid, dispatch.INITIATOR)
+        return out
+
+    def _set_up(self, out: Recording, plan: EncodedLaunch, previous: RegisterState | None) -> None:
+        """The registers of a launch, with addresses that count from its segment."""
+        program, code = plan.program, plan.launch.code
+        assert isinstance(code, AmdKernel)
         if previous not in program.changes:
             program.changes[previous] = _set_registers(program.registers, previous.registers if previous else {})
         out.emit(*program.changes[previous])
@@ -220,8 +245,6 @@ class Pm4Encoder(ComputeEncoder):
             if name in places and offset is not None:
                 out.emit(SET_POINTER_HEADER, places[name], 0, 0)
                 out.relocate(bit=32 * (len(out) - 2), width=64, slot=IMAGE_SLOT, addend=offset)
-        out.emit(_dispatch_header(config.grid), *config.grid, dispatch.INITIATOR)
-        return out
 
     def _find_program(self, launch: Dispatch, code: AmdKernel) -> RegisterState:
         sizes = (*launch.config.block, launch.config.shared)

@@ -16,6 +16,7 @@ from hcq.api.buffer import Buffer, ShapeLike, check_dtype, check_shape
 from hcq.api.buffer_type import BufferType, remember
 from hcq.api.copy_kernel import CopyKernel
 from hcq.api.eager import Eager
+from hcq.api.indirect import Preparer
 from hcq.api.modules import Modules
 from hcq.api.nodes import Fill
 from hcq.api.queue import ComputeQueue, CopyQueue
@@ -60,6 +61,10 @@ class Device:
         self._allocated: dict[Hashable, BufferType] = {}  # by the arguments of `empty`, for small buffers in VRAM
         self._copy_kernel: CopyKernel | None = None
         self._modules = Modules(self)
+
+    @cached_property
+    def _preparer(self) -> Preparer:
+        return Preparer(self)
 
     @cached_property
     def _grid_barrier(self) -> View:

@@ -113,7 +113,7 @@ def arguments_of(node: Work) -> tuple[Any, ...]:
         device._runtime.map_for(view.allocation, device._agent, f"a buffer of this {node.kind}")
     match node:
         case Launch():
-            return *node.config, node.program.to_native(node.arguments)
+            return node.program.native_call(node)
         case Copy():
             return node.dest.span(), node.src.span()
         case Fill():

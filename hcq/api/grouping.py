@@ -10,7 +10,7 @@ from hcq.errors import UsageError
 from hcq.hal.backend import LaunchConfig
 from hcq.runtime.runtime import Agent
 
-_MAX_CLUSTERED_BLOCKS = 1 << 22  # along one axis: compiled code finds a block's cluster with a 32-bit float
+MAX_CLUSTERED_BLOCKS = 1 << 22  # along one axis: compiled code finds a block's cluster with a 32-bit float
 
 
 class Grouping(NamedTuple):
@@ -65,7 +65,7 @@ def grouping_conditions(
         if size > 1:
             uneven = f"grid.{axis} of {name} counts blocks, and must be a multiple of its cluster's {size}"
             conditions.append(require(less(blocks % size, 1), uneven))
-            conditions.append(bounded(blocks, 0, _MAX_CLUSTERED_BLOCKS, f"grid.{axis} of {name}, in clusters,"))
+            conditions.append(bounded(blocks, 0, MAX_CLUSTERED_BLOCKS, f"grid.{axis} of {name}, in clusters,"))
     if cooperative:
         resident = agent.gpu.resident_blocks(code, block, shared, math.prod(cluster))
         what = f"the number of blocks of {name}, which a cooperative launch must have resident all at once,"

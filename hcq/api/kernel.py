@@ -11,7 +11,6 @@ from hcq.api import compiler, work
 from hcq.api.binaries import CompiledKernel
 from hcq.api.buffer import Buffer, check_dtype
 from hcq.api.grouping import Grouping, check_grouping
-from hcq.api.nodes import Launch
 from hcq.api.program import Program, Variant
 from hcq.api.tensor_map import TensorMap
 from hcq.compiler import mangling, unit
@@ -178,18 +177,19 @@ class Kernel(core.Kernel):
                     device = each._view.device
                     break
             else:
-                device = self._device_of_map(args)
+                device = self._device_of_others((*args, configuration[0]))
         program = self._programs.get(device._agent.device_id) or self._program(device)
-        work.submit(
-            node := Launch(device, program, program.check_config(*configuration), program.check_arguments(args))
-        )
+        if type(configuration[0]) is Buffer:
+            program = device._preparer.program_for(program)
+        work.submit(node := program.check_launch(device, configuration, args))
         if capture := work.current.capture:
             capture.remember(node, configuration, args)
 
-    def _device_of_map(self, args: tuple[Any, ...]) -> "Device":
-        for each in args:
-            if type(each) is TensorMap:
-                return each.buffer.device
+    def _device_of_others(self, values: tuple[Any, ...]) -> "Device":
+        """Of a tensor map, or else of the grid."""
+        for each in values:
+            if type(buffer := each.buffer if type(each) is TensorMap else each) is Buffer:
+                return buffer.device
         raise UsageError(f"no argument of {self.name} is a buffer, so name the device: kernel.on(device)[...](...)")
 
 

@@ -13,7 +13,7 @@ from hcq.api import work
 from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.buffer_type import remember
 from hcq.api.grouping import UNGROUPED, Grouping, choose_cluster, grouping_conditions
-from hcq.api.nodes import Argument, MapWords, Mode
+from hcq.api.nodes import Argument, Launch, MapWords, Mode
 from hcq.api.scalars import element_type, from_bits, is_floating, to_bits, to_bytes, to_number, to_struct
 from hcq.api.symbol import StandIn, Symbol, is_a, type_name, unwrap
 from hcq.api.tensor_map import LAYOUT_BYTES, TensorMap
@@ -70,6 +70,8 @@ class KernelParameter:
 
 
 class Program:
+    is_indirect = False
+
     def __init__(self, device: "Device", variant: Variant, memory: Allocation) -> None:
         """`memory` holds the variant's module, and is shared by the programs of all its kernels."""
         self.runtime = device._runtime
@@ -94,9 +96,14 @@ class Program:
         self.grid_barrier = device._grid_barrier if cooperative else None
         self.uses_only_buffers = not (self.map_positions or self.grid_barrier)
         self.may_hide_addresses = any(each.size >= _POINTER_BYTES and not each.is_pointer for each in self.parameters)
+        self.has_multiples = bool(variant.multiples)
+        self.indirect: Program | None = None  # the same with its grid in a buffer, once a launch has asked for that
         self._zeros = (0,) * variant.trailing_zeros
         self._configs: dict[Hashable, LaunchConfig] = {}  # that have passed
         self._dispatches: dict[Hashable, Dispatch] = {}  # by the id of a config, and by the value of a constant one
+
+    def check_launch(self, device: "Device", configuration: tuple[Any, ...], values: Any) -> Launch:
+        return Launch(device, self, self.check_config(*configuration), self.check_arguments(values))
 
     def check_config(self, grid: Any, block: Any, shared: Any = 0) -> LaunchConfig:
         """Conditions on symbolic sizes go to the capture."""
@@ -170,11 +177,20 @@ class Program:
         """Concrete arguments as the executable of `record` takes them."""
         return tuple(map(_to_native, self.given, arguments))
 
+    def native_grid(self, grid: Any) -> object:
+        """Likewise, and checked, the grid of a patch."""
+        if type(grid) is Buffer:
+            raise UsageError(f"{self.name} was recorded with a grid of numbers; record it with a buffer as its grid")
+        return _dimensions(grid, "grid")
+
+    def native_call(self, node: Launch) -> tuple[object, ...]:
+        return *node.config, self.to_native(node.arguments)
+
     def encode(
         self, commands: CommandBuffer, config: LaunchConfig, arguments: tuple[object, ...], needs: Needs | None = None
     ) -> None:
         """Views are given by address, unless the slot table has names for them. See also `require_multiples`."""
-        commands.compute.launch(self._dispatches.get(id(config)) or self._new_dispatch(config), arguments, needs)
+        commands.compute.launch(self._dispatches.get(id(config)) or self.dispatch(config), arguments, needs)
 
     def require_multiples(self, slots: SlotTable, arguments: Sequence[Any]) -> None:
         """Refuse what the code was not compiled for: now, or else whenever it is given. Views are given by address."""
@@ -186,9 +202,8 @@ class Program:
 
     def record(self, linker: Linker, commands: CommandBuffer, label: str, suffix: str = "") -> None:
         """Encode a launch that is all slots. It binds the fields of a `LaunchConfig`, and then the arguments."""
-        config, conditions = self._check_limits(
-            linker.dimensions("grid"), linker.dimensions("block"), linker.integer("shared")
-        )
+        grid, last = self._declare_grid(linker, commands)
+        config, conditions = self._check_limits(grid, linker.dimensions("block"), linker.integer("shared"))
         linker.declare(core.SEQUENCE, size=len(self.given))
         slots = [self._declare(linker, commands, parameter, parameter.what + suffix) for parameter in self.given]
         for condition in conditions:
@@ -197,18 +212,22 @@ class Program:
             tuple(words) if len(words) > 1 else to_bits(words[0], each.number, each.what) if each.number else words[0]
             for each, words in zip(self.given, slots, strict=True)
         ]
-        self.encode(commands, config, (*arguments, *self._zeros))
-        self.require_multiples(linker.slots, arguments)
+        self.encode(commands, config, (*arguments, *self._zeros, *last))
+        self.require_multiples(linker.slots, (*arguments, *self._zeros, *last))
         commands.name_launch(label)
         linker.kept.add(self.memory)
 
-    def _new_dispatch(self, config: LaunchConfig) -> Dispatch:
+    def dispatch(self, config: LaunchConfig) -> Dispatch:
         barrier = self.grid_barrier.address if self.grid_barrier else 0
         dispatch = Dispatch(self.variant.code, self.address, config, self.grouping.cluster, barrier)
         if are_constant(*config):
             remember(self._dispatches, config, dispatch := self._dispatches.get(config, dispatch))
         remember(self._dispatches, id(dispatch.config), dispatch)
         return dispatch
+
+    def _declare_grid(self, linker: Linker, commands: CommandBuffer) -> tuple[Dimensions, tuple[Argument, ...]]:
+        """Also returns the arguments that follow the kernel's own."""
+        return linker.dimensions("grid"), ()
 
     def _declare(self, linker: Linker, commands: CommandBuffer, parameter: KernelParameter, what: str) -> list[Slot]:
         if type_ := parameter.number:

@@ -264,14 +264,15 @@ class ComputeQueue(Queue):
         if not isinstance(kernel, Kernel):
             raise UsageError(f"exec takes a Kernel, not {type(kernel).__name__}")
         program = kernel._program_for(self.device, args)
-        config = program.check_config(grid, block, shared)
-        arguments = program.to_native(program.check_arguments(args))
+        if type(grid) is Buffer:
+            program = self.device._preparer.program_for(program)
+        call = program.native_call(program.check_launch(self.device, (grid, block, shared), args))
 
         def record(linker: Linker, commands: CommandBuffer, name: str) -> None:
             commands.encoder.barrier()
             program.record(linker, commands, f"{name} (kernel {program.name})", f" in {name}")
 
-        return self._append("exec", record, *config, arguments, program=program)
+        return self._append("exec", record, *call, program=program)
 
     def update_exec(self, index: int, grid: Any = None, block: Any = None, args: Sequence[Any] | None = None) -> Self:
         if not self._linked or self._linked.update(index, _EXEC, grid, block, None, args):
@@ -280,11 +281,9 @@ class ComputeQueue(Queue):
             assert program is not None
             least_grid = program.grouping.cluster or 1
             least_block = program.variant.code.required_block or program.variant.block or 1
-            new_grid, new_block, _ = program.check_config(
-                least_grid if grid is None else grid, least_block if block is None else block, 0
-            )
+            new_block = program.check_config(least_grid, least_block if block is None else block, 0).block
             arguments = None if args is None else program.to_native(program.check_arguments(args))
-            grid, block = None if grid is None else new_grid, None if block is None else new_block
+            grid, block = None if grid is None else program.native_grid(grid), None if block is None else new_block
             self._update(index, "exec", grid, block, None, arguments)
         return self
 

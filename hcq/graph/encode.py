@@ -121,7 +121,7 @@ class Builder:
         launches = cast(list[Launch], [plan.nodes[index] for index in indices])
         programs = [launch.program for launch in launches]
         self._linker.kept.update(programs)
-        if any(program.variant.multiples for program in set(programs)):
+        if any(program.has_multiples for program in set(programs)):
             for launch in launches:
                 arguments = [self._address(each) if type(each) is View else each for each in launch.arguments]
                 launch.program.require_multiples(self._linker.slots, arguments)

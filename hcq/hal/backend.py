@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from hcq.compiler.binary import KernelCode
 from hcq.encoding.expression import Operand
 from hcq.encoding.image import Recording
+from hcq.hal.indirect import GridSource
 
 Engine: TypeAlias = Literal["compute", "copy"]
 Dimensions: TypeAlias = tuple[Operand, Operand, Operand]
@@ -184,6 +185,12 @@ class ComputeEncoder(Encoder):
         """
 
     @abstractmethod
+    def launch_indirect(
+        self, launch: Dispatch, arguments: tuple[object, ...], preparer: Dispatch, source: GridSource
+    ) -> None:
+        """With the grid of `source`, after all earlier work. It counts as one launch."""
+
+    @abstractmethod
     def call(self, address: Operand, nwords: Operand) -> None:
         """Run commands in place. Emits nothing for a `FifoRingSpec`, whose entries do that."""
 
@@ -213,6 +220,10 @@ class Gpu(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
         """Return the address of new VRAM that holds data or code. `nbytes` is a multiple of 2 MiB."""
+
+    def allocate_for_launches(self, nbytes: int) -> int:
+        """`allocate`, for VRAM that is to hold a launch's descriptor and arguments. It stays until the GPU closes."""
+        return self.allocate(nbytes)
 
     @abstractmethod
     def free(self, address: int) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hcq.encoding.expression import Expr, Operand, minimum, where
 from hcq.encoding.image import IMAGE_SLOT, Recording, Section, constant_part, high, low, words_template
 from hcq.hal.backend import ComputeEncoder, Dispatch, Needs
+from hcq.hal.indirect import GridSource
 from hcq.nv import copy, methods
 from hcq.nv.abi import clc6c0
 from hcq.nv.chain import Links
@@ -22,6 +23,7 @@ LOCAL_MEMORY_SIZE = header(COMPUTE, clc6c0.SET_SHADER_LOCAL_MEMORY_NON_THROTTLED
 SEND_QMD = header(COMPUTE, clc6c0.SEND_PCAS_A)
 SEND_ACTION = header(COMPUTE, clc6c0.SEND_SIGNALING_PCAS2_B)
 NO_ACTION = clc6c0.SEND_SIGNALING_PCAS2_B.encode(PCAS_ACTION="NOP")
+RELOADING_ACTION = clc6c0.SEND_SIGNALING_PCAS2_B.encode(PCAS_ACTION="INVALIDATE_COPY_SCHEDULE")
 QMD_ADDRESS_SHIFT = 8
 
 WAIT_FOR_IDLE = immediate(COMPUTE, clc6c0.WAIT_FOR_IDLE)
@@ -165,6 +167,22 @@ class NvComputeEncoder(ComputeEncoder):
         if can_link:
             self._tails[number] = qmd
         self._launches = number + 1
+
+    def launch_indirect(
+        self, launch: Dispatch, arguments: tuple[object, ...], preparer: Dispatch, source: GridSource
+    ) -> None:
+        """As in NVK, the QMD is sent whatever its grid, and the scheduler passes over an empty one."""
+        context, data = self._context, self.out.data
+        staged = source.stage(
+            data, context.describe(launch, data.slots), arguments, context.grid_places(launch.cluster)
+        )
+        qmd = data.place(context.describe(preparer, data.slots), staged, ALIGNMENT)
+        self._link_held()
+        self._drain()
+        self.out.stamp(_SEND, (context.options.launch_action,), qmd)
+        self.out.emit(methods.WAIT_FOR_ENGINE, *methods.SYSTEM_MEMORY_BARRIER, DROP_QMDS, DROP_DATA)
+        self.out.emit(SEND_QMD, source.area >> QMD_ADDRESS_SHIFT, SEND_ACTION, RELOADING_ACTION)
+        self._launches, self._running = self._launches + 1, 1
 
     def _encode(self, launch: Dispatch) -> EncodedLaunch:
         options, template = self._context.options, self._context.describe(launch, self.out.slots)

@@ -58,6 +58,9 @@ class NvGpu(Gpu):
     def allocate(self, nbytes: int) -> int:
         return self._memory.allocate_vram(self.device, nbytes).address
 
+    def allocate_for_launches(self, nbytes: int) -> int:
+        return self._memory.allocate_vram(self.device, nbytes, low=True).address  # a QMD's address has 40 bits
+
     def free(self, address: int) -> None:
         self._memory.free(address)
 
@@ -72,7 +75,7 @@ class NvGpu(Gpu):
     def create_ring(self, engine: Engine, nbytes: int) -> RingSpec:
         if engine == "copy":
             return self._channels.create(engine, nbytes, copy.set_up(self._chip))
-        self._mirror = self._memory.allocate_vram(self.device, MIRROR_BYTES, low=True).address
+        self._mirror = self.allocate_for_launches(MIRROR_BYTES)
         return self._channels.create(engine, nbytes, compute.set_up(self._context))
 
     def create_peer_ring(self, nbytes: int) -> RingSpec:

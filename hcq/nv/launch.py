@@ -9,6 +9,7 @@ from hcq.compiler.binary import KernelCode
 from hcq.encoding.expression import Expr, Operand, less, maximum, minimum, where
 from hcq.encoding.image import IMAGE_SLOT, Section, SlotTable
 from hcq.hal.backend import Dimensions, Dispatch
+from hcq.hal.indirect import GridPlace
 from hcq.hal.system import align_up
 from hcq.nv import qmd
 from hcq.nv.chips import RESERVED_SHARED_BYTES, Chip, Geometry
@@ -105,6 +106,12 @@ class ComputeContext:
         for number, parameter in enumerate(code.parameters):
             data.leave_blank(bank + code.parameter_base + parameter.offset, parameter.size, number)
         return data
+
+    def grid_places(self, cluster: tuple[int, ...]) -> list[GridPlace]:
+        places = [GridPlace(self.bank_offset + self._area.grid + 4 * axis, 4, axis) for axis in range(3)]
+        for axis, size in enumerate(cluster or (1, 1, 1)):
+            places += [GridPlace(offset, nbytes, axis, divisor=size) for offset, nbytes in self._grid_places[axis]]
+        return places
 
     def _places_of_grid(self, axis: int) -> list[tuple[int, int]]:
         """The offset and length of each copy of one of the grid's sizes in clusters."""

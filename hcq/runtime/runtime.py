@@ -254,6 +254,11 @@ class Runtime:
             agent.scratch, agent.scratch_bytes = [scratch], nbytes
 
     @exclusive
+    def allocate_for_launches(self, agent: Agent, nbytes: int) -> int:
+        self.monitor.check()
+        return agent.gpu.allocate_for_launches(nbytes)
+
+    @exclusive
     def memory_info(self, agent: Agent) -> tuple[int, int, int]:
         """Bytes of VRAM: free, in all, and held by hcq."""
         self.monitor.check()

@@ -26,6 +26,14 @@ extern "C" __global__ void mirror(unsigned *out, unsigned *marks, unsigned value
   out[i] = marks[gridDim.x * blockDim.x - 1 - i];
 }
 
+extern "C" __global__ void set_grid(unsigned *grid, unsigned x, unsigned y, unsigned z) {
+  grid[0] = x, grid[1] = y, grid[2] = z;
+}
+
+extern "C" __global__ void count_blocks(unsigned *totals) {
+  atomicAdd(totals, 1), atomicAdd(totals + 1, gridDim.x), atomicAdd(totals + 2, gridDim.y), atomicAdd(totals + 3, gridDim.z);
+}
+
 #if __CUDA_ARCH__ >= 900
 __device__ unsigned shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 __device__ void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }

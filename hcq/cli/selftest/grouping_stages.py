@@ -1,4 +1,4 @@
-"""The stages for blocks that work together, and for tensor maps."""
+"""The stages for blocks that work together, tensor maps, and grids from a buffer."""
 
 import numpy as np
 
@@ -47,4 +47,24 @@ def tensor_maps(rig: Rig) -> str | None:
     return None
 
 
-STAGES = (Stage("cooperative launches", cooperative), Stage("clusters", clusters), Stage("tensor maps", tensor_maps))
+def indirect(rig: Rig) -> None:
+    """Each grid is written by a kernel, and the last ones are empty."""
+    with rig.open() as (gpu,):
+        grid = gpu.zeros(3, WORD)
+
+        def count(totals: hcq.Buffer, x: int, y: int, z: int) -> None:
+            kernel("set_grid", _SOURCE)[1, 1](grid, x, y, z)
+            kernel("count_blocks", _SOURCE)[grid, 1](totals)
+
+        for run in (count, hcq.jit(count)):
+            for sizes in ((1, 1, 1), (5, 3, 2), (2, 1, 4), (0, 1, 1), (3, 0, 2)):
+                run(totals := gpu.zeros(4, WORD), *sizes)
+                expect(f"a grid of {sizes} from a buffer", totals.numpy(), np.prod(sizes) * np.array([1, *sizes]))
+
+
+STAGES = (
+    Stage("cooperative launches", cooperative),
+    Stage("clusters", clusters),
+    Stage("tensor maps", tensor_maps),
+    Stage("a grid from a buffer", indirect),
+)

@@ -174,7 +174,7 @@ class Profiler:
 def _label(node: Work, /, **details: Any) -> _Label:
     match node:
         case Launch(config=config):
-            if all(isinstance(length, int) for length in (*config.grid, *config.block)):
+            if not node.program.is_indirect and all(isinstance(each, int) for each in (*config.grid, *config.block)):
                 details |= {"grid": list(config.grid), "block": list(config.block)}
         case Copy():
             details |= _size(node.dest) | {"from": _place(node.src), "to": _place(node.dest)}

@@ -16,6 +16,7 @@ from hcq.api.binaries import MAX_BINARY_BYTES
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.grouping import check_grouping
+from hcq.api.indirect import IndirectProgram
 from hcq.api.nodes import Argument, Fill, Launch, Node
 from hcq.api.program import Program, Variant
 from hcq.api.staging import upload_internal
@@ -296,7 +297,9 @@ def _launcher(row: Any, device: Device, binary: bytes, image: View) -> _Launcher
         row["name"], binary, module, code, types, trailing_zeros=zeros, multiples=multiples, grouping=grouping
     )
     device._runtime.system.name_code(image.address + code.entry, variant.name)
-    program = Program(device, variant, image.allocation)
+    program = (IndirectProgram if expect(row.get("indirect", False), bool) else Program)(
+        device, variant, image.allocation
+    )
     return _Launcher(device, program, {})
 
 
@@ -311,7 +314,10 @@ def _check_link(device: Device, program: Program, value: Any) -> None:
 def _check_argument(device: Device, program: Program, position: int, value: Any) -> Argument:
     """A number is stored as its bits, and a symbolic struct as its words."""
     parameter = program.parameters[position]
-    if position >= len(program.given):
+    if isinstance(program, IndirectProgram) and parameter is program.parameters[-1]:
+        _check_link(device, program, value)
+        program.check_grid(expect(value, View))
+    elif position >= len(program.given):
         if value is not None and not same(value, 0):
             raise ValueError(f"{program.name} has the wrong arguments")
     elif isinstance(value, View) and parameter.may_be_buffer:

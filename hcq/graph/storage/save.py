@@ -174,6 +174,7 @@ class _Writer:
             "hidden": variant.trailing_zeros,
             "cluster": variant.grouping.cluster or None,
             "cooperative": variant.grouping.cooperative,
+            "indirect": program.is_indirect,
             "types": variant.types and [[each.kind, each.size, each.const] for each in variant.types],
         }
 

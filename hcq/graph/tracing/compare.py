@@ -61,7 +61,7 @@ class _Describer:
             return node.kind
         program, variant = node.program, node.program.variant
         variables = program.memory if program.has_data else None
-        return variant.binary, variant.code.name, variant.multiples, program.grouping, variables
+        return variant.binary, variant.code.name, variant.multiples, program.grouping, program.is_indirect, variables
 
     def _operand(self, value: Any) -> object:
         if type(value) is Buffer:
