@@ -105,6 +105,36 @@ class Slot(Expr):
         return f"<{self.what}>"
 
 
+class AlignedAddress(Expr):
+    """`base + offset`, where `base` is a multiple of `alignment`. Its low bits are known, so they cost no checks."""
+
+    __slots__ = ("_alignment",)
+
+    def __init__(self, base: Expr, offset: int, alignment: int) -> None:
+        super().__init__("add", base, offset)
+        self._alignment = alignment
+
+    def __add__(self, other: Any) -> Expr:
+        base, offset = split_addend(self)
+        if type(other) is int:
+            return AlignedAddress(base, offset + other, self._alignment)
+        return _add(base, other) + offset  # the constant last, where a site adds it
+
+    def __rsub__(self, other: Any) -> Expr:
+        if type(other) is not int:
+            return super().__rsub__(other)
+        base, offset = split_addend(self)
+        return AlignedAddress(-base, other - offset, self._alignment)
+
+    def __and__(self, mask: Any) -> Any:
+        is_known = type(mask) is int and 0 <= mask < self._alignment
+        return split_addend(self)[1] & mask if is_known else super().__and__(mask)
+
+    def __mod__(self, divisor: Any) -> Any:
+        is_known = type(divisor) is int and divisor > 0 and not self._alignment % divisor
+        return split_addend(self)[1] % divisor if is_known else super().__mod__(divisor)
+
+
 def are_integers(values: Iterable[object]) -> bool:
     """Whether all are plain integers, and so known now."""
     return _ONLY_INT.issuperset(map(type, values))

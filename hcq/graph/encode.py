@@ -1,5 +1,7 @@
 """Encoding a plan as one executable, whose single binder takes the graph's arguments and then its outputs."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -12,7 +14,7 @@ from hcq.encoding import tensor_map
 from hcq.encoding.expression import Operand, less, require
 from hcq.graph.bindings import declare_arguments, index_result
 from hcq.graph.passes.accesses import Column
-from hcq.graph.passes.plan import Heap, Plan
+from hcq.graph.passes.plan import Plan
 from hcq.graph.positions import LaunchNames
 from hcq.graph.profiling.stamps import declare_stamps, end_timing, start_timing
 from hcq.native import core
@@ -23,9 +25,7 @@ from hcq.runtime.runtime import Runtime
 
 
 class Builder:
-    def __init__(self, runtime: Runtime, plan: Plan, heaps: dict[Heap, Allocation]) -> None:
-        """`heaps` holds the temporaries of the graph's other schedules, which never run at the same time."""
-        self._heaps = heaps
+    def __init__(self, runtime: Runtime, plan: Plan) -> None:
         self._runtime = runtime
         self._plan = plan
         self._linker = Linker(runtime, f"the graph of {plan.trace.name}")
@@ -46,10 +46,10 @@ class Builder:
         with linker.binder():
             self._addresses |= declare_arguments(linker, plan.trace, plan.ring_masks, self.needs)
             stamps = declare_stamps(linker) if stamped else None
-            self._place_memory()
             for check in plan.trace.checks:
                 linker.slots.index(check)
             self.result_slots = index_result(linker, plan.trace)
+            self._place_memory()  # its slots differ between schedules, so they follow the result's
             for pair in plan.trace.disjoint:
                 self._require_disjoint(pair)
             self._encode(command_buffers, stamps)
@@ -61,20 +61,17 @@ class Builder:
         return executable
 
     def _place_memory(self) -> None:
-        """Allocate the temporaries, and take hold of them and of the closure's buffers."""
-        plan, heaps, held, addresses = self._plan, self._heaps, self._held, self._addresses
+        """Claim room for the temporaries, and take hold of the closure's buffers."""
+        plan, held, addresses = self._plan, self._held, self._addresses
         for heap, nbytes in plan.heaps.items():
-            if heap not in heaps or heaps[heap].nbytes < nbytes:
-                heaps[heap] = self._runtime.allocate(heap.device._agent, nbytes, host=heap.host)
-            memory, mask = heaps[heap], 0
-            for temporary, offset in plan.places[heap].items():
-                addresses[temporary] = memory.address + offset
-                mask |= plan.ring_masks[temporary]
-            held[memory], self._gpus_of[mask] = mask, _gpus(plan.rings, mask)
+            mask = functools.reduce(operator.or_, map(plan.ring_masks.__getitem__, plan.places[heap]))
+            workspace = self._runtime.workspace(heap.device._agent, host=heap.host)
+            start = self._linker.claim(workspace, nbytes, mask, _gpus(plan.rings, mask))
+            addresses |= {temporary: start + offset for temporary, offset in plan.places[heap].items()}
         for root, mask in held.items():
             addresses[root] = root.address
             if self._gpus_of[mask] & ~root.reach:
-                map_for(self._runtime, root, self._gpus_of[mask])
+                self._runtime.map_for_graph(root, self._gpus_of[mask])
         self._linker.held = held
 
     def _address(self, view: View) -> Operand:
@@ -169,10 +166,3 @@ class Builder:
 
 def _gpus(rings: Sequence[Ring], mask: int) -> int:
     return sum({1 << ring.gpu_index for index, ring in enumerate(rings) if mask >> index & 1})
-
-
-def map_for(runtime: Runtime, allocation: Allocation, needs: int) -> None:
-    if needs & ~allocation.reach:
-        for agent in runtime.agents:
-            if needs & agent.bit:
-                runtime.map_for(allocation, agent, "a buffer of this graph")

@@ -14,9 +14,9 @@ from hcq.api.view import Root
 from hcq.errors import UsageError
 from hcq.graph.bindings import is_native
 from hcq.graph.dot import draw
-from hcq.graph.encode import Builder, map_for
+from hcq.graph.encode import Builder
 from hcq.graph.passes.accesses import column
-from hcq.graph.passes.plan import Heap, Plan
+from hcq.graph.passes.plan import Plan
 from hcq.graph.recipe import Recipe
 from hcq.graph.result import describe_outputs, describe_result
 from hcq.graph.stats import GraphStats, measure
@@ -59,22 +59,14 @@ class Graph(core.Replay):
 
     _variants: tuple["Graph", ...]
 
-    def __init__(
-        self,
-        trace: Trace,
-        signature: Signature,
-        recipe: Recipe | None = None,
-        heaps: dict[Heap, Allocation] | None = None,
-    ) -> None:
-        """`heaps` holds the temporaries of graphs that may share them with this one."""
+    def __init__(self, trace: Trace, signature: Signature, recipe: Recipe | None = None) -> None:
         self._trace = trace
         self._signature = signature
         self._runtime = trace.runtime or without_gpus()
         self._schedules: dict[bytes, Executable] = {}
-        self._heaps = {} if heaps is None else heaps
         self._has_run = False
         plan = Plan(trace)
-        builder = Builder(self._runtime, plan, self._heaps)
+        builder = Builder(self._runtime, plan)
         self._executable = builder.build()
         roots = [*(parameter.value.root for parameter in trace.buffers), *trace.outputs]
         self._needs = {root: builder.needs.get(root, 0) for root in roots}
@@ -169,9 +161,9 @@ class Graph(core.Replay):
                 return known
         if self._recipe and not self._recipe.doubt and self._is_current(self._recipe):
             recipe = copy.copy(self._recipe)
-            variant = Graph(recipe.trace(flat)[0], self._signature, recipe, self._heaps)
+            variant = Graph(recipe.trace(flat)[0], self._signature, recipe)
         else:
-            variant = Graph(specialize(self._trace, flat), self._signature, None, self._heaps)
+            variant = Graph(specialize(self._trace, flat), self._signature, None)
         self._variants = (*self._variants[1 - MAX_VARIANTS :], variant)
         return variant
 
@@ -190,7 +182,7 @@ class Graph(core.Replay):
         outputs = []
         for root, output in zip(self._trace.outputs, self._outputs, strict=True):
             memory = runtime.allocate(root.device._agent, root.nbytes, host=root.host, bin_=output.bin)
-            map_for(runtime, memory, self._needs[root])
+            runtime.map_for_graph(memory, self._needs[root])
             outputs.append(core.Span(memory, memory.address, memory.nbytes, None))
         refusal, result = self._result(args, outputs)
         if refusal:
@@ -211,7 +203,7 @@ class Graph(core.Replay):
     def _add_schedule(self, overlaps: bytes) -> None:
         for oldest in list(self._schedules)[: 1 - MAX_SCHEDULES]:
             self._schedules.pop(oldest, None)
-        self._schedules[overlaps] = Builder(self._runtime, Plan(self._trace, overlaps), self._heaps).build()
+        self._schedules[overlaps] = Builder(self._runtime, Plan(self._trace, overlaps)).build()
 
     def _to_native(self, pairs: Iterator[tuple[GraphParameter, Any]]) -> Any:
         (token, name, own), value = next(pairs)
@@ -221,7 +213,7 @@ class Graph(core.Replay):
                 return items if token.form is list else tuple(items)
             return own, *items
         if token.kind == "buffer":
-            map_for(self._runtime, value._view.allocation, self._needs[own.root])
+            self._runtime.map_for_graph(value._view.allocation, self._needs[own.root])
         elif token.is_number:
             number = to_number(value, token, name)
             return value if token.native_type else number

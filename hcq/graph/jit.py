@@ -110,14 +110,14 @@ class Jit(core.Jit):
             try:
                 return Graph(trace, self._signature, recipe)
             except OutOfMemoryError:
-                oldest = next((key for key, graph in self._by_last_use() if graph._heaps), None)
+                oldest = next((key for key, graph in self._by_last_use() if graph._executable.claims), None)
                 if oldest is None:
                     raise
             self._drop(oldest)
 
     def _evict(self, pool: Pool) -> bool:
         for key, graph in self._by_last_use()[:-1]:
-            if any(heap.owner == pool.owner for heap in graph._heaps.values()):
+            if any(workspace.owner == pool.owner for workspace in graph._executable.claims):
                 self._drop(key)
                 return True
         return False

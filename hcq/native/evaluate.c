@@ -117,7 +117,7 @@ static uint32_t float32_bits(double number) {
 }
 
 bool evaluate(const Step *step, const Value *values, Value *result) {
-    if (step->op == OP_constant) return true;
+    if (step->op == OP_input || step->op == OP_constant) return true;
     Value a = values[step->operands[0]], b = values[step->operands[1]], c = values[step->operands[2]], unused;
     double x = value_as_double(a), y = value_as_double(b);
     switch (step->op) {

@@ -216,6 +216,20 @@ static PyObject *method_adopt(Executable *self, PyObject *argument) {
     Py_RETURN_NONE;
 }
 
+/* relocate(slot, resource, allocation) gives an input that no call sets the address of an allocation, or takes it away. */
+static PyObject *method_relocate(Executable *self, PyObject *args) {
+    int slot, index;
+    PyObject *content;
+    if (!PyArg_ParseTuple(args, "iiO", &slot, &index, &content)) return NULL;
+    Allocation *allocation = content == Py_None ? NULL : (Allocation *)content;
+    if (allocation) self->staged[slot] = allocation->address;
+    slots_commit(self, slot, slot + 1);
+    self->binders->derived = false;
+    resource_set(self, &self->resources[index], allocation, true);
+    Py_CLEAR(self->resources[index].dropped);
+    Py_RETURN_NONE;
+}
+
 static PyObject *method_add_image(Executable *self, PyObject *address) {
     uint32_t *words = PyLong_AsVoidPtr(address);
     return words && add_image(self, words) ? Py_NewRef(Py_None) : NULL;
@@ -244,6 +258,7 @@ static PyMethodDef executable_methods[] = {
     {"submit", (PyCFunction)method_submit, METH_NOARGS, NULL},
     {"try_submit", (PyCFunction)method_try_submit, METH_NOARGS, NULL},
     {"adopt", (PyCFunction)method_adopt, METH_O, NULL},
+    {"relocate", (PyCFunction)method_relocate, METH_VARARGS, NULL},
     {"add_image", (PyCFunction)method_add_image, METH_O, NULL},
     {"snapshot", (PyCFunction)method_snapshot, METH_NOARGS, NULL},
     {0},

@@ -83,6 +83,7 @@ class Segment:
         self.address = address
         self.nbytes = nbytes
         self.reach = reach
+        self.is_cached = True  # once it is free
 
 
 class Pool:
@@ -258,11 +259,14 @@ class Pool:
         excess = sum(segment.nbytes for segment in self._idle.values()) - cached_bytes
         while excess > 0 and len(self._segments) > (self.limit is not None):
             segment = self._idle.pop(next(iter(self._idle)))
-            self.nbytes -= segment.nbytes
             excess -= segment.nbytes
-            self._system.name_heap(segment.address, segment.nbytes, None)
-            del self._segments[segment.address]
-            self._release(segment)
+            self._give_back(segment)
+
+    def _give_back(self, segment: Segment) -> None:
+        self.nbytes -= segment.nbytes
+        self._system.name_heap(segment.address, segment.nbytes, None)
+        del self._segments[segment.address]
+        self._release(segment)
 
     def allocations(self, near: int | None = None) -> Iterator[Allocation]:
         """The live allocations; with `near`, only one that could hold that address."""
@@ -334,6 +338,8 @@ class Pool:
             end += self._remove_hole(end)[0]
         if end - address < segment.nbytes:
             self._add_hole(segment, address, end - address)
+        elif not segment.is_cached:
+            self._give_back(segment)
         else:
             self._idle[segment.address] = segment
             self._trim(CACHED_BYTES)
@@ -349,6 +355,12 @@ class Pool:
         del self._holes[bisect.bisect_left(self._holes, (nbytes, address))]
         del self._hole_ending[segment.address, address + nbytes]
         return self._hole_at.pop(address)
+
+
+def keep_out_of_cache(allocation: Allocation) -> None:
+    """For a size that is not expected again: the driver gets it back as soon as it is dropped and idle."""
+    if allocation.nbytes > SMALL_BYTES and (segment := allocation.segment):
+        segment.is_cached = False
 
 
 def usable_bytes(block: Block) -> range:

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from hcq.encoding.expression import Slot, describe_failure
+from hcq.encoding.expression import AlignedAddress, Slot, describe_failure
 from hcq.encoding.image import IMAGE_ALIGNMENT, ImageAddress, Recording, Section, SlotTable
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.hal.backend import ComputeEncoder, CopyEncoder
 from hcq.native import core
-from hcq.runtime.allocator import Allocation
+from hcq.runtime.allocator import ALIGNMENT, Allocation
 from hcq.runtime.ring import Ring
 from hcq.runtime.runtime import Runtime
+from hcq.runtime.workspace import Claim, Workspace
 
 if TYPE_CHECKING:
     from hcq.native.core import Outcome
@@ -91,6 +92,7 @@ class Linker:
         self.command_buffers: list[CommandBuffer] = []
         self.resources: list[Resource] = []
         self.held: dict[Allocation, int] = {}  # a graph's own memory, by the rings that use it: the last resources
+        self.claims: dict[Workspace, Claim] = {}
         self.kept: set[object] = set()  # what must live as long as the executable
         self.user_waits = array("I")  # the slots of each user's wait, its address and its value, for a timeout to name
         self._binders: list[tuple[Any, ...]] = []
@@ -111,6 +113,13 @@ class Linker:
 
     def touch(self, content: core.Allocation | core.Domain, ring_mask: int, what: str = "a buffer") -> None:
         self.resources.append(Resource(what, ring_mask, False, content))
+
+    def claim(self, workspace: Workspace, nbytes: int, ring_mask: int, gpus: int) -> AlignedAddress:
+        """The address of the workspace's block, wherever that is at each submission."""
+        slot = Slot("the temporaries")
+        self.claims[workspace] = Claim(nbytes, gpus, self.slots.add_input(slot), len(self.resources))
+        self.resources.append(Resource(slot.what, ring_mask, True))
+        return AlignedAddress(slot, 0, ALIGNMENT)
 
     @contextlib.contextmanager
     def binder(self, tag: int = 0) -> Iterator[None]:
@@ -211,6 +220,7 @@ def _cuts(out: Recording, longest: int) -> list[int]:
 
 class Executable(core.Executable):
     __slots__ = (
+        "__weakref__",
         "_binders",
         "_images",
         "_in_place",
@@ -218,6 +228,7 @@ class Executable(core.Executable):
         "_nodes",
         "_resources",
         "_usage",
+        "claims",
         "nbinders",
         "runtime",
         "sections",
@@ -228,6 +239,7 @@ class Executable(core.Executable):
         self.runtime = linker.runtime
         self.what = linker.what
         self.sections = sections  # of the image: the data, then each command buffer
+        self.claims = linker.claims
         self.nbinders = len(linked["binders"])
         self._binders = linked["binders"]  # the native core borrows from these
         self._in_place = linked["in_place"]
@@ -262,6 +274,8 @@ class Executable(core.Executable):
             self.drain()
         elif status == core.FULL:
             self.runtime.wait_for_progress(before, f"room in a ring for {self.what}, which has not been submitted")
+        elif status == core.UNSET and self.claims:
+            self._take_workspaces()
         elif status != core.NO_IMAGE:
             raise self.error(outcome)
         elif not self.grow():
@@ -276,9 +290,14 @@ class Executable(core.Executable):
         )
 
     def prepare(self) -> None:
-        """Make the first image now, if it needs one."""
+        """Take its temporaries and make the first image now, if it needs them."""
+        self._take_workspaces()
         if self._in_place and not self._images:
             self.grow()
+
+    def _take_workspaces(self) -> None:
+        for workspace, claim in self.claims.items():
+            workspace.provide(self, claim)
 
     def grow(self) -> bool:
         """Add an image, if the budget and the host allow it."""

@@ -21,6 +21,7 @@ from hcq.runtime.allocator import SEGMENT_BYTES, Allocation, Pool, Segment, excl
 from hcq.runtime.borrowed import Borrowed
 from hcq.runtime.monitor import Monitor
 from hcq.runtime.ring import Ring
+from hcq.runtime.workspace import Workspace
 
 log = logging.getLogger("hcq")
 
@@ -87,6 +88,7 @@ class Runtime:
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         self.caches: weakref.WeakSet[Evictable] = weakref.WeakSet()
         self.before_release: list[Callable[[], None]] = []
+        self._workspaces: dict[tuple[Agent, bool], Workspace] = {}
         self._drivers = drivers
         self._everyone = (1 << len(gpus)) - 1
         self._fixed: list[Segment] = []
@@ -165,7 +167,7 @@ class Runtime:
                 _out_of_memory(agent, nbytes, pool, cause)
 
     def _shrink_a_cache(self, pool: Pool) -> bool:
-        return any(cache._evict(pool) for cache in list(self.caches))
+        return any(cache._evict(pool) for cache in [*self._workspaces.values(), *self.caches])
 
     def _wait_for_retiring(self, pool: Pool, nbytes: int, before: object) -> bool:
         """False if what queued work still holds would not help, or will not come."""
@@ -220,6 +222,13 @@ class Runtime:
         if not agent.reaches(owner) or not self.map_peer(allocation, agent):
             refuse_unreachable(what, owner, agent)
 
+    def map_for_graph(self, allocation: Allocation, gpus: int) -> None:
+        """`gpus` has a bit for each that must reach it."""
+        if gpus & ~allocation.reach:
+            for agent in self.agents:
+                if gpus & agent.bit:
+                    self.map_for(allocation, agent, "a buffer of this graph")
+
     @exclusive
     def map_peer(self, allocation: Allocation, agent: Agent) -> bool:
         self.monitor.check()
@@ -259,9 +268,26 @@ class Runtime:
         return agent.gpu.allocate_for_launches(nbytes)
 
     @exclusive
+    def workspace(self, agent: Agent, *, host: bool) -> Workspace:
+        """For graphs' temporaries: in the GPU's VRAM, or in host memory on its behalf."""
+        if (agent, host) not in self._workspaces:
+            pool = self.host if host else agent.vram
+            workspace = Workspace(
+                pool,
+                partial(self.allocate, agent, host=host),
+                lambda nbytes: self.try_allocate(
+                    pool, agent, nbytes, core.Domain(self.context) if host else agent.domain
+                ),
+                self.map_for_graph,
+            )
+            self._workspaces = self._workspaces | {(agent, host): workspace}  # another thread may be in the old dict
+        return self._workspaces[agent, host]
+
+    @exclusive
     def memory_info(self, agent: Agent) -> tuple[int, int, int]:
         """Bytes of VRAM: free, in all, and held by hcq."""
         self.monitor.check()
+        self.workspace(agent, host=False).trim()
         agent.vram.reclaim()
         return *agent.gpu.memory_info(), agent.vram.nbytes
 
@@ -279,6 +305,8 @@ class Runtime:
 
     def finish(self, tickets: list[tuple[int, int]], what: str, timeout: float | None) -> None:
         """Wait for this work, and take back the dropped memory that it held."""
+        for workspace in self._workspaces.values() if self.context.usable else ():
+            workspace.trim()
         retiring = [pool for pool in self._pools if pool.is_retiring]  # now, while the GPUs are busy anyway
         self.monitor.wait_for_tickets(tickets, what, timeout)
         for pool in retiring:

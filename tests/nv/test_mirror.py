@@ -74,7 +74,7 @@ def test_each_gpu_copies_only_its_own_launches():
 
     with hcq.open("mock:sm_90*3") as gpus:
         graph = hcq.capture(step, *(words(gpu, 1) for gpu in gpus))
-        executable = Builder(graph._runtime, Plan(graph._trace), {}).build()
+        executable = Builder(graph._runtime, Plan(graph._trace)).build()
         image = executable.snapshot()
         for section in executable.sections[1:]:
             packets = decode(image[section.start : section.stop], "nv", "sm_90")

@@ -118,7 +118,7 @@ class Profiler:
                 _label(node, graph=plan.trace.name, node=origin)
                 for node, origin in zip(plan.nodes, plan.origins, strict=True)
             ]
-            schedules[overlaps] = Builder(graph._runtime, plan, graph._heaps).build(stamped=True), labels
+            schedules[overlaps] = Builder(graph._runtime, plan).build(stamped=True), labels
         executable, labels = schedules[overlaps]
         stamps = self._stamps(graph._trace.nodes[0].device, len(labels))
         executable.call(*arguments, stamps.span())
