@@ -23,9 +23,6 @@ static void advance_to(Wave *wave, Clock *clock, u32 agent, u32 time) {
     if (time > clock->times[agent]) clock->times[agent] = time;
 }
 
-/* Time stands still at its limit, which can only hide races. */
-static u32 after(u32 time) { return time + (time < (1 << TIME_BITS) - 1); }
-
 static void release(Wave *wave, Clock *clock) {
     Observer *observer = wave->observer;
     join(wave, clock, &observer->seen);
@@ -69,14 +66,12 @@ static MbarrierClocks *mbarrier_at(Wave *wave, u32 address) {
     return clocks;
 }
 
-/* The agent and the time of an access that is made now. */
-Stamp next_stamp(Accessor by) {
+/* While waits are not checked, the access counts as the wave's own. */
+Stamp asynchronous_stamp(Accessor by) {
     Observer *observer = by.wave->observer;
     Order *order = by.wave->block->cluster->order;
-    Stamp own = {.agent = observer->agent, .time = observer->time, .op = by.wave->next - 1};
-    if (by.completion == AT_ONCE) {
-        observer->time = after(observer->time); /* so that a flag publishes nothing that comes after it */
-    } else if (!(by.wave->dispatch->checks & CHECK_WAITS)) {
+    Stamp own = next_stamp(by.wave);
+    if (!(by.wave->dispatch->checks & CHECK_WAITS)) {
         if (by.completion == ON_MBARRIER) release_to_mbarrier(by.wave, by.mbarrier);
     } else if (by.completion != ON_MBARRIER) {
         own.agent = agent_of(by.wave, by.completion);

@@ -67,7 +67,7 @@ struct Shadow {
 void start_sanitizer(Dispatch *dispatch, Cluster *cluster);
 void free_sanitizer(Cluster *cluster);
 
-Stamp next_stamp(Accessor by);
+Stamp asynchronous_stamp(Accessor by);
 Wave *wave_of_agent(const Wave *asking, u32 agent);
 void acquire_through_flag(Wave *wave, Stamp write);
 void acquire_copies_through_flag(Wave *wave, u32 address);
@@ -83,6 +83,16 @@ void observe(Accessor by, Access access, Block *owner, const uint8_t *host, u32 
 bool pass_a_flag(Program *program, u32 reading_op, u32 writing_op);
 
 #pragma GCC visibility pop
+
+/* Time stands still at its limit, which can only hide races. */
+INLINE u32 after(u32 time) { return time + (time < (1 << TIME_BITS) - 1); }
+
+/* Each access has a time of its own, so that a flag publishes nothing that comes after it. */
+INLINE Stamp next_stamp(Wave *wave) {
+    u32 time = wave->observer->time;
+    wave->observer->time = after(time);
+    return (Stamp){.agent = wave->observer->agent, .time = time, .op = wave->next - 1};
+}
 
 INLINE bool is_ordered(const Observer *observer, Stamp earlier) {
     return earlier.agent == observer->agent ||

@@ -1,6 +1,8 @@
 /* The latest accesses to each word of shared memory, against which the next one is checked. */
 #include "sanitizer.h"
 
+enum { WHOLE_WORD = 0xF };
+
 static void start_observer(Dispatch *dispatch, Wave *wave, u32 agent) {
     if (!wave->own_observer) wave->own_observer = allocated(dispatch, calloc(1, sizeof(Observer)));
     Observer *observer = wave->observer = wave->own_observer;
@@ -119,16 +121,35 @@ static void meet_write(const Sighting *sighting, u32 word, Stamp own, Stamp writ
     }
 }
 
+INLINE bool same_agent(Stamp first, Stamp second) { return !(Stamp){first.bits ^ second.bits}.agent; }
+
 INLINE bool is_news(const Observer *observer, Stamp own, Stamp earlier) {
-    return earlier.agent != own.agent && !is_ordered(observer, earlier);
+    return !same_agent(earlier, own) && !is_ordered(observer, earlier);
 }
 
-INLINE void note_read(const Sighting *sighting, Cell *cell, u32 word, Stamp own) {
+static void check_read(const Sighting *sighting, u32 word, Stamp own, Stamp write) {
     Wave *wave = sighting->by.wave;
-    if (is_news(wave->observer, own, cell->write)) meet_write(sighting, word, own, cell->write);
-    if (cell->write.atomic) acquire_copies_through_flag(wave, sighting->owner->rank << RANK_SHIFT | 4 * word);
-    if (cell->reads[0].agent != own.agent) cell->reads[1] = cell->reads[0];
+    if (is_news(wave->observer, own, write)) meet_write(sighting, word, own, write);
+    if (write.atomic) acquire_copies_through_flag(wave, sighting->owner->rank << RANK_SHIFT | 4 * word);
+}
+
+INLINE void note_read(Cell *cell, Stamp own) {
+    Stamp latest = cell->reads[0];
+    if (!same_agent(latest, own)) cell->reads[1] = latest;
     cell->reads[0] = own;
+}
+
+/* Most reads are of whole words that one store wrote, and that is known to be over. */
+INLINE void read_words(const Sighting *sighting, Cell *cells, u32 first, u32 end, Stamp own) {
+    u64 harmless = 0;
+    for (Cell *cell = cells + first; cell < cells + end; cell++) {
+        Stamp write = cell->write;
+        if (write.bits != harmless) {
+            if (!write.atomic && is_ordered(sighting->by.wave->observer, write)) harmless = write.bits;
+            else check_read(sighting, cell - cells, own, write);
+        }
+        note_read(cell, own);
+    }
 }
 
 INLINE void note_write(const Sighting *sighting, Cell *cell, u32 word, Stamp own) {
@@ -141,14 +162,20 @@ INLINE void note_write(const Sighting *sighting, Cell *cell, u32 word, Stamp own
     cell->write = own;
 }
 
+/* A store of what is there already changes nothing. But from now on either writer may be the one relied on. */
+static void note_idle_write(const Wave *wave, Cell *cell, Stamp own) {
+    if (is_news(wave->observer, own, cell->write) && completion_of(wave, cell->write) == AT_ONCE)
+        cell->write.bytes &= ~own.bytes;
+}
+
 /* Which of a word's bytes lie from `start` to `end`. */
 INLINE u32 bytes_within(u32 word, u32 start, u32 end) {
     u32 before = start > 4 * word ? start % 4 : 0, after = end < 4 * word + 4 ? -end % 4 : 0;
-    return 0xF << before & 0xF >> after;
+    return WHOLE_WORD << before & WHOLE_WORD >> after;
 }
 
 INLINE bool differ(const uint8_t *first, const uint8_t *second, u32 bytes) {
-    if (bytes == 0xF) return memcmp(first, second, 4);
+    if (bytes == WHOLE_WORD) return memcmp(first, second, 4);
     return memcmp(first + __builtin_ctz(bytes), second + __builtin_ctz(bytes), __builtin_popcount(bytes));
 }
 
@@ -157,16 +184,18 @@ void observe(Accessor by, Access access, Block *owner, const uint8_t *host, u32 
     u32 start = host - owner->shared, end = start + size;
     Cell *cells = use_cells(by.wave->dispatch, owner->shadow, start / 4, (end + 3) / 4);
     Sighting sighting = {by, access, owner};
-    Stamp stamp = next_stamp(by);
-    stamp.atomic = access == ATOMIC || access == ATOMIC_READ;
+    Stamp own = by.completion == AT_ONCE ? next_stamp(by.wave) : asynchronous_stamp(by);
+    own.bits |= (Stamp){.atomic = access == ATOMIC || access == ATOMIC_READ}.bits;
+    bool reads = access == READ || access == ATOMIC_READ;
+    if (reads && (start | end) % 4 == 0) {
+        read_words(&sighting, cells, start / 4, end / 4, (Stamp){own.bits | WHOLE_WORD});
+        return;
+    }
     for (u32 word = start / 4; 4 * word < end; word++) {
-        Stamp own = {stamp.bits | bytes_within(word, start, end)};
-        Cell *cell = &cells[word];
+        Stamp part = {own.bits | bytes_within(word, start, end)};
         i32 at = 4 * word - start;
-        if (access == READ || access == ATOMIC_READ) note_read(&sighting, cell, word, own);
-        else if (!other || differ(host + at, other + at, own.bytes)) note_write(&sighting, cell, word, own);
-        /* A store of what is there already changes nothing. But from now on either writer may be the one relied on. */
-        else if (is_news(by.wave->observer, own, cell->write) && completion_of(by.wave, cell->write) == AT_ONCE)
-            cell->write.bytes &= ~own.bytes;
+        if (reads) read_words(&sighting, cells, word, word + 1, part);
+        else if (!other || differ(host + at, other + at, part.bytes)) note_write(&sighting, cells + word, word, part);
+        else note_idle_write(by.wave, cells + word, part);
     }
 }
