@@ -38,8 +38,8 @@ def link(module: str, arch: str) -> tuple[str, list[str]]:
         return module, []
     if not (files := locate()):
         raise CompileError(
-            f"the source calls {called[1]} of AMD's device libraries, which are not installed; install the package "
-            "rocm-device-libs, and set ROCM_PATH to the folder that holds amdgcn/bitcode if that is not /opt/rocm"
+            f"the source calls {called[1]} of AMD's device libraries, which are not installed; install "
+            "rocm-device-libs 6 or later, and set ROCM_PATH if it is neither in /opt/rocm nor in /usr"
         )
     settings = {
         "ISA_version": f"i32 {int(arch[3:-2]) * 1000 + int(arch[-2], 16) * 100 + int(arch[-1], 16)}",

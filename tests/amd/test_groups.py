@@ -45,7 +45,7 @@ extern "C" __global__ void wide(int (*out)[256], const int *x) {
 }
 """
 
-pytestmark = pytest.mark.parametrize("hcq_spec", ["mock:gfx1100", "mock:gfx1201"])
+pytestmark = pytest.mark.parametrize("hcq_spec", ["mock:gfx1100", pytest.param("mock:gfx1201", marks=pytest.mark.slow)])
 
 
 def test_tiles_of_several_warps(gpu):

@@ -106,6 +106,16 @@ def test_loads_stores_and_atomics(gpu):
     assert out.numpy().tolist() == [*x[2:].astype(np.int8).reshape(32, 2).sum(1)[::-1], 96]
 
 
+@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100"])
+def test_what_is_meant_for_amd_is_left_alone(gpu):
+    source = """
+    __device__ float fraction(float) __asm("llvm.amdgcn.fract.f32");
+    __global__ void k(float *x) { asm("v_mul_f32 %0, 4.0, %1 ; a comment" : "=v"(*x) : "v"(fraction(*x))); }"""
+    x = gpu.array(np.float32([2.75]))
+    hcq.Kernel(source, "k")[1, 1](x)
+    assert x.numpy().tolist() == [3]
+
+
 @pytest.mark.parametrize("instruction", ["cp.async.wait_all", "add.rz.f32"])
 def test_an_instruction_without_a_counterpart_is_refused_by_name_and_line(instruction):
     source = f'__global__ void k(float *x) {{\n  asm volatile("{instruction} %0, %0, %0;" : "+f"(*x));\n}}'

@@ -137,7 +137,7 @@ def test_a_guard_may_hold_what_only_nvidia_compiles(gpu):
       *out = __clusterDim().x;
     #endif
     }"""
-    hcq.Kernel(source, "nothing")[1, 1]()
+    hcq.Kernel(source, "nothing").on(gpu)[1, 1]()
     with pytest.raises(hcq.CompileError, match="__CUDA_ARCH__"):
         hcq.Kernel(source, "guarded")[1, 1](gpu.zeros(1, np.int32))
 

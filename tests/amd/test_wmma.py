@@ -45,7 +45,7 @@ SOURCE = TEMPLATE + "".join(
 )
 
 
-@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100", "mock:gfx1201"])
+@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100", pytest.param("mock:gfx1201", marks=pytest.mark.slow)])
 def test_every_shape_type_and_layout(gpu):
     rng = np.random.default_rng(0)
     for index, (m, n, _, dtype, _, total_dtype, left, right) in enumerate(CASES):

@@ -24,6 +24,8 @@ namespace std {
 template <class T> using __bare = __hcq::like<__remove_reference_t(T)>;
 template <class T> constexpr __bare<T> &&move(T &&x) { return static_cast<__bare<T> &&>(x); }
 template <class T> constexpr T &&forward(__bare<T> &x) { return static_cast<T &&>(x); }
+template <class> struct tuple_size;
+template <size_t, class> struct tuple_element;
 }  // namespace std
 
 // Constants are in global memory here.

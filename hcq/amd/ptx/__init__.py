@@ -18,8 +18,8 @@ _PUNCTUATION = re.compile(rf"{_LITERAL}|[():,]")
 _MARKER = re.compile(r'^# (\d+) "(.*)".*$', re.MULTILINE)
 _OPERAND = re.compile(r'\s*"([=+&]*)(\w+)"\s*(\(.*\))\s*', re.DOTALL)
 _COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")
-# AMD's own instructions all have an underscore in their first word.
-_PTX_START = re.compile(r"\s*(?:[{}@]|\.reg\b|\.pragma\b|[a-z][a-z\d]*\s*[.;])")
+# AMD's own instructions have an underscore in their first word, and a symbol's name has no semicolon.
+_PTX_START = re.compile(r"\s*(?:[{}@]|\.reg\b|\.pragma\b|[a-z][a-z\d]*(?:\s*|\.[^;]*);)")
 _PTX_CONSTRAINT = re.compile(r'\s*"[=+&]*[hlfdq]"')
 
 
