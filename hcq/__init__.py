@@ -11,6 +11,7 @@ from hcq.api.kernel import Kernel
 from hcq.api.open import open
 from hcq.api.queue import ComputeQueue, CopyQueue
 from hcq.api.signal import Signal
+from hcq.api.symbol import maximum, minimum
 from hcq.api.tensor_map import TensorMap
 from hcq.api.transfer import copy, fill
 from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
@@ -73,6 +74,8 @@ __all__ = [
     "fill",
     "jit",
     "load",
+    "maximum",
+    "minimum",
     "open",
     "profile",
     "reduce_scatter",

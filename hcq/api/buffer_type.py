@@ -24,13 +24,14 @@ class BufferType(core.BufferType):
     | key                      | value                                                              |
     |--------------------------|--------------------------------------------------------------------|
     | a count of rows          | the type of a slice; -1 gives that of one row                      |
+    | a shape                  | the type of that shape, for the results of graphs                  |
     | a method and its inputs  | the type that `view` or `reshape` gives                            |
     | another type             | the executable that copies from a buffer of that type              |
     | `"fill"`                 | the executable that fills it with a number                         |
     | `"write"`                | the type of its staging memory, and the executable that copies it  |
     """
 
-    __slots__ = ("__weakref__", "device", "dtype", "host", "known", "shape")
+    __slots__ = ("__weakref__", "device", "dtype", "element", "host", "known", "shape")
 
     def __init__(
         self, buffer_class: type, device: "Device", host: bool, dtype: np.dtype[Any], shape: tuple[int, ...]
@@ -39,6 +40,7 @@ class BufferType(core.BufferType):
         self.host = host
         self.dtype = dtype
         self.shape = shape
+        self.element = device._buffer_type(host, dtype, ()) if shape else None  # bind.c compares it, and `shape`
         self.known: dict[Hashable, Any] = {}
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         length = shape[0] if shape else -1
@@ -50,13 +52,18 @@ class BufferType(core.BufferType):
         remember(self.known, count, derived)
         return derived
 
+    def with_shape(self, shape: tuple[int, ...]) -> "BufferType":
+        derived = self.device._buffer_type(self.host, self.dtype, shape)
+        remember(self.known, shape, derived)
+        return derived
+
     def view(self, allocation: Allocation, address: int) -> View:
         return View(self.device, allocation, self.shape, self.dtype, address - allocation.address)
 
 
 def type_of(view: View) -> BufferType:
-    """For a symbolic length, that of no rows."""
-    shape = view.shape if isinstance(view.nbytes, int) else (0, *view.shape[1:])
+    """A symbolic length counts as zero."""
+    shape = view.shape if type(view.nbytes) is int else tuple(each if type(each) is int else 0 for each in view.shape)
     return view.device._buffer_type(view.root.host, view.dtype, shape)
 
 

@@ -23,7 +23,10 @@ from hcq.api.queue import ComputeQueue, CopyQueue
 from hcq.api.scalars import to_array
 from hcq.api.signal import Signal
 from hcq.api.staging import host_bytes, upload_internal
+from hcq.api.symbol import is_a, unwrap
 from hcq.api.view import BYTE, View
+from hcq.encoding.expression import Expr, Operand, bounded
+from hcq.encoding.limits import follows_lengths, limits
 from hcq.errors import OutOfMemoryError, UsageError
 from hcq.hal.backend import GRID_BARRIER_BYTES
 from hcq.native import core
@@ -31,7 +34,7 @@ from hcq.runtime.allocator import SMALL_BYTES
 from hcq.runtime.monitor import check_timeout
 from hcq.runtime.runtime import Agent, Runtime
 
-_MAX_BYTES = 1 << 44
+MAX_BYTES = 1 << 44
 
 
 class MemoryInfo(NamedTuple):
@@ -40,6 +43,32 @@ class MemoryInfo(NamedTuple):
     free: int  # as its driver says, which counts other processes too
     total: int
     held: int  # by hcq: buffers, graphs, code and scratch, and freed memory that it keeps for reuse
+
+
+class _SymbolicShape(NamedTuple):
+    lengths: tuple[Operand, ...]
+    largest: tuple[int, ...]
+
+
+def _symbolic_shape(shape: Any) -> _SymbolicShape | None:
+    """A symbol with no bound has to give its value, or refuse. So does one that `isinstance` has made a number."""
+    capture = work.current.capture
+    assert capture is not None
+    lengths = list(shape) if issubclass(type(shape), list | tuple) else [shape]
+    bounds: dict[int, int] = {}
+    for axis, length in enumerate(map(unwrap, lengths)):
+        if is_a(length, Expr) and (not capture.has_told_types or follows_lengths(length)):
+            low, high = limits(length)
+            if high < math.inf:
+                lengths[axis], bounds[axis] = length, int(high)
+                if low < 0:
+                    work.check(bounded(length, 0, bounds[axis], f"the length of axis {axis} of a new buffer"))
+    if not bounds:
+        return None
+    largest = check_shape([bounds.get(axis, length) for axis, length in enumerate(lengths)])
+    return _SymbolicShape(
+        tuple(lengths[axis] if axis in bounds else most for axis, most in enumerate(largest)), largest
+    )
 
 
 class Device:
@@ -81,13 +110,15 @@ class Device:
         is_plain = core.is_plain_key(key)
         if is_plain and (known := self._allocated.get(key)) and (buffer := known.allocate()) is not None:
             return buffer  # type: ignore[no-any-return]
-        dimensions, element = check_shape(shape), check_dtype(dtype)
+        symbolic = _symbolic_shape(shape) if work.current.capture and not is_plain else None
+        dimensions, element = symbolic.largest if symbolic else check_shape(shape), check_dtype(dtype)
         nbytes = math.prod(dimensions) * element.itemsize
-        if nbytes > _MAX_BYTES:
+        if nbytes > MAX_BYTES:
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes: no machine has that much")
-        if capture := work.capturing():
+        if capture := work.current.capture if symbolic else work.capturing():
             self._runtime.monitor.check()
-            return Buffer(capture.allocate(self, nbytes, bool(host)).reinterpret(dimensions, element))
+            memory = capture.allocate(self, nbytes, bool(host))
+            return Buffer(memory.reinterpret(symbolic.lengths if symbolic else dimensions, element))
         if host or nbytes > SMALL_BYTES:
             return Buffer(self._allocate(dimensions, element, host=bool(host)))
         known = self._buffer_type(False, element, dimensions)
@@ -102,7 +133,8 @@ class Device:
         if host and view.is_concrete:
             host_bytes(view).fill(0)
         else:
-            work.submit(Fill(view, 0, 4 if view.nbytes % 4 == 0 else 1))
+            unit = math.prod(each for each in view.shape if type(each) is int) * view.dtype.itemsize
+            work.submit(Fill(view, 0, 4 if unit % 4 == 0 else 1))
         return buffer
 
     def array(self, array: npt.ArrayLike, *, host: bool = False) -> Buffer:

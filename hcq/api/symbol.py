@@ -6,6 +6,7 @@ value would, and tells the capture what the answer depends on; or it refuses.
 
 import functools
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self, TypeGuard, TypeVar
@@ -13,12 +14,17 @@ from typing import Any, ClassVar, NoReturn, Self, TypeGuard, TypeVar
 import numpy as np
 
 from hcq.api import work
-from hcq.encoding.expression import Expr, Number, bounded, compared, require, rounded, to_float
+from hcq.encoding.expression import Expr, Number, Slot, bounded, compared, extreme, require, rounded, same, to_float
+from hcq.encoding.limits import follows_lengths
 from hcq.errors import UsageError
 
 _Class = TypeVar("_Class")
 GUARD = "compares otherwise than in the capture"  # in the message of a call that would take another branch
 _ADVICE = 'to use its value, name the argument in @hcq.jit(static=("...",)), which captures again for each value'
+_ADVICE_FOR_LENGTHS = (
+    "compute with shape[axis], hcq.minimum and hcq.maximum, "
+    "or leave the axis out of dynamic=, which captures again for each length"
+)
 _IN_PLACE = "add sub mul truediv floordiv mod pow lshift rshift and or xor"
 _OF_ARRAYS = ["__getitem__", "__setitem__", "__len__", "__iter__", *(f"__i{name}__" for name in _IN_PLACE.split())]
 _OPERATOR_OF_UFUNC: dict[np.ufunc, Callable[..., Any]] = {
@@ -83,8 +89,11 @@ class StandIn:
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         capture = self._live_capture()
-        capture.refusal = f"the value of {self._name} is not known during a capture; {_ADVICE}"
+        capture.refusal = f"the value of {self._name} is not known during a capture; {self._advice()}"
         raise UsageError(capture.refusal)
+
+    def _advice(self) -> str:
+        return _ADVICE_FOR_LENGTHS if isinstance(self._name, Expr) and follows_lengths(self._name) else _ADVICE
 
     def _value(self) -> Any:
         """In this call."""
@@ -144,13 +153,15 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[["Symbol", Any
 
     def compare(self: "Symbol", other: Any) -> bool:
         capture = self._live_capture()
+        if not self._expr.is_float and same(self._expr, unwrap(other)):  # as in `out.shape == x.shape`
+            return function(0, 0)
         if not capture.has_told_types:
             self._refuse()
         if not isinstance(unwrap(other), int | float | Expr | np.number):
             return function(self._value(), other)
         outcome = compared(function.__name__, self._expr, _to_number(other))
         holds = bool(capture.evaluate(outcome))
-        work.check(require(outcome if holds else outcome ^ 1, f"{self._name} {GUARD}; {_ADVICE}"))
+        work.check(require(outcome if holds else outcome ^ 1, f"{self._name} {GUARD}; {self._advice()}"))
         return holds
 
     return compare
@@ -177,7 +188,7 @@ class Symbol(StandIn):
 
     def _value(self) -> Any:
         sample = super()._value()
-        return sample if self._expr.op == "input" else type(sample)(self._capture.evaluate(self._expr))
+        return sample if type(self._expr) is Slot else type(sample)(self._capture.evaluate(self._expr))
 
     __add__, __radd__ = _binary(operator.add)
     __sub__, __rsub__ = _binary(operator.sub)
@@ -265,9 +276,30 @@ def wrap(value: Any) -> Any:
     return Symbol(_plain_sample(value), value) if is_a(value, Expr) else value
 
 
+def minimum(a: Any, b: Any) -> Any:
+    """The lesser of two numbers or symbols: an int if both are integers, else a float, which is NaN if either is."""
+    return wrap(extreme(_to_real(a, "hcq.minimum"), _to_real(b, "hcq.minimum"), least=True))
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """The greater of two numbers or symbols: an int if both are integers, else a float, which is NaN if either is."""
+    return wrap(extreme(_to_real(a, "hcq.maximum"), _to_real(b, "hcq.maximum"), least=False))
+
+
+def _to_real(value: Any, function: str) -> Number:
+    number = unwrap(value)
+    if issubclass(type(number), np.generic | np.ndarray) and not number.ndim:
+        number = number.item()
+    if is_a(number, Expr):
+        return number
+    if not issubclass(type(number), numbers.Real):
+        raise UsageError(f"{function} takes two real numbers, not a {type_name(value)}")
+    return int(number) if isinstance(number, numbers.Integral) else float(number)
+
+
 def _compute(function: Callable[..., Any], *given: Any) -> Symbol:
-    numbers = list(map(_to_number, given))
-    capture, result = work.current.capture, function(*numbers)
+    operands = list(map(_to_number, given))
+    capture, result = work.current.capture, function(*operands)
     assert capture is not None
     if not capture.follows_numpy:
         return Symbol(_plain_sample(result), result)
@@ -279,7 +311,9 @@ def _compute(function: Callable[..., Any], *given: Any) -> Symbol:
         sample = function(*map(_one_like, samples))
     dtype = sample.dtype
     if dtype.kind not in "iu":
-        return Symbol(sample, rounded(function(*(rounded(to_float(each), dtype.name) for each in numbers)), dtype.name))
+        return Symbol(
+            sample, rounded(function(*(rounded(to_float(each), dtype.name) for each in operands)), dtype.name)
+        )
     least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
     if function in (operator.add, operator.sub):  # not wrapped, so that `[i : i + 4]` keeps a known length
         work.check(bounded(result, least, most, f"the numpy.{dtype} {result!r}"))

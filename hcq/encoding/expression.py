@@ -5,9 +5,10 @@ as well and then compute at once, so that one encoder or one check serves consta
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
@@ -135,6 +136,16 @@ class AlignedAddress(Expr):
         return split_addend(self)[1] % divisor if is_known else super().__mod__(divisor)
 
 
+class Length(Slot):
+    """Of a dynamic axis of a graph's argument. A call in which it is more than `most` does not match."""
+
+    __slots__ = ("most",)
+
+    def __init__(self, name: str, most: int) -> None:
+        super().__init__(name)
+        self.most = most
+
+
 def are_integers(values: Iterable[object]) -> bool:
     """Whether all are plain integers, and so known now."""
     return _ONLY_INT.issuperset(map(type, values))
@@ -164,8 +175,7 @@ def _combine(name: str, left: Number, right: Number) -> Expr:
         if name in ("lshift", "rshift", "and", "or", "xor"):
             raise UsageError("bit operations need integers, and this captured number is a float")
         return Expr(f"float_{name}", to_float(left), to_float(right), is_float=True)
-    if any(isinstance(operand, int) and not _INT128.start <= operand < _INT128.stop for operand in (left, right)):
-        raise UsageError("arithmetic on captured integers has 128 bits, and a constant in it needs more")
+    _check_constants(left, right)
     if name == "sub" and isinstance(right, int):
         name, right = "add", -right
     if name == "add":
@@ -175,6 +185,11 @@ def _combine(name: str, left: Number, right: Number) -> Expr:
             base, addend = split_addend(left)
             return Expr("add", base, addend + right) if addend + right else base
     return Expr(name, left, right, is_float=name == "truediv")
+
+
+def _check_constants(*operands: Number) -> None:
+    if any(isinstance(operand, int) and not _INT128.start <= operand < _INT128.stop for operand in operands):
+        raise UsageError("arithmetic on captured integers has 128 bits, and a constant in it needs more")
 
 
 def unvisited(root: Expr, visited: Container[int]) -> Iterator[Expr]:
@@ -222,6 +237,19 @@ def compared(name: str, left: Number, right: Number) -> Expr:
     if is_float(left) or is_float(right):
         return Expr("float_less" if name == "lt" else "float_at_most", to_float(left), to_float(right))
     return Expr("less", left, right) if name == "lt" else Expr("less", right, left) ^ 1
+
+
+def extreme(left: Number, right: Number, *, least: bool) -> Number:
+    """The lesser or the greater. It is a float if either is one, and NaN if either is."""
+    if not is_float(left) and not is_float(right):
+        if isinstance(left, Expr) or isinstance(right, Expr):
+            _check_constants(left, right)
+        return (minimum if least else maximum)(cast(Operand, left), cast(Operand, right))
+    left, right = to_float(left), to_float(right)
+    first, second = (right, left) if least else (left, right)
+    if isinstance(first, float) and isinstance(second, float):
+        return right if first < second or math.isnan(cast(float, right)) else left
+    return Expr("where", compared("lt", first, second) | compared("ne", right, right), right, left, is_float=True)
 
 
 def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:

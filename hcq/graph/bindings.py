@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from hcq.api.buffer import Buffer
-from hcq.api.buffer_type import BufferType, type_of
+from hcq.api.buffer_type import type_of
 from hcq.api.view import View
-from hcq.encoding.expression import Expr, Operand, Slot
+from hcq.encoding.expression import Expr, Length, Operand, Slot
 from hcq.graph.tracing.arguments import Keywords
 from hcq.graph.tracing.containers import leaves, slot_names
 from hcq.graph.tracing.trace import GraphParameter, Trace
@@ -26,12 +26,12 @@ def declare_arguments(
     """Returns the slots for the addresses of arguments and outputs."""
     addresses: dict[object, Operand] = {}
 
-    def declare_span(root: object, name: str, exact_type: type, signature: BufferType | None) -> None:
+    def declare_span(root: object, name: str, exact_type: type, view: View | None = None) -> None:
         addresses[root] = slot = Slot(name)
         resource = Resource(name, ring_masks.get(root, 0))
-        linker.declare(
-            core.ADDRESS, slot, resource=resource, needs=needs.get(root, 0), exact_type=exact_type, expected=signature
-        )
+        lengths = [each for each in view.shape if type(each) is Length] if view else []
+        details = {"needs": needs.get(root, 0), "exact_type": exact_type, "expected": view and _pattern(view)}
+        linker.declare(core.DYNAMIC if lengths else core.ADDRESS, slot, *lengths, resource=resource, **details)
 
     resources: dict[View, int] = {}
     for parameter in trace.parameters:
@@ -42,11 +42,18 @@ def declare_arguments(
             linker.declare(core.SAME, size=resources[view])
         else:
             resources[view] = len(linker.resources)
-            declare_span(view.root, parameter.name, Buffer, type_of(view))
+            declare_span(view.root, parameter.name, Buffer, view)
     linker.declare(core.SEQUENCE, size=len(trace.outputs))
     for root in trace.outputs:
-        declare_span(root, "an output", core.Span, None)
+        declare_span(root, "an output", core.Span)
     return addresses
+
+
+def _pattern(argument: View) -> object:
+    """Its type; or with dynamic axes, what `read_lengths` in bind.c takes."""
+    if type(argument.nbytes) is int:
+        return type_of(argument)
+    return type_of(argument).element, *(~each.most if type(each) is Length else each for each in argument.shape)
 
 
 def is_native(trace: Trace) -> bool:
@@ -94,5 +101,6 @@ def _declare_other(linker: Linker, parameter: GraphParameter) -> None:
 def index_result(linker: Linker, trace: Trace) -> dict[int, int]:
     """The slots of the result's symbolic numbers, by their ids. All schedules of a graph number them alike."""
     returned = [leaf for _, leaf in leaves(trace.result)]
-    returned += [number for view in returned if type(view) is View for number in (view.offset, *view.shape[:1])]
+    views = [leaf for leaf in returned if type(leaf) is View]
+    returned += [number for view in views for number in (view.offset, *view.shape, *(view.strides or ()))]
     return {id(number): linker.slots.index(number) for number in returned if isinstance(number, Expr)}

@@ -38,11 +38,12 @@ MAX_VARIANTS = 16
 
 
 def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Graph":
-    """Record the ordered work that `function(*args)` issues, and run none of it."""
-    if isinstance(function, Graph):
-        signature = function._signature
-    else:  # a jitted function has a signature too, which its bound methods show
-        signature = Signature.of(function, getattr(getattr(function, "_signature", None), "static", ()))
+    """Record the ordered work that `function(*args)` issues, and run none of it.
+
+    The keyword `dynamic` is as for `hcq.jit`, unless the function has one of that name.
+    """
+    signature = function._signature if isinstance(function, Graph) else Signature.inherited(function)
+    signature, kwargs = signature.take_dynamic(args, kwargs)
     flat = signature.flatten(args, kwargs).untied()  # the graph must take two buffers where the examples were one
     recipe = Recipe(function, name_of(function), example=flat.without_buffers())
     return Graph(recipe.trace(flat)[0], signature, recipe)

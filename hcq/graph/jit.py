@@ -14,40 +14,54 @@ from hcq.errors import OutOfMemoryError, UsageError
 from hcq.graph.graph import Graph, name_of
 from hcq.graph.recipe import Recipe
 from hcq.graph.tracing.arguments import Flat, Token
+from hcq.graph.tracing.dynamic import Dynamic, check_dynamic
 from hcq.graph.tracing.signature import Signature
 from hcq.graph.tracing.trace import Trace
 from hcq.native import core
 from hcq.runtime.allocator import Pool
 
 Key = tuple[Token, ...]
+Names = str | Iterable[str]
 
 MAX_GRAPHS = 64  # for one function; beyond that the one used longest ago is dropped
 
 
 @overload
-def jit(function: Callable[..., Any], /, *, static: str | Iterable[str] = (), check: bool = False) -> "Jit": ...
+def jit(
+    function: Callable[..., Any], /, *, static: Names = (), dynamic: Dynamic | None = None, check: bool = False
+) -> "Jit": ...
 @overload
-def jit(*, static: str | Iterable[str] = (), check: bool = False) -> Callable[[Callable[..., Any]], "Jit"]: ...
-def jit(function: Callable[..., Any] | None = None, /, *, static: str | Iterable[str] = (), check: bool = False) -> Any:
+def jit(
+    *, static: Names = (), dynamic: Dynamic | None = None, check: bool = False
+) -> Callable[[Callable[..., Any]], "Jit"]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    static: Names = (),
+    dynamic: Dynamic | None = None,
+    check: bool = False,
+) -> Any:
     """Replay a function as a graph. The arguments named in `static` keep their values during the capture.
 
+    `dynamic` gives, by parameter, the axes whose lengths may change and the largest length of each: `{"x": {0: 64}}`.
     With `check` it is traced again at every call, and must still do what its graph does.
     """
     names = [static] if isinstance(static, str) else list(static) if isinstance(static, Iterable) else [static]
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f'static takes the names of parameters, such as ("k",), not {static!r}')
-    return (
-        functools.partial(jit, static=names, check=check)
-        if function is None
-        else Jit(function, names, bool(check) or None)
-    )
+    if function is None:
+        return functools.partial(jit, static=names, dynamic=check_dynamic(dynamic), check=check)
+    return Jit(function, names, bool(check) or None, dynamic)
 
 
 class Jit(core.Jit):
-    def __init__(self, function: Callable[..., Any], static: Iterable[str], check: bool | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], static: Iterable[str], check: bool | None, dynamic: Dynamic | None = None
+    ) -> None:
         """A `check` of None leaves that to `HCQ_CHECK`."""
         self._check = check
-        self._signature = Signature.of(function, list(static))
+        self._signature = Signature.of(function, list(static), dynamic)
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._graphs: dict[Key, Graph] = {}

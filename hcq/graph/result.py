@@ -1,9 +1,10 @@
 """Describing what a captured function returned, so that the native core can make it anew for each call."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from hcq.api.buffer import Buffer
 from hcq.api.buffer_type import type_of
 from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr
@@ -20,7 +21,6 @@ class Part(NamedTuple):
     number: int = 0
     base: core.Span | None = None
     slot: int = -1
-    rows_slot: int = -1
     offset: int = 0
 
 
@@ -57,30 +57,50 @@ class _Describer:
         self._made: dict[View, int] = {}
 
     def add(self, tree: Any) -> None:
-        if (items := members(tree)) is None:
-            self.parts.append(self._leaf(tree))
-            return
-        convert = list if type(tree) is list else partial(rebuild, tree, list(items))
-        self.parts.append(Part(core.CONTAINER, None if type(tree) is tuple else convert, len(items)))
-        for item in items.values():
+        if type(tree) is View:
+            self._add_view(tree)
+        elif isinstance(tree, Expr):
+            self.parts.append(
+                Part(core.REAL_VALUE if tree.is_float else core.INTEGER_VALUE, slot=self._slots[id(tree)])
+            )
+        elif (items := members(tree)) is None:
+            self.parts.append(Part(core.RECEIVER) if tree is RECEIVER else Part(core.FIXED, tree))
+        else:
+            convert = list if type(tree) is list else partial(rebuild, tree, list(items))
+            self._add_container(None if type(tree) is tuple else convert, items.values())
+
+    def _add_container(self, convert: object, items: Collection[Any]) -> None:
+        self.parts.append(Part(core.CONTAINER, convert, len(items)))
+        for item in items:
             self.add(item)
 
-    def _leaf(self, leaf: Any) -> Part:
-        if isinstance(leaf, Expr):
-            return Part(core.REAL_VALUE if leaf.is_float else core.INTEGER_VALUE, slot=self._slots[id(leaf)])
-        if type(leaf) is not View:
-            return Part(core.RECEIVER) if leaf is RECEIVER else Part(core.FIXED, leaf)
-        if leaf in self._arguments:
-            return Part(core.ARGUMENT, number=self._resources[leaf.root])
-        if (first := self._made.setdefault(leaf, len(self.parts))) < len(self.parts):
-            return Part(core.REPEAT, number=first)
-        root, offset = leaf.root, leaf.offset
+    def _add_view(self, view: View) -> None:
+        if view in self._arguments:
+            self.parts.append(Part(core.ARGUMENT, number=self._resources[view.root]))
+        elif (first := self._made.setdefault(view, len(self.parts))) < len(self.parts):
+            self.parts.append(Part(core.REPEAT, number=first))
+        elif view.strides:
+            start = View(view.device, view.root, (0,), view.dtype, view.offset, view.extent)
+            self._add_container(_make_strided, (start, view.shape, view.strides))
+        elif isinstance(view.nbytes, Expr):
+            self.parts.append(self._place(core.SHAPED_VIEW, view))
+            self.add(view.shape)
+        else:
+            self.parts.append(self._place(core.VIEW, view))
+
+    def _place(self, kind: int, view: View) -> Part:
+        root, offset = view.root, view.offset
         return Part(
-            core.VIEW,
-            type_of(leaf),
+            kind,
+            type_of(view),
             number=self._resources.get(root, 0),
             base=None if isinstance(root, Placeholder) else core.Span(root, root.address, root.nbytes, None),
             slot=self._slots[id(offset)] if isinstance(offset, Expr) else -1,
-            rows_slot=self._slots[id(leaf.shape[0])] if isinstance(leaf.nbytes, Expr) else -1,
             offset=0 if isinstance(offset, Expr) else offset,
         )
+
+
+def _make_strided(items: tuple[Buffer, tuple[int, ...], tuple[int, ...]]) -> Buffer:
+    """The native core knows only contiguous buffers."""
+    start, shape, strides = items
+    return Buffer(start._view.reinterpret(shape, start.dtype, 0, strides))

@@ -87,10 +87,25 @@ bool is_equal(PyObject *object, PyObject *expected) {
            PyObject_RichCompareBool(object, expected, Py_EQ) == 1;
 }
 
+/* `pattern` has the type of one element, and then each axis's length: for a dynamic one, the complement of its bound. */
+static bool read_lengths(PyObject *type, PyObject *pattern, Value *lengths) {
+    if (!PyObject_TypeCheck(type, buffer_type_type) || peek(type, names.element) != PyTuple_GetItem(pattern, 0)) return false;
+    PyObject *shape = peek(type, names.shape);
+    if (Py_SIZE(shape) != Py_SIZE(pattern) - 1) return false;
+    for (Py_ssize_t axis = 0; axis < Py_SIZE(shape); axis++) {
+        Py_ssize_t length = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
+        Py_ssize_t wanted = PyLong_AsSsize_t(PyTuple_GetItem(pattern, axis + 1));
+        if (wanted < 0 ? length > ~wanted : length != wanted) return false;
+        if (wanted < 0) *lengths++ = length;
+    }
+    return true;
+}
+
 /* A buffer's type names its device, and so its context too. */
 static inline bool span_fits(const Executable *self, const Binding *binding, const Span *span) {
     if (binding->expected == Py_None) return span->allocation->domain->context == self->context;
-    return span->signature == binding->expected;
+    if (span->signature == binding->expected) return true;
+    return binding->kind == DYNAMIC && read_lengths(span->signature, binding->expected, self->staged + binding->slot + 1);
 }
 
 static inline bool read_span(Executable *self, const Binding *binding, PyObject *object, Matching how) {
@@ -166,6 +181,7 @@ static bool match(Matcher *matcher, PyObject *object) {
     bool type_fits = binding->type == Py_None || binding->type == (PyObject *)Py_TYPE(object);
     switch (binding->kind) {
     case ADDRESS:
+    case DYNAMIC:
     case RANGE: return read_span(self, binding, object, matcher->how);
     case POINTER:
         if (object != Py_None) return read_span(self, binding, object, matcher->how);

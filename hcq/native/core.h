@@ -287,6 +287,7 @@ bool evaluate(const Step *step, const Value *values, Value *result);
     X(REAL)       /* a float; an integer too, unless the match is strict */                                  \
     X(DIMENSIONS) /* one to three integers, in three slots */                                                \
     X(ADDRESS)    /* a span, of the BufferType `expected` if that is not None */                             \
+    X(DYNAMIC)    /* a span, with the lengths of its dynamic axes in further slots; see `read_lengths` */    \
     X(POINTER)    /* a span, or None for the null pointer */                                                 \
     X(SAME)       /* the very span that the resource `count` was given */                                    \
     X(RANGE)      /* a span, with its length in a second slot */                                             \
@@ -411,12 +412,13 @@ PyObject *outcome_to_python(Executable *self, Outcome outcome);
     X(INTEGER_VALUE) /* of `slot` */                                                                                \
     X(REAL_VALUE)                                                                                                   \
     X(VIEW)          /* of the type `detail`, at `offset` plus `slot` in `base` or else in the resource `number` */ \
-    X(REPEAT)        /* the view that the part `number` has made */                                                 \
+    X(SHAPED_VIEW)   /* likewise, but of the shape that the next part makes */                                      \
+    X(REPEAT)        /* what the part `number` has made */                                                 \
     X(CONTAINER)     /* a tuple of the next `number` parts, passed through `detail` unless that is None */
 typedef enum { PART_KINDS(AS_ENUMERATOR) } PartKind;
 
 typedef struct {
-    int kind, slot, rows_slot; /* -1 for none */
+    int kind, slot; /* -1 for no slot */
     Py_ssize_t number;
     PyObject *detail, *base;
     long long offset;
@@ -466,8 +468,8 @@ TYPES(DECLARE_TYPE)
 extern PyType_Spec buffer_spec;
 
 #define NAMES(X)                                                                                                   \
-    X(_agent) X(_launch) X(arguments) X(config) X(device) X(device_id) X(f_back) X(freed) X(is_empty) X(pointees) \
-    X(program) X(reach) X(root) X(start) X(step) X(stop)
+    X(_agent) X(_launch) X(arguments) X(config) X(device) X(device_id) X(element) X(f_back) X(freed) X(is_empty)  \
+    X(pointees) X(program) X(reach) X(root) X(shape) X(start) X(step) X(stop) X(strides)
 #define DECLARE_NAME(name) PyObject *name;
 extern struct Names { NAMES(DECLARE_NAME) } names; /* of attributes, interned */
 
@@ -484,3 +486,10 @@ static inline bool is_diverted(void) { return diversions && (profiles || recorde
 
 void *allocate_array(size_t count, size_t size);
 void free_object(void *object);
+
+/* Borrowed, for attributes that their owner stores. */
+static inline PyObject *peek(PyObject *object, PyObject *name) {
+    PyObject *value = object ? PyObject_GetAttr(object, name) : NULL;
+    Py_XDECREF(value);
+    return value;
+}

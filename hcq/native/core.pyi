@@ -30,6 +30,7 @@ INTEGER: int
 REAL: int
 DIMENSIONS: int
 ADDRESS: int
+DYNAMIC: int
 POINTER: int
 SAME: int
 RANGE: int
@@ -46,6 +47,7 @@ INTEGER_VALUE: int
 REAL_VALUE: int
 REPEAT: int
 VIEW: int
+SHAPED_VIEW: int
 CONTAINER: int
 
 def raise_levels(accesses: Any, ring_of: Any, levels: Any, /) -> None: ...

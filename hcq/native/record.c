@@ -33,13 +33,6 @@ PyType_Spec recorder_spec = {
                     {Py_tp_members, (PyMemberDef[]){{"base", T_OBJECT, offsetof(Recorder, base), 0, NULL}, {0}}}, {0}},
 };
 
-/* Borrowed, for attributes that their owner stores. */
-static PyObject *peek(PyObject *object, PyObject *name) {
-    PyObject *value = object ? PyObject_GetAttr(object, name) : NULL;
-    Py_XDECREF(value);
-    return value;
-}
-
 /* Whether every caller is known to be neither a finalizer nor a signal handler. */
 static bool is_called_by_function(const Recorder *self) {
     PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
@@ -65,7 +58,7 @@ static PyObject *device_of(PyObject *args) {
     return NULL;
 }
 
-/* Its view, if the buffer is alive, of this capture, and known to be within the GPU's reach. */
+/* Its view, if the buffer is alive, contiguous, of this capture, and known to be within the GPU's reach. */
 static PyObject *take_buffer(Recorder *self, Buffer *buffer, const Context *context, uint64_t reach) {
     PyObject *root = buffer->span.allocation ? (PyObject *)buffer->span.allocation : peek(buffer->view, names.root);
     if (!root) return NULL;
@@ -75,7 +68,8 @@ static PyObject *take_buffer(Recorder *self, Buffer *buffer, const Context *cont
     } else if (peek(root, names.freed) != Py_False || reach & ~PyLong_AsUnsignedLongLongMask(peek(root, names.reach))) {
         return NULL;
     }
-    if (!buffer->span.allocation) return buffer->capture == self->capture ? Py_NewRef(buffer->view) : NULL;
+    if (!buffer->span.allocation)
+        return buffer->capture == self->capture && peek(buffer->view, names.strides) == Py_None ? Py_NewRef(buffer->view) : NULL;
     PyObject *id = PyLong_FromVoidPtr(buffer);
     bool is_held = id && PyDict_SetItem(self->closure, id, (PyObject *)buffer) == 0;
     Py_XDECREF(id);

@@ -5,8 +5,8 @@
 /* What a part is made of in one call. */
 typedef struct {
     PyObject *object; /* the span that it is, or is a view of */
-    PyObject *built;  /* a view, once it is made */
-    Value value, rows;
+    PyObject *built;  /* a view or a container, once it is made */
+    Value value;
 } Ingredient;
 
 bool result_init(Result *self, PyObject *description) {
@@ -16,8 +16,8 @@ bool result_init(Result *self, PyObject *description) {
         !(self->outputs = allocate_array(self->noutputs = PyTuple_Size(outputs), sizeof(Output))))
         return false;
     for (Part *part = self->parts; part < self->parts + self->nparts; part++)
-        if (!PyArg_ParseTuple(PyTuple_GetItem(parts, part - self->parts), "iOnOiiL", &part->kind, &part->detail,
-                              &part->number, &part->base, &part->slot, &part->rows_slot, &part->offset))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(parts, part - self->parts), "iOnOiL", &part->kind, &part->detail,
+                              &part->number, &part->base, &part->slot, &part->offset))
             return false;
     for (Output *each = self->outputs; each < self->outputs + self->noutputs; each++)
         if (!PyArg_ParseTuple(PyTuple_GetItem(outputs, each - self->outputs), "OKp", &each->bin, &each->nbytes,
@@ -72,12 +72,21 @@ static PyObject *build_container(const Result *self, Ingredient *ingredients, Py
     return container;
 }
 
-static PyObject *build_view(const Part *part, const Ingredient *own) {
+static PyObject *build_view(const Part *part, Ingredient *own, PyObject *type) {
     Span *base = (Span *)own->object;
-    BufferType *type = (BufferType *)part->detail;
-    uint64_t address = base->address + part->offset + (int64_t)own->value;
-    return part->rows_slot < 0 ? buffer_make(type, base->allocation, address)
-                               : buffer_make_rows(type, (int64_t)own->rows, base->allocation, address);
+    own->built = buffer_make((BufferType *)type, base->allocation, base->address + part->offset + (int64_t)own->value);
+    return Py_XNewRef(own->built);
+}
+
+/* Takes the reference to `shape`, which may be NULL after an error. */
+static PyObject *build_shaped_view(const Part *part, Ingredient *own, PyObject *shape) {
+    if (!shape) return NULL;
+    PyObject *type = Py_XNewRef(PyDict_GetItem(((BufferType *)part->detail)->known, shape));
+    if (!type) type = PyObject_CallMethod(part->detail, "with_shape", "(O)", shape);
+    PyObject *view = type ? build_view(part, own, type) : NULL;
+    Py_XDECREF(type);
+    Py_DECREF(shape);
+    return view;
 }
 
 static PyObject *build(const Result *self, Ingredient *ingredients, Py_ssize_t *next, PyObject *args) {
@@ -89,9 +98,10 @@ static PyObject *build(const Result *self, Ingredient *ingredients, Py_ssize_t *
     case ARGUMENT: return Py_NewRef(own->object);
     case INTEGER_VALUE: return integer_of(own->value);
     case REAL_VALUE: return PyFloat_FromDouble(value_as_double(own->value));
-    case VIEW: return Py_XNewRef(own->built = build_view(part, own));
+    case VIEW: return build_view(part, own, part->detail);
+    case SHAPED_VIEW: return build_shaped_view(part, own, build(self, ingredients, next, args));
     case REPEAT: return Py_NewRef(ingredients[part->number].built);
-    case CONTAINER: return build_container(self, ingredients, next, args);
+    case CONTAINER: return Py_XNewRef(own->built = build_container(self, ingredients, next, args));
     }
     __builtin_unreachable();
 }
@@ -102,11 +112,10 @@ PyObject *result_build(const Result *self, Executable *used, PyObject *args, boo
     if (!ingredients) return NULL;
     for (Py_ssize_t i = 0; i < self->nparts; i++) {
         const Part *part = &self->parts[i];
-        bool has_resource = (part->kind == ARGUMENT || part->kind == VIEW) && part->base == Py_None;
+        bool has_resource = (part->kind == ARGUMENT || part->kind == VIEW || part->kind == SHAPED_VIEW) && part->base == Py_None;
         ingredients[i] = (Ingredient){
             .object = Py_NewRef(has_resource ? used->resources[part->number].staged : part->base),
             .value = part->slot < 0 ? 0 : used->values[part->slot],
-            .rows = part->rows_slot < 0 ? 0 : used->values[part->rows_slot],
         };
     }
     Py_ssize_t next = 0;

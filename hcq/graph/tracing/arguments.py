@@ -4,16 +4,19 @@ import enum
 import math
 import numbers
 from collections.abc import Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
 from hcq.api.buffer import Buffer
-from hcq.api.device import Device
+from hcq.api.buffer_type import BufferType
+from hcq.api.device import MAX_BYTES, Device
 from hcq.api.symbol import Symbol, is_a, type_name, unwrap
-from hcq.encoding.expression import Expr
+from hcq.api.view import View
+from hcq.encoding.expression import Expr, same
 from hcq.errors import UsageError
 from hcq.graph.tracing.containers import MAX_DEPTH, member_name, members, rebuild
+from hcq.graph.tracing.dynamic import Bounds, DynamicType, by_axis, require_fit
 from hcq.graph.tracing.structs import StructType, split
 
 
@@ -27,7 +30,7 @@ class Token(NamedTuple):
     | sequence   | its length                               | list or tuple; for the root, a `Passing`   |
     | record     | its type, its keys, and those told apart |                                            |
     | struct     | a `StructType`                           |                                            |
-    | buffer     | a `BufferType`                           | the place of the same object, if earlier   |
+    | buffer     | a `BufferType` or a `DynamicType`        | the place of the same object, if earlier   |
     | int, float |                                          | its type; None in a trace that never asked |
     | static     | equal only for an interchangeable value  | which of the two bools it is               |
     | receiver   | the id of a method's object              |                                            |
@@ -44,6 +47,15 @@ class Token(NamedTuple):
     @property
     def is_number(self) -> bool:
         return self.kind in ("int", "float")
+
+    @property
+    def largest(self) -> BufferType:
+        """Of the buffers that it stands for."""
+        return cast(BufferType, self.detail.largest if self.dynamic_axes else self.detail)
+
+    @property
+    def dynamic_axes(self) -> tuple[int, ...]:
+        return self.detail.axes if type(self.detail) is DynamicType else ()
 
     @property
     def native_type(self) -> type | None:
@@ -96,7 +108,8 @@ class Flat(NamedTuple):
         """Note each buffer that is an earlier one again; not an empty one, which the native core would not see."""
         first: dict[int, int] = {}
         for place, (token, value) in enumerate(zip(self.tokens, self.values, strict=True)):
-            if token.kind == "buffer" and value.nbytes and (earlier := first.setdefault(id(value), place)) != place:
+            has_bytes = token.kind == "buffer" and not same(unwrap(value.nbytes), 0)
+            if has_bytes and (earlier := first.setdefault(id(value), place)) != place:
                 self.tokens[place] = token._replace(form=earlier)
 
     def untied(self) -> "Flat":
@@ -117,13 +130,8 @@ class Flat(NamedTuple):
         return self._replace(values=values)
 
     def with_other_numbers(self) -> "Flat":
-        """To see whether a trace depends on them."""
-        return self._replace(
-            values=[
-                each * 1000 + 7 if type(each) in (int, float) and token.is_number else each
-                for token, each in zip(self.tokens, self.values, strict=True)
-            ]
-        )
+        """And other lengths, to see whether a trace depends on them."""
+        return self._replace(values=list(map(_another, self.tokens, self.values)))
 
 
 class Keywords(dict[str, Any]):
@@ -143,11 +151,29 @@ class BufferSpec:
         self.nbytes = math.prod(shape) * dtype.itemsize
 
 
-def flatten(flat: Flat, value: Any, name: str, static: bool, static_numbers: bool = False, depth: int = 0) -> None:
+def _another(token: Token, value: Any) -> Any:
+    if token.dynamic_axes:
+        shape = list(token.largest.shape)
+        for axis in token.dynamic_axes:
+            shape[axis] //= 2 if value.shape[axis] == shape[axis] else 1
+        return BufferSpec(value.device, value.host, value.dtype, tuple(shape))
+    return value * 1000 + 7 if type(value) in (int, float) and token.is_number else value
+
+
+def flatten(
+    flat: Flat,
+    value: Any,
+    name: str,
+    static: bool,
+    static_numbers: bool = False,
+    bounds: Bounds | None = None,
+    depth: int = 0,
+) -> None:
+    """`bounds` are those of the dynamic axes of every buffer in it."""
     if depth > MAX_DEPTH:
         raise UsageError(f"{name[:40]}... is nested deeper than {MAX_DEPTH} levels")
     static = static or (static_numbers and bool(number_kind(value) or StructType.of(value)))
-    if not static and (token := _rebound(value, name)):
+    if not static and (token := _rebound(value, name, bounds)):
         flat.add(token, value, name)
         for suffix, item in split(value).items() if token.kind == "struct" else ():
             flatten(flat, item, name + suffix, False)
@@ -159,7 +185,7 @@ def flatten(flat: Flat, value: Any, name: str, static: bool, static_numbers: boo
     is_plain = type(value) is list or type(value) is tuple
     flat.add(Token("sequence", len(items), type(value)) if is_plain else record_token(value, items), value, name)
     for key, item in items.items():
-        flatten(flat, item, member_name(name, value, key), static, static_numbers, depth + 1)
+        flatten(flat, item, member_name(name, value, key), static, static_numbers, bounds, depth + 1)
 
 
 def record_token(record: object, items: dict[Any, Any]) -> Token:
@@ -185,15 +211,32 @@ def number_kind(value: Any) -> Literal["int", "float"] | None:
     return "int" if isinstance(value, numbers.Integral) else "float"
 
 
-def _rebound(value: Any, name: str) -> Token | None:
+def _rebound(value: Any, name: str, bounds: Bounds | None) -> Token | None:
     if type(value) is Buffer:
-        if any(isinstance(length, Expr) for length in value._check(f"the argument {name}").shape):
-            raise UsageError(f"the argument {name} has a symbolic length, which a graph cannot take; use hcq.jit")
-    elif type(value) is not BufferSpec:
-        if kind := number_kind(value):
-            return Token(kind, None, form_of(value))
-        return Token("struct", struct) if (struct := StructType.of(value)) else None
-    return Token("buffer", value.device._buffer_type(value.host, value.dtype, value.shape))
+        return Token("buffer", _buffer_type(value._check(f"the argument {name}"), name, bounds))
+    if type(value) is BufferSpec:
+        return Token("buffer", _buffer_type(value, name, bounds))
+    if kind := number_kind(value):
+        return Token(kind, None, form_of(value))
+    return Token("struct", struct) if (struct := StructType.of(value)) else None
+
+
+def _buffer_type(buffer: View | BufferSpec, name: str, bounds: Bounds | None) -> BufferType | DynamicType:
+    shape = buffer.shape
+    if bounds:
+        bounds = by_axis(bounds, len(shape), name)
+        shape = tuple(bounds.get(axis, length) for axis, length in enumerate(shape))
+    if any(isinstance(length, Expr) for length in shape):
+        raise UsageError(
+            f"the argument {name} has a symbolic length, which a graph can only take for a dynamic axis; "
+            "name it in dynamic=, or use hcq.jit"
+        )
+    if not bounds:
+        return buffer.device._buffer_type(buffer.host, buffer.dtype, shape)
+    if math.prod(filter(None, shape)) * buffer.dtype.itemsize > MAX_BYTES:
+        raise UsageError(f"at its bounds {name} has the shape {shape}, and no machine has that much memory")
+    require_fit(buffer.shape, shape, tuple(bounds), name)
+    return DynamicType(buffer.device._buffer_type(buffer.host, buffer.dtype, shape), tuple(bounds))
 
 
 def compares_by_identity(kind: Any) -> bool:

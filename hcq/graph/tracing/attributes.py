@@ -49,5 +49,6 @@ def _plain(value: Any) -> object:
     if is_a(value, StandIn) or (type(value) is Buffer and value._capture):
         return _KEPT
     if type(value) is Buffer:
-        return value._view.address, value._type
+        view = value._view
+        return view.address, view.dtype, view.shape, view.strides
     return (type(value), repr(value)) if value is None or isinstance(value, numbers.Number | str | Enum) else None

@@ -42,7 +42,7 @@ class _Describer:
         """`expressions` numbers them by their structure, across traces."""
         self._trace = trace
         self._expressions = expressions
-        self._numbers = {id(each.value): -1 - index for index, each in enumerate(trace.numbers)}
+        self._numbers = {id(slot): -1 - index for index, slot in enumerate(trace.inputs)}
         self._placeholders = {each.value.root: index for index, each in enumerate(trace.buffers)}
 
     def node(self, node: Node) -> object:
@@ -67,7 +67,8 @@ class _Describer:
         if type(value) is Buffer:
             value = value._view
         if type(value) is View:
-            return self._root(value), value.dtype, self._operand(value.offset), *map(self._operand, value.shape)
+            numbers = value.offset, *value.shape, *(value.strides or ())
+            return self._root(value), value.dtype, len(value.shape), *map(self._operand, numbers)
         if isinstance(value, Expr):
             for node in unvisited(value, self._numbers):
                 structure = node.op, *map(self._operand, node.operands)

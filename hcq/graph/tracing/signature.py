@@ -1,5 +1,6 @@
 """How a function takes its arguments, so that a keyword and a position mean the same."""
 
+import copy
 import inspect
 import numbers
 from collections.abc import Collection, Sequence
@@ -8,17 +9,23 @@ from typing import Any
 import numpy as np
 
 from hcq.api.buffer import Buffer
-from hcq.api.symbol import StandIn
+from hcq.api.symbol import StandIn, type_name
 from hcq.errors import UsageError
 from hcq.graph.tracing import bytecode
 from hcq.graph.tracing.arguments import BufferSpec, Flat, Keywords, Passing, Token, flatten, record_token
+from hcq.graph.tracing.dynamic import Dynamic, check_dynamic, looks_dynamic
 
+_HAVE_AXES = "buffer", "sequence", "record"
 _ORDINARY = Buffer, BufferSpec, StandIn, numbers.Number, np.generic, str, list, tuple, dict, type(None)
 
 
 class Signature:
     def __init__(
-        self, parameters: Sequence[inspect.Parameter], static: Collection[str] = (), function: Any = None
+        self,
+        parameters: Sequence[inspect.Parameter],
+        static: Collection[str] = (),
+        function: Any = None,
+        dynamic: Dynamic | None = None,
     ) -> None:
         optional = [each if each.default is each.empty else each.replace(default=None) for each in parameters]
         self.parameters = [each.replace(annotation=each.empty) for each in optional]
@@ -36,23 +43,46 @@ class Signature:
         self.naming = (Keywords, names[: len(self._positional)], names) if self._is_transparent else None
         self._rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
         self._extra = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
-        if unknown := [name for name in static if name not in self._signature.parameters and not self._extra]:
-            raise UsageError(f"static names {unknown[0]!r}, but the parameters are {list(self._signature.parameters)}")
+        self._check_names(static, "static")
+        self.dynamic = self._check_dynamic(dynamic)
 
     @classmethod
-    def of(cls, function: Any, static: Collection[str] = ()) -> "Signature":
+    def of(cls, function: Any, static: Collection[str] = (), dynamic: Dynamic | None = None) -> "Signature":
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError) as error:
             raise UsageError(f"only a function can be captured: {error}") from None
-        return cls(parameters, static, function)
+        return cls(parameters, static, function, dynamic)
+
+    @classmethod
+    def inherited(cls, function: Any) -> "Signature":
+        """A jitted function has static and dynamic parameters of its own, which its bound methods show too."""
+        own = getattr(function, "_signature", None)
+        return cls.of(function, own.static, own.dynamic) if isinstance(own, cls) else cls.of(function)
+
+    def take_dynamic(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Signature", dict[str, Any]]:
+        """With the axes in the keyword `dynamic`, and the other keywords; unless that one is the function's own."""
+        if "dynamic" not in kwargs:
+            return self, kwargs
+        others = dict(kwargs)
+        dynamic = others.pop("dynamic")
+        is_named = any(
+            each.name == "dynamic" and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            for each in self.parameters
+        )
+        if "dynamic" not in self._positional[: len(args)] and (
+            is_named or (self._extra and not self._declares(dynamic, kwargs))
+        ):
+            return self, kwargs
+        signature = copy.copy(self)
+        signature.dynamic = self.dynamic if dynamic is None else self._check_dynamic(dynamic)
+        return signature, others
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Flat:
         try:
             bound = self._signature.bind(*args, **kwargs or {})
         except TypeError as error:
             raise UsageError(f"the arguments do not fit {self._signature}: {error}") from None
-        static = self.static
         positional, keywords = bound.args, Keywords(bound.kwargs)  # only those for ** are left in the caller's order
         passing = None
         if kwargs and not self._is_transparent:
@@ -62,17 +92,51 @@ class Signature:
             extra = index - len(self._positional)
             name = self._positional[index] if extra < 0 else self._rest
             if not index and self._is_receiver(name, value):
+                if name in self.dynamic:
+                    raise UsageError(f"dynamic names {name}, which is static; pass its buffers as arguments")
                 flat.add(Token("receiver", id(value)), value, name)
             else:
-                flatten(flat, value, name if extra < 0 else f"{name}[{extra}]", name in static, name in self.typed)
+                self._flatten(flat, value, name if extra < 0 else f"{name}[{extra}]", name)
         if keywords:
             flat.add(record_token(keywords, keywords), keywords, "the keywords")
             for name, value in keywords.items():
                 is_extra = name not in self._signature.parameters
-                flatten(flat, value, name, name in static or (is_extra and self._extra in static), name in self.typed)
+                self._flatten(flat, value, name, name, self._extra if is_extra else None)
         flat.pin(self.rivals(flat.receiver))
         flat.tie()
         return flat
+
+    def _flatten(self, flat: Flat, value: Any, name: str, parameter: str, collector: str | None = None) -> None:
+        """The `collector` is the ** parameter, for a keyword that goes there."""
+        bounds = self.dynamic.get(parameter) or (self.dynamic.get(collector) if collector else None)
+        first, is_static = len(flat.tokens), parameter in self.static or collector in self.static
+        flatten(flat, value, name, is_static, parameter in self.typed, bounds)
+        if bounds and name in self.dynamic and value is not None and flat.tokens[first].kind not in _HAVE_AXES:
+            raise UsageError(f"dynamic names {name}, which must be a buffer or hold buffers, not a {type_name(value)}")
+
+    def _check_names(self, names: Collection[str], option: str) -> None:
+        if unknown := [name for name in names if name not in self._signature.parameters and not self._extra]:
+            raise UsageError(
+                f"{option} names {unknown[0]!r}, but the parameters are {list(self._signature.parameters)}"
+            )
+
+    def _check_dynamic(self, dynamic: object) -> Dynamic:
+        checked = check_dynamic(dynamic)
+        self._check_names(checked, "dynamic")
+        if both := sorted(self.static & checked.keys()):
+            raise UsageError(f"{both[0]} cannot be both static and dynamic")
+        return checked
+
+    def _declares(self, dynamic: Any, kwargs: Collection[str]) -> bool:
+        """For a function that takes any keyword: whether this one gives axes, and of the call's arguments alone."""
+        names = {*self._signature.parameters, *kwargs}
+        return (
+            looks_dynamic(dynamic)
+            and bool(dynamic)
+            and all(
+                name in names and not any(isinstance(axis, str) for axis in bounds) for name, bounds in dynamic.items()
+            )
+        )
 
     def _is_receiver(self, name: str, value: Any) -> bool:
         """By its name too, since a function that was wrapped or attached later never hears of its class."""

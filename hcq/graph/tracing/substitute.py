@@ -9,6 +9,7 @@ from hcq.api.nodes import Disjoint, uses
 from hcq.api.symbol import unwrap, wrap
 from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr, Slot, to_float, unvisited
+from hcq.encoding.limits import limits
 from hcq.errors import UsageError
 from hcq.graph.tracing.arguments import Flat, to_number
 from hcq.graph.tracing.containers import map_leaves
@@ -45,7 +46,7 @@ class Substitution:
             if type(leaf) is not View:
                 return receiver if leaf is RECEIVER else wrap(self(leaf))
             if leaf not in self._buffers:
-                self._buffers[leaf] = Buffer(self(leaf))
+                self._buffers[leaf] = Buffer(_with_known_lengths(self(leaf)))
             return self._buffers[leaf]
 
         return map_leaves(for_user, tree)
@@ -54,15 +55,15 @@ class Substitution:
         if view.is_concrete:
             return view
         root, offset, extent = view.root, self(view.offset), view.extent
-        shape = tuple(map(self, view.shape))
+        shape, strides = tuple(map(self, view.shape)), view.strides and tuple(map(self, view.strides))
         if not isinstance(root, Placeholder):
-            return View(view.device, root, shape, view.dtype, offset, extent)
+            return View(view.device, root, shape, view.dtype, offset, extent, strides)
         if root not in self._roots:
             self._roots[root] = self._allocate(root)
         base = self._roots[root]
         start = base.offset
-        extent = range(start + extent.start, start + extent.stop) if isinstance(start, int) else base.extent
-        return View(base.device, base.root, shape, view.dtype, start + offset, extent)
+        extent = base.extent[extent.start : extent.stop] if isinstance(start, int) else base.extent
+        return View(base.device, base.root, shape, view.dtype, start + offset, extent, strides)
 
 
 def inline(trace: Trace, values: Sequence[Any]) -> Any:
@@ -76,6 +77,11 @@ def inline(trace: Trace, values: Sequence[Any]) -> Any:
     for parameter, value in zip(trace.parameters, values, strict=True):
         if parameter.token.kind == "buffer":
             substitute.bind(parameter.value, value)
+            for axis in parameter.token.dynamic_axes:
+                length = value._view.shape[axis]
+                numbers[id(parameter.value.shape[axis])] = (
+                    length if isinstance(length, Expr) else Expr("identity", length)
+                )
         elif parameter.token.kind == "static" and parameter.token.form and value != parameter.value:
             raise UsageError(
                 f"{parameter.name} is {value}, but the graph of {trace.name} was captured for {parameter.value}"
@@ -100,6 +106,15 @@ def specialize(trace: Trace, flat: Flat) -> Trace:
     """The same work, for a call of another form."""
     tracer = Tracer(trace.name)
     return tracer.run(lambda *_, **__: inline(trace, tracer.stand_ins), flat)
+
+
+def _with_known_lengths(view: View) -> View:
+    """A dynamic graph that is given fixed shapes returns fixed shapes."""
+    if type(view.nbytes) is int:
+        return view
+    pairs = zip(view.shape, map(limits, view.shape), strict=True)
+    shape = tuple(int(low) if 0 <= low == high else length for length, (low, high) in pairs)
+    return view.reinterpret(shape, view.dtype, 0, view.strides)
 
 
 def _as_expr(value: Any, parameter: GraphParameter) -> Expr:

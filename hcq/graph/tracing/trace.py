@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hcq.api.buffer import Buffer
 from hcq.api.nodes import Disjoint, Node
 from hcq.api.view import Placeholder, View
-from hcq.encoding.expression import Expr
+from hcq.encoding.expression import Expr, Slot
 from hcq.graph.tracing.arguments import Token
 from hcq.graph.tracing.containers import leaves
 from hcq.runtime.allocator import Allocation
@@ -51,6 +51,12 @@ class Trace:
     @cached_property
     def numbers(self) -> list[GraphParameter]:
         return [each for each in self.parameters if each.token.is_number]
+
+    @cached_property
+    def inputs(self) -> list[Slot]:
+        """What its expressions are computed from: the numeric arguments, and then the lengths of the dynamic axes."""
+        lengths = [each.value.shape[axis] for each in self.buffers for axis in each.token.dynamic_axes]
+        return [*(each.value for each in self.parameters if each.token.is_number), *lengths]
 
     @cached_property
     def outputs(self) -> list[Placeholder]:

@@ -22,6 +22,7 @@ from hcq.errors import UsageError
 from hcq.graph.tracing.arguments import Flat, Token, form_of, to_number
 from hcq.graph.tracing.call import SymbolicCall
 from hcq.graph.tracing.containers import map_leaves
+from hcq.graph.tracing.dynamic import require_fit
 from hcq.graph.tracing.escapes import holds_stand_ins
 from hcq.graph.tracing.pointers import Pointers
 from hcq.graph.tracing.trace import RECEIVER, GraphParameter, Trace
@@ -155,10 +156,13 @@ class Tracer:
     def evaluate(self, number: Expr) -> int | float:
         linker, values = Linker(without_gpus(), f"the capture of {self.trace.name}"), []
         with linker.binder():
-            for index, (token, name, slot) in enumerate(self.trace.parameters):
+            for index, (token, name, own) in enumerate(self.trace.parameters):
                 if token.is_number:
-                    linker.declare(core.REAL if slot.is_float else core.INTEGER, slot)
+                    linker.declare(core.REAL if own.is_float else core.INTEGER, own)
                     values.append(to_number(self._flat.values[index], token, name))
+                for axis in token.dynamic_axes if token.form is None else ():
+                    linker.declare(core.INTEGER, own.shape[axis])
+                    values.append(self._flat.values[index].shape[axis])
             place = linker.slots.index(number)
         return slot_value(linker.link(core.ORDERED).compute(*values), place, is_float=number.is_float)
 
@@ -183,11 +187,14 @@ class Tracer:
             value = list(token.detail[1]) if token.kind == "record" else []
         elif token.kind == "buffer" and token.form is not None:
             value = self.trace.parameters[token.form].value
+            require_fit(value.shape, token.largest.shape, token.dynamic_axes, name)  # its bounds may be others
         elif token.kind == "buffer":
             self._join(example.device)
             alignment = math.gcd(example._view.address, self._most_alignment) if self._most_alignment > 1 else 1
-            root = Placeholder(example.device, example.nbytes, example.host, is_argument=True, alignment=alignment)
-            value = View(example.device, root, example.shape, example.dtype)
+            nbytes = token.largest.nbytes
+            root = Placeholder(example.device, nbytes, example.host, is_argument=True, alignment=alignment)
+            shape = token.detail.symbolic_shape(name) if token.dynamic_axes else example.shape
+            value = View(example.device, root, shape, example.dtype, 0, range(nbytes))
         elif token.is_number:
             numpy_type = type(example) if isinstance(example, np.generic) else None
             value = Slot(name, is_float=token.kind == "float", numpy_type=numpy_type)
@@ -201,7 +208,7 @@ class Tracer:
         if is_a(leaf, Symbol):
             return unwrap(leaf)
         if type(leaf) is Buffer:
-            view = leaf._check("a returned buffer")
+            view = leaf._check("a returned buffer", strided=True)
             self._join(view.device)
             return leaf if view.is_concrete else view
         if holds_stand_ins(leaf):
