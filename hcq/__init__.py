@@ -29,6 +29,7 @@ from hcq.errors import (
 from hcq.graph.graph import Graph, capture
 from hcq.graph.jit import jit
 from hcq.graph.profiling.profiler import profile
+from hcq.graph.storage.bundle import save
 from hcq.graph.storage.load import load
 
 if TYPE_CHECKING:
@@ -79,4 +80,5 @@ __all__ = [
     "open",
     "profile",
     "reduce_scatter",
+    "save",
 ]

@@ -24,15 +24,18 @@ _SPARE_BYTES = 1 << 16  # for the header of an array in an archive
 _WIDEST_ELEMENT = 16
 _USER_DEFINED = 2
 
+Named = dict[str, hcq.Buffer]  # the buffers of a file, each as @NAME
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="what graph.save wrote")
+    parser.add_argument("file", metavar="FILE", help="what graph.save or hcq.save wrote")
     inputs = parser.add_argument(
         "inputs",
         metavar="INPUT",
         nargs="+",
         default=[],
-        help="NAME=VALUE, where VALUE is a .npy file, a number or `zeros`; values without a name fill the other "
+        help="NAME=VALUE, where VALUE is a .npy file, a number, `zeros`, or @NAME for a buffer in the file; "
+        "values without a name fill the other "
         "arguments in order; an .npz file gives each of its arrays to the argument of that name",
     )
     inputs.required = False  # unlike with nargs="*", inputs may then follow options
@@ -40,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="PATH", help="an .npz for the result and the arguments written, or a .npy for one"
     )
+    parser.add_argument("--graph", metavar="NAME", help="which one to run, if the file has several")
     parser.add_argument("--describe", action="store_true", help="list what the graph takes and gives, and run nothing")
     options.add_devices(parser)
 
@@ -50,14 +54,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"the output must be named like out.npz or out.npy, not {output}")
     is_single = output is not None and output.lower().endswith(".npy")
     with hcq.open(arguments.devices) as devices:
-        graph = hcq.load(arguments.file, devices)
-        if arguments.describe:
-            _print_interface(graph._trace)
+        loaded = hcq.load(arguments.file, devices)
+        if arguments.describe and arguments.graph is None and isinstance(loaded, dict):
+            _print_entries(loaded)
             return 0
-        if is_single and (count := len(_numeric_leaves(graph._trace.result) or _written(graph._trace))) != 1:
+        graph = _choose(loaded, arguments.graph)
+        if arguments.describe:
+            _print_interface(arguments.graph or graph._trace.name, graph)
+            return 0
+        entries = loaded.items() if isinstance(loaded, dict) else ()
+        named = {f"@{name}": each for name, each in entries if isinstance(each, hcq.Buffer)}
+        if is_single and (count := len(_numeric_leaves(graph._trace.result) or _changed(graph._trace, named))) != 1:
             raise UsageError(f"a .npy file holds one array, and the graph gives {count}; name an .npz file")
         with replacing(output) if output else contextlib.nullcontext() as file:
-            arrays = _replay(graph, arguments.inputs)
+            arrays = _replay(graph, arguments.inputs, named)
             devices.synchronize()
             if file is None:
                 for name, array in arrays.items():
@@ -69,13 +79,29 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _replay(graph: hcq.Graph, inputs: Sequence[str]) -> dict[str, np.ndarray]:
-    """The arguments that the graph writes, and then its result."""
+def _choose(loaded: hcq.Graph | dict[str, Any], name: str | None) -> hcq.Graph:
+    if isinstance(loaded, hcq.Graph):
+        if name is not None:
+            raise UsageError("the file holds one graph, which has no name; leave out --graph")
+        return loaded
+    graphs = {key: each for key, each in loaded.items() if isinstance(each, hcq.Graph)}
+    if not graphs:
+        raise UsageError("the file holds no graph; --describe lists what it does hold")
+    if name is None and len(graphs) == 1:
+        (name,) = graphs
+    if name not in graphs:
+        problem = "several graphs" if name is None else f"no graph {name!r}"
+        raise UsageError(f"the file holds {problem}; give --graph with one of {', '.join(map(repr, graphs))}")
+    return graphs[name]
+
+
+def _replay(graph: hcq.Graph, inputs: Sequence[str], named: Named) -> dict[str, np.ndarray]:
+    """The arguments and the named buffers that the graph writes, and then its result."""
     trace = graph._trace
-    values = _gather(inputs, _rebound(trace))
+    values = _gather(inputs, _rebound(trace), named)
     args = _build(iter(trace.parameters), values)
     kwargs = args.pop() if args and type(args[-1]) is Keywords else {}
-    outputs = {name: values[name] for name in _written(trace)}
+    outputs = {name: (values | named)[name] for name in _changed(trace, named)}
     for name, leaf in _numeric_leaves(graph(*args, **kwargs)):
         outputs[f"_{name}" if name in outputs else name] = leaf  # a parameter may be called result
     arrays = {name: each.numpy() if isinstance(each, hcq.Buffer) else np.array(each) for name, each in outputs.items()}
@@ -92,9 +118,18 @@ def _write_archive(file: BinaryIO, arrays: dict[str, np.ndarray]) -> None:
                 np.save(member, _untyped(array), allow_pickle=False)
 
 
-def _print_interface(trace: Trace) -> None:
-    written = _written(trace)
-    print(f"{trace.name}: {len(trace.nodes):,} nodes")
+def _print_entries(entries: dict[str, Any]) -> None:
+    for name, entry in entries.items():
+        if isinstance(entry, hcq.Graph):
+            _print_interface(name, entry)
+        else:
+            print(f"@{name}: {_describe(entry)}")
+
+
+def _print_interface(title: str, graph: hcq.Graph) -> None:
+    trace = graph._trace
+    written = _changed(trace, {})
+    print(f"{title}: {len(graph):,} nodes")
     for name, parameter in _rebound(trace).items():
         print(f"  takes {name}: {_describe(parameter.value)}{', written' if name in written else ''}")
     for name, leaf in _numeric_leaves(trace.result):
@@ -109,9 +144,11 @@ def _rebound(trace: Trace) -> dict[str, GraphParameter]:
     }
 
 
-def _written(trace: Trace) -> list[str]:
+def _changed(trace: Trace, named: Named) -> list[str]:
+    """The arguments, and the named buffers, into whose allocations the graph writes."""
     roots = {view.root for node in trace.nodes for view, writes in uses(node) if writes}
-    return [each.name for each in trace.buffers if each.value.root in roots]
+    views = {each.name: each.value for each in trace.buffers} | {name: each._view for name, each in named.items()}
+    return [name for name, view in views.items() if view.root in roots]
 
 
 def _numeric_leaves(result: Any) -> list[tuple[str, Any]]:
@@ -124,7 +161,7 @@ def _describe(value: Any) -> str:
     return "a float" if getattr(value, "is_float", isinstance(value, float)) else "an integer"
 
 
-def _gather(inputs: Sequence[str], parameters: dict[str, GraphParameter]) -> dict[str, Any]:
+def _gather(inputs: Sequence[str], parameters: dict[str, GraphParameter], named: Named) -> dict[str, Any]:
     values: dict[str, Any] = {}
     unnamed = []
 
@@ -132,7 +169,7 @@ def _gather(inputs: Sequence[str], parameters: dict[str, GraphParameter]) -> dic
         if name in values:
             raise UsageError(f"{name} is given twice")
         try:
-            values[name] = _convert(source, parameters[name])
+            values[name] = _convert(source, parameters[name], named)
         except UsageError as error:
             raise UsageError(f"{name} takes {_describe(parameters[name].value)}: {error}") from None
 
@@ -168,8 +205,12 @@ def _find(key: str, parameters: dict[str, GraphParameter]) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def _convert(source: str | np.ndarray, parameter: GraphParameter) -> Any:
+def _convert(source: str | np.ndarray, parameter: GraphParameter, named: Named) -> Any:
     like = parameter.value
+    if isinstance(source, str) and source in named:
+        return named[source]
+    if isinstance(source, str) and source.startswith("@") and not source.lower().endswith(".npy"):
+        raise UsageError(f"the file has no buffer {source}; it has {', '.join(named) or 'none'}")
     is_zeros = isinstance(source, str) and source.lower() == _ZEROS
     if isinstance(like, View):
         buffer = like.device.zeros(like.shape, like.dtype, host=like.host)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hcq.api import work
+from hcq.api.nodes import walk
 from hcq.api.view import Root
 from hcq.errors import UsageError
 from hcq.graph.bindings import is_native
@@ -20,8 +21,9 @@ from hcq.graph.passes.plan import Plan
 from hcq.graph.recipe import Recipe
 from hcq.graph.result import describe_outputs, describe_result
 from hcq.graph.stats import GraphStats, measure
-from hcq.graph.storage.files import PathLike
-from hcq.graph.storage.save import save
+from hcq.graph.storage.files import PathLike, replacing
+from hcq.graph.storage.save import GraphWriter
+from hcq.graph.storage.store import Store
 from hcq.graph.tracing.arguments import Flat, to_number
 from hcq.graph.tracing.matching import check_fit, fits_exactly
 from hcq.graph.tracing.signature import Signature
@@ -78,8 +80,8 @@ class Graph(core.Replay):
         self._adopt(recipe)
 
     def __len__(self) -> int:
-        """The number of kernels, copies and fills."""
-        return len(self._trace.nodes)
+        """The number of kernels, copies, fills, conditions and loops. A body counts once."""
+        return len(walk(self._trace.nodes))
 
     def __bool__(self) -> bool:
         return True
@@ -99,10 +101,15 @@ class Graph(core.Replay):
     def save(self, path: PathLike) -> None:
         """Store the graph for `hcq.load`, with its kernels and the contents of its closure after all earlier work."""
         work.refuse_in_capture("saving a graph")
+        store = Store()
+        with replacing(path) as file:
+            store.write(file, self._describe(store))
+
+    def _describe(self, store: Store) -> dict[str, Any]:
         if (recipe := self._recipe) and recipe.doubt and recipe.example:  # a loaded graph cannot be traced again
             self._trace_again(recipe, recipe.example.with_other_numbers())
             self._adopt(recipe)
-        save(self._trace, self._signature, path)
+        return GraphWriter(store, self._trace).describe(self._signature)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         """All that the native call leaves: captures, conversions, other forms, and errors."""

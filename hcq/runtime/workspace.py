@@ -103,6 +103,7 @@ class Workspace:
     @exclusive
     def _adopt(self, block: Allocation, executable: core.Executable, claim: Claim) -> None:
         """The block has the size of this claim."""
+        keep_out_of_cache(block)
         users = [(executable, claim), *self._users()]
         if any(each.nbytes > block.nbytes for _, each in users):  # another thread has been first, with more
             return
@@ -115,8 +116,6 @@ class Workspace:
     @exclusive
     def _move(self, block: Allocation | None) -> None:
         """Each executable changes in one step, and is right before and after it. One without a block asks for one."""
-        if (old := self._block()) and old is not block:
-            keep_out_of_cache(old)
         self._block = weakref.ref(block) if block else _nothing
         for executable, claim in self._users():
             executable.relocate(claim.slot, claim.resource, block)

@@ -168,3 +168,30 @@ def test_an_output_of_a_type_that_numpy_lacks_serves_as_the_next_input(replay, a
 def test_a_negative_number_is_no_option(replay, word, value):
     hcq.capture(lambda a: a, 1.0).save("number.hcq")
     assert replay(f"{word} -o out.npy", "number.hcq") == (0, "") and np.load("out.npy") == value
+
+
+def test_a_file_of_several_graphs_and_buffers(replay, any_gpu):
+    total, ones = words(any_gpu, 1, 2), words(any_gpu, 1, 1)
+    add, peek = hcq.capture(lambda x: mix[1, 2](total, x, 1, 2), ones), hcq.capture(lambda: plus(total, 1))
+    hcq.save("all.hcq", {"add": add, "peek": peek, "total": total, "ones": ones})
+    hcq.save("one.hcq", {"peek": peek, "total": total})
+    hcq.save("none.hcq", {"total": total})
+    assert replay("--describe", "all.hcq")[1].splitlines() == [
+        "add: 1 nodes",
+        "  takes x: uint32[2]",
+        "peek: 1 nodes",
+        "  gives result: uint32[2]",
+        "@total: uint32[2]",
+        "@ones: uint32[2]",
+    ]
+    assert replay("--graph add @ones", "all.hcq") == (0, "@total = [4, 7]  # uint32[2]\n")
+    assert replay("-o out.npy", "one.hcq") == (0, "") and np.load("out.npy").tolist() == [2, 3]
+    for line, file, message in [
+        ("zeros", "all.hcq", "several graphs; give --graph with one of 'add', 'peek'"),
+        ("--graph total", "all.hcq", "no graph 'total'"),
+        ("--graph add x=@twos", "all.hcq", "no buffer @twos; it has @total, @ones"),
+        ("zeros", "none.hcq", "holds no graph"),
+        ("--graph step", "step.hcq", "leave out --graph"),
+    ]:
+        code, text = replay(line, file)
+        assert code and message in text

@@ -23,8 +23,21 @@ MAX_MOVED_BYTES = 1 << 42  # by all copies and fills, whose packets and bounce b
 
 def check_limit(value: int, limit: int, what: str) -> int:
     if value > limit:
-        raise UsageError(f"a graph file holds at most {limit:,} {what}, and this graph has {value:,}")
+        raise UsageError(f"a graph file holds at most {limit:,} {what}, and this has {value:,}")
     return value
+
+
+class Totals:
+    """Holds all graphs of a file together to the limits."""
+
+    def __init__(self) -> None:
+        self._nodes = self._moved = 0
+
+    def add_nodes(self, count: int) -> None:
+        self._nodes = check_limit(self._nodes + count, MAX_NODES, "nodes")
+
+    def add_moved(self, nbytes: int) -> None:
+        self._moved = check_limit(self._moved + nbytes, MAX_MOVED_BYTES, "bytes of copies and fills")
 
 
 def write_envelope(file: BinaryIO, manifest: dict[str, Any], data_bytes: int, data: Iterable[bytes]) -> None:
@@ -83,7 +96,9 @@ def _read_header(header: bytes) -> tuple[int, int]:
     if not MAGIC.startswith(header[: len(MAGIC)]):
         if b"hcq" in header[:10]:
             raise UsageError("it is damaged: it was copied or saved as text; copy it again as binary")
-        raise UsageError(f"it is not a graph file (it starts with {header[:8]!r}); make one with graph.save")
+        raise UsageError(
+            f"it is not a graph file (it starts with {header[:8]!r}); make one with graph.save or hcq.save"
+        )
     if len(header) < HEADER.size:
         raise UsageError("it is cut short within its header; copy it again")
     _, version, manifest_bytes, data_bytes = HEADER.unpack(header)

@@ -3,38 +3,31 @@
 import functools
 import inspect
 import itertools
-import math
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any
 
-import numpy as np
-
-from hcq.api import compiler, work
-from hcq.api.binaries import MAX_BINARY_BYTES
+from hcq.api import work
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
-from hcq.api.grouping import check_grouping
-from hcq.api.indirect import IndirectProgram
-from hcq.api.nodes import Argument, Fill, Launch, Node
-from hcq.api.program import Program, Variant
-from hcq.api.staging import upload_internal
+from hcq.api.nodes import Argument, Body, Control, Fill, Launch, Node
 from hcq.api.tensor_map import TensorMap
 from hcq.api.view import View
-from hcq.compiler.signature import Kind, ParameterType
-from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require, same, where
+from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require
 from hcq.errors import UsageError
 from hcq.graph.graph import Graph
 from hcq.graph.storage import envelope
+from hcq.graph.storage.bodies import Nesting
 from hcq.graph.storage.envelope import Envelope, check_limit
 from hcq.graph.storage.files import PathLike, check_path
-from hcq.graph.storage.values import decode_dtype, decode_value, expect, natural, pick
+from hcq.graph.storage.launches import check_argument
+from hcq.graph.storage.restore import Restored, checked_view
+from hcq.graph.storage.values import decode_dtype, decode_operand, decode_shape, decode_value, expect, natural, pick
 from hcq.graph.tracing.arguments import BufferSpec
-from hcq.graph.tracing.containers import map_leaves
+from hcq.graph.tracing.containers import leaves, map_leaves
 from hcq.graph.tracing.signature import Signature
 from hcq.graph.tracing.tracer import Tracer
-from hcq.hal.backend import LaunchConfig
 
 _OPERATIONS = {  # by their number of operands
     1: "identity require float_abs to_float to_integer to_float32 to_float16 to_bfloat16 "
@@ -47,10 +40,10 @@ _OPERANDS = {name: count for count, names in _OPERATIONS.items() for name in nam
 _MALFORMED = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError, struct.error)
 
 
-def load(path: PathLike, devices: Device | Sequence[Device]) -> Graph:
-    """Restore what `graph.save` stored. It gets its own closure buffers and `__device__` variables.
+def load(path: PathLike, devices: Device | Sequence[Device]) -> Any:
+    """The graph that `graph.save` stored, or the dict that `hcq.save` did, with memory and variables of its own.
 
-    `devices` has one GPU for each that the graph used, in order; or more, and then each keeps its index.
+    `devices` has one GPU for each that the file uses, in order; or more, and then each keeps its index.
     """
     work.refuse_in_capture("hcq.load")
     name = check_path(path)
@@ -60,7 +53,7 @@ def load(path: PathLike, devices: Device | Sequence[Device]) -> Graph:
     try:
         # Opening a pipe would otherwise wait for a writer.
         with open(name, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
-            return _Reader(Envelope(file), listed).graph()
+            return _read(Envelope(file), listed)
     except UsageError as error:
         raise UsageError(f"cannot load {name}: {error}") from None
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
@@ -69,26 +62,32 @@ def load(path: PathLike, devices: Device | Sequence[Device]) -> Graph:
         raise UsageError(f"cannot load {name}: its manifest is not one that hcq writes ({error!r:.200})") from error
 
 
-class _Launcher(NamedTuple):
-    device: Device
-    program: Program
-    configs: dict[tuple[Any, ...], LaunchConfig]  # that have passed, by their row
+def _read(file: Envelope, devices: Sequence[Device]) -> Graph | dict[str, Graph | Buffer]:
+    manifest, restored = file.manifest, Restored(file, devices)
+    if "graphs" not in manifest:
+        return _GraphReader(restored, manifest).graph()
+    memory = restored.lasting(manifest["memory"])
+    views = [checked_view(memory[expect(whole, int)], decode_operand, *rest) for whole, *rest in manifest["views"]]
+    tables: dict[str, Sequence[Graph | Buffer]] = {
+        "graph": [_GraphReader(restored, each).graph() for each in manifest["graphs"]],
+        "buffer": list(map(restored.buffer, views)),
+    }
+    entries = {expect(name, str): pick(tables[kind], index) for name, kind, index in manifest["entries"]}
+    if len(entries) < len(manifest["entries"]):
+        raise ValueError("two entries have one name")
+    return entries
 
 
-class _Reader:
-    def __init__(self, file: Envelope, devices: Sequence[Device]) -> None:
-        self._file = file
-        self._manifest = manifest = expect(file.manifest, dict)
-        self._repeats = manifest.get("repeats", [])
-        self._length = len(manifest["nodes"]) + sum(len(places) for _, places, _ in self._repeats)
-        check_limit(self._length, envelope.MAX_NODES, "nodes")
-        self._devices = _assign(manifest["devices"], devices)
+class _GraphReader:
+    def __init__(self, restored: Restored, manifest: Any) -> None:
+        self._restored = restored
+        self._manifest = expect(manifest, dict)
         self._tracer = Tracer(expect(manifest["name"], str))
-        self._launchers: list[_Launcher] = []
-        self._closure: dict[int, View] = {}
+        self._closure = restored.lasting(manifest["memory"])
+        self._launchers = [each._replace(configs={}) for each in restored.launchers]  # numbers are this graph's own
+        self._nesting = Nesting()
         self._numbers: list[Number] = []
         self._views: list[View] = []
-        self._moved = 0
 
     def graph(self) -> Graph:
         manifest = self._manifest
@@ -97,51 +96,15 @@ class _Reader:
         examples["tensor map"] = lambda row: TensorMap._from_fields(*(decode_value(each, examples) for each in row))
         arguments = [decode_value(each, examples) for each in manifest["arguments"]]
         flat = signature.flatten(arguments, decode_value(manifest["keywords"], examples))
-        modules = [self._module(row) for row in manifest["modules"]]
-        self._launchers = [_launcher(row, *pick(modules, row["module"])) for row in manifest["kernels"]]
-        self._closure = {index: self._upload(row) for index, row in enumerate(manifest["memory"]) if "contents" in row}
-        for index, row in enumerate(manifest["memory"]):
-            if "module" in row:
-                _, _, self._closure[index] = pick(modules, row["module"])
         return Graph(self._tracer.run(self._issue, flat), signature)
 
     def _example(self, row: Any) -> BufferSpec:
         device, host, dtype, shape = row
-        example = BufferSpec(pick(self._devices, device), expect(host, bool), decode_dtype(dtype), _shape(shape))
+        example = BufferSpec(
+            pick(self._restored.devices, device), expect(host, bool), decode_dtype(dtype), decode_shape(shape)
+        )
         check_limit(example.nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
         return example
-
-    def _read(self, place: Any, limit: int) -> bytes:
-        return b"".join(chunk for _, chunk in self._file.chunks(natural(place[0]), natural(place[1], limit)))
-
-    def _module(self, row: Any) -> tuple[Device, bytes, View]:
-        """Not shared with other users of the same binary, whose variables must keep their own values."""
-        device = pick(self._devices, row["device"])
-        binary = self._read(pick(self._manifest["binaries"], row["binary"]), MAX_BINARY_BYTES)
-        module = compiler.parse(binary)
-        if not module.runs_on(device.arch):
-            raise UsageError(
-                f"its kernels were compiled for {module.arch}, and cannot run on {device._agent}; "
-                "give it GPUs like those it was saved on, or capture and save it on these"
-            )
-        changes = np.frombuffer(self._read(row["changes"], 2 * module.nbytes + 1), np.uint64).reshape(-1, 2)
-        image = device._modules.allocate(binary, module)
-        words = np.frombuffer(device._modules.relocated(module, image), np.uint64).copy()
-        natural(int(changes[:, 0].max(initial=0)), len(words))
-        words[changes[:, 0]] = changes[:, 1]
-        upload_internal(image, words.tobytes())
-        return device, binary, image
-
-    def _allocate(self, row: Any, nbytes: int) -> Buffer:
-        check_limit(nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
-        return pick(self._devices, row["device"]).empty(nbytes, host=expect(row["host"], bool))
-
-    def _upload(self, row: Any) -> View:
-        start, nbytes = map(natural, row["contents"])
-        buffer = self._allocate(row, nbytes)
-        for offset, chunk in self._file.chunks(start, nbytes):
-            buffer[offset : offset + len(chunk)].write(np.frombuffer(chunk, np.uint8))
-        return buffer._view
 
     def _issue(self, /, *_: object, **__: object) -> Any:
         """The function that is captured. It finds its arguments among the trace's parameters."""
@@ -160,28 +123,39 @@ class _Reader:
         memory = [
             pick(arguments, row["argument"])
             if "argument" in row
-            else self._closure.get(index) or self._allocate(row, natural(row["nbytes"]))._view
+            else self._closure.get(index) or self._restored.allocate(row, natural(row["nbytes"]))._view
             for index, row in enumerate(manifest["memory"])
         ]
-        self._views = [self._view(pick(memory, whole), *rest) for whole, *rest in manifest["views"]]
+        self._views = [checked_view(pick(memory, whole), self._operand, *rest) for whole, *rest in manifest["views"]]
         for first, second, message, or_equal in manifest["disjoint"]:
-            views = pick(self._views, first), pick(self._views, second)
+            views = self._contiguous(first), self._contiguous(second)
             work.require_disjoint(*views, expect(message, str), or_equal=expect(or_equal, bool))
         verbs: dict[str, Any] = {"launch": self._launch, "copy": self._copy, "fill": self._fill}
         for verb, *fields in manifest["nodes"]:
             verbs[verb](*fields)
         self._unfold_repeats(self._tracer.trace.nodes)
-        buffer_of = functools.cache(Buffer)
-        return map_leaves(lambda leaf: buffer_of(leaf) if type(leaf) is View else leaf, self._value(manifest["result"]))
+        self._nesting.nest(self._tracer.trace.nodes)
+        result = self._value(manifest["result"])
+        if any(type(leaf) is View and leaf.root in self._nesting.local for _, leaf in leaves(result)):
+            raise ValueError("a body's temporary is returned")
+        buffer_of = functools.cache(self._restored.buffer)
+        return map_leaves(lambda leaf: buffer_of(leaf) if type(leaf) is View else leaf, result)
 
     def _value(self, encoded: Any) -> Any:
-        symbols = {"view": lambda index: pick(self._views, index), "number": lambda index: pick(self._numbers, index)}
-        return decode_value(encoded, symbols)
+        return decode_value(encoded, {"view": self._contiguous, "number": lambda index: pick(self._numbers, index)})
+
+    def _operand(self, encoded: Any) -> Operand:
+        return decode_operand(encoded if type(encoded) is int else self._value(encoded))
+
+    def _contiguous(self, index: Any) -> View:
+        if (view := pick(self._views, index)).strides:
+            raise ValueError("only a copy or a fill takes a strided view")
+        return view
 
     def _number(self, op: str, *fields: Any) -> Number:
         if op == "constant":
             (value,) = (decode_value(field, {}) for field in fields)
-            return value if type(value) is float else _operand(value)
+            return value if type(value) is float else decode_operand(value)
         is_float, what, *operands = fields
         if len(operands) != _OPERANDS[op]:
             raise ValueError(f"{op} has {len(operands)} operands")
@@ -189,29 +163,7 @@ class _Reader:
         return Expr(op, *numbers, is_float=expect(is_float, bool), what=expect(what, str))
 
     def _integer(self, index: Any) -> Operand:
-        return _operand(pick(self._numbers, index))
-
-    def _view(self, whole: View, dtype: Any, shape: Any, offset: Any, extent: Any) -> View:
-        """Dependencies trust a view's extent, so the view is held to it: now, or at each call."""
-        first = [_operand(self._value(length)) for length in shape[:1]]
-        start, (low, high) = _operand(self._value(offset)), map(natural, extent)
-        rest, element = _shape(shape[1:]), decode_dtype(dtype)
-        row_bytes = math.prod(rest) * element.itemsize
-        nbytes, stop = first[0] * row_bytes if first else row_bytes, whole.nbytes
-        if isinstance(start, Expr) or isinstance(nbytes, Expr):
-            stop = natural(high, stop + 1) if low < high else low
-        else:
-            low = 0
-        inside = less(low - 1, start) & less(start + nbytes, stop + 1)
-        for length in first:
-            work.check(bounded(length, 0, 1 << 63, "the length of a view"))
-        work.check(require(where(nbytes, inside, 1), "a view leaves its buffer"))
-        if isinstance(start, int):
-            natural(start, envelope.MAX_BUFFER_BYTES + 1)
-        base = whole.extent.start  # a module's image starts at a page
-        view = View(whole.device, whole.root, (*first, *rest), element, start + base, range(base + low, base + stop))
-        is_whole = same(start, 0) and isinstance(nbytes, int) and (view.shape, element) == (whole.shape, whole.dtype)
-        return whole if is_whole else view  # an argument that is returned stays the caller's object
+        return decode_operand(pick(self._numbers, index))
 
     def _launch(self, kernel: Any, sizes: Any, encoded: Any) -> None:
         device, program, configs = pick(self._launchers, kernel)
@@ -220,12 +172,14 @@ class _Reader:
             config = configs[key] = program.check_config(grid_and_block[:3], grid_and_block[3:], shared)
         if len(encoded) != len(program.parameters):
             raise ValueError(f"{program.name} has the wrong arguments")
-        arguments = [_check_argument(device, program, at, self._value(value)) for at, value in enumerate(encoded)]
+        arguments = [check_argument(device, program, at, self._value(value)) for at, value in enumerate(encoded)]
         self._tracer.add(Launch(device, program, config, tuple(arguments)))
 
     def _unfold_repeats(self, nodes: list[Node]) -> None:
         by_place: dict[int, Node] = {}
-        for index, places, columns in self._repeats:
+        length = len(nodes)
+        for index, places, columns in self._manifest.get("repeats", []):
+            length += len(places)
             first: Launch = expect(pick(nodes, index), Launch)
             arguments = [self._column(first, position, each, len(places)) for position, each in enumerate(columns)]
             if len(arguments) != len(first.arguments):
@@ -233,7 +187,7 @@ class _Reader:
             rows = zip(*arguments, strict=True) if arguments else [()] * len(places)
             device, program, config = first.device, first.program, first.config
             by_place |= zip(places, [Launch(device, program, config, row, first.pointees) for row in rows], strict=True)
-        by_place |= zip(itertools.filterfalse(by_place.__contains__, range(self._length)), nodes, strict=True)
+        by_place |= zip(itertools.filterfalse(by_place.__contains__, range(length)), nodes, strict=True)
         nodes[:] = map(by_place.__getitem__, range(len(by_place)))
 
     def _column(self, first: Launch, position: int, indices: Any, length: int) -> list[Argument]:
@@ -241,7 +195,7 @@ class _Reader:
         if not indices:
             return [first.arguments[position]] * length
         views = {
-            index: _check_argument(first.device, first.program, position, pick(self._views, index))
+            index: check_argument(first.device, first.program, position, self._contiguous(index))
             for index in set(indices)
         }
         return list(map(views.__getitem__, indices))
@@ -258,102 +212,20 @@ class _Reader:
         work.check(checked)
         work.submit(Fill(view, self._integer(pattern), itemsize))
 
+    def _body(self, row: Any) -> Body:
+        """As yet without its nodes."""
+        return Body((), tuple(map(self._contiguous, row[1])))
+
+    def _add_control(self, node: Control, *bodies: Any) -> None:
+        self._nesting.add(node, [natural(length) for length, _ in bodies])
+        self._tracer.add(node)
+
     def _destination(self, index: Any) -> View:
         view = pick(self._views, index)
-        self._moved = check_limit(self._moved + view.max_nbytes, envelope.MAX_MOVED_BYTES, "bytes of copies and fills")
+        self._restored.totals.add_moved(view.max_nbytes)
         return view
-
-
-def _assign(saved: Any, devices: Sequence[Device]) -> list[Device]:
-    indices = [natural(row["index"]) for row in saved]
-    if len(devices) == len(indices):
-        return [devices[sorted(indices).index(index)] for index in indices]
-    if len(devices) <= max(indices, default=-1):
-        used = ", ".join(f"GPU {row['index']} ({row['arch']})" for row in sorted(saved, key=lambda row: row["index"]))
-        wanted = f"{len(indices)} GPUs" if len(indices) > 1 else "1 GPU"
-        raise UsageError(f"it uses {used}, so give it {wanted}, not {len(devices)}")
-    return [devices[index] for index in indices]
 
 
 def _parameter(name: Any, kind: Any, has_default: Any) -> inspect.Parameter:
     kinds: Any = type(inspect.Parameter.KEYWORD_ONLY)
     return inspect.Parameter(name, kinds[kind], default=None if has_default else inspect.Parameter.empty)
-
-
-def _launcher(row: Any, device: Device, binary: bytes, image: View) -> _Launcher:
-    module = compiler.parse(binary)
-    code, types = module.kernel(expect(row["symbol"], str)), None
-    if row["types"] is not None:
-        types = tuple(ParameterType(kind, natural(size), expect(const, bool)) for kind, size, const in row["types"])
-        for type_, parameter in zip(types, code.parameters, strict=True):
-            sizes = {"pointer": [8] * (parameter.size == 8), "bytes": [0, parameter.size]}
-            if type_.kind not in get_args(Kind) or type_.size not in sizes.get(type_.kind, [parameter.size]):
-                raise ValueError(f"{type_} does not fit a parameter of {parameter.size} bytes")
-    device._runtime.provide_scratch(device._agent, code, expect(row["name"], str))
-    zeros = natural(row["hidden"], len(code.parameters) + 1)
-    multiples = tuple(natural(each) for each in row["multiples"])
-    grouping = check_grouping(row.get("cluster"), row.get("cooperative", False))
-    variant = Variant(
-        row["name"], binary, module, code, types, trailing_zeros=zeros, multiples=multiples, grouping=grouping
-    )
-    device._runtime.system.name_code(image.address + code.entry, variant.name)
-    program = (IndirectProgram if expect(row.get("indirect", False), bool) else Program)(
-        device, variant, image.allocation
-    )
-    return _Launcher(device, program, {})
-
-
-def _check_link(device: Device, program: Program, value: Any) -> None:
-    if isinstance(value, View) and not value.host and not device.can_reach(value.device):
-        raise UsageError(
-            f"its kernel {program.name} on {device._agent} uses the memory of {value.device._agent}, and these two "
-            "have no peer link; give it linked GPUs, or capture and save it on these"
-        )
-
-
-def _check_argument(device: Device, program: Program, position: int, value: Any) -> Argument:
-    """A number is stored as its bits, and a symbolic struct as its words."""
-    parameter = program.parameters[position]
-    if isinstance(program, IndirectProgram) and parameter is program.parameters[-1]:
-        _check_link(device, program, value)
-        program.check_grid(expect(value, View))
-    elif position >= len(program.given):
-        if value is not None and not same(value, 0):
-            raise ValueError(f"{program.name} has the wrong arguments")
-    elif isinstance(value, View) and parameter.may_be_buffer:
-        _check_link(device, program, value)
-        program.check_reach(parameter, value)
-    elif parameter.is_pointer:
-        if value is not None:
-            raise ValueError(f"{parameter.what} is not a {parameter.type}")
-    elif isinstance(value, bytes | tuple):
-        if parameter.number or len(value) != (parameter.size if isinstance(value, bytes) else -(-parameter.size // 8)):
-            raise ValueError(f"{parameter.what} is not a {parameter.type or 'struct'} of this size")
-        for index, word in enumerate(value if isinstance(value, tuple) else ()):
-            if parameter.may_be_map and not index and isinstance(word, View):
-                _check_link(device, program, word)
-                program.check_reach(parameter, word)
-            else:
-                _check_bits(word, min(8, parameter.size - 8 * index), parameter.what)
-    elif isinstance(value, View):
-        raise ValueError(f"{parameter.what} is not a {parameter.type or 'buffer'}")
-    else:
-        _check_bits(value, natural(parameter.size, 17), parameter.what)
-    return 0 if value is None else value
-
-
-def _check_bits(value: Any, nbytes: int, what: str) -> None:
-    if isinstance(_operand(value), int):
-        bounded(value, -(1 << 8 * nbytes >> 1), (1 << 8 * nbytes) - 1, what)
-
-
-def _shape(encoded: Any) -> tuple[int, ...]:
-    natural(len(encoded), 65)
-    natural(math.prod(natural(length) or 1 for length in expect(encoded, list)))
-    return tuple(encoded)
-
-
-def _operand(value: Any) -> Operand:
-    if isinstance(value, Expr) and not value.is_float:
-        return value
-    return natural(expect(value, int) + (1 << 127), 1 << 128) - (1 << 127)

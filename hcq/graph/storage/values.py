@@ -1,6 +1,7 @@
 """Constants, containers and dtypes as JSON, and back. What does not read as expected raises a `ValueError`."""
 
 import importlib
+import math
 import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hcq.api.buffer import check_dtype
+from hcq.encoding.expression import Expr, Operand
 from hcq.errors import UsageError
 from hcq.graph.tracing.containers import members
 
@@ -113,3 +115,15 @@ def _dtype(encoded: Any) -> Any:
         raise UsageError(
             f"numpy has no dtype {encoded}; install or import what defines it, such as ml_dtypes"
         ) from None
+
+
+def decode_shape(encoded: Any) -> tuple[int, ...]:
+    natural(len(encoded), 65)
+    natural(math.prod(natural(length) or 1 for length in expect(encoded, list)))
+    return tuple(encoded)
+
+
+def decode_operand(value: Any) -> Operand:
+    if isinstance(value, Expr) and not value.is_float:
+        return value
+    return natural(expect(value, int) + (1 << 127), 1 << 128) - (1 << 127)

@@ -285,7 +285,8 @@ def places(tree):
             yield from places(item)
 
 
-def test_any_manifest_is_loaded_or_refused(any_gpu, saved):
+def load_mutations(saved, gpu, count):
+    """The types of what comes of loading the file, each time with one value of its manifest changed."""
     original, data = split(saved)
     odd = [
         None,
@@ -309,7 +310,7 @@ def test_any_manifest_is_loaded_or_refused(any_gpu, saved):
         {"view": 0},
     ]
     pick, outcomes = random.Random(0), set()
-    for _ in range(600):
+    for _ in range(count):
         manifest = copy.deepcopy(original)
         parent, key = pick.choice(list(places(manifest)))
         if pick.random() < 0.1:
@@ -318,10 +319,15 @@ def test_any_manifest_is_loaded_or_refused(any_gpu, saved):
             parent[key] = pick.choice(odd)
         join(saved, manifest, data)
         try:
-            outcomes.add(type(hcq.load(saved, any_gpu).dot()))
+            outcomes.add(type(loaded := hcq.load(saved, gpu)))
+            assert type(loaded) is dict or loaded.dot()
         except (hcq.UsageError, hcq.OutOfMemoryError) as error:
             outcomes.add(type(error))
-    assert outcomes >= {str, hcq.UsageError}
+    return outcomes
+
+
+def test_any_manifest_is_loaded_or_refused(any_gpu, saved):
+    assert load_mutations(saved, any_gpu, 600) >= {hcq.Graph, hcq.UsageError}
 
 
 WITHOUT_COMPILERS = """
