@@ -13,10 +13,12 @@ import hcq
 from hcq.api.nodes import uses
 from hcq.api.view import View
 from hcq.cli import options
+from hcq.encoding.expression import Length, Operand
 from hcq.errors import UsageError
 from hcq.graph.storage.files import check_path, replacing
 from hcq.graph.tracing.arguments import Keywords
 from hcq.graph.tracing.containers import leaves
+from hcq.graph.tracing.dynamic import require_fit
 from hcq.graph.tracing.trace import GraphParameter, Trace
 
 _ZEROS = "zeros"
@@ -157,8 +159,12 @@ def _numeric_leaves(result: Any) -> list[tuple[str, Any]]:
 
 def _describe(value: Any) -> str:
     if isinstance(value, hcq.Buffer | View | np.ndarray):
-        return f"{value.dtype}{[length if isinstance(length, int) else '?' for length in value.shape]}".replace("'", "")
+        return f"{value.dtype}[{', '.join(map(_describe_length, value.shape))}]".replace("'", "")
     return "a float" if getattr(value, "is_float", isinstance(value, float)) else "an integer"
+
+
+def _describe_length(length: Operand) -> str:
+    return f"up to {length.most}" if type(length) is Length else str(length) if isinstance(length, int) else "?"
 
 
 def _gather(inputs: Sequence[str], parameters: dict[str, GraphParameter], named: Named) -> dict[str, Any]:
@@ -213,9 +219,17 @@ def _convert(source: str | np.ndarray, parameter: GraphParameter, named: Named) 
         raise UsageError(f"the file has no buffer {source}; it has {', '.join(named) or 'none'}")
     is_zeros = isinstance(source, str) and source.lower() == _ZEROS
     if isinstance(like, View):
-        buffer = like.device.zeros(like.shape, like.dtype, host=like.host)
-        if not is_zeros:
-            buffer.write(_typed(_read_array(source) if isinstance(source, str) else source, like.dtype))
+        shape = parameter.token.largest.shape
+        if is_zeros:
+            return like.device.zeros(shape, like.dtype, host=like.host)
+        array = _typed(_read_array(source) if isinstance(source, str) else source, like.dtype)
+        if axes := parameter.token.dynamic_axes:
+            if array.ndim != len(shape):
+                raise UsageError(f"{_describe(array)} has another number of axes")
+            require_fit(array.shape, shape, axes, parameter.name)
+            shape = array.shape
+        buffer = like.device.empty(shape, like.dtype, host=like.host)
+        buffer.write(array)
         return buffer
     number = 0 if is_zeros else _read_number(source)
     if parameter.token.kind == "int" and isinstance(number, float):
@@ -282,7 +296,8 @@ def _read_archive(path: str, parameters: dict[str, GraphParameter]) -> Iterator[
             if not (name := _find(key, parameters)):
                 raise UsageError(f"{path} has an array {key!r}, but the graph takes {', '.join(parameters) or 'none'}")
             like = parameters[name].value
-            most = like.size * max(like.dtype.itemsize, _WIDEST_ELEMENT) if isinstance(like, View) else 0
+            size = like.max_nbytes // like.dtype.itemsize if isinstance(like, View) else 0
+            most = size and size * max(like.dtype.itemsize, _WIDEST_ELEMENT)
             if member.file_size > most + _SPARE_BYTES:
                 raise UsageError(f"{key} in {path} has {member.file_size:,} bytes, too many for {_describe(like)}")
             with archive.open(member) as file:

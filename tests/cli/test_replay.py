@@ -195,3 +195,19 @@ def test_a_file_of_several_graphs_and_buffers(replay, any_gpu):
     ]:
         code, text = replay(line, file)
         assert code and message in text
+
+
+def test_an_array_gives_the_lengths_of_dynamic_axes(replay, any_gpu):
+    hcq.capture(lambda x: x[1:], words(any_gpu, 0), dynamic={"x": {0: 5}}).save("tail.hcq")
+    np.save("long.npy", np.zeros(6, np.uint32))
+    np.save("table.npy", np.zeros((2, 2), np.uint32))
+    np.savez("x.npz", x=np.uint32([7, 8]))
+    assert "takes x: uint32[up to 5]" in replay("--describe", "tail.hcq")[1]
+    for line, text in [
+        ("x.npy", "result = [2, 3, 4]"),
+        ("x.npz", "result = [8]"),
+        ("zeros", "result = [0, 0, 0, 0]"),
+        ("long.npy", "is 6, but must be from 0 to 5"),
+        ("table.npy", "another number of axes"),
+    ]:
+        assert text in replay(line, "tail.hcq")[1]

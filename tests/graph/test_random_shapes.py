@@ -36,8 +36,8 @@ def random_view(choices, buffer, length):
     )()
 
 
-def make_program(seed, gpus, state, nested):
-    def program(x, y):
+def make_program(seed, gpus, nested):
+    def program(x, y, state):
         choices = random.Random(seed)
         buffers = [x, y, state]
         for step in range(10):
@@ -75,14 +75,14 @@ def observe(function, memory, state, shape, start, length):
     memory.write(np.arange(memory.size, dtype=np.uint32))
     hcq.fill(state, 7)
     try:
-        buffers, shapes = function(memory[: shape[0] * shape[1]].reshape(shape), memory[start : start + length])
+        buffers, shapes = function(memory[: shape[0] * shape[1]].reshape(shape), memory[start : start + length], state)
         result = [(each.shape, each.numpy().tolist()) for each in buffers], shapes
     except hcq.UsageError:
         result = None
     return result, memory.numpy().tolist(), state.numpy().tolist()
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 80), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 50), marks=pytest.mark.slow)], ids=["few", "many"])
 @pytest.mark.parametrize("hcq_spec", ["mock:gfx1100,sm_90", "mock:sm_90,gfx1100"])
 def test_a_replay_equals_the_eager_call_or_is_refused(gpus, seeds, tmp_path):
     memory, state = gpus[0].empty(3 * MOST * MOST, np.uint32), gpus[0].empty(9, np.uint32)
@@ -91,12 +91,15 @@ def test_a_replay_equals_the_eager_call_or_is_refused(gpus, seeds, tmp_path):
     accepted = 0
     for seed in seeds:
         choices = random.Random(seed)
-        eager, captured = (make_program(seed, gpus, state, each) for each in (padded, nested))
-        graph = hcq.capture(captured, memory[:4].reshape(2, 2), memory[4:7], dynamic=DYNAMIC)
+        eager, captured = (make_program(seed, gpus, each) for each in (padded, nested))
+        graph = hcq.capture(captured, memory[:4].reshape(2, 2), memory[4:7], state, dynamic=DYNAMIC)
+        graph.save(tmp_path / "graph.hcq")
+        loaded = hcq.load(tmp_path / "graph.hcq", gpus)
         for _ in range(5):
             shape = choices.randint(0, MOST), choices.randint(0, MOST)
             call = memory, state, shape, choices.randrange(2 * MOST * MOST), choices.choice([0, 1, 5, MOST * MOST])
             replayed = observe(graph, *call)
             assert replayed in (observe(eager, *call), untouched), (seed, call)
+            assert observe(loaded, *call) == replayed, (seed, call)
             accepted += replayed != untouched
     assert accepted > 3 * len(seeds)

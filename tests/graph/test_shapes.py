@@ -318,6 +318,29 @@ def test_strided_results_have_the_shape_of_the_call(any_gpu):
             assert not found.size or (found.address, found.strides) == (expected.address, expected.strides)
 
 
+def test_a_saved_graph_keeps_its_axes(gpu, tmp_path):
+    def step(xs, a, *, y):
+        return times(xs[0], a), xs[1], xs[1][:, 1:], y.shape
+
+    x = counting(gpu, 2, 2)
+    graph = hcq.capture(step, [x, x], 1, y=x, dynamic={"xs": {0: 4, -1: 5}, "y": {1: 3}})
+    graph.save(tmp_path / "step.hcq")
+    hcq.load(tmp_path / "step.hcq", gpu).save(tmp_path / "again.hcq")
+    loaded, y = hcq.load(tmp_path / "again.hcq", gpu), counting(gpu, 2, 3)
+    for xs in [counting(gpu, 4, 5), counting(gpu, 3, 2)], (counting(gpu, 0, 1), y), [y, y]:
+        out, second, view, shape = loaded(xs, 3, y=y)
+        assert (read(out), view.shape, shape) == (read(times(xs[0], 3)), xs[1][:, 1:].shape, (2, 3))
+        assert second is xs[1]
+    with pytest.raises(hcq.UsageError, match="axis 1 of y is 4"):
+        loaded([x, x], 1, y=counting(gpu, 2, 4))
+
+
+def test_a_graph_that_depends_on_a_length_is_not_saved(any_gpu, tmp_path):
+    graph = hcq.capture(lambda x: f"{x.shape}", counting(any_gpu, 8), dynamic=ROWS)
+    with pytest.raises(hcq.UsageError, match="its result differs"):
+        graph.save(tmp_path / "text.hcq")
+
+
 NUMBERS = [0, -3, 1 << 62, 2.5, -0.0, 0.0, float("inf"), float("nan"), np.int8(5), np.float32(0.1)]
 
 

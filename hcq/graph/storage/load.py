@@ -91,7 +91,8 @@ class _GraphReader:
 
     def graph(self) -> Graph:
         manifest = self._manifest
-        signature = Signature([_parameter(*row) for row in manifest["parameters"]], manifest["static"])
+        dynamic = {name: dict(bounds) for name, bounds in manifest.get("dynamic", {}).items()}
+        signature = Signature([_parameter(*row) for row in manifest["parameters"]], manifest["static"], None, dynamic)
         examples: dict[str, Any] = {"buffer": self._example}
         examples["tensor map"] = lambda row: TensorMap._from_fields(*(decode_value(each, examples) for each in row))
         arguments = [decode_value(each, examples) for each in manifest["arguments"]]
@@ -109,7 +110,7 @@ class _GraphReader:
     def _issue(self, /, *_: object, **__: object) -> Any:
         """The function that is captured. It finds its arguments among the trace's parameters."""
         manifest, parameters = self._manifest, self._tracer.trace.parameters
-        inputs = [parameter.value for parameter in parameters if parameter.token.kind in ("int", "float")]
+        inputs = self._tracer.trace.inputs
         for slot in inputs:
             if slot.numpy_type:
                 slot.needs_numpy_type = True
@@ -135,21 +136,22 @@ class _GraphReader:
             verbs[verb](*fields)
         self._unfold_repeats(self._tracer.trace.nodes)
         self._nesting.nest(self._tracer.trace.nodes)
-        result = self._value(manifest["result"])
+        result = self._value(manifest["result"], strided=True)
         if any(type(leaf) is View and leaf.root in self._nesting.local for _, leaf in leaves(result)):
             raise ValueError("a body's temporary is returned")
         buffer_of = functools.cache(self._restored.buffer)
         return map_leaves(lambda leaf: buffer_of(leaf) if type(leaf) is View else leaf, result)
 
-    def _value(self, encoded: Any) -> Any:
-        return decode_value(encoded, {"view": self._contiguous, "number": lambda index: pick(self._numbers, index)})
+    def _value(self, encoded: Any, *, strided: bool = False) -> Any:
+        view = functools.partial(pick, self._views) if strided else self._contiguous
+        return decode_value(encoded, {"view": view, "number": lambda index: pick(self._numbers, index)})
 
     def _operand(self, encoded: Any) -> Operand:
         return decode_operand(encoded if type(encoded) is int else self._value(encoded))
 
     def _contiguous(self, index: Any) -> View:
         if (view := pick(self._views, index)).strides:
-            raise ValueError("only a copy or a fill takes a strided view")
+            raise ValueError("only a copy, a fill or the result takes a strided view")
         return view
 
     def _number(self, op: str, *fields: Any) -> Number:

@@ -79,8 +79,8 @@ class GraphWriter(ViewWriter):
         for position, parameter in enumerate(trace.buffers):
             self._memory.indices[parameter.value.root] = position
             self._memory.rows.append({"argument": position})
-        for position, parameter in enumerate(trace.numbers):
-            self._number_of[id(parameter.value)] = self._row("input", position)
+        for position, slot in enumerate(trace.inputs):
+            self._number_of[id(slot)] = self._row("input", position)
 
     def describe(self, signature: Signature) -> dict[str, Any]:
         trace, nodes = self._trace, walk(self._trace.nodes)
@@ -101,6 +101,7 @@ class GraphWriter(ViewWriter):
             "name": trace.name,
             "parameters": [[each.name, each.kind.name, each.default is None] for each in signature.parameters],
             "static": sorted(signature.static | (constants & {each.name for each in signature.parameters})),
+            "dynamic": {name: list(bounds.items()) for name, bounds in signature.dynamic.items()},
             "keywords": arguments.pop() if has_keywords else {"dict": []},
             "arguments": arguments,
             **_fold_repeats(map(self._node, nodes)),
@@ -128,10 +129,9 @@ class GraphWriter(ViewWriter):
             case "record":
                 return {"dict": [[encode_value(key), self._parameter(parameters)] for key in token.detail[1]]}
             case "buffer":
-                check_limit(value.nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
-                return {
-                    "buffer": [self._store.device(value.device), value.host, encode_dtype(value.dtype), value.shape]
-                }
+                like = token.largest
+                check_limit(like.nbytes, envelope.MAX_BUFFER_BYTES, "bytes in one buffer")
+                return {"buffer": [self._store.device(like.device), like.host, encode_dtype(like.dtype), like.shape]}
             case "int" | "float":
                 return encode_value(value.numpy_type(0) if value.needs_numpy_type else 0.0 if value.is_float else 0)
             case "receiver":
