@@ -26,6 +26,7 @@ from hcq.errors import (
     UsageError,
     WaitTimeoutError,
 )
+from hcq.graph.control import cond, while_loop
 from hcq.graph.graph import Graph, capture
 from hcq.graph.jit import jit
 from hcq.graph.profiling.profiler import profile
@@ -70,6 +71,7 @@ __all__ = [
     "broadcast",
     "capture",
     "compile",
+    "cond",
     "copy",
     "decode",
     "fill",
@@ -81,4 +83,5 @@ __all__ = [
     "profile",
     "reduce_scatter",
     "save",
+    "while_loop",
 ]

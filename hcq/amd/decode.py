@@ -28,6 +28,7 @@ PM4_LAYOUTS = {
         packets.ATOMIC_MEM,
         packets.INDIRECT_BUFFER,
         packets.PRED_EXEC,
+        packets.COND_EXEC,
     )
 }
 PM4_HEADER = PacketFormat("PACKET3", 1, packets.PM4_HEADER)
@@ -106,6 +107,8 @@ def _pm4_packet(stream: tuple[int, ...], position: int, generation: int) -> Pack
     if len(words) < nwords:
         return _truncated(name, nwords, words)
     layout = packets.ACQUIRE_MEM_GFX9 if name == "ACQUIRE_MEM" and generation == 9 else PM4_LAYOUTS.get(opcode)
+    if layout is packets.INDIRECT_BUFFER and nwords == packets.COND_INDIRECT_BUFFER.nwords:
+        layout, name = packets.COND_INDIRECT_BUFFER, packets.COND_INDIRECT_BUFFER.name
     if layout is None or nwords < layout.nwords:
         return Packet(name, {"opcode": opcode, "count": header["count"]}, words)
     fields = _fields(layout, words, without=tuple(packets.PM4_HEADER))

@@ -39,6 +39,7 @@ QUEUE_APERTURES = struct.Struct("<64xII")  # the part of ROCm's amd_queue_t that
 class AmdGpu(Gpu):
     vendor = "amd"
     limits = LIMITS
+    can_branch = True
     finishes_despite_faults = True  # a bad access goes to a dummy page, and the kernel stops the queues only later
 
     def __init__(self, driver: Kfd, memory: Memory, node: Node, options: Options, *, has_peers: bool) -> None:

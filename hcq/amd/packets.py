@@ -15,7 +15,8 @@ PM4_HEADER = {
 }
 HEADER_ONLY = 0x3FFF  # the count of a one-word NOP
 MAX_INDIRECT_WORDS = 0xFFFFF
-GREATER_OR_EQUAL, EQUAL = 5, 3  # the functions of both engines' polls
+GREATER_OR_EQUAL, EQUAL, NOT_EQUAL = 5, 3, 4  # the functions of both engines' comparisons
+BYPASS_CACHE = 2  # cache_policy, as kfdtest sets it; the pages that it is used on are uncached anyway
 
 
 def pm4_header(opcode: int, count: int) -> int:
@@ -155,6 +156,22 @@ INDIRECT_BUFFER = _pm4(
     vmid=_bits(3, 27, 24),
     cache_policy=_word(3, pm4.INDIRECT_BUFFER_CACHE_POLICY),
 )
+COND_INDIRECT_BUFFER = _pm4(  # only its length tells it from INDIRECT_BUFFER
+    "COND_INDIRECT_BUFFER",
+    14,
+    mode=_bits(1, 1, 0),
+    function=_bits(1, 10, 8),
+    compare_addr=_address(2),
+    mask=Piece(128, 64),
+    reference=Piece(192, 64),
+    ib_base1=_address(8),
+    ib_size1=_bits(10, 19, 0),
+    cache_policy1=_bits(10, 29, 28),
+    ib_base2=_address(11),
+    ib_size2=_bits(13, 19, 0),
+    cache_policy2=_bits(13, 29, 28),
+)
+COND_EXEC = _pm4("COND_EXEC", 5, addr=_address(1), exec_count=_bits(4, 13, 0))
 HDP_FLUSH = _pm4("HDP_FLUSH", 2)
 PRED_EXEC = _pm4("PRED_EXEC", 2, exec_count=_bits(1, 13, 0), virtual_xcc_id_select=_bits(1, 31, 24))
 

@@ -1,13 +1,24 @@
 """Encodes the packets of the compute engine."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hcq.amd import dispatch, packets
 from hcq.amd.abi import gfx11, pm4
+from hcq.amd.branches import Block, Branches
 from hcq.amd.loader import AmdKernel
-from hcq.amd.packets import ACQUIRE_MEM, EVENT_WRITE, INDIRECT_BUFFER, RELEASE_MEM, WAIT_REG_MEM, WRITE_DATA, pm4_header
+from hcq.amd.packets import (
+    ACQUIRE_MEM,
+    BYPASS_CACHE,
+    EVENT_WRITE,
+    INDIRECT_BUFFER,
+    RELEASE_MEM,
+    WAIT_REG_MEM,
+    WRITE_DATA,
+    pm4_header,
+)
 from hcq.amd.target import Target
 from hcq.encoding.expression import Expr, Operand, minimum, where
 from hcq.encoding.image import (
@@ -18,7 +29,8 @@ from hcq.encoding.image import (
     Section,
     packet_template,
 )
-from hcq.hal.backend import ComputeEncoder, Dimensions, Dispatch, Needs, RingWords
+from hcq.encoding.layout import PacketFormat
+from hcq.hal.backend import BranchingEncoder, Dimensions, Dispatch, Needs, RingWords
 from hcq.hal.indirect import GridSource
 
 EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
@@ -26,7 +38,6 @@ SEND_32_BITS, SEND_GPU_CLOCK = 1, 3  # data_sel
 INTERRUPT_AFTER_CONFIRM, CONFIRM = 2, 3  # int_sel
 MEMORY_SPACE = 1
 TO_MEMORY = 5  # dst_sel
-BYPASS_CACHE = 2  # cache_policy, as kfdtest sets it; the pages that it is used on are uncached anyway
 POLL_INTERVAL = 4
 WRITE_THEN_WAIT = 1  # operation: store to one register, then poll another
 GPU_HDP_FLUSH_REQ, GPU_HDP_FLUSH_DONE = 0xE26, 0xE27  # the same in the NBIO block of every chip here
@@ -106,7 +117,7 @@ class EncodedLaunch:
     commands: dict[tuple[bool, bool, RegisterState | None], Section]
 
 
-class Pm4Encoder(ComputeEncoder):
+class Pm4Encoder(BranchingEncoder):
     def __init__(self, out: Recording, target: Target, own: RingWords) -> None:
         super().__init__(out)
         self._target = target
@@ -114,7 +125,9 @@ class Pm4Encoder(ComputeEncoder):
         self._mark = packets.prebuilt(WRITE_DATA, dst_sel=TO_MEMORY, cache_policy=BYPASS_CACHE, addr=own.progress)[:-4]
         self._dummy = own.dummy
         self._acquire = FLUSH_HDP[target.hdp_flush] + ACQUIRE
-        self._barrier = BARRIER if target.options.barrier == "light" else _drain_by_release(own.dummy) + ACQUIRE
+        is_light = target.options.barrier == "light"
+        self._drain = DRAIN if is_light else _drain_by_release(own.dummy)
+        self._barrier = BARRIER if is_light else self._drain + ACQUIRE
         self._keeps_registers = target.options.registers == "changed"
         self._marked = False
         self._launches = 0
@@ -124,6 +137,9 @@ class Pm4Encoder(ComputeEncoder):
         self._program: RegisterState | None = None  # whose values the registers hold
         self._programs: dict[tuple[object, ...], RegisterState] = {}
         self._plans: dict[int, EncodedLaunch] = {}  # by the id of the dispatch
+        self._other_plans: dict[int, EncodedLaunch] = {}  # those with a gate while there is none, and the other way
+        self._gate: Operand | None = None
+        self._branches: Branches | None = None
 
     def begin(self) -> None:
         self.memory_barrier()
@@ -171,6 +187,39 @@ class Pm4Encoder(ComputeEncoder):
         self._hand_over()
         self.out.packet(INDIRECT_BUFFER, addr=address, ib_size=nwords, valid=1, cache_policy=BYPASS_CACHE)
 
+    def clear(self, address: Operand) -> None:
+        self.out.packet(_CONFIRMED_WRITE, addr=address, data=0)
+
+    def flush(self) -> None:
+        # L2 too, since gfx12's command processor reads behind it.
+        self.out.append_packet(self._drain + self._acquire)
+        self._busy = self._barrier_due = False
+
+    def gate(self, address: Operand | None) -> None:
+        if (address is None) != (self._gate is None):
+            self._plans, self._other_plans = self._other_plans, self._plans
+        self._gate = address
+
+    @contextlib.contextmanager
+    def only_if(self, gate: Operand) -> Iterator[None]:
+        inside, after = Block(), Block()
+        with self._branching(after) as branches:
+            branches.branch(gate, inside, after)
+            self._begin(branches, inside)
+            yield
+            branches.jump(after)
+
+    @contextlib.contextmanager
+    def while_open(self, gate: Operand) -> Iterator[None]:
+        test, inside, after = Block(), Block(), Block()
+        with self._branching(after) as branches:
+            branches.jump(test)
+            self._begin(branches, test)
+            branches.branch(gate, inside, after)
+            self._begin(branches, inside)
+            yield
+            branches.jump(test)
+
     def close(self) -> None:
         if self._signal_in_flight:
             self._land_signals()
@@ -181,11 +230,11 @@ class Pm4Encoder(ComputeEncoder):
     def launch(self, launch: Dispatch, arguments: tuple[object, ...] = (), needs: Needs | None = None) -> None:
         plan = self._plans.get(id(launch)) or self._plan(launch)
         start = self.out.data.place(plan.segment.template, arguments, plan.segment.alignment)
-        marks = self._launches > 0 and (self._barrier_due or not self._busy)
+        marks = (self._launches > 0 or self._branches is not None) and (self._barrier_due or not self._busy)
         situation = self._barrier_due, marks, self._program
         if (commands := plan.commands.get(situation)) is None:
             commands = plan.commands[situation] = self._commands(plan, *situation)
-        self.out.stamp(commands, (self._launches,), start)
+        self.out.stamp(commands, (self._launches, self._gate), start)
 
         self._launches += 1
         self._marked |= marks
@@ -203,10 +252,11 @@ class Pm4Encoder(ComputeEncoder):
         self.out.append_packet(DRAIN + ACQUIRE)  # on gfx12 the packet reads its counts behind L2
         commands = Recording(self.out.data)
         self._set_up(commands, plan, self._program)
+        self._gate_next(commands, packets.DISPATCH_INDIRECT)
         commands.packet(
             packets.DISPATCH_INDIRECT, addr=source.area + places[-3].offset, dispatch_initiator=dispatch.INITIATOR
         )
-        self.out.stamp(commands, (), 0, self.out.slots.index(source.area))
+        self.out.stamp(commands, (None, self._gate), 0, self.out.slots.index(source.area))
         self._program = plan.program if self._keeps_registers else None
 
     def _plan(self, launch: Dispatch) -> EncodedLaunch:
@@ -217,7 +267,7 @@ class Pm4Encoder(ComputeEncoder):
         return plan
 
     def _commands(self, plan: EncodedLaunch, barrier: bool, marks: bool, previous: RegisterState | None) -> Section:
-        """The blank is for the count in the mark."""
+        """The blanks are for the count in the mark, and for the gate."""
         out, config, grid_barrier = Recording(self.out.data), plan.launch.config, plan.launch.grid_barrier
         if barrier:
             out.append_packet(self._barrier)
@@ -230,8 +280,14 @@ class Pm4Encoder(ComputeEncoder):
             out.append_packet(self._mark)
             out.emit(Blank(0))
         self._set_up(out, plan, previous)
+        self._gate_next(out, packets.DISPATCH_DIRECT)
         out.emit(_dispatch_header(config.grid), *config.grid, dispatch.INITIATOR)
         return out
+
+    def _gate_next(self, template: Recording, packet: PacketFormat) -> None:
+        """Only a dispatch is skipped, so the registers are known either way. The gate is the second blank."""
+        if self._gate is not None:
+            template.packet(packets.COND_EXEC, addr=Blank(1), exec_count=packet.nwords)
 
     def _set_up(self, out: Recording, plan: EncodedLaunch, previous: RegisterState | None) -> None:
         """The registers of a launch, with addresses that count from its segment."""
@@ -253,6 +309,22 @@ class Pm4Encoder(ComputeEncoder):
         if key not in self._programs:
             self._programs[key] = RegisterState(sizes, dispatch.registers(launch, code, self._target))
         return self._programs[key]
+
+    @contextlib.contextmanager
+    def _branching(self, after: Block) -> Iterator[Branches]:
+        """What follows the block goes into `after`, or for the outermost one back into the main recording."""
+        outer = self._branches
+        self._branches = branches = outer or Branches(self.out)
+        yield branches
+        self._begin(branches, after)
+        if outer is None:
+            branches.close()
+            self.out, self._branches = branches.main, None
+
+    def _begin(self, branches: Branches, block: Block) -> None:
+        """Several ways may lead here, with other values in the registers."""
+        branches.begin(block)
+        self.out, self._program = branches.out, None
 
     def _hand_over(self) -> None:
         """Before packets that the encoder cannot see into: emit what is held back, and forget the registers."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from hcq.api.view import View
 from hcq.encoding.expression import Operand
@@ -230,7 +230,11 @@ def walk(nodes: Sequence[Node]) -> list[Node]:
     return found
 
 
-def uses(node: Node) -> list[Use]:
+class Accessor(Protocol):
+    def accessed(self) -> Accessed: ...
+
+
+def uses(node: Accessor) -> list[Use]:
     pairs = zip(*node.accessed(), strict=True)
     return [(view, mode == Mode.WRITTEN) for view, mode in pairs if mode and type(view) is View]
 

@@ -1,9 +1,10 @@
 """The one path of ordered work. A node goes to its thread's capture if there is one, and else to the GPU."""
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
-from hcq.api.nodes import Copy, Disjoint, Launch, Node, Work, operands
+from hcq.api.nodes import Body, Copy, Disjoint, Launch, Node, Work, operands
 from hcq.api.view import View
 from hcq.encoding.expression import Expr, Number, Operand, bounded
 from hcq.errors import UsageError
@@ -40,6 +41,9 @@ class Capture(Protocol):
     recorder: core.Recorder
 
     def add(self, node: Node) -> None: ...
+
+    def record_body(self, function: Callable[[], None]) -> Body:
+        """Call it, and take what it issues out of the capture."""
 
     def remember(self, node: Launch, configuration: tuple[Any, ...], args: tuple[Any, ...]) -> None:
         """Let the native core record further launches like this one."""

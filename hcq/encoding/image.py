@@ -7,7 +7,7 @@ import functools
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -175,9 +175,28 @@ class Section(core.Section):
             rows[:, index] = column
         self.sites += rows.tobytes()
 
+    def extend(self, other: "Section") -> None:
+        """Append another section of the same image, with its sites."""
+        self._add_sites(other.sites, np.array([len(self.content)]))
+        self.content += other.content
+
+    def _add_sites(self, sites: bytearray, distances: npt.NDArray[np.int64]) -> None:
+        """These, moved on by each of these numbers of bytes."""
+        rows = np.tile(np.frombuffer(sites, np.int64).reshape(-1, 5), (len(distances), 1, 1))
+        rows[:, :, 0] += 8 * distances[:, np.newaxis]
+        self.sites += rows.tobytes()
+
     def relocations(self) -> Iterator[tuple[int, int, int, int, int]]:
         """The arguments of every `relocate` so far."""
         return _SITE.iter_unpack(self.sites)
+
+
+class Mark(NamedTuple):
+    """A place in a recording, by the lengths of its parts."""
+
+    content: int
+    sites: int
+    cuts: int
 
 
 class Recording(Section):
@@ -186,9 +205,26 @@ class Recording(Section):
     def __init__(self, data: Section, piece_words: int = 256) -> None:
         super().__init__(data.slots, piece_words)
         self.data = data
+        self.ends: set[int] = set()  # the `cuts` at which it must be split
 
     def __len__(self) -> int:
         return len(self.content) // 4
+
+    def end_piece(self) -> None:
+        """Have the ring call what follows by itself."""
+        self.cuts.append(len(self))
+        self.ends.add(len(self))
+
+    def mark(self) -> Mark:
+        return Mark(len(self.content), len(self.sites), len(self.cuts))
+
+    def repeat(self, since: Mark, times: int) -> None:
+        """Append all that was recorded since then, so many more times."""
+        distances = (len(self.content) - since.content) * np.arange(1, times + 1)
+        cuts = np.array([since.content // 4, *self.cuts[since.cuts :]])
+        self._add_sites(self.sites[since.sites :], distances)
+        self.cuts.extend((cuts + distances[:, np.newaxis] // 4).ravel().tolist())
+        self.content += self.content[since.content :] * times
 
     def emit(self, *words: Operand) -> None:
         """Append one packet given as words. A slot fills its word with its low 32 bits."""

@@ -1,54 +1,78 @@
 """A plan as Graphviz text: a box around each queue's nodes, and an arrow for each dependency."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import assert_never
 
-from hcq.api.nodes import Copy, Fill, Launch, Node
+from hcq.api.nodes import Copy, Fill, Launch, WhileLoop
 from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr
-from hcq.graph.passes.plan import Plan
+from hcq.graph.passes.plan import Plan, Step
+from hcq.graph.passes.regions import Region
 
 _COLOURS = {"compute": "#cfe2ff", "copy": "#ffe8bf"}
 
 
 def draw(plan: Plan) -> str:
-    """A box reads downwards in its queue's order. Bold arrows are waits between queues.
+    """A box reads downwards in its queue's order. Bold arrows are waits between queues, and dashed ones lead to bodies.
 
     A dependency that two others imply is left out.
     """
     names: dict[object, str] = {parameter.value.root: parameter.name for parameter in plan.trace.buffers}
     names |= dict.fromkeys(plan.trace.outputs, "output")
-    ring_of: list[int] = plan.ring_of.tolist()
-    boxes: list[list[str]] = [[] for _ in plan.rings]
-    for index, (node, ring) in enumerate(zip(plan.nodes, ring_of, strict=True)):
-        boxes[ring].append(f"    n{index} [label={_quoted(_label(node, plan.origins[index], names))}];")
     lines = [
         f"digraph {_quoted([plan.trace.name])} {{",
         '  graph [fontname="Helvetica", fontsize=11, style=rounded, color="#999999", newrank=true];',
         '  node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled"];',
+        *_draw_plan(plan, "", names),
     ]
-    devices = dict(zip(ring_of, (node.device for node in plan.nodes), strict=True))
-    for ring, each in enumerate(plan.rings):
-        lines += [
-            f"  subgraph cluster_{ring} {{",
-            f"    label={_quoted([f'{devices[ring]._agent} {each.engine}'])};",
-            f'    node [fillcolor="{_COLOURS[each.engine]}"];',
-            *boxes[ring],
-            "  }",
-        ]
+    return "\n".join([*lines, "}", ""])
+
+
+def _draw_plan(plan: Plan, path: str, names: dict[object, str]) -> Iterator[str]:
+    """`path` sets the names of a body's nodes and boxes apart."""
+    yield from _boxes(plan, path, names)
+    yield from _arrows(plan, f"n{path}")
+    for index, region in plan.regions.items():
+        titles = ("body",) if isinstance(region.node, WhileLoop) else ("then", "otherwise")
+        for title, body in zip(titles, region.plans, strict=True):
+            if body.nodes:
+                inner = f"{path}{index}_{title}_"
+                yield f"  subgraph cluster_{inner} {{"
+                yield f"    label={_quoted([f'{region.origin}: {title}'])};"
+                yield from (f"  {line}" for line in _draw_plan(body, inner, names))
+                yield "  }"
+                yield f"  n{path}{index} -> n{inner}0 [style=dashed];"
+
+
+def _boxes(plan: Plan, path: str, names: dict[object, str]) -> Iterator[str]:
+    members: defaultdict[int, list[int]] = defaultdict(list)
+    for index, ring in enumerate(plan.ring_of.tolist()):
+        members[ring].append(index)
+    for ring, indices in sorted(members.items()):
+        engine = plan.rings[ring].engine
+        yield f"  subgraph cluster_{path}{ring} {{"
+        yield f"    label={_quoted([f'{plan.nodes[indices[0]].device._agent} {engine}'])};"
+        yield f'    node [fillcolor="{_COLOURS[engine]}"];'
+        for index in indices:
+            label = _quoted(_label(plan.nodes[index], plan.origins[index], names))
+            yield f"    n{path}{index} [label={label}{', shape=hexagon' if index in plan.regions else ''}];"
+        yield "  }"
+
+
+def _arrows(plan: Plan, prefix: str) -> Iterator[str]:
     previous: dict[int, int] = {}
-    for index, (after, ring) in enumerate(zip(plan.dependencies, ring_of, strict=True)):
+    for index, (after, ring) in enumerate(zip(plan.dependencies, plan.ring_of.tolist(), strict=True)):
         if ring in previous and previous[ring] not in after:
-            lines.append(f"  n{previous[ring]} -> n{index} [style=invis];")
+            yield f"  {prefix}{previous[ring]} -> {prefix}{index} [style=invis];"
         previous[ring] = index
         implied = {each for earlier in after for each in plan.dependencies[earlier]}
         waits = plan.schedule.waits.get(index, ())
         for earlier in sorted(set(after) - implied):
-            lines.append(f"  n{earlier} -> n{index}{' [style=bold]' if earlier in waits else ''};")
-    return "\n".join([*lines, "}", ""])
+            yield f"  {prefix}{earlier} -> {prefix}{index}{' [style=bold]' if earlier in waits else ''};"
 
 
-def _label(node: Node, origin: int, names: dict[object, str]) -> list[str]:
+def _label(node: Step, origin: int, names: dict[object, str]) -> list[str]:
     def name(view: View) -> str:
         kind = "temporary" if isinstance(view.root, Placeholder) else "closure"
         return names.get(view.root) or (f"host {kind}" if view.host else kind)
@@ -61,6 +85,9 @@ def _label(node: Node, origin: int, names: dict[object, str]) -> list[str]:
             return [f"{origin}: copy {_size(node.dest)}", f"{name(node.src)} to {name(node.dest)}"]
         case Fill():
             return [f"{origin}: fill {_size(node.dest)}", name(node.dest)]
+        case Region(node=control):
+            bound = f", at most {control.at_most:,}" if isinstance(control, WhileLoop) else ""
+            return [f"{origin}: {node.name}{bound}", name(control.flag)]
         case _:
             assert_never(node)
 

@@ -2,24 +2,18 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import cast
+from collections.abc import Sequence
 
-import numpy as np
-
-from hcq.api.nodes import Disjoint, Launch
-from hcq.api.transfer import encode_transfer
+from hcq.api.nodes import Disjoint
 from hcq.api.view import View
-from hcq.encoding import tensor_map
 from hcq.encoding.expression import Operand, less, require
 from hcq.graph.bindings import declare_arguments, index_result
-from hcq.graph.passes.accesses import Column
+from hcq.graph.commands import PlanEncoder
 from hcq.graph.passes.plan import Plan
-from hcq.graph.positions import LaunchNames
-from hcq.graph.profiling.stamps import declare_stamps, end_timing, start_timing
+from hcq.graph.profiling.stamps import declare_stamps
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
-from hcq.runtime.executable import CommandBuffer, Executable, Linker
+from hcq.runtime.executable import Executable, Linker
 from hcq.runtime.ring import Ring
 from hcq.runtime.runtime import Runtime
 
@@ -42,7 +36,8 @@ class Builder:
     def build(self, *, stamped: bool = False) -> Executable:
         """If `stamped`, it takes one more argument: host memory for two timestamps of each node."""
         linker, plan = self._linker, self._plan
-        command_buffers = [linker.add_commands(ring) for ring in plan.rings]
+        for ring in plan.rings:
+            linker.add_commands(ring)
         with linker.binder():
             self._addresses |= declare_arguments(linker, plan.trace, plan.ring_masks, self.needs)
             stamps = declare_stamps(linker) if stamped else None
@@ -52,7 +47,7 @@ class Builder:
             self._place_memory()  # its slots differ between schedules, so they follow the result's
             for pair in plan.trace.disjoint:
                 self._require_disjoint(pair)
-            self._encode(command_buffers, stamps)
+            PlanEncoder(linker, plan, self._addresses, stamps).encode()
         for agent in self._runtime.agents:
             if agent.compute in plan.rings:  # for its scratch and its modules
                 linker.touch(agent.domain, 1 << plan.rings.index(agent.compute))
@@ -93,75 +88,6 @@ class Builder:
         """Also of a closure's buffer that no node uses."""
         root = view.root
         return root.address + view.offset if isinstance(root, Allocation) else self._address(view)
-
-    def _encode(self, command_buffers: Sequence[CommandBuffer], stamps: Operand | None) -> None:
-        """A ring's signal counts its nodes that others wait for. The values are constant, so edges cost no patches."""
-        plan = self._plan
-        members = [np.flatnonzero(plan.ring_of == ring) for ring in range(len(command_buffers))]
-        signalling = plan.schedule.signalling
-        edges: dict[int, tuple[Operand, int]] = {}  # by the node that signals
-        for own in members if len(members) > 1 else ():
-            signal = self._linker.add_signal()
-            awaited = [index for index in own.tolist() if index in signalling]
-            edges |= {index: (signal, value) for value, index in enumerate(awaited, 1)}
-        addresses, views = self._addresses, plan.accesses.views
-        self._linker.slots.name(views, [addresses[view.root] + view.offset for view in views])
-        # Ring by ring, so that each one's data lies together.
-        for commands, own in zip(command_buffers, members, strict=True):
-            if commands.ring.engine == "compute":
-                self._prepare_launches(commands, own, is_timed=stamps is not None)
-            self._encode_ring(commands, own, edges, stamps)
-
-    def _prepare_launches(self, commands: CommandBuffer, own: Column, *, is_timed: bool) -> None:
-        """All nodes of a compute ring are launches."""
-        plan, indices = self._plan, own.tolist()
-        launches = cast(list[Launch], [plan.nodes[index] for index in indices])
-        programs = [launch.program for launch in launches]
-        self._linker.kept.update(programs)
-        if any(program.has_multiples for program in set(programs)):
-            for launch in launches:
-                arguments = [self._address(each) if type(each) is View else each for each in launch.arguments]
-                launch.program.require_multiples(self._linker.slots, arguments)
-        if any(program.map_positions for program in set(programs)):
-            for launch in launches:
-                for view in launch.mapped().values():
-                    self._require_aligned_map(view, launch.name)
-        names = [program.name for program in programs]
-        commands.launches = LaunchNames([plan.origins[index] for index in indices], names, plan.schedule.barriers[own])
-        if not is_timed:  # what the hint adds would fall between stamps
-            commands.compute.expect(len(own))
-
-    def _require_aligned_map(self, view: View, kernel: str) -> None:
-        message = f"the buffer of a tensor map for {kernel} must start at a multiple of {tensor_map.GRANULE} bytes"
-        self._linker.slots.index(require(less(self._address(view) % tensor_map.GRANULE, 1), message))
-
-    def _encode_ring(
-        self, commands: CommandBuffer, own: Column, edges: Mapping[int, tuple[Operand, int]], stamps: Operand | None
-    ) -> None:
-        plan, encoder = self._plan, commands.encoder
-        nodes, waits, barriers = plan.nodes, plan.schedule.waits, plan.schedule.barriers[own].tolist()
-        # As the ring counts its nodes. -1 stays as it is.
-        leaders, outsiders = (
-            (own.searchsorted(each[own], side="right") - 1).tolist()
-            for each in (plan.conflicts.leaders, plan.conflicts.outsiders)
-        )
-        for index, barrier, needs in zip(own.tolist(), barriers, zip(leaders, outsiders, strict=True), strict=True):
-            if barrier:
-                encoder.barrier()
-            if index in waits:
-                for earlier in waits[index]:
-                    encoder.wait(*edges[earlier])
-                encoder.acquire()
-            if stamps is not None:
-                start_timing(commands, stamps, index)
-            if isinstance(node := nodes[index], Launch):
-                node.program.encode(commands, node.config, node.arguments, needs)
-            else:
-                encode_transfer(commands, node, self._address)
-            if stamps is not None:
-                end_timing(commands, stamps, index)
-            if index in edges:
-                encoder.signal(*edges[index])
 
 
 def _gpus(rings: Sequence[Ring], mask: int) -> int:

@@ -1,24 +1,27 @@
 """What an error calls the launch at which a graph's ring stands."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-from hcq.graph.passes.accesses import Column
+from collections.abc import Iterable
 
 
-@dataclass(frozen=True, eq=False)
 class LaunchNames:
     """By a ring's launches, in its order. A name is worded only when an error needs it."""
 
-    origins: Sequence[int]
-    kernels: Sequence[str]
-    barriers: Column
+    def __init__(self) -> None:
+        self._origins: list[int] = []
+        self._kernels: list[str] = []
+        self._barriers = bytearray()
 
     def __len__(self) -> int:
-        return len(self.origins)
+        return len(self._origins)
 
     def __getitem__(self, launch: int) -> str:
         """A ring's progress does not tell apart launches that no barrier separates."""
-        name = f"node {self.origins[launch]} (kernel {self.kernels[launch]})"
-        is_alone = all(self.barriers[max(launch, 1) : launch + 2])
+        name = f"node {self._origins[launch]} (kernel {self._kernels[launch]})"
+        is_alone = all(self._barriers[launch : launch + 2])
         return name if is_alone else f"{name} or one that runs beside it"
+
+    def extend(self, origins: Iterable[int], kernels: Iterable[str], barriers: list[int]) -> None:
+        """Launches of which the first starts on an idle engine."""
+        self._origins += origins
+        self._kernels += kernels
+        self._barriers += bytes([1, *barriers[1:]])

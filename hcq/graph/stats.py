@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from hcq.api.nodes import walk
 from hcq.graph.passes.plan import Plan
 from hcq.runtime.executable import Executable
 
 
 @dataclass(frozen=True)
 class GraphStats:
-    nodes: int  # kernels, copies and fills, as captured
+    nodes: int  # kernels, copies, fills, conditions and loops, as captured; a body counts once
     depth: int  # the nodes on the longest chain of dependencies
     barriers: int  # within queues
     waits: int  # between queues
@@ -17,11 +18,12 @@ class GraphStats:
 
 
 def measure(plan: Plan, executable: Executable) -> GraphStats:
+    schedules = [each.schedule for each in plan.with_bodies()]
     return GraphStats(
-        nodes=len(plan.trace.nodes),
+        nodes=len(walk(plan.trace.nodes)),
         depth=plan.depth,
-        barriers=int(plan.schedule.barriers.sum()),
-        waits=sum(map(len, plan.schedule.waits.values())),
+        barriers=sum(int(each.barriers.sum()) for each in schedules),
+        waits=sum(len(awaited) for each in schedules for awaited in each.waits.values()),
         command_bytes=sum(map(len, executable.sections)),
         temporary_bytes=sum(plan.heaps.values()),
     )

@@ -5,6 +5,7 @@ Addresses are the same on the CPU and on every GPU.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -194,6 +195,45 @@ class ComputeEncoder(Encoder):
     def call(self, address: Operand, nwords: Operand) -> None:
         """Run commands in place. Emits nothing for a `FifoRingSpec`, whose entries do that."""
 
+    @abstractmethod
+    def clear(self, address: Operand) -> None:
+        """Store 32 zero bits, ahead of any later signal. It need not wait for earlier launches."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Finish earlier work, and let the engine itself, like later launches, see what any engine has written."""
+
+    @abstractmethod
+    def gate(self, address: Operand | None) -> None:
+        """Have later launches run only if the gate there is open; with None, always. Other commands always run.
+
+        A *gate* is 32 bytes of host memory, aligned to 32, in which the first 64 bits are 1 if it is open and 0 if not,
+        and the 64 at byte 16 are zero. Only the last launch that it governs may change it, and a `flush` must follow.
+        """
+
+
+class BranchingEncoder(ComputeEncoder):
+    """Of a GPU that `can_branch`. The engine is to be flushed before each of these blocks, and at its end."""
+
+    @abstractmethod
+    def only_if(self, gate: Operand) -> AbstractContextManager[None]:
+        """Skip all commands in the block unless the gate is open."""
+
+    @abstractmethod
+    def while_open(self, gate: Operand) -> AbstractContextManager[None]:
+        """Run the block's commands for as long as the gate is open before them."""
+
+
+class UnrollingEncoder(ComputeEncoder):
+    """Of any other GPU."""
+
+    @abstractmethod
+    def repeat(self, rounds: int) -> AbstractContextManager[None]:
+        """Emit the block's commands so many times, at least once. The engine is to be flushed before it and at its end.
+
+        The rounds share their launches' data, and no site in them follows an argument.
+        """
+
 
 class CopyEncoder(Encoder):
     @abstractmethod
@@ -213,6 +253,7 @@ class Gpu(ABC):
     name: str
     limits: Limits
     finishes_despite_faults = False  # a faulted submission may still signal, so success needs a look at `fault`
+    can_branch = False  # whether its compute encoder is a `BranchingEncoder`, or else an `UnrollingEncoder`
     copies_by_kernel = False  # whether large copies within its VRAM are to be launches
     max_signal_value = 2**32 - 1  # the largest that its waits compare correctly
     has_peer_engine = False  # whether writes to its peers' VRAM are best made on a ring from `create_peer_ring`

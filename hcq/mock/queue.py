@@ -234,6 +234,16 @@ class Queue(ABC):
         self._ordering.release(host, old, value & 0xFFFFFFFF, clock, accumulate=add)
         cells[host // nbytes] = value
 
+    def read_predicate(self, label: str, address: int, nbytes: int) -> int:
+        """The engine itself reads it, at once and past the caches, so a kernel's write must have been written back."""
+        _check_alignment(address, nbytes)
+        ended, written_back = (self._after >> self._lane + shift & COUNTER_MASK for shift in (0, COUNTER_BITS))
+        visible = self._after - (ended - min(ended, written_back) << self._lane) if self.cautious else None
+        # It is over before any later command starts, so it counts as one of those that have ended.
+        command = Command(self.name, label, self._lane, ended, self._after, self.gpu.index, None)
+        self._record_range(command, READ, address, nbytes, visible)
+        return int.from_bytes(self.space.read(address, nbytes), "little")
+
     def store(self, label: str, address: int, data: bytes) -> None:
         """Write data that came with a command."""
         self._record_range(self._start(label), WRITE, address, len(data))

@@ -1,12 +1,14 @@
 """Commands for the compute engine. The methods used here are the same from NVC6C0 to NVCEC0."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hcq.encoding.expression import Expr, Operand, minimum, where
 from hcq.encoding.image import IMAGE_SLOT, Recording, Section, constant_part, high, low, words_template
-from hcq.hal.backend import ComputeEncoder, Dispatch, Needs
+from hcq.errors import UsageError
+from hcq.hal.backend import Dispatch, Needs, UnrollingEncoder
 from hcq.hal.indirect import GridSource
 from hcq.nv import copy, methods
 from hcq.nv.abi import clc6c0
@@ -25,6 +27,10 @@ SEND_ACTION = header(COMPUTE, clc6c0.SEND_SIGNALING_PCAS2_B)
 NO_ACTION = clc6c0.SEND_SIGNALING_PCAS2_B.encode(PCAS_ACTION="NOP")
 RELOADING_ACTION = clc6c0.SEND_SIGNALING_PCAS2_B.encode(PCAS_ACTION="INVALIDATE_COPY_SCHEDULE")
 QMD_ADDRESS_SHIFT = 8
+RENDER_ENABLE = header(COMPUTE, clc6c0.SET_RENDER_ENABLE_A, 3)
+IF_NOT_EQUAL = clc6c0.SET_RENDER_ENABLE_C.encode(MODE="RENDER_IF_NOT_EQUAL")
+ALWAYS = clc6c0.SET_RENDER_ENABLE_C.encode(MODE="TRUE")
+MOST_REPEATED_BYTES = 256 << 20
 
 WAIT_FOR_IDLE = immediate(COMPUTE, clc6c0.WAIT_FOR_IDLE)
 DROP_QMDS = immediate(COMPUTE, clc6c0.INVALIDATE_SKED_CACHES)
@@ -53,7 +59,7 @@ class EncodedLaunch(NamedTuple):
     can_link: bool  # a link cannot skip an empty grid
 
 
-class NvComputeEncoder(ComputeEncoder):
+class NvComputeEncoder(UnrollingEncoder):
     """Launches overlap unless a barrier separates them. A launch after a barrier waits in one of two ways.
 
     If all that it needs and that may still run is one chain of launches, the last QMD of that chain schedules it, and
@@ -80,6 +86,7 @@ class NvComputeEncoder(ComputeEncoder):
         self._barrier = False  # whether some of those stand before a barrier
         self._tails: dict[int, int] = {}  # by their number: the QMDs of launches that a successor can be linked to
         self._reported = False  # whether the progress word will need clearing
+        self._repeats = False  # whether these commands are those of a loop
 
     def begin(self) -> None:
         context = self._context
@@ -139,6 +146,34 @@ class NvComputeEncoder(ComputeEncoder):
     def call(self, address: Operand, nwords: Operand) -> None:
         """No method is needed: the ring gives these commands a GPFIFO entry of their own."""
 
+    def clear(self, address: Operand) -> None:
+        self.out.stamp(methods.RELEASE_AT_ONCE, (address, 0))
+
+    def flush(self) -> None:
+        self._link_held()
+        self.out.emit(methods.WAIT_FOR_ENGINE, *methods.SYSTEM_MEMORY_BARRIER, DROP_DATA)
+        self._now_idle()
+
+    def gate(self, address: Operand | None) -> None:
+        """It governs what is sent. A skipped launch takes its chain with it, so no link may lead past a gate."""
+        self._link_held()
+        self._tails.clear()
+        condition = (0, 0, ALWAYS) if address is None else (high(address), low(address), IF_NOT_EQUAL)
+        self.out.emit(RENDER_ENABLE, *condition)
+
+    @contextlib.contextmanager
+    def repeat(self, rounds: int) -> Iterator[None]:
+        start, outer = self.out.mark(), (self._repeats, self._encoded)
+        self._repeats, self._encoded = True, self._encoded if self._repeats else {}
+        yield
+        self._repeats, self._encoded = outer
+        if (nbytes := rounds * (len(self.out.content) - start.content)) > MOST_REPEATED_BYTES:
+            raise UsageError(
+                f"{self._context.chip.arch} cannot branch, and {rounds:,} rounds of this while_loop take {nbytes:,} "
+                f"bytes of commands, where {MOST_REPEATED_BYTES:,} is the limit; lower at_most"
+            )
+        self.out.repeat(start, rounds - 1)
+
     def expect(self, launches: int) -> None:
         if launches >= LEAST_LAUNCHES and self._context.options.mirror:
             self._fill_mirror()
@@ -147,9 +182,7 @@ class NvComputeEncoder(ComputeEncoder):
         _, template, action, can_link = self._encoded.get(id(launch)) or self._encode(launch)
         data, number = self.out.data, self._launches
         if self._mirror and len(data.content) > self._mirror.limit:
-            self._link_held()
-            self._report(number)
-            self._fill_mirror()
+            self._renew_mirror(self._mirror)
         qmd = data.place(template, arguments, ALIGNMENT, self._base)
         if self._mirror:
             self._mirror.end = len(data.content)
@@ -161,7 +194,7 @@ class NvComputeEncoder(ComputeEncoder):
         if waits and can_follow and can_link and leader in self._tails:
             self._held += self._tails.pop(leader), qmd, self._base, number
         else:
-            if waits or (number and not self._running):
+            if waits or (not self._running and (number or self._repeats)):
                 self._drain()
             self._send(qmd, action)
         if can_link:
@@ -187,11 +220,22 @@ class NvComputeEncoder(ComputeEncoder):
     def _encode(self, launch: Dispatch) -> EncodedLaunch:
         options, template = self._context.options, self._context.describe(launch, self.out.slots)
         unknown: list[Operand] = [size for size in launch.config.grid if isinstance(size, Expr)]
-        action = where(functools.reduce(minimum, unknown) if unknown else 1, options.launch_action, NO_ACTION)
+        # A loop sends an empty grid as it is, as NVK does, since an action would have to be patched in every round.
+        least = functools.reduce(minimum, unknown) if unknown and not self._repeats else 1
+        action = where(least, options.launch_action, NO_ACTION)
         self._encoded[id(launch)] = encoded = EncodedLaunch(
             launch, template, action, bool(options.chain) and not unknown
         )
         return encoded
+
+    def _renew_mirror(self, full: Mirror) -> None:
+        if self._repeats:  # the next round needs what it holds, so further launches are read from the image
+            full.close()
+            self._mirror, self._base = None, IMAGE_SLOT
+        else:
+            self._link_held()
+            self._report(self._launches)
+            self._fill_mirror()
 
     def _fill_mirror(self) -> None:
         if self._mirror:

@@ -152,6 +152,8 @@ class _Decoder:
             case "compute", "SET_REPORT_SEMAPHORE_D":
                 address = self._joined(engine, "SET_REPORT_SEMAPHORE_A", "SET_REPORT_SEMAPHORE_B")
                 return {"address": address, "payload": state.get("SET_REPORT_SEMAPHORE_C")}
+            case "compute", "SET_RENDER_ENABLE_C":
+                return {"address": self._joined(engine, "SET_RENDER_ENABLE_A", "SET_RENDER_ENABLE_B")}
             case "compute", "LAUNCH_DMA":
                 dest = self._joined(engine, "OFFSET_OUT_UPPER", "OFFSET_OUT")
                 return {"dest": dest, "nbytes": state.get("LINE_LENGTH_IN")}

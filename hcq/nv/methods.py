@@ -42,6 +42,7 @@ def _semaphore(**operation: str) -> Section:
 ACQUIRE = _semaphore(OPERATION="ACQ_STRICT_GEQ", ACQUIRE_SWITCH_TSG="EN")
 # RELEASE_WFI waits for the engine to be idle, then issues a system memory barrier.
 RELEASE = _semaphore(OPERATION="RELEASE", RELEASE_WFI="EN")
+RELEASE_AT_ONCE = _semaphore(OPERATION="RELEASE", RELEASE_WFI="DIS")
 RELEASE_WITH_TIME = _semaphore(OPERATION="RELEASE", RELEASE_WFI="EN", RELEASE_TIMESTAMP="EN")
 
 WAIT_FOR_ENGINE = immediate(HOST, clc56f.WFI)

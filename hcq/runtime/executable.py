@@ -211,7 +211,7 @@ def _cuts(out: Recording, longest: int) -> list[int]:
     """The ends of pieces, merged up to `longest` words. No piece is empty."""
     cuts = [0]
     for cut in (*out.cuts[1:], len(out)):
-        if len(cuts) > 1 and cut - cuts[-2] <= longest:
+        if len(cuts) > 1 and cut - cuts[-2] <= longest and cuts[-1] not in out.ends:
             cuts[-1] = cut
         elif cut > cuts[-1]:
             cuts.append(cut)

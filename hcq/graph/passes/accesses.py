@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from hcq.api.modules import image_in
-from hcq.api.nodes import Launch, Mode, Node
+from hcq.api.nodes import Accessor, Launch, Mode
 from hcq.api.view import View
 from hcq.errors import OutOfMemoryError
 from hcq.graph.passes.aliasing import Aliasing
@@ -45,7 +45,7 @@ def to_cells(starts: Column, stops: Column, nodes: Column, range_of: Column, wri
 class Accesses:
     """Roots lie one after the other in an address space of their own, in which temporaries do not yet share memory."""
 
-    def __init__(self, nodes: Sequence[Node], aliasing: Aliasing) -> None:
+    def __init__(self, nodes: Sequence[Accessor], aliasing: Aliasing) -> None:
         used, self._node_of, self._writes = _list_uses(nodes)
         self.views, self._view_of = number(used)
         self.roots, self.root_of_view = number([view.root for view in self.views])
@@ -77,10 +77,16 @@ class Accesses:
             columns = [np.concatenate(pair) for pair in zip(columns, extra, strict=True)]
         return to_cells(*columns)
 
-    def ring_masks(self, ring_of: Column) -> list[int]:
-        """By root: a bit for each ring that uses it."""
-        masks = np.zeros(len(self.roots), np.uint64)
-        np.bitwise_or.at(masks, self._root_of, np.uint64(1) << ring_of[self._node_of].astype(np.uint64))
+    def written_views(self) -> list[bool]:
+        """By view: whether any node may write it."""
+        listed: list[bool] = (np.bincount(self._view_of, self._writes, len(self.views)) > 0).tolist()
+        return listed
+
+    def ring_masks(self, ring_of: Column, without: list[int]) -> list[int]:
+        """By root: a bit for each ring that uses it, in any node but those."""
+        masks, bits = np.zeros(len(self.roots), np.uint64), np.uint64(1) << ring_of.astype(np.uint64)
+        bits[without] = 0
+        np.bitwise_or.at(masks, self._root_of, bits[self._node_of])
         listed: list[int] = masks.tolist()
         return listed
 
@@ -92,7 +98,7 @@ class Accesses:
         return first, last
 
 
-def _list_uses(nodes: Sequence[Node]) -> tuple[list[View], Column, Column]:
+def _list_uses(nodes: Sequence[Accessor]) -> tuple[list[View], Column, Column]:
     """The view of every use, its node, and whether it writes."""
     operands: list[Any] = []
     modes_of = []

@@ -1,23 +1,29 @@
 """The passes in order: from a trace to nodes with rings, an order, places in memory, and synchronisation."""
 
 from collections import defaultdict
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from hcq.api.device import Device
+from hcq.api.nodes import Body, Control, Copy, Fill, Work, has_control, uses
 from hcq.api.view import Placeholder
 from hcq.graph.passes.accesses import Accesses, Column, number
 from hcq.graph.passes.aliasing import Aliasing
 from hcq.graph.passes.dependencies import Conflicts, find_conflicts, find_levels
+from hcq.graph.passes.lowering import as_launches
 from hcq.graph.passes.memory_plan import Lifetime, plan_memory
 from hcq.graph.passes.ordering import choose_levels, stages_by_level
+from hcq.graph.passes.regions import Region, number_nodes
 from hcq.graph.passes.routing import route
 from hcq.graph.passes.schedule import Schedule, schedule
 from hcq.graph.tracing.trace import Trace
 
 REORDERING_BUDGET = 64 << 20  # what a heap may need beyond its size in program order
+
+Step: TypeAlias = Work | Region  # a node that has a ring
 
 
 class Heap(NamedTuple):
@@ -49,23 +55,34 @@ class _Candidate(NamedTuple):
 class Plan:
     """Touches no GPU and allocates nothing. Its nodes are in the order in which their rings start them."""
 
-    def __init__(self, trace: Trace, overlaps: bytes = b"") -> None:
+    nodes: list[Step]
+    heaps: dict[Heap, int]  # their sizes
+
+    def __init__(self, trace: Trace, overlaps: bytes = b"", body: Body | None = None, first: int = 0) -> None:
+        """Of the whole trace, or of one `body` in it whose first node has the number `first`."""
         self.trace = trace
         self.aliasing = Aliasing(trace, overlaps)
-        nodes, origins = route(trace.nodes, self.aliasing)
+        nodes, origins, regions = self._route(overlaps, body, first)
         self.rings, self._program_ring_of = number([node.ring for node in nodes])
         self.accesses = accesses = Accesses(nodes, self.aliasing)
         self._cells = accesses.cells(np.arange(len(nodes)), accesses.bases)
-        self._temporaries = self._find_temporaries()
+        self._temporaries = self._find_temporaries(body)
         # By allocation or placeholder: a bit for each ring that uses it.
         self.ring_masks: dict[object, int] = dict(
-            zip(accesses.roots, accesses.ring_masks(self._program_ring_of), strict=True)
+            zip(accesses.roots, accesses.ring_masks(self._program_ring_of, without=list(regions)), strict=True)
         )
+        for region in regions.values():
+            self.rings += [ring for ring in region.rings if ring not in self.rings]
+            for root, ring in region.users():
+                self.ring_masks[root] |= 1 << self.rings.index(ring)
+        self._program_regions = regions
 
         (order, self.heaps, offsets), self.conflicts, self.schedule = self._choose()
         self.nodes = [nodes[index] for index in order.tolist()]
         self.origins = [origins[index] for index in order.tolist()]
         self.ring_of: Column = self._program_ring_of[order]
+        positions = order.argsort().tolist() if regions else []
+        self.regions = dict(sorted((positions[index], region) for index, region in regions.items()))  # by node
         self.places = {  # by heap: the offset of each temporary
             heap: {accesses.roots[root]: offset for root, offset in zip(roots, offsets[heap], strict=True)}
             for heap, roots in self._temporaries.items()
@@ -74,7 +91,22 @@ class Plan:
     @property
     def depth(self) -> int:
         """The nodes on the longest chain of dependencies. The reuse of memory makes none."""
-        return int(find_levels(self._cells, np.zeros_like(self.ring_of)).max(initial=-1)) + 1
+        cells, lengths = self._cells, np.ones_like(self.ring_of)
+        for index, region in self._program_regions.items():
+            lengths[index] += max(plan.depth for plan in region.plans)
+        if self.regions:  # each becomes a chain of so many copies of itself
+            ends, repeats = np.cumsum(lengths), lengths[cells[:, 0]]
+            cells = cells.repeat(repeats, axis=0)
+            cells[:, 0] = ends[cells[:, 0]] + np.arange(len(cells)) - np.cumsum(repeats).repeat(repeats)
+            cells = cells[cells[:, 0].argsort(kind="stable")]
+        return int(find_levels(cells, np.zeros(lengths.sum(), np.int64)).max(initial=-1)) + 1
+
+    def with_bodies(self) -> Iterator["Plan"]:
+        """This plan and all that are inside it, each before those inside itself."""
+        yield self
+        for region in self.regions.values():
+            for plan in region.plans:
+                yield from plan.with_bodies()
 
     @cached_property
     def dependencies(self) -> list[list[int]]:
@@ -82,12 +114,34 @@ class Plan:
         rows = np.column_stack([self.conflicts.latest, self.conflicts.outsiders]).tolist()
         return [sorted(set(row) - {-1}) for row in rows]
 
-    def _find_temporaries(self) -> dict[Heap, list[int]]:
-        """By their index among the roots."""
-        outputs = set(self.trace.outputs)
+    def _route(self, overlaps: bytes, body: Body | None, first: int) -> tuple[list[Step], list[int], dict[int, Region]]:
+        """The nodes in program order, their origins, and the regions among them."""
+        captured = self.trace.nodes if body is None else body.nodes
+        routed, places = route(captured, self.aliasing)
+        if body is None and not has_control(captured):
+            return cast(list[Step], routed), places, {}
+        numbers = list(number_nodes(captured, first))
+        nodes: list[Step] = []
+        origins: list[int] = []
+        for node, place in zip(routed, places, strict=True):
+            if isinstance(node, Control):
+                nodes.append(Region(node, numbers[place], partial(Plan, self.trace, overlaps)))
+            elif body is not None and isinstance(node, Copy | Fill):  # copy engines can neither jump nor call
+                nodes += as_launches(node)
+            else:
+                nodes.append(node)
+            origins += [numbers[place]] * (len(nodes) - len(origins))
+        return nodes, origins, {index: node for index, node in enumerate(nodes) if isinstance(node, Region)}
+
+    def _find_temporaries(self, body: Body | None) -> dict[Heap, list[int]]:
+        """By their index among the roots. What a body did not allocate itself may carry values between its runs."""
+        lasting: set[object] = set(self.trace.outputs)
+        if body is not None:
+            used = {view.root for node in body.nodes for view, _ in uses(node)}
+            lasting |= used - {view.root for view in body.temporaries}
         found: defaultdict[tuple[Device, bool], list[int]] = defaultdict(list)
         for index, root in enumerate(self.accesses.roots):
-            if type(root) is Placeholder and not root.is_argument and root not in outputs:
+            if type(root) is Placeholder and not root.is_argument and root not in lasting:
                 found[root.device, root.host].append(index)
         return {Heap(*key): roots for key, roots in found.items()}
 

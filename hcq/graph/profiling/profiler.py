@@ -6,17 +6,19 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, assert_never
+from typing import Any, NamedTuple, TypeAlias, assert_never
 
 from hcq.api import eager, work
 from hcq.api.device import Device
-from hcq.api.nodes import Copy, Fill, Launch, Work
+from hcq.api.nodes import Copy, Fill, Launch, WhileLoop, Work
 from hcq.api.queue import Queue
 from hcq.api.view import BYTE, View
 from hcq.errors import UsageError
 from hcq.graph.encode import Builder
 from hcq.graph.graph import Graph
-from hcq.graph.passes.plan import Plan
+from hcq.graph.passes.plan import Plan, Step
+from hcq.graph.passes.regions import Region
+from hcq.graph.profiling.logs import Log, lay_out_logs
 from hcq.graph.profiling.stamps import PAIR_BYTES, STAMP_BYTES, declare_stamps, timed
 from hcq.graph.profiling.timeline import Event, Track, write_timeline
 from hcq.graph.storage.files import PathLike, replacing
@@ -66,9 +68,13 @@ class _Label(NamedTuple):
     details: dict[str, Any]
 
 
+_Logged: TypeAlias = Sequence[tuple[Log, dict[int, _Label]]]  # with the labels of its ring's nodes, by their pairs
+
+
 class _Submission(NamedTuple):
     stamps: View
     labels: Sequence[_Label]
+    logged: _Logged
 
 
 class Profiler:
@@ -76,7 +82,7 @@ class Profiler:
         self._events: list[Event] = []
         self._submissions: dict[Runtime, deque[_Submission]] = {}
         self._eager: dict[Hashable, Executable] = {}
-        self._graphs: weakref.WeakKeyDictionary[Graph, dict[bytes, tuple[Executable, list[_Label]]]]
+        self._graphs: weakref.WeakKeyDictionary[Graph, dict[bytes, tuple[Executable, list[_Label], _Logged]]]
         self._graphs = weakref.WeakKeyDictionary()
 
     def add(self, node: Work) -> None:
@@ -114,19 +120,22 @@ class Profiler:
         schedules = self._graphs.setdefault(graph, {})
         if overlaps not in schedules:
             plan = Plan(graph._trace, overlaps)
-            labels = [
-                _label(node, graph=plan.trace.name, node=origin)
-                for node, origin in zip(plan.nodes, plan.origins, strict=True)
+            labels = _labels(plan)
+            logged: _Logged = [
+                (log, {index: label for index, label in enumerate(_labels(body)) if label.ring is ring})
+                for (body, ring), log in lay_out_logs(plan).items()
             ]
-            schedules[overlaps] = Builder(graph._runtime, plan).build(stamped=True), labels
-        executable, labels = schedules[overlaps]
-        stamps = self._stamps(graph._trace.nodes[0].device, len(labels))
+            schedules[overlaps] = Builder(graph._runtime, plan).build(stamped=True), labels, logged
+        executable, labels, logged = schedules[overlaps]
+        stamps = self._stamps(graph._trace.nodes[0].device, logged[-1][0].end // PAIR_BYTES if logged else len(labels))
+        for log, _ in logged:
+            log.reset(stamps.address)
         executable.call(*arguments, stamps.span())
-        self._follow(stamps, labels)
+        self._follow(stamps, labels, logged)
 
     def wait(self) -> None:
         for runtime, submissions in list(self._submissions.items()):
-            for stamps, _ in list(submissions) if runtime.context.usable else ():
+            for stamps, *_ in list(submissions) if runtime.context.usable else ():
                 runtime.monitor.wait_for_domain(stamps.allocation.domain, "the work in a profile")
 
     def finish(self) -> list[Event]:
@@ -139,7 +148,7 @@ class Profiler:
     def _stamps(self, device: Device, count: int) -> View:
         return device._allocate((count * PAIR_BYTES,), BYTE, host=True)
 
-    def _follow(self, stamps: View, labels: Sequence[_Label]) -> None:
+    def _follow(self, stamps: View, labels: Sequence[_Label], logged: _Logged = ()) -> None:
         """Also reads the timestamps of work that has ended, so that a long profile pins little memory."""
         runtime = stamps.device._runtime
         with _lock:
@@ -147,7 +156,7 @@ class Profiler:
                 self._submissions[runtime] = deque()
                 runtime.before_release.append(self._collect_all)
             submissions = self._submissions[runtime]
-            submissions.append(_Submission(stamps, labels))
+            submissions.append(_Submission(stamps, labels, logged))
             while submissions and not submissions[0].stamps.allocation.domain.pending():
                 self._collect(submissions.popleft())
 
@@ -164,14 +173,28 @@ class Profiler:
         if not submission.stamps.device._runtime.context.usable:
             return
         first = submission.stamps.address
-        for index, (agent, ring, *description) in enumerate(submission.labels):
-            address = first + index * PAIR_BYTES
-            track = Track(agent.device_id, str(agent), int(ring.engine == "copy"), f"{ring.engine} queue")
-            times = agent.gpu.read_timestamp(address), agent.gpu.read_timestamp(address + STAMP_BYTES)
-            self._events.append(Event._make((track, *times, *description)))
+        self._events += [_event(label, first + index * PAIR_BYTES) for index, label in enumerate(submission.labels)]
+        for log, labels in submission.logged:
+            for run, address in enumerate(log.runs(first)):
+                self._events += [
+                    _event(label._replace(details=label.details | {"run": run}), address + index * PAIR_BYTES)
+                    for index, label in labels.items()
+                ]
 
 
-def _label(node: Work, /, **details: Any) -> _Label:
+def _event(label: _Label, address: int) -> Event:
+    agent, ring, *description = label
+    track = Track(agent.device_id, str(agent), int(ring.engine == "copy"), f"{ring.engine} queue")
+    times = agent.gpu.read_timestamp(address), agent.gpu.read_timestamp(address + STAMP_BYTES)
+    return Event._make((track, *times, *description))
+
+
+def _labels(plan: Plan) -> list[_Label]:
+    pairs = zip(plan.nodes, plan.origins, strict=True)
+    return [_label(node, graph=plan.trace.name, node=origin) for node, origin in pairs]
+
+
+def _label(node: Step, /, **details: Any) -> _Label:
     match node:
         case Launch(config=config):
             if not node.program.is_indirect and all(isinstance(each, int) for each in (*config.grid, *config.block)):
@@ -180,6 +203,8 @@ def _label(node: Work, /, **details: Any) -> _Label:
             details |= _size(node.dest) | {"from": _place(node.src), "to": _place(node.dest)}
         case Fill():
             details |= _size(node.dest)
+        case Region():
+            details |= {"at most": node.node.at_most} if isinstance(node.node, WhileLoop) else {}
         case _:
             assert_never(node)
     return _Label(node.device._agent, node.ring, node.name, node.kind, details)

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from hcq.api.buffer import Buffer
-from hcq.api.nodes import Launch, Node, operands
+from hcq.api.nodes import Control, Launch, Node, WhileLoop, operands, walk
 from hcq.api.staging import host_bytes
 from hcq.api.view import Placeholder, View
 from hcq.encoding.expression import Expr, unvisited
@@ -19,7 +19,7 @@ def find_difference(old: Trace, new: Trace) -> str | None:
     """In words, the first thing that differs."""
     expressions: dict[Hashable, int] = {}
     before, after = _Describer(old, expressions), _Describer(new, expressions)
-    for index, (one, other) in enumerate(zip_longest(old.nodes, new.nodes)):
+    for index, (one, other) in enumerate(zip_longest(walk(old.nodes), walk(new.nodes))):
         if one is None or other is None or one.name != other.name:
             return f"node {index} was {_title(one)}, and is now {_title(other)}"
         if before.node(one) != after.node(other):
@@ -46,6 +46,9 @@ class _Describer:
         self._placeholders = {each.value.root: index for index, each in enumerate(trace.buffers)}
 
     def node(self, node: Node) -> object:
+        if isinstance(node, Control):  # the nodes of its bodies come next
+            bodies = [(len(body.nodes), list(map(self._operand, body.temporaries))) for body in node.bodies]
+            return self._operand(node.flag), bodies, node.at_most if isinstance(node, WhileLoop) else None
         return node.device, self._code(node), list(map(self._operand, operands(node)))
 
     def result(self) -> object:

@@ -13,7 +13,7 @@ import numpy as np
 from hcq.api import work
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
-from hcq.api.nodes import Disjoint, Launch, Node
+from hcq.api.nodes import MOST_DEPTH, Body, Disjoint, Launch, Node
 from hcq.api.staging import as_bytes, host_bytes
 from hcq.api.symbol import Symbol, is_a, unwrap
 from hcq.api.view import Placeholder, View
@@ -60,6 +60,7 @@ class Tracer:
         self._began_in_collection = core.in_collection()
         self._precedents: dict[Hashable, tuple[object, ...]] = {}
         self._ordinary: dict[int, object] = {}  # the code that the function has been seen to call, by its id
+        self._bodies: list[list[View]] = []  # for each that is being recorded: what it has allocated
         self.recorder = self._new_recorder()
 
     def run(self, function: Callable[..., Any], flat: Flat) -> Trace:
@@ -103,6 +104,19 @@ class Tracer:
             node.pointees += self._pointers.of_launch(node)
         self.trace.nodes.append(node)
 
+    def record_body(self, function: Callable[[], None]) -> Body:
+        if len(self._bodies) == MOST_DEPTH:
+            raise UsageError(f"conditions and loops can be nested {MOST_DEPTH} deep at most")
+        nodes, first = self.trace.nodes, len(self.trace.nodes)
+        self._bodies.append(temporaries := list[View]())
+        try:
+            function()
+            return Body(tuple(nodes[first:]), tuple(temporaries))
+        finally:
+            del nodes[first:], self._bodies[-1]
+            for view in temporaries:
+                view.root.freed = True
+
     def remember(self, node: Launch, configuration: tuple[Any, ...], args: tuple[Any, ...]) -> None:
         """For record.c. It holds buffers to the usual checks, and asks only about other values that it has not seen."""
         if self.trace.nodes and self.trace.nodes[-1] is node and core.is_plain_key(configuration):
@@ -126,7 +140,10 @@ class Tracer:
 
     def allocate(self, device: Device, nbytes: int, host: bool) -> View:
         self._join(device)
-        return Placeholder(device, nbytes, host).whole()
+        view = Placeholder(device, nbytes, host).whole()
+        if self._bodies:
+            self._bodies[-1].append(view)
+        return view
 
     def snapshot(self, device: Device, array: np.ndarray) -> View:
         runtime = self._join(device)

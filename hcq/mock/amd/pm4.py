@@ -8,9 +8,9 @@ from functools import cached_property
 
 from hcq.amd.abi import pm4
 from hcq.mock.amd.launch import Registers
-from hcq.mock.amd.ring import Handler, RingQueue, Words, words_of
+from hcq.mock.amd.ring import FUNCTIONS, Handler, RingQueue, Words, words_of
 from hcq.mock.errors import PageFaultError, RuleError
-from hcq.mock.queue import Steps
+from hcq.mock.queue import RELATIONS, Steps
 
 LONE_NOP = 0x3FFF
 END_OF_PIPE_EVENTS = (pm4.CACHE_FLUSH_AND_INV_TS_EVENT, pm4.CACHE_FLUSH_TS, pm4.BOTTOM_OF_PIPE_TS)
@@ -19,6 +19,8 @@ MEMORY_TARGETS = (2, 5)  # through L2, or not
 WRITE_THEN_WAIT = 1
 HDP_FLUSH_REGISTERS = (0xD20 + 0x106, 0xD20 + 0x107)  # request and done, in the third segment of NBIO
 IB_LENGTH_MASK, IB_CHAIN = 0xFFFFF, 1 << 20
+BRANCH_WORDS, BLOCK_WORDS = 14, 8
+IF_THEN_ELSE = 2
 IB_HEADER_TAIL = struct.pack("<BH", pm4.PACKET3_INDIRECT_BUFFER, 0xC002)  # all but the header's low byte
 
 INSTRUCTIONS = pm4.PACKET3_ACQUIRE_MEM_GCR_CNTL_GLI_INV.encode(3)
@@ -32,7 +34,8 @@ L2_WRITE_BACK = pm4.PACKET3_ACQUIRE_MEM_GCR_CNTL_GL2_WB.encode(1)
 class ComputeQueue(RingQueue):
     engine = "compute"
     pointer_units = 1
-    _in_indirect_buffer = False
+    _buffer: Words | None = None  # the indirect buffer that it is in
+    _next_block: tuple[int, int] | None = None  # the address and length to which a jump leads
     _last_prefetched = b""
 
     @cached_property
@@ -60,6 +63,9 @@ class ComputeQueue(RingQueue):
         if count + 2 not in lengths or header & 1:
             problem = "is predicated" if header & 1 else f"cannot have {count + 2} dwords"
             raise RuleError(f"{_name(opcode)} {problem} on a compute queue")
+        if handler is ComputeQueue._indirect_buffer and _is_jump(words[position : position + count + 2]):
+            self._check_jump(words, position + count + 2)
+            return ComputeQueue._jump, count + 2
         return handler, count + 2
 
     def prefetch_calls(self, data: bytes) -> dict[Words, bytes]:
@@ -83,19 +89,54 @@ class ComputeQueue(RingQueue):
         _, low, high, control = packet
         if low % 4 or not control & pm4.INDIRECT_BUFFER_VALID or not control & IB_LENGTH_MASK:
             raise RuleError("INDIRECT_BUFFER needs an address aligned to 4, a length, and its VALID bit")
-        if control & IB_CHAIN or control >> 24 & 0xF:
-            raise RuleError("the mock runs no INDIRECT_BUFFER that chains, or that names a VMID")
+        if control >> 24 & 0xF:
+            raise RuleError("the mock runs no INDIRECT_BUFFER that names a VMID")
         return low | high << 32, self.space.read(low | high << 32, 4 * (control & IB_LENGTH_MASK), "execute")
 
     def _indirect_buffer(self, packet: Words) -> Steps:
-        if self._in_indirect_buffer:
+        if self._buffer is not None:
             raise RuleError("an indirect buffer calls another, but a compute queue has one level only")
         address, commands = self._read_call(packet)
         if self.called.get(packet, commands) != commands:
             raise RuleError(f"the commands at {address:#x} were changed after they were submitted: GPUs prefetch")
-        self._in_indirect_buffer = True
-        yield from self.execute(words_of(commands))
-        self._in_indirect_buffer = False
+        self._buffer = words_of(commands)
+        yield from self.execute(self._buffer)
+        while self._next_block:
+            (address, nwords), self._next_block = self._next_block, None
+            self._buffer = words_of(self.space.read(address, 4 * nwords, "execute"))
+            yield 1  # a loop without kernels must not hold up the host
+            yield from self.execute(self._buffer)
+        self._buffer = None
+
+    def _check_jump(self, words: Words, end: int) -> None:
+        if words is not self._buffer or end != len(words):
+            raise RuleError("a branch or a chain must be the last packet of an indirect buffer")
+
+    def _jump(self, packet: Words) -> None:
+        if len(packet) == BRANCH_WORDS:
+            first = 8 if self._holds(packet) else 11
+        elif packet[3] & pm4.INDIRECT_BUFFER_VALID and not packet[3] >> 24 & 0xF:
+            first = 1
+        else:
+            raise RuleError("an INDIRECT_BUFFER that chains needs its VALID bit, and no VMID")
+        nwords = packet[first + 2] & IB_LENGTH_MASK
+        if not nwords or (self.cautious and nwords % BLOCK_WORDS):
+            raise RuleError(f"a jump leads to {nwords} dwords, but AMD pads blocks to a multiple of {BLOCK_WORDS}")
+        self._next_block = _address(packet, first), nwords
+
+    def _holds(self, branch: Words) -> bool:
+        mode, function = branch[1] & 3, branch[1] >> 8 & 7
+        if mode != IF_THEN_ELSE or (function and function not in FUNCTIONS):
+            raise RuleError(f"the mock cannot run COND_INDIRECT_BUFFER with mode {mode} and function {function}")
+        if not function:
+            return True
+        value = self.read_predicate("COND_INDIRECT_BUFFER", _address(branch, 2, 8), 8)
+        mask, reference = branch[4] | branch[5] << 32, branch[6] | branch[7] << 32
+        return bool(RELATIONS[FUNCTIONS[function]](value & mask, reference))
+
+    def _cond_exec(self, packet: Words) -> None:
+        if not self.read_predicate("COND_EXEC", _address(packet, 1), 4):
+            self.skip = packet[4] & 0x3FFF
 
     def _set_sh_reg(self, packet: Words) -> None:
         self._registers.set(packet[1] & 0xFFFF, packet[2:])
@@ -202,6 +243,10 @@ class ComputeQueue(RingQueue):
             self.store(name, address, data)
 
 
+def _is_jump(packet: Words) -> bool:
+    return len(packet) == BRANCH_WORDS or (len(packet) == 4 and packet[3] & IB_CHAIN != 0)
+
+
 def _name(opcode: int) -> str:
     return pm4.OPCODE_NAMES.get(opcode, f"{opcode:#04x}").removeprefix("PACKET3_")
 
@@ -213,7 +258,7 @@ def _address(packet: Words, position: int, alignment: int = 4) -> int:
     return address
 
 
-PACKETS: dict[int, tuple[Handler, range | tuple[int]]] = {
+PACKETS: dict[int, tuple[Handler, range | tuple[int, ...]]] = {
     pm4.PACKET3_SET_SH_REG: (ComputeQueue._set_sh_reg, range(3, 1 << 15)),
     pm4.PACKET3_DISPATCH_DIRECT: (ComputeQueue._dispatch_direct, (5,)),
     pm4.PACKET3_DISPATCH_INDIRECT: (ComputeQueue._dispatch_indirect, (4,)),
@@ -226,5 +271,6 @@ PACKETS: dict[int, tuple[Handler, range | tuple[int]]] = {
     pm4.PACKET3_WRITE_DATA: (ComputeQueue._write_data, range(5, 1 << 15)),
     pm4.PACKET3_COPY_DATA: (ComputeQueue._copy_data, (6,)),
     pm4.PACKET3_DMA_DATA: (ComputeQueue._dma_data, (7,)),
-    pm4.PACKET3_INDIRECT_BUFFER: (ComputeQueue._indirect_buffer, (4,)),
+    pm4.PACKET3_INDIRECT_BUFFER: (ComputeQueue._indirect_buffer, (4, BRANCH_WORDS)),
+    pm4.PACKET3_COND_EXEC: (ComputeQueue._cond_exec, (5,)),
 }

@@ -54,6 +54,7 @@ class RingQueue(Queue):
         self.doorbell = doorbell
         self.nwords: int = request.ring_size // 4
         self.called: dict[Words, bytes] = {}
+        self.skip = 0  # the words that the last packet has told the engine to pass over
         self.incautious_setup: str | None = None
         self._ring: int = request.ring_base_address
         self._read_pointer: int = request.read_pointer_address
@@ -104,6 +105,10 @@ class RingQueue(Queue):
             if handler and (steps := handler(self, words[position:end])):
                 yield from steps
             position = end
+            if self.skip:
+                position, self.skip = end + self.skip, 0
+                if position > len(words):
+                    raise RuleError(f"{position - end} dwords are to be skipped, but only {len(words) - end} follow")
 
     def compare(self, function: int, address: int, nbytes: int, reference: int, mask: int) -> Steps | None:
         if not function:

@@ -26,6 +26,7 @@ CACHE_ACTIONS = {PCAS_ACTION.values[name] for name in ("NOP", "INVALIDATE", "PRE
 INVALIDATING_ACTIONS = {value for name, value in PCAS_ACTION.values.items() if name.startswith("INVALIDATE")}
 CACHE_BITS = tuple(clc6c0.INVALIDATE_SHADER_CACHES[name].encode(1) for name in ("DATA", "CONSTANT", "INSTRUCTION"))
 WIDE_REPORTS = {number: method for number, method in clcbc0.METHODS.items() if 0x158 <= number <= 0x168}
+RENDER_MODE = clc6c0.SET_RENDER_ENABLE_C["MODE"]
 KEPT_LAUNCHES = 4096
 
 
@@ -71,6 +72,7 @@ class ComputeEngine(Unit):
             clc6c0.INVALIDATE_SHADER_CACHES: self._drain_and_invalidate,
             clc6c0.INVALIDATE_SHADER_CACHES_NO_WFI: self._invalidate,
             clc6c0.INVALIDATE_SKED_CACHES: lambda word: self._cached.clear(),
+            clc6c0.SET_RENDER_ENABLE_C: self._set_condition,
             clc6c0.SEND_SIGNALING_PCAS_B: self._send_old_pcas,
             clc6c0.SEND_SIGNALING_PCAS2_B: self._send_pcas,
             clc6c0.SET_REPORT_SEMAPHORE_D: self._report,
@@ -86,6 +88,8 @@ class ComputeEngine(Unit):
         self._chip = chip
         self._launched: dict[int, int] = {}  # by a QMD's address, the count of commands at its last launch
         self._cached: dict[int, int] = {}  # by address: the QMDs that the scheduler may still hold
+        self._condition = "TRUE", 0  # its mode and address
+        self._is_enabled = True
 
     def _pair(self, upper: Register) -> int:
         return self.registers[upper.number] << 32 | self.registers[upper.number + 4]
@@ -103,6 +107,22 @@ class ComputeEngine(Unit):
     def _drain_and_invalidate(self, word: int) -> None:
         self._pipeline.drain_engine()
         self._invalidate(word)
+
+    def _set_condition(self, word: int) -> None:
+        mode = RENDER_MODE.describe(RENDER_MODE.decode(word))
+        if mode not in ("FALSE", "TRUE", "RENDER_IF_EQUAL", "RENDER_IF_NOT_EQUAL"):
+            raise RuleError(f"the mock cannot run SET_RENDER_ENABLE_C with the mode {mode}")
+        self._condition = mode, self._pair(clc6c0.SET_RENDER_ENABLE_A) % (1 << 40)
+        self._is_enabled = self._test_condition()
+
+    def _test_condition(self) -> bool:
+        mode, address = self._condition
+        if mode in ("FALSE", "TRUE"):
+            return mode == "TRUE"
+        if address % 16:
+            raise RuleError(f"the condition at {address:#x} must be aligned to 16 bytes")
+        first, second = (self._pipeline.read_predicate("SET_RENDER_ENABLE", address + at, 8) for at in (0, 16))
+        return (first == second) == (mode == "RENDER_IF_EQUAL")
 
     def _report(self, word: int) -> Steps:
         release, flush = _report(clc6c0.SET_REPORT_SEMAPHORE_D, word)
@@ -153,6 +173,11 @@ class ComputeEngine(Unit):
     def _schedule(self, address: int) -> Steps:
         """Run a QMD, and then all that depend on it. They do not wait for other launches that may still run."""
         pipeline = self._pipeline
+        if self._condition[1] and pipeline.cautious and self._test_condition() != self._is_enabled:
+            raise RuleError("the condition has changed since SET_RENDER_ENABLE, and no document says when it is read")
+        if not self._is_enabled:
+            yield 1
+            return
         earlier = pipeline.commands_started
         beside_others = pipeline.cautious and pipeline.commands_ended < earlier
         self._inline.require_complete()

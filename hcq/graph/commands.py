@@ -1,0 +1,164 @@
+"""A plan's nodes as the commands of its rings."""
+
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from hcq.api.nodes import Launch, Work
+from hcq.api.transfer import encode_transfer
+from hcq.api.view import View
+from hcq.encoding import tensor_map
+from hcq.encoding.expression import Operand, less, require
+from hcq.graph.edges import Baton, Batons, Counters, Edges
+from hcq.graph.gates import Gates, RegionEncoder, launch_helper
+from hcq.graph.passes.accesses import Column
+from hcq.graph.passes.plan import Plan
+from hcq.graph.passes.regions import Region
+from hcq.graph.positions import LaunchNames
+from hcq.graph.profiling.logs import lay_out_logs
+from hcq.graph.profiling.stamps import end_timing, start_timing
+from hcq.runtime.executable import CommandBuffer, Linker
+
+
+class PlanEncoder:
+    def __init__(self, linker: Linker, plan: Plan, addresses: dict[object, Operand], stamps: Operand | None) -> None:
+        """`addresses` has those of the plan's roots, and gains those of its bodies' temporaries."""
+        self._linker = linker
+        self._plan = plan
+        self._addresses = addresses
+        self._stamps = stamps
+        self._names = {commands: LaunchNames() for commands in linker.command_buffers}
+        self._edges: dict[Plan, Edges] = {plan: Counters(linker, plan)}
+        self._gates: dict[Region, Gates] = {}
+        self._logs = {} if stamps is None else lay_out_logs(plan)
+        self._stamped = {key: Baton(linker) for key in self._logs}  # from a ring to itself: its timestamps have landed
+        for each in plan.with_bodies():
+            for region in each.regions.values():
+                self._add_region(region)
+            views = each.accesses.views
+            linker.slots.name(views, [addresses[view.root] + view.offset for view in views])
+
+    def encode(self) -> None:
+        """Ring by ring, so that each one's data lies together."""
+        plans = list(self._plan.with_bodies())
+        for commands, names in self._names.items():
+            if commands.ring.engine == "compute":
+                commands.launches = names
+                if self._stamps is None:  # what the hint adds would fall between stamps
+                    commands.compute.expect(sum(len(_members(plan, commands)) for plan in plans))
+            self._encode_ring(commands, self._plan, None)
+
+    def _add_region(self, region: Region) -> None:
+        self._gates[region] = Gates(self._linker, region)
+        for plan in region.plans:
+            self._edges[plan] = Batons(self._linker, plan)
+            for heap, places in plan.places.items():
+                start = self._addresses[region.memory[heap]]
+                self._addresses |= {temporary: start + offset for temporary, offset in places.items()}
+
+    def _address(self, view: View) -> Operand:
+        return self._addresses[view.root] + view.offset
+
+    def _encode_ring(self, commands: CommandBuffer, plan: Plan, gate: Operand | None) -> None:
+        """A follower takes its part in a region where that stands in the plan's order, so no cycle of waits forms."""
+        own = _members(plan, commands)
+        for index, region in plan.regions.items():
+            if commands.ring in region.rings:
+                self._encode_run(commands, plan, own[own < index])
+                self._encode_region(commands, plan, index, gate)
+                own = own[own > index]
+        self._encode_run(commands, plan, own)
+
+    def _encode_region(self, commands: CommandBuffer, plan: Plan, index: int, gate: Operand | None) -> None:
+        region, edges = plan.regions[index], self._edges[plan]
+        encode_body = partial(self._encode_body, commands, region)
+        encoder = RegionEncoder(self._gates[region], commands, gate, encode_body)
+        if commands.ring is not region.ring:
+            encoder.encode()
+            return
+        stamps = self._stamps_of(commands, plan)
+        if index in plan.schedule.waits:
+            self._wait(commands, plan, index)
+        if stamps is not None:
+            start_timing(commands, stamps, index)
+        encoder.encode()
+        if stamps is not None:
+            end_timing(commands, stamps, index)
+        if index in edges.signalling:
+            edges.signal(commands, index)
+
+    def _encode_body(self, commands: CommandBuffer, region: Region, plan: Plan, gate: Operand | None) -> None:
+        self._encode_ring(commands, plan, gate)
+        if self._stamps is not None and (log := self._logs.get((plan, commands.ring))):
+            stamped, encoder = self._stamped[plan, commands.ring], commands.compute
+            stamped.give(encoder)
+            stamped.take(encoder)
+            encoder.acquire()
+            arguments = self._stamps + log.start, log.run_bytes, log.capacity
+            launch_helper(self._linker, commands, region, "keep_timestamps", arguments)
+
+    def _stamps_of(self, commands: CommandBuffer, plan: Plan) -> Operand | None:
+        if self._stamps is None or plan is self._plan:
+            return self._stamps
+        return self._stamps + self._logs[plan, commands.ring].present
+
+    def _encode_run(self, commands: CommandBuffer, plan: Plan, own: Column) -> None:
+        """Launches, copies and fills. All that the ring has started before them has ended."""
+        if not len(own):
+            return
+        encoder, edges, stamps = commands.encoder, self._edges[plan], self._stamps_of(commands, plan)
+        nodes, waits, signalling = cast(list[Work], plan.nodes), plan.schedule.waits, edges.signalling
+        barriers = plan.schedule.barriers[own].tolist()
+        # As the ring counts its launches, with -1 for those before this run.
+        numbers = np.append(-1, len(self._names[commands]) + np.arange(len(own)))
+        leaders, outsiders = (
+            numbers[own.searchsorted(each[own], side="right")].tolist()
+            for each in (plan.conflicts.leaders, plan.conflicts.outsiders)
+        )
+        indices = own.tolist()
+        if commands.ring.engine == "compute":
+            self._prepare_launches(commands, plan, indices, barriers)
+        for index, barrier, needs in zip(indices, barriers, zip(leaders, outsiders, strict=True), strict=True):
+            if barrier:
+                encoder.barrier()
+            if index in waits:
+                self._wait(commands, plan, index)
+            if stamps is not None:
+                start_timing(commands, stamps, index)
+            if isinstance(node := nodes[index], Launch):
+                node.program.encode(commands, node.config, node.arguments, needs)
+            else:
+                encode_transfer(commands, node, self._address)
+            if stamps is not None:
+                end_timing(commands, stamps, index)
+            if index in signalling:
+                edges.signal(commands, index)
+
+    def _wait(self, commands: CommandBuffer, plan: Plan, index: int) -> None:
+        for earlier in plan.schedule.waits[index]:
+            self._edges[plan].wait(commands, index, earlier)
+        commands.encoder.acquire()
+
+    def _prepare_launches(self, commands: CommandBuffer, plan: Plan, indices: list[int], barriers: list[int]) -> None:
+        launches = cast(list[Launch], [plan.nodes[index] for index in indices])
+        programs = [launch.program for launch in launches]
+        self._linker.kept.update(programs)
+        if any(program.has_multiples for program in set(programs)):
+            for launch in launches:
+                arguments = [self._address(each) if type(each) is View else each for each in launch.arguments]
+                launch.program.require_multiples(self._linker.slots, arguments)
+        if any(program.map_positions for program in set(programs)):
+            for launch in launches:
+                for view in launch.mapped().values():
+                    self._require_aligned_map(view, launch.name)
+        origins = [plan.origins[index] for index in indices]
+        self._names[commands].extend(origins, [program.name for program in programs], barriers)
+
+    def _require_aligned_map(self, view: View, kernel: str) -> None:
+        message = f"the buffer of a tensor map for {kernel} must start at a multiple of {tensor_map.GRANULE} bytes"
+        self._linker.slots.index(require(less(self._address(view) % tensor_map.GRANULE, 1), message))
+
+
+def _members(plan: Plan, commands: CommandBuffer) -> Column:
+    return np.flatnonzero(plan.ring_of == (plan.rings.index(commands.ring) if commands.ring in plan.rings else -1))
