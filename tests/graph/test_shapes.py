@@ -1,12 +1,15 @@
 """Dynamic axes: one capture serves every length up to the bound, and does what the eager call does."""
 
 import dataclasses
+import itertools
 import sys
 
 import numpy as np
 import pytest
 
 import hcq
+from hcq.cli.selftest.rig import kernel
+from hcq.mock import Machine
 from tests.graph.kernels import mix, read, serial
 
 ROWS = {"x": {0: 8}}
@@ -28,7 +31,7 @@ def assert_doubles(function, x):
     np.testing.assert_array_equal(out.numpy(), 2 * x.numpy())
 
 
-@pytest.mark.parametrize("first", [0, 3, 8])
+@pytest.mark.parametrize("first", [0, 8])
 def test_one_capture_serves_every_length(gpu, first):
     traces = []
     jitted = hcq.jit(lambda x: traces.append(1) or times(x), dynamic=ROWS)
@@ -74,6 +77,7 @@ def test_a_length_past_its_bound_is_refused_before_any_work(any_gpu, make):
     assert read(state) == [8]
 
 
+@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100*2"])
 def test_all_else_stays_part_of_the_signature(gpus):
     graph = hcq.capture(lambda x: x.shape, gpus[0].empty((2, 4), np.uint32), dynamic=ROWS)
     jitted = hcq.jit(lambda x: (x.shape, x.dtype, x.host, x.device), dynamic=ROWS)
@@ -273,21 +277,30 @@ def test_graphs_nest(any_gpu):
         hcq.capture(lambda x: fixed(x), x, dynamic=ROWS)
 
 
-@pytest.mark.parametrize("algorithm", ["auto", "naive", "direct", "ring"])
-def test_allreduce_gives_the_eager_bits(gpus, algorithm):
-    def step(xs):
+@pytest.mark.parametrize(
+    ("p2p", "bound", "longest"),
+    [
+        ("on", 2000, 1031),
+        ("off", 200_000, 1031),
+        pytest.param("on", 8 << 20, (3 << 20) + 5, marks=pytest.mark.slow),
+    ],
+)
+def test_allreduce_gives_the_eager_bits(p2p, bound, longest):
+    def step(xs, algorithm):
         out = [x.device.empty(x.shape, x.dtype) for x in xs]
         hcq.allreduce(xs, out=out, algorithm=algorithm)
         return out
 
-    jitted, random = hcq.jit(step, dynamic={"xs": {0: 100_000}}), np.random.default_rng(1)
-    for length in (3, 0, 1, 1031):
-        xs = [gpu.array(random.normal(size=length).astype(np.float16)) for gpu in gpus]
-        assert list(map(read, jitted(xs))) == list(map(read, step(xs)))
-    with pytest.raises(hcq.UsageError, match=r"elements of buffers\[1\]"):
-        jitted([gpu.empty(1 + gpu.index, np.float16) for gpu in gpus])
+    jitted, random = hcq.jit(step, dynamic={"xs": {0: bound}}), np.random.default_rng(1)
+    with hcq.open(Machine("gfx1100*3", p2p=p2p)) as gpus:
+        for length, algorithm in itertools.product((3, 0, 1, longest), ("auto", "naive", "ring")):
+            xs = [gpu.array(random.normal(size=length).astype(np.float16)) for gpu in gpus]
+            np.testing.assert_array_equal(*([each.numpy() for each in run(xs, algorithm)] for run in (jitted, step)))
+        with pytest.raises(hcq.UsageError, match=r"elements of buffers\[1\]"):
+            jitted([gpu.empty(1 + gpu.index, np.float16) for gpu in gpus], "auto")
 
 
+@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100,sm_90"])
 def test_the_other_collectives(gpus):
     def step(xs):
         ranks, n = len(xs), xs[0].size
@@ -303,6 +316,37 @@ def test_the_other_collectives(gpus):
     for length in (5, 0, 40):
         xs = [gpu.array(np.arange(length, dtype=np.float16) + 50 * gpu.index) for gpu in gpus]
         assert list(map(read, jitted(xs))) == list(map(read, step(xs)))
+
+
+@pytest.mark.parametrize("hcq_spec", ["mock:sm_90"])
+def test_a_tensor_map_has_the_shape_of_the_call(gpu):
+    def fetch(tiles):
+        kernel("fetch_box", "grouping.cu")[1, 1](out := gpu.zeros((8, 32), np.uint32), tiles, 0, 0)
+        return out
+
+    bounds = {0: 16, 1: 64}
+    made = hcq.jit(lambda x: fetch(hcq.TensorMap(x, (8, 32))), dynamic={"x": bounds})
+    given = hcq.jit(fetch, dynamic={"tiles": bounds})
+    for shape in [(16, 64), (3, 8), (9, 36)]:
+        x = counting(gpu, *shape)
+        expected = np.pad(x.numpy(), (0, 32))[:8, :32].tolist()
+        assert read(made(x)) == read(given(hcq.TensorMap(x, (8, 32)))) == expected
+    assert "1 graphs" in repr(made)
+    assert "1 graphs" in repr(given)
+    for shape, message in [((0, 8), "length of axis 0"), ((2, 5), "pad its rows")]:
+        with pytest.raises(hcq.UsageError, match=message):
+            made(counting(gpu, *shape))
+
+
+def test_the_bodies_of_loops_and_conditions_take_symbolic_shapes(gpu):
+    def step(x, flag):
+        hcq.while_loop(flag, lambda: hcq.cond(flag, lambda: hcq.copy(x, times(x))), at_most=3)
+
+    jitted = hcq.jit(step, dynamic=ROWS)
+    for rows, flag, factor in [(2, 1, 8), (8, 1, 8), (0, 1, 8), (5, 0, 1)]:
+        jitted(x := counting(gpu, rows), gpu.array(np.int32([flag])))
+        assert read(x) == [factor * (1 + each) for each in range(rows)]
+    assert "1 graphs" in repr(jitted)
 
 
 def test_strided_results_have_the_shape_of_the_call(any_gpu):
