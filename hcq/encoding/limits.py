@@ -1,5 +1,6 @@
 """The least and the most that an integer expression can be, by interval arithmetic."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,24 +53,22 @@ def _derive(node: Expr, of: Callable[[Number], Limits]) -> Limits:
         return Limits(0, node.most)
     if node.is_float or node.op not in _RULES:
         return _ANY
-    if node.op == "floordiv" and (rest := _cancel(*node.operands)) is not None:
-        product = Limits(1, 1)
-        for factor in rest:
-            product = _multiply(product, of(factor))
-        return product
+    if node.op == "floordiv":
+        sides = _cancel(*node.operands)
+        return _divide(*(functools.reduce(_multiply, map(of, factors), Limits(1, 1)) for factors in sides))
     return _RULES[node.op](*map(of, node.operands))
 
 
-def _cancel(dividend: Number, divisor: Number) -> list[Number] | None:
-    """The factors that are left if the divisor's are all among the dividend's, as for the -1 of a reshape."""
-    rest = _factors(dividend)
+def _cancel(dividend: Number, divisor: Number) -> tuple[list[Number], list[Number]]:
+    """The factors of each that the other lacks. For the -1 of a reshape they have most in common."""
+    above, below = _factors(dividend), []
     for factor in _factors(divisor):
-        place = next((place for place, each in enumerate(rest) if same(each, factor)), None)
-        if place is not None:
-            del rest[place]
-        elif not same(factor, 1):
-            return None
-    return rest
+        place = next((place for place, each in enumerate(above) if same(each, factor)), None)
+        if place is None:
+            below.append(factor)
+        else:
+            del above[place]
+    return above, below
 
 
 def _factors(value: Number) -> list[Number]:
@@ -121,14 +120,19 @@ def _power(base: Limits, exponent: Limits) -> Limits:
     """A negative exponent is refused."""
     if base.low < 0 or exponent.high < 0:
         return _ANY
-    exponent = Limits(max(exponent.low, 0), exponent.high)
-    return _at_corners(
-        lambda one, other: (
-            1 if not other else one if one < 2 else one**other if other * math.log2(one) < _BITS else math.inf
-        ),
-        base,
-        exponent,
-    )
+    return _at_corners(_raised, base, Limits(max(exponent.low, 0), exponent.high))
+
+
+def _raised(base: float, exponent: float) -> float:
+    if not exponent or base < 2:
+        return base if exponent else 1
+    return base**exponent if exponent * math.log2(base) < _BITS else math.inf
+
+
+def _shifted_one(count: Limits) -> Limits:
+    """A negative count is refused."""
+    low, high = (max(each, 0) for each in count)
+    return Limits(1 << int(min(low, _BITS)), 1 << int(high) if high < _BITS else math.inf)
 
 
 def _and(left: Limits, right: Limits) -> Limits:
@@ -177,10 +181,3 @@ _RULES: dict[str, Callable[..., Limits]] = {
     "where": _where,
     "bounded": _bounded,
 }
-
-
-def _shifted_one(count: Limits) -> Limits:
-    """A negative count is refused."""
-    return Limits(
-        1 << int(min(max(count.low, 0), _BITS)), 1 << int(max(count.high, 0)) if count.high < _BITS else math.inf
-    )

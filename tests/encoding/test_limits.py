@@ -68,6 +68,7 @@ def test_values_stay_within_their_limits():
         (lambda n, m: n * m + 1, (1, 16)),
         (lambda n, m: -(-n // 2), (0, 3)),
         (lambda n, m: n * 7 * m // n, (0, 21)),
+        (lambda n, m: n * 8 // (n * 2), (4, 4)),
         (lambda n, m: (n + 3) & ~3, (0, 8)),
         (lambda n, m: n**2 << m, (0, 200)),
         (lambda n, m: abs(n - 4), (-1, 4)),

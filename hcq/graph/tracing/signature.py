@@ -62,20 +62,11 @@ class Signature:
 
     def take_dynamic(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Signature", dict[str, Any]]:
         """With the axes in the keyword `dynamic`, and the other keywords; unless that one is the function's own."""
-        if "dynamic" not in kwargs:
+        if "dynamic" not in kwargs or self._takes_dynamic_itself(args, kwargs):
             return self, kwargs
-        others = dict(kwargs)
-        dynamic = others.pop("dynamic")
-        is_named = any(
-            each.name == "dynamic" and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-            for each in self.parameters
-        )
-        if "dynamic" not in self._positional[: len(args)] and (
-            is_named or (self._extra and not self._declares(dynamic, kwargs))
-        ):
-            return self, kwargs
-        signature = copy.copy(self)
-        signature.dynamic = self.dynamic if dynamic is None else self._check_dynamic(dynamic)
+        signature, others = copy.copy(self), dict(kwargs)
+        if (dynamic := others.pop("dynamic")) is not None:
+            signature.dynamic = self._check_dynamic(dynamic)
         return signature, others
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Flat:
@@ -127,15 +118,15 @@ class Signature:
             raise UsageError(f"{both[0]} cannot be both static and dynamic")
         return checked
 
-    def _declares(self, dynamic: Any, kwargs: Collection[str]) -> bool:
-        """For a function that takes any keyword: whether this one gives axes, and of the call's arguments alone."""
-        names = {*self._signature.parameters, *kwargs}
-        return (
-            looks_dynamic(dynamic)
-            and bool(dynamic)
-            and all(
-                name in names and not any(isinstance(axis, str) for axis in bounds) for name, bounds in dynamic.items()
-            )
+    def _takes_dynamic_itself(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """A function that takes any keyword gets this one too, unless it gives axes of the call's arguments."""
+        own = self._signature.parameters.get("dynamic")
+        if own and own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY):
+            return own.name not in self._positional[: len(args)]
+        value, names = kwargs["dynamic"], {*self._signature.parameters, *kwargs}
+        gives_axes = looks_dynamic(value) and value and names.issuperset(value)
+        return bool(self._extra) and (
+            not gives_axes or any(type(key) is str for each in value.values() for key in each)
         )
 
     def _is_receiver(self, name: str, value: Any) -> bool:
