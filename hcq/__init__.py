@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 from hcq.api.buffer import Buffer
 from hcq.api.compiler import compile
+from hcq.api.compute_queue import ComputeQueue
+from hcq.api.copy_queue import CopyQueue
 from hcq.api.decode import decode
 from hcq.api.device import Device, Devices
 from hcq.api.kernel import Kernel
 from hcq.api.open import open
-from hcq.api.queue import ComputeQueue, CopyQueue
 from hcq.api.signal import Signal
 from hcq.api.symbol import maximum, minimum
 from hcq.api.tensor_map import TensorMap

@@ -58,7 +58,7 @@ SDMA_LAYOUTS = {  # by opcode and sub-opcode
         packets.POLL_REGMEM,
         packets.USER_GCR,
         packets.TIMESTAMP_GET_GLOBAL,
-        _sdma("COPY_LINEAR_SUBWIN", sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR_SUB_WIND),
+        packets.COPY_LINEAR_SUBWIN,
         _sdma("COPY_LINEAR_SUBWIN_LARGE", sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR_SUB_WIND_LARGE),
         _sdma("INDIRECT", sdma.SDMA_OP_INDIRECT),
         _sdma("SEMAPHORE", sdma.SDMA_OP_SEM),
@@ -143,8 +143,8 @@ def _sdma_packet(stream: tuple[int, ...], position: int, generation: int) -> Pac
     words = stream[position : position + nwords]
     if len(words) < nwords:
         return _truncated(layout.name, nwords, words)
-    if layout.name == "COPY_LINEAR_SUBWIN" and generation == 12:
-        return Packet(layout.name, {}, words)  # the same length, but the tables lack gfx12's wider fields
+    if layout is packets.COPY_LINEAR_SUBWIN:
+        layout = packets.sub_window(generation)
     fields = _fields(layout, words, without=("op", "data0"))
     if layout is WRITE_LINEAR:
         fields["data"] = words[4:]

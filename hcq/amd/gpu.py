@@ -17,7 +17,7 @@ from hcq.amd.options import Options
 from hcq.amd.pm4 import Pm4Encoder
 from hcq.amd.process import Kfd
 from hcq.amd.queues import Queues
-from hcq.amd.sdma import SdmaEncoder
+from hcq.amd.sdma import SdmaEncoder, box_limits
 from hcq.amd.target import Target
 from hcq.amd.topology import Node, saves_waves
 from hcq.compiler.binary import KernelCode
@@ -51,6 +51,7 @@ class AmdGpu(Gpu):
         self._memory = memory
         # A peer maps VRAM only through a large BAR.
         self._takes_peers = has_peers and node.large_bar and bool(options.peers)
+        self.box_limits = box_limits(chip.generation)
         self.max_signal_value = 2**options.signal_bits - 1
         driver.acquire(node, options)
         self._clock = Clock(driver, node)

@@ -195,6 +195,9 @@ SDMA_SUBOP_USER_GCR = 1  # sub-opcode 0 names a VMID, and is the kernel's
 
 COPY_LINEAR = sdma_layout("COPY_LINEAR", sdma.SDMA_PKT_COPY_LINEAR, sdma.SDMA_OP_COPY)
 CONSTANT_FILL = sdma_layout("CONSTANT_FILL", sdma.SDMA_PKT_CONSTANT_FILL, sdma.SDMA_OP_CONST_FILL)
+COPY_LINEAR_SUBWIN = sdma_layout(
+    "COPY_LINEAR_SUBWIN", sdma.SDMA_PKT_COPY_LINEAR_SUBWIN, sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR_SUB_WIND
+)
 FENCE = sdma_layout("FENCE", sdma.SDMA_PKT_FENCE, sdma.SDMA_OP_FENCE)
 TRAP = sdma_layout("TRAP", sdma.SDMA_PKT_TRAP, sdma.SDMA_OP_TRAP)
 POLL_REGMEM = sdma_layout("POLL_REGMEM", sdma.SDMA_PKT_POLL_REGMEM, sdma.SDMA_OP_POLL_REGMEM)
@@ -205,6 +208,38 @@ TIMESTAMP_GET_GLOBAL = sdma_layout(
     sdma.SDMA_OP_TIMESTAMP,
     sdma.SDMA_SUBOP_TIMESTAMP_GET_GLOBAL,
 )
+
+
+def _window_gfx12(end: str, index: int) -> dict[str, Piece]:
+    return {
+        f"{end}_addr": _address(index),
+        f"{end}_x": _bits(index + 2, 15, 0),
+        f"{end}_y": _bits(index + 2, 31, 16),
+        f"{end}_z": _bits(index + 3, 13, 0),
+        f"{end}_pitch": _bits(index + 3, 31, 16),
+        f"{end}_slice_pitch": _word(index + 4),
+    }
+
+
+# The kernel's headers lack gfx12's fields. These are those of ROCR's SDMA_PKT_COPY_LINEAR_RECT_GFX12.
+COPY_LINEAR_SUBWIN_GFX12 = PacketFormat(
+    COPY_LINEAR_SUBWIN.name,
+    COPY_LINEAR_SUBWIN.nwords,
+    {
+        **{field: COPY_LINEAR_SUBWIN.fields[field] for field in ("op", "sub_op", "elementsize")},
+        **_window_gfx12("src", 1),
+        **_window_gfx12("dst", 6),
+        "rect_x": _bits(11, 15, 0),
+        "rect_y": _bits(11, 31, 16),
+        "rect_z": _bits(12, 13, 0),
+    },
+    op=sdma.SDMA_OP_COPY,
+    sub_op=sdma.SDMA_SUBOP_COPY_LINEAR_SUB_WIND,
+)
+
+
+def sub_window(generation: int) -> PacketFormat:
+    return COPY_LINEAR_SUBWIN_GFX12 if generation >= 12 else COPY_LINEAR_SUBWIN
 
 
 def prebuilt(layout: PacketFormat, **fields: int) -> bytes:

@@ -1,15 +1,17 @@
 """Encodes the packets of the copy engine."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from hcq.amd import packets
 from hcq.amd.abi import sdma
 from hcq.amd.packets import CONSTANT_FILL, COPY_LINEAR, FENCE, POLL_REGMEM, TIMESTAMP_GET_GLOBAL, TRAP, USER_GCR
 from hcq.amd.target import Target
-from hcq.encoding.expression import Operand, maximum, minimum, where
+from hcq.encoding.expression import Operand, less, maximum, minimum, where
 from hcq.encoding.image import Recording, high, low, packet_template, words_template
-from hcq.encoding.layout import PacketFormat
+from hcq.encoding.layout import PacketFormat, Piece
 from hcq.hal.backend import CopyEncoder
+from hcq.hal.box import AxisLimits, Box, BoxLimits
 
 MAX_PIECE_BYTES = (1 << 30) - 256  # within the 30-bit count, and aligned so that later pieces run as fast as the first
 SEED_BYTES = 256
@@ -32,6 +34,14 @@ _FENCE_KFDTEST = packet_template(FENCE.with_preset(mtype=MTYPE_UNCACHED, sys=1, 
 _COPY = words_template(lambda header, dest, src, length: (header, length - 1, 0, src, high(src), dest, high(dest)))
 _FILL_WORDS = CONSTANT_FILL.with_preset(fillsize=2).preset
 _NOP_COUNT = sdma.SDMA_PKT_NOP["count"]
+_ELEMENT_SIZE = sdma.SDMA_PKT_COPY_LINEAR_SUBWIN["elementsize"]
+
+
+def box_limits(generation: int) -> BoxLimits:
+    """ROCR's. Before gfx12 it leaves the depth field's two highest bits unused."""
+    if generation >= 12:
+        return BoxLimits(1 << 16, AxisLimits(1 << 16, 1 << 16), AxisLimits(1 << 14, 1 << 32), 16, 4)
+    return BoxLimits(1 << 14, AxisLimits(1 << 14, 1 << 19), AxisLimits(1 << 11, 1 << 28), 16, 4)
 
 
 class SdmaEncoder(CopyEncoder):
@@ -104,6 +114,28 @@ class SdmaEncoder(CopyEncoder):
         else:
             self._fill_with_ends(dest, pattern * (0x01010101 if itemsize == 1 else 0x00010001), nbytes, most)
 
+    def copy_box(self, box: Box) -> None:
+        """Addresses are multiples of four, and the bytes beyond go into x. Sizes and pitches hold one less."""
+        dest, src, width, rows, slices = box
+        generation = self._target.generation
+        layout, widest_pitch = packets.sub_window(generation), box_limits(generation).rows.pitch
+        shift = _element_shift(box)
+        fields: dict[str, Operand] = {
+            "rect_x": (width >> shift) - 1,
+            "rect_y": rows.length - 1,
+            "rect_z": slices.length - 1,
+        }
+        for end, address, pitch, slice_pitch in (
+            ("dst", dest, rows.dest_pitch, slices.dest_pitch),
+            ("src", src, rows.src_pitch, slices.src_pitch),
+        ):
+            fields[f"{end}_addr"], fields[f"{end}_x"] = address & ~3, (address & 3) >> shift
+            fields[f"{end}_pitch"] = where(pitch, pitch >> shift, widest_pitch) - 1  # a lone row must fit it too
+            fields[f"{end}_slice_pitch"] = maximum((slice_pitch >> shift) - 1, 0)
+        self._start_transfer()
+        header = _unless_empty(box.nbytes, layout, layout.preset | shift << _ELEMENT_SIZE.low)
+        self.out.packet(_with_whole_header(layout), header=header, **fields)
+
     def _fill_words(self, dest: Operand, word: Operand, nbytes: Operand, most: int) -> None:
         for offset, length in _pieces(nbytes, most):
             destination = dest + offset
@@ -163,6 +195,20 @@ def _part(nbytes: Operand, offset: int, most: int) -> Operand:
     return minimum(maximum(nbytes - offset, 0), most)
 
 
-def _unless_empty(length: Operand, layout: PacketFormat, header: int) -> Operand:
+def _element_shift(box: Box) -> Operand:
+    """The logarithm of the widest element that the box allows, since the engine is fastest with that."""
+    bits = box.width | (box.dest | box.src) & 3 | 16
+    for pitch in (*box.rows[1:], *box.slices[1:]):
+        bits |= pitch
+    element = bits & -bits
+    return sum(less(smaller, element) for smaller in (1, 2, 4, 8))
+
+
+@cache
+def _with_whole_header(layout: PacketFormat) -> PacketFormat:
+    return PacketFormat(layout.name, layout.nwords, {**layout.fields, "header": Piece(0, 32)})
+
+
+def _unless_empty(length: Operand, layout: PacketFormat, header: Operand) -> Operand:
     """A count holds one less than the length, so it cannot say zero: the packet becomes a NOP of its own size."""
     return where(length, header, (layout.nwords - 1) << _NOP_COUNT.low)

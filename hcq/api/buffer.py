@@ -146,17 +146,18 @@ class Buffer(core.Buffer):
             chunk = staging_type and staging_type.allocate()
             if chunk is not None and chunk._store(array) and executable.try_run(self, chunk):
                 return
-        view = self._check()
+        view = self._check(strided=True)
         content = to_array(array, view.dtype)
         _check_fit(content.shape, view)
         if capture := self._capture or work.capturing():
-            work.copy(view, capture.snapshot(view.device, content))
+            snapshot = capture.snapshot(view.device, content)
+            work.copy(view, snapshot.reinterpret(view.shape, view.dtype) if view.strides and content.size else snapshot)
         else:
             staging.upload(view, staging.as_bytes(content))
 
     def numpy(self) -> npt.NDArray[Any]:
         """Wait for earlier work, and return a copy of the contents."""
-        return staging.download(self._check_outside_capture("numpy()"))
+        return staging.download(self._check_outside_capture("numpy()", strided=True))
 
     def free(self) -> None:
         """Give back the memory of this buffer and all its views, once queued work is done with it."""
@@ -219,8 +220,8 @@ class Buffer(core.Buffer):
             remember(self._type.known, key, derived._type)
         return derived
 
-    def _check_outside_capture(self, what: str) -> View:
-        view = self._check()
+    def _check_outside_capture(self, what: str, *, strided: bool = False) -> View:
+        view = self._check(strided=strided)
         work.refuse_in_capture(what, stand_in=self._capture is not None)
         return view
 

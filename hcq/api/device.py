@@ -14,12 +14,14 @@ import numpy.typing as npt
 from hcq.api import dlpack, work
 from hcq.api.buffer import Buffer, ShapeLike, check_dtype, check_shape
 from hcq.api.buffer_type import BufferType, remember
+from hcq.api.compute_queue import ComputeQueue
 from hcq.api.copy_kernel import CopyKernel
+from hcq.api.copy_queue import CopyQueue
 from hcq.api.eager import Eager
 from hcq.api.indirect import Preparer
+from hcq.api.lattice_kernel import as_launch
 from hcq.api.modules import Modules
-from hcq.api.nodes import Fill
-from hcq.api.queue import ComputeQueue, CopyQueue
+from hcq.api.nodes import Copy, Fill, Launch
 from hcq.api.scalars import to_array
 from hcq.api.signal import Signal
 from hcq.api.staging import host_bytes, upload_internal
@@ -182,6 +184,10 @@ class Device:
         compute, copy = agent.compute, agent.copy
         tickets = [*agent.domain.pending(), (compute.index, compute.submitted), (copy.index, copy.submitted)]
         self._runtime.finish(tickets, f"the work on {agent}", check_timeout(timeout))
+
+    def _as_launch(self, node: Copy | Fill) -> Launch:
+        """For routing, which lies below kernels."""
+        return as_launch(node)
 
     def _buffer_type(self, host: bool, dtype: np.dtype[Any], shape: tuple[int, ...]) -> BufferType:
         key = host, dtype, dtype.isalignedstruct, shape

@@ -1,14 +1,16 @@
 """The GPU as a sink. A node runs through an executable that is all slots, linked once for all nodes of its form."""
 
 import contextlib
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, assert_never
 
 from hcq.api import work
+from hcq.api.boxes import box_arguments, boxes_of, copy_boxes, declare_boxes, fill_boxes
+from hcq.api.lattice import share_bytes
 from hcq.api.nodes import Copy, Fill, Launch, Work, uses
-from hcq.api.routing import route_copy
+from hcq.api.routing import pack, route_copy, route_strided
 from hcq.api.view import BYTE, View
-from hcq.encoding.expression import less, require
+from hcq.encoding.expression import Operand, less, require
 from hcq.native import core
 from hcq.runtime.allocator import SMALL_BYTES
 from hcq.runtime.executable import CommandBuffer, Executable, Linker
@@ -32,6 +34,8 @@ class Eager:
         if node.is_empty:
             return
         match node:
+            case Copy() | Fill() if node.is_strided:
+                self._add_strided(node)
             case Copy(dest=dest, src=src):
                 distance = dest.address - src.address
                 with contextlib.closing(staged_pieces(src, backwards=distance > 0)) as staging:  # as memmove goes
@@ -41,6 +45,18 @@ class Eager:
                 self.run(node)
             case _:
                 assert_never(node)
+
+    def _add_strided(self, node: Copy | Fill) -> None:
+        steps: Sequence[Copy | Fill] = [node]
+        if isinstance(node, Copy):
+            overlap = share_bytes(node.dest, node.src, node.dest.address, node.src.address)
+            steps = pack(node, overlap, lambda like, nbytes: like.device._allocate((nbytes,), BYTE, host=like.host))
+        for step in steps:
+            if step.is_strided:
+                for part in route_strided(step):
+                    part.device._eager.run(part)
+            else:
+                self.add(step)
 
     def run(self, node: Work) -> None:
         """A routed node of this device."""
@@ -74,6 +90,10 @@ def form_of(node: Work) -> Hashable:
     match node:
         case Launch():
             return node.program
+        case Copy() if node.is_strided:
+            return node.ring, "boxes", len(boxes_of(node))
+        case Fill() if node.is_strided:
+            return node.ring, "boxes", len(boxes_of(node)), node.itemsize
         case Copy():
             return node.ring, size_class(node.dest.nbytes)
         case Fill():
@@ -95,12 +115,18 @@ def link(node: Work, around: Around | None = None, *, internal: bool = False) ->
             case Copy():
                 dest, nbytes = linker.span("the destination", node.device._buffer_class, commands)
                 src, _ = linker.span("the source", node.device._buffer_class, commands)
-                linker.slots.index(require(less(nbytes - 1, abs(dest - src)), "the ends of a copy overlap"))
-                commands.copy.copy(dest, src, nbytes, size_class(node.dest.nbytes))
+                if node.is_strided:
+                    copy_boxes(commands, declare_boxes(linker, len(boxes_of(node))), dest, src)
+                else:
+                    linker.slots.index(require(less(nbytes - 1, abs(dest - src)), "the ends of a copy overlap"))
+                    commands.copy.copy(dest, src, nbytes, size_class(node.dest.nbytes))
             case Fill():
                 dest, nbytes = linker.span("the destination", node.device._buffer_class, commands)
                 pattern = linker.integer("the pattern")
-                commands.copy.fill(dest, pattern, node.itemsize, nbytes, size_class(node.dest.nbytes))
+                if node.is_strided:
+                    fill_boxes(commands, declare_boxes(linker, len(boxes_of(node))), dest, pattern, node.itemsize)
+                else:
+                    commands.copy.fill(dest, pattern, node.itemsize, nbytes, size_class(node.dest.nbytes))
             case _:
                 assert_never(node)
     return linker.link(core.INTERNAL if internal else core.ORDERED)
@@ -115,11 +141,15 @@ def arguments_of(node: Work) -> tuple[Any, ...]:
         case Launch():
             return node.program.native_call(node)
         case Copy():
-            return node.dest.span(), node.src.span()
+            return node.dest.span(), node.src.span(), *_box_arguments(node)
         case Fill():
-            return node.dest.span(), node.pattern
+            return node.dest.span(), node.pattern, *_box_arguments(node)
         case _:
             assert_never(node)
+
+
+def _box_arguments(node: Copy | Fill) -> Sequence[Operand]:
+    return box_arguments(boxes_of(node)) if node.is_strided else ()
 
 
 def staged_pieces(view: View, *, backwards: bool = False) -> Generator[tuple[int, View], None, None]:

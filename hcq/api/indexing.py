@@ -23,6 +23,7 @@ from hcq.encoding.expression import (
     split_addend,
     where,
 )
+from hcq.encoding.limits import limits
 from hcq.errors import UsageError
 
 MAX_DIMENSIONS = 32
@@ -40,7 +41,7 @@ def index(view: View, key: object) -> View:
         length, stride = next(axes)
         if type(each) is slice:
             first, count = _range(each, length)
-            step = 1 if each.step is None else _step(each.step, view)
+            step = 1 if each.step is None else _step(each.step, length)
             kept.append((count, stride) if same(step, 1) else ((count + (step - 1)) // step, stride * step))
         else:
             first = _position(to_index(each, "a buffer's index"), length, length - 1, "the index")
@@ -120,8 +121,8 @@ def _spell_out(key: object, view: View) -> list[object]:
     return keys
 
 
-def _step(value: object, view: View) -> Operand:
-    longest = max(len(view.extent), 1)  # any longer step picks the first element too
+def _step(value: object, length: Operand) -> Operand:
+    longest = int(min(max(limits(length).high, 1), 1 << 56))  # any longer step picks the first element too
     step = to_index(value, "a slice's step")
     work.check(require(less(0, step), "a slice's step must be positive"))
     return minimum(step, longest)

@@ -100,7 +100,12 @@ class Copy:
     @property
     def is_empty(self) -> bool:
         dest, src = self.dest, self.src
-        return not (dest.max_nbytes and src.max_nbytes) or (dest.root is src.root and dest.starts_with(src))
+        return not (dest.max_nbytes and src.max_nbytes) or (dest.root is src.root and dest.walks_like(src))
+
+    @property
+    def is_strided(self) -> bool:
+        """Its ends then have one shape."""
+        return bool(self.dest.strides or self.src.strides)
 
     def accessed(self) -> Accessed:
         return (self.dest, self.src), _WRITES_AND_READS
@@ -129,6 +134,10 @@ class Fill:
     @property
     def is_empty(self) -> bool:
         return not self.dest.max_nbytes
+
+    @property
+    def is_strided(self) -> bool:
+        return bool(self.dest.strides)
 
     def accessed(self) -> Accessed:
         return (self.dest,), _WRITES_ONE

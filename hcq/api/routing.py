@@ -1,13 +1,17 @@
 """Which engine makes a copy, and in how many steps. Eager work and graphs differ only in where they stage it."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from hcq.api.nodes import Copy, Work
+from hcq.api.lattice import FEW_PACKETS, Lattice
+from hcq.api.nodes import Copy, Fill, Work
 from hcq.api.view import View
 
 if TYPE_CHECKING:
     from hcq.api.device import Device
+
+_WIDE_RUN_BYTES = 64 << 10  # worth a packet of its own
 
 
 def choose_mover(dest: View, src: View) -> "Device | None":
@@ -29,6 +33,37 @@ def route_copy(copy: Copy, may_overlap: bool, staging: Iterable[tuple[int, View]
     if mover and not may_overlap:
         return (_direct(mover, copy.dest, copy.src),)
     return _staged(mover, copy.dest, copy.src, staging)
+
+
+def route_strided(node: Copy | Fill) -> list[Work]:
+    """Of a copy, an engine reaches both ends and they share no byte: see `pack`."""
+    if isinstance(node, Copy):
+        mover = choose_mover(node.dest, node.src)
+        assert mover is not None
+        node = Copy(mover, node.dest, node.src)
+    lattice = Lattice(node)
+    if (tiling := lattice.tiling(node.device._agent.gpu.box_limits)) and tiling.count <= FEW_PACKETS:
+        return [node]
+    if lattice.max_runs <= FEW_PACKETS and lattice.max_width > _WIDE_RUN_BYTES:
+        return [run for run in lattice.runs() if not run.is_empty]
+    return [node.device._as_launch(node)]
+
+
+def pack(copy: Copy, may_overlap: bool, allocate: Callable[[View, int], View]) -> list[Copy]:
+    """A strided copy as contiguous ones and ones that `route_strided` takes, by way of buffers with no gaps.
+
+    `allocate` gives so many bytes in the same memory as a view.
+    """
+    dest, src = copy.dest, copy.src
+    is_reached = choose_mover(dest, src) is not None
+    if is_reached and not may_overlap:
+        return [copy]
+
+    def packed(end: View) -> View:
+        return allocate(end, copy.max_nbytes).reinterpret(end.shape, end.dtype)
+
+    between = [packed(src)] if is_reached else [packed(end) for end in (src, dest) if end.strides]
+    return [Copy(to.device, to, source) for source, to in itertools.pairwise([src, *between, dest])]
 
 
 def _staged(mover: "Device | None", dest: View, src: View, staging: Iterable[tuple[int, View]]) -> Iterator[Work]:

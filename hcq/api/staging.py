@@ -1,15 +1,17 @@
 """Moving data between numpy and GPUs, through the staging pool."""
 
-import contextlib
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from hcq.api import indexing
 from hcq.api.buffer_type import remember, type_of
-from hcq.api.eager import CHUNK_BYTES, staged_pieces
+from hcq.api.eager import CHUNK_BYTES
 from hcq.api.nodes import Copy
+from hcq.api.routing import route_strided
 from hcq.api.view import BYTE, View
 from hcq.errors import UsageError
 from hcq.runtime import forks
@@ -26,11 +28,21 @@ class _HostMemory:
         self.kept = view, (lease := view.allocation.lease)
         if lease is None:
             raise UsageError("a buffer was freed while it was being used")
-        self.__array_interface__ = {"shape": (view.nbytes,), "typestr": "|u1", "data": (view.address, False)}
+        self.__array_interface__ = {"shape": (len(view.extent),), "typestr": "|u1", "data": (view.address, False)}
 
 
 def host_bytes(view: View) -> npt.NDArray[np.uint8]:
+    """With its gaps."""
     return np.asarray(_HostMemory(view))
+
+
+def _host_elements(view: View) -> npt.NDArray[np.uint8]:
+    """Flat if it is contiguous; else along its axes, with one more for the bytes of an element."""
+    if not view.strides:
+        return host_bytes(view)
+    axes = [axis for axis in zip(view.shape, view.strides, strict=True) if axis[0] > 1]
+    shape, strides = zip(*axes, (view.dtype.itemsize, 1), strict=True)
+    return np.lib.stride_tricks.as_strided(host_bytes(view), shape, strides)
 
 
 def share(view: View) -> npt.NDArray[np.uint8]:
@@ -53,17 +65,42 @@ def wait_for(view: View) -> None:
 def upload(dest: View, content: npt.NDArray[np.uint8]) -> None:
     if dest.host:
         if not dest.allocation.domain.pending():
-            host_bytes(dest)[:] = content
+            elements = _host_elements(dest)
+            elements[...] = content.reshape(elements.shape)
             return
         content = content.copy()  # the array may be this very buffer, shared through DLPack
     device = dest.device
-    if 0 < dest.nbytes <= SMALL_UPLOAD_BYTES and not dest.host:
+    if 0 < dest.nbytes <= SMALL_UPLOAD_BYTES and not (dest.host or dest.strides):
         _upload_small(dest, content)
         return
-    with contextlib.closing(staged_pieces(dest)) as pieces:
-        for start, chunk in pieces:
-            host_bytes(chunk)[:] = content[start : start + CHUNK_BYTES]
-            device._eager.run(Copy(device, dest.piece(start, CHUNK_BYTES), chunk))
+    for start, piece in _pieces(dest):
+        chunk = device._eager.take_chunk(piece.nbytes)
+        assert chunk is not None
+        try:
+            host_bytes(chunk)[:] = content[start : start + piece.nbytes]
+            _move(piece, chunk.reinterpret(piece.shape, piece.dtype))
+        finally:
+            chunk.allocation.release()
+
+
+def _pieces(view: View, start: int = 0) -> Iterator[tuple[int, View]]:
+    """Parts that each fit a chunk, with the bytes of elements that come before each."""
+    if not view.strides:
+        for offset in range(0, view.nbytes, CHUNK_BYTES):
+            yield start + offset, view.piece(offset, CHUNK_BYTES)
+    elif rows := CHUNK_BYTES // view.row_bytes:
+        for row in range(0, view.shape[0], rows):
+            yield start + row * view.row_bytes, indexing.index(view, slice(row, row + rows))
+    else:
+        for row in range(view.shape[0]):
+            yield from _pieces(indexing.index(view, row), start + row * view.row_bytes)
+
+
+def _move(dest: View, src: View) -> None:
+    """One end is a chunk of the other's device."""
+    copy = Copy(dest.device, dest, src)
+    for part in route_strided(copy) if copy.is_strided else (copy,):
+        dest.device._eager.run(part)
 
 
 def _upload_small(dest: View, content: npt.NDArray[np.uint8]) -> None:
@@ -94,21 +131,23 @@ def download(src: View) -> npt.NDArray[Any]:
     content, device = as_bytes(result), src.device
     if src.host:
         wait_for(src)
-        content[:] = host_bytes(src)
+        elements = _host_elements(src)
+        content.reshape(elements.shape)[...] = elements
         return result
-    starts = deque(range(0, src.nbytes, CHUNK_BYTES))
+    pieces = deque(_pieces(src))
     in_flight: deque[tuple[int, View]] = deque()
     try:
-        while starts or in_flight:
-            while starts and len(in_flight) < _CHUNKS_AHEAD:
-                piece = src.piece(starts[0], CHUNK_BYTES)
+        while pieces or in_flight:
+            while pieces and len(in_flight) < _CHUNKS_AHEAD:
+                start, piece = pieces[0]
                 if (chunk := device._eager.take_chunk(piece.nbytes, wait=not in_flight)) is None:
                     break
-                in_flight.append((starts.popleft(), chunk))
-                device._eager.run(Copy(device, chunk, piece))
+                in_flight.append((start, chunk))
+                pieces.popleft()
+                _move(chunk.reinterpret(piece.shape, piece.dtype), piece)
             start, chunk = in_flight[0]
             device._runtime.monitor.wait_for_domain(chunk.allocation.domain, f"the download of {src!r}")
-            content[start : start + CHUNK_BYTES] = host_bytes(chunk)
+            content[start : start + chunk.nbytes] = host_bytes(chunk)
             in_flight.popleft()[1].allocation.release()
     finally:
         for _, chunk in in_flight:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hcq.encoding.expression import Operand, are_integers, maximum, minimum, same
+from hcq.encoding.limits import limits
 from hcq.native import core
 from hcq.runtime.allocator import ALIGNMENT, Allocation
 
@@ -74,6 +75,8 @@ class View:
         assert extent is not None
         self.extent: range = extent
         self.max_nbytes = nbytes if isinstance(nbytes, int) else len(extent)
+        if self.strides and not isinstance(nbytes, int):
+            self.max_nbytes = int(max(min(self.max_nbytes, limits(nbytes).high), 0))
 
     def __repr__(self) -> str:
         return self.describe(self.shape)
@@ -108,6 +111,11 @@ class View:
         return is_placed and (not self.strides or are_integers(self.strides))
 
     @property
+    def is_constant(self) -> bool:
+        """Whether it is the same bytes of its root at every call."""
+        return are_integers((self.offset, *self.shape, *(self.strides or ())))
+
+    @property
     def allocation(self) -> Allocation:
         assert isinstance(self.root, Allocation)
         return self.root
@@ -121,6 +129,12 @@ class View:
     def starts_with(self, other: "View", distance: Operand = 0) -> bool:
         """Whether `other` is known to start `distance` bytes into this view."""
         return other.root is self.root and same(other.offset, self.offset + distance)
+
+    def walks_like(self, other: "View") -> bool:
+        """Whether the other end of a copy is known to have each byte in the same place."""
+        if not self.starts_with(other):
+            return False
+        return not (self.strides or other.strides) or all(map(same, self.byte_strides, other.byte_strides))
 
     def span(self) -> core.Span:
         """A concrete view as the native core takes it: with its gaps."""

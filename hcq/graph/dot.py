@@ -82,7 +82,10 @@ def _label(node: Step, origin: int, names: dict[object, str]) -> list[str]:
             buffers = dict.fromkeys(name(value) for value in node.arguments if isinstance(value, View))
             return [f"{origin}: {node.name}", ", ".join(buffers)] if buffers else [f"{origin}: {node.name}"]
         case Copy():
-            return [f"{origin}: copy {_size(node.dest)}", f"{name(node.src)} to {name(node.dest)}"]
+            return [
+                f"{origin}: copy {_size(node.src if node.src.strides else node.dest)}",
+                f"{name(node.src)} to {name(node.dest)}",
+            ]
         case Fill():
             return [f"{origin}: fill {_size(node.dest)}", name(node.dest)]
         case Region(node=control):
@@ -93,7 +96,8 @@ def _label(node: Step, origin: int, names: dict[object, str]) -> list[str]:
 
 
 def _size(view: View) -> str:
-    return f"{'up to ' if isinstance(view.nbytes, Expr) else ''}{view.max_nbytes:,} bytes"
+    size = f"{'up to ' if isinstance(view.nbytes, Expr) else ''}{view.max_nbytes:,} bytes"
+    return f"{size}, strided" if view.strides else size
 
 
 def _quoted(lines: Iterable[str]) -> str:

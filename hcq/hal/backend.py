@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from hcq.compiler.binary import KernelCode
 from hcq.encoding.expression import Operand
 from hcq.encoding.image import Recording
+from hcq.hal.box import Box, BoxLimits
 from hcq.hal.indirect import GridSource
 
 Engine: TypeAlias = Literal["compute", "copy"]
@@ -244,6 +245,14 @@ class CopyEncoder(Encoder):
     def fill(self, dest: Operand, pattern: Operand, itemsize: int, nbytes: Operand, most: int) -> None:
         """Repeat the unsigned `pattern` of 1, 2, 4 or 8 bytes. `dest` and `nbytes` are multiples of `itemsize`."""
 
+    @abstractmethod
+    def copy_box(self, box: Box) -> None:
+        """One packet, within the GPU's `box_limits`. Its ends share no byte."""
+
+    def fill_box(self, box: Box, pattern: Operand, itemsize: int) -> None:
+        """Likewise, as `fill`, where the limits say that it can."""
+        raise NotImplementedError
+
 
 class Gpu(ABC):
     """An open GPU. A call that fails for lack of memory raises `OutOfMemoryError` and leaks nothing."""
@@ -252,6 +261,7 @@ class Gpu(ABC):
     arch: str
     name: str
     limits: Limits
+    box_limits: BoxLimits
     finishes_despite_faults = False  # a faulted submission may still signal, so success needs a look at `fault`
     can_branch = False  # whether its compute encoder is a `BranchingEncoder`, or else an `UnrollingEncoder`
     copies_by_kernel = False  # whether large copies within its VRAM are to be launches

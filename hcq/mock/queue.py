@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
 from hcq.errors import Error
 from hcq.mock.address_space import AddressSpace
 from hcq.mock.errors import PageFaultError, RaceError, RuleError
 from hcq.mock.memory import QUADS, WORDS, libc, repeat
 from hcq.mock.ordering import COUNTER_BITS, COUNTER_MASK, Clock
-from hcq.mock.races import READ, WRITE, Command, Extents
+from hcq.mock.races import READ, WRITE, Command, Extents, first_overlap
+from hcq.mock.rows import Rows
 from hcq.mock.shader import Dispatch, KernelBugError, ShaderFaultError, SharedRaceError, UnknownInstructionError
 
 if TYPE_CHECKING:
@@ -256,6 +259,26 @@ class Queue(ABC):
         command = self._start(f"{label} of {nbytes:,} bytes from {src:#x} to {dest:#x}")
         self._record_range(command, READ, src, nbytes, self._visible_data if cached and self.cautious else None)
         self._record_range(command, WRITE, dest, nbytes)
+        yield from self._move(dest, src, nbytes)
+
+    def copy_rows(self, label: str, dest: Rows, src: Rows, *, cached: bool = False) -> Steps:
+        """Both have as many, of one width."""
+        command = self._start(f"{label} of {dest} from {src.start:#x} to {dest.start:#x}")
+        read, written = src.extents(), dest.extents()
+        if self.cautious and (dest.overlaps_itself() or first_overlap(0, 1 << 62, read, written)):
+            raise RuleError(f"{command.label} has rows that overlap")
+        self._record_rows(command, READ, read, self._visible_data if cached and self.cautious else None)
+        self._record_rows(command, WRITE, written)
+        source, target = src.array(self.space, "read"), dest.array(self.space, "write")
+        if target is None or source is None:
+            for to, start in zip(dest.starts().tolist(), src.starts().tolist(), strict=True):
+                yield from self._move(to, start, dest.width)
+        else:
+            target[...] = source
+            self._stats.bytes_copied += target.size
+            yield 1 + target.size * SLICE_STEPS // COPY_SLICE_BYTES
+
+    def _move(self, dest: int, src: int, nbytes: int) -> Steps:
         while nbytes:
             source, target = self.space.find(src), self.space.find(dest, "write")
             length = min(nbytes, source.end - src, target.end - dest, COPY_SLICE_BYTES - dest % COPY_SLICE_BYTES)
@@ -271,6 +294,18 @@ class Queue(ABC):
 
     def fill(self, label: str, dest: int, pattern: bytes, nbytes: int) -> Steps:
         self._record_range(self._start(f"{label} of {nbytes:,} bytes at {dest:#x}"), WRITE, dest, nbytes)
+        yield from self._repeat(dest, pattern, nbytes)
+
+    def fill_rows(self, label: str, dest: Rows, pattern: bytes) -> Steps:
+        self._record_rows(self._start(f"{label} of {dest} at {dest.start:#x}"), WRITE, dest.extents())
+        if (target := dest.array(self.space, "write")) is None:
+            for start in dest.starts().tolist():
+                yield from self._repeat(start, pattern, dest.width)
+        else:
+            target[...] = np.frombuffer(pattern * (dest.width // len(pattern)), np.uint8)
+            yield 1 + target.size * SLICE_STEPS // COPY_SLICE_BYTES
+
+    def _repeat(self, dest: int, pattern: bytes, nbytes: int) -> Steps:
         while nbytes:
             target = self.space.find(dest, "write")
             length = min(nbytes, target.end - dest, COPY_SLICE_BYTES - dest % COPY_SLICE_BYTES)
@@ -345,7 +380,10 @@ class Queue(ABC):
                 self._record_range(command, kind, start, end - start, visible)
                 if kind == READ and end - start <= MOST_ARGUMENT_BYTES and self.space.find(start).memory.owner is None:
                     self.read_arguments(start, end - start)
-            return
+        else:
+            self._record_rows(command, kind, extents, visible)
+
+    def _record_rows(self, command: Command, kind: int, extents: Extents, visible: Clock | None = None) -> None:
         start, end = int(extents[0, 0]), int(extents[-1, 1])
         for mapping in self.space.overlapping(start, end - start):
             first = extents[:, 1].searchsorted(mapping.start, side="right")

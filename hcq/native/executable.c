@@ -204,16 +204,51 @@ static PyObject *method_restore(Executable *self, PyObject *const *arguments, Py
     return patch(self, arguments, count, RESTORE);
 }
 
-/* Take over the patches of an executable that was linked from the first of the same commands. */
-static PyObject *method_adopt(Executable *self, PyObject *argument) {
-    Executable *earlier = (Executable *)argument;
-    for (Binder *binder = earlier->binders; binder < earlier->binders + earlier->nbinders; binder++) {
-        for (int i = binder->first_slot; i < binder->end_slot; i++) self->staged[i] = earlier->values[i];
-        slots_commit(self, binder->first_slot, binder->end_slot);
-        for (int i = binder->first_resource; i < binder->end_resource; i++)
-            resource_set(self, &self->resources[i], earlier->resources[i].kept, true);
+static void hold(Executable *self, int index, Allocation *allocation) {
+    resource_set(self, &self->resources[index], allocation, true);
+    Py_CLEAR(self->resources[index].dropped);
+}
+
+/* adopt(earlier, skipped) takes over the arguments of an executable that was linked from the first of the same
+ * commands, but for those whose indices are in the set. */
+static PyObject *method_adopt(Executable *self, PyObject *args) {
+    Executable *earlier;
+    PyObject *skipped;
+    if (!PyArg_ParseTuple(args, "OO!", &earlier, &PySet_Type, &skipped)) return NULL;
+    self->frees_checked = UINT64_MAX;
+    for (int index = 0; index < earlier->nbinders; index++) {
+        PyObject *key = PyLong_FromLong(index);
+        int is_skipped = key ? PySet_Contains(skipped, key) : -1;
+        Py_XDECREF(key);
+        if (is_skipped < 0) return NULL;
+        if (is_skipped) continue;
+        Binder *own = &self->binders[index], *other = &earlier->binders[index];
+        memcpy(self->staged + own->first_slot, earlier->values + other->first_slot,
+               (own->first_derived - own->first_slot) * sizeof(Value));
+        bind_commit(self, own, true); /* the same checks have passed before */
+        for (int i = 0; i < own->end_resource - own->first_resource; i++)
+            hold(self, own->first_resource + i, earlier->resources[other->first_resource + i].kept);
     }
     Py_RETURN_NONE;
+}
+
+/* Let go of the buffers among its arguments. It is submitted again only once it has adopted others. */
+static PyObject *method_release(Executable *self, PyObject *Py_UNUSED(unused)) {
+    for (Binder *binder = self->binders; binder < self->binders + self->nbinders; binder++)
+        for (int i = binder->first_resource; i < binder->end_resource; i++) hold(self, i, NULL);
+    Py_RETURN_NONE;
+}
+
+/* inputs(binder) gives the values of its input slots, and an allocation or None for each of its resources. */
+static PyObject *method_inputs(Executable *self, PyObject *index) {
+    const Binder *binder = &self->binders[PyLong_AsLong(index)];
+    PyObject *allocations = PyTuple_New(binder->end_resource - binder->first_resource);
+    for (Py_ssize_t i = 0; allocations && i < Py_SIZE(allocations); i++) {
+        PyObject *kept = (PyObject *)self->resources[binder->first_resource + i].kept;
+        PyTuple_SetItem(allocations, i, Py_NewRef(kept ? kept : Py_None));
+    }
+    Py_ssize_t nbytes = (binder->first_derived - binder->first_slot) * sizeof(Value);
+    return Py_BuildValue("y#N", (char *)(self->values + binder->first_slot), nbytes, allocations);
 }
 
 /* relocate(slot, resource, allocation) gives an input that no call sets the address of an allocation, or takes it away. */
@@ -225,8 +260,7 @@ static PyObject *method_relocate(Executable *self, PyObject *args) {
     if (allocation) self->staged[slot] = allocation->address;
     slots_commit(self, slot, slot + 1);
     self->binders->derived = false;
-    resource_set(self, &self->resources[index], allocation, true);
-    Py_CLEAR(self->resources[index].dropped);
+    hold(self, index, allocation);
     Py_RETURN_NONE;
 }
 
@@ -257,7 +291,9 @@ static PyMethodDef executable_methods[] = {
     {"evaluate", (PyCFunction)(void (*)(void))method_evaluate, METH_FASTCALL, NULL},
     {"submit", (PyCFunction)method_submit, METH_NOARGS, NULL},
     {"try_submit", (PyCFunction)method_try_submit, METH_NOARGS, NULL},
-    {"adopt", (PyCFunction)method_adopt, METH_O, NULL},
+    {"adopt", (PyCFunction)method_adopt, METH_VARARGS, NULL},
+    {"release", (PyCFunction)method_release, METH_NOARGS, NULL},
+    {"inputs", (PyCFunction)method_inputs, METH_O, NULL},
     {"relocate", (PyCFunction)method_relocate, METH_VARARGS, NULL},
     {"add_image", (PyCFunction)method_add_image, METH_O, NULL},
     {"snapshot", (PyCFunction)method_snapshot, METH_NOARGS, NULL},

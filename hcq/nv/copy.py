@@ -6,17 +6,21 @@ from hcq.encoding.expression import Operand, maximum, minimum, where
 from hcq.encoding.image import ImageAddress, Recording, Section, high, low, packet_template, words_template
 from hcq.encoding.layout import PacketFormat, Piece
 from hcq.hal.backend import CopyEncoder
+from hcq.hal.box import AxisLimits, Box, BoxLimits
 from hcq.nv import methods
 from hcq.nv.abi import clc6b5, clc56f
 from hcq.nv.chips import Chip
 from hcq.nv.methods import COPY, header
 
 PIECE_BYTES = 1 << 31  # LINE_LENGTH_IN has 32 bits, and this keeps every piece aligned like the first
+# No source says whether a pitch has a sign. There is no pitch for slices.
+BOX_LIMITS = BoxLimits(PIECE_BYTES, AxisLimits((1 << 32) - 1, (1 << 31) - 1), can_fill=True)
 
 SET_OBJECT = header(COPY, clc56f.SET_OBJECT)
 OFFSETS = header(COPY, clc6b5.OFFSET_IN_UPPER, 4)
 OFFSET_OUT = header(COPY, clc6b5.OFFSET_OUT_UPPER, 2)
 LINE_LENGTH = header(COPY, clc6b5.LINE_LENGTH_IN)
+LINES = header(COPY, clc6b5.PITCH_IN, 4)
 REMAP = header(COPY, clc6b5.SET_REMAP_CONST_A, 3)
 LAUNCH = header(COPY, clc6b5.LAUNCH_DMA)
 
@@ -26,6 +30,7 @@ ORDERED = _launch(DATA_TRANSFER_TYPE="NON_PIPELINED")
 OVERLAPPING = _launch(DATA_TRANSFER_TYPE="PIPELINED")
 LINEAR = _launch(SRC_MEMORY_LAYOUT="PITCH", DST_MEMORY_LAYOUT="PITCH")
 FLUSHED = _launch(FLUSH_ENABLE="TRUE", FLUSH_TYPE="GL")
+MULTI_LINE = _launch(MULTI_LINE_ENABLE="TRUE")
 REMAPPED = LINEAR | _launch(REMAP_ENABLE="TRUE")
 
 
@@ -120,6 +125,20 @@ class NvCopyEncoder(CopyEncoder):
                 *(LINE_LENGTH, length >> itemsize.bit_length() - 1),  # in elements
                 *(LAUNCH, self._transfer(REMAPPED, length)),
             )
+
+    def copy_box(self, box: Box) -> None:
+        self.out.emit(*addresses(box.dest, box.src), *self._lines(box, LINEAR, box.width))
+
+    def fill_box(self, box: Box, pattern: Operand, itemsize: int) -> None:
+        self.out.emit(
+            *(REMAP, low(pattern), high(pattern), COMPONENTS[itemsize]),
+            *(OFFSET_OUT, high(box.dest), low(box.dest)),
+            *self._lines(box, REMAPPED, box.width >> itemsize.bit_length() - 1),
+        )
+
+    def _lines(self, box: Box, kind: int, length: Operand) -> tuple[Operand, ...]:
+        count, dest_pitch, src_pitch = box.rows
+        return LINES, src_pitch, dest_pitch, length, count, LAUNCH, self._transfer(kind | MULTI_LINE, box.nbytes)
 
     def _land_signals(self) -> None:
         """The host engine runs ahead of this one, so its wait could see the old value of a signal just lowered."""

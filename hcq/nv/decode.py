@@ -188,6 +188,10 @@ class _Decoder:
             fields["dest"] = self._joined("copy", "OFFSET_OUT_UPPER", "OFFSET_OUT_LOWER")
             length, lines = state.get("LINE_LENGTH_IN"), state.get("LINE_COUNT") if launch["MULTI_LINE_ENABLE"] else 1
             fields["nbytes"] = None if length is None or lines is None else length * lines * itemsize
+            if launch["MULTI_LINE_ENABLE"]:
+                fields["lines"], fields["dest_pitch"] = lines, state.get("PITCH_OUT")
+                if has_source:
+                    fields["src_pitch"] = state.get("PITCH_IN")
         if launch["SEMAPHORE_TYPE"]:
             fields["address"] = self._joined("copy", "SET_SEMAPHORE_A", "SET_SEMAPHORE_B")
             wide_payload = self._joined("copy", "SET_SEMAPHORE_PAYLOAD_UPPER", "SET_SEMAPHORE_PAYLOAD")

@@ -37,6 +37,7 @@ class NvGpu(Gpu):
             raise DriverError(f"{self.name} cannot be used: {problem}")
         self._chip = chips.CHIPS[self.arch]
         self.limits = self._chip.limits
+        self.box_limits = copy.BOX_LIMITS
         self.copies_by_kernel = options.vram_copy == "kernel"
         self._memory = memory
         self._channels = Channels(undo, device, self._chip, memory, options)

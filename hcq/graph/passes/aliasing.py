@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from hcq.api.lattice import share_bytes
 from hcq.api.view import Root, View
 from hcq.graph.tracing.trace import Trace
 from hcq.runtime.allocator import Allocation
@@ -31,7 +32,10 @@ class Aliasing:
 
     def may_overlap(self, first: View, second: View) -> bool:
         if first.root is second.root:
-            return max(first.extent.start, second.extent.start) < min(first.extent.stop, second.extent.stop)
+            if max(first.extent.start, second.extent.start) >= min(first.extent.stop, second.extent.stop):
+                return False
+            is_exact = (first.strides or second.strides) and first.is_constant and second.is_constant
+            return not is_exact or share_bytes(first, second, first.extent.start, second.extent.start)
         if not self.has_classes or (isinstance(first.root, Allocation) and isinstance(second.root, Allocation)):
             return False
         shared = self.class_of(first.root)

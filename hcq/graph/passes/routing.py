@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hcq.api.nodes import Copy, Node
-from hcq.api.routing import choose_mover, route_copy
+from hcq.api.nodes import Copy, Fill, Node, Work
+from hcq.api.routing import choose_mover, pack, route_copy, route_strided
 from hcq.api.view import Placeholder, View
 from hcq.graph.passes.aliasing import Aliasing
 
@@ -35,22 +35,28 @@ def route(nodes: Sequence[Node], aliasing: Aliasing) -> Routed:
     for origin, node in enumerate(nodes):
         if node.is_empty:
             continue
-        if type(node) is Copy and not choose_mover(node.dest, node.src):
+        if type(node) is Copy and not choose_mover(node.dest, node.src) and not node.is_strided:
             if not all(_are_independent(node, each, aliasing) for each in crossing.values()):
                 flush()
             crossing[origin] = node
             continue
         if crossing:
             flush()
-        for part in _parts(node, aliasing) if type(node) is Copy else (node,):
+        for part in _parts(node, aliasing) if type(node) is Copy or type(node) is Fill else (node,):
             routed.append(part)
             origins.append(origin)
     flush()
     return Routed(routed, origins)
 
 
-def _parts(copy: Copy, aliasing: Aliasing) -> Iterable[Node]:
-    return route_copy(copy, aliasing.may_overlap(copy.dest, copy.src), _staging(copy))
+def _parts(node: Copy | Fill, aliasing: Aliasing) -> Iterable[Work]:
+    if isinstance(node, Fill):
+        return route_strided(node) if node.is_strided else (node,)
+    may_overlap = aliasing.may_overlap(node.dest, node.src)
+    if not node.is_strided:
+        return route_copy(node, may_overlap, _staging(node))
+    steps = pack(node, may_overlap, lambda like, nbytes: Placeholder(like.device, nbytes, like.host).whole())
+    return [part for step in steps for part in (route_strided(step) if step.is_strided else _parts(step, aliasing))]
 
 
 def _staging(copy: Copy) -> Iterator[tuple[int, View]]:

@@ -111,7 +111,8 @@ class Profiler:
             if index == len(queue) - 1:
                 linker.touch(stamps.allocation, commands.bit)
 
-        executable = queue._encode(range(len(queue)), patched, around)
+        executable = queue._encode(dict(enumerate(queue._commands)), around)
+        executable.adopt(patched, set())
         assert len(executable._nodes) == len(patched._nodes)  # constant timestamps add no slots
         executable.persist(executable.submit)
         self._follow(stamps, labels)

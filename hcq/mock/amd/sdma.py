@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import struct
 
+from hcq.amd import packets
 from hcq.amd.abi import sdma
 from hcq.mock.amd.ring import Handler, RingQueue, Words
 from hcq.mock.errors import RuleError
 from hcq.mock.queue import Steps
+from hcq.mock.rows import Rows
 
 COUNT_MASK = sdma.SDMA_PKT_COPY_LINEAR["count"].mask
 WRITE_COUNT_MASK = sdma.SDMA_PKT_WRITE_UNTILED["count"].mask
@@ -15,6 +17,8 @@ UNSUPPORTED_COPIES = sdma.SDMA_PKT_COPY_LINEAR.encode(encrypt=1, tmz=1, backward
 USER_GCR = 1  # sub-opcode 0 is the kernel's
 POLL_FOR_EVER = 0xFFF
 ADD_64 = 47
+MAX_ELEMENT_SIZE = 4  # as a power of two
+ROCR_DEPTH = 1 << 11
 HDP_FLUSH = sdma.SDMA_PKT_POLL_REGMEM.encode(hdp_flush=1)
 ROCR_HDP_FLUSH = (sdma.SDMA_OP_POLL_REGMEM, 0, 0x80000000, 0, 0, 0)
 
@@ -49,6 +53,19 @@ class CopyQueue(RingQueue):
         if count > COUNT_MASK:
             raise RuleError(f"the count of COPY_LINEAR has 30 bits, which cannot hold {count:#x}")
         return self.copy("COPY_LINEAR", dest_low | dest_high << 32, src_low | src_high << 32, count + 1, cached=True)
+
+    def _copy_sub_window(self, packet: Words) -> Steps:
+        layout = packets.sub_window(self.device.chip.generation)
+        fields = layout.unpack(packet)
+        if packets.prebuilt(layout, **fields) != struct.pack("<13I", *packet):
+            raise RuleError("COPY_LINEAR_SUBWIN has a value that is too wide for its field, or a reserved bit set")
+        if any(map(fields.get, ("tmz", "cpv", "src_sw", "dst_sw"))):
+            raise RuleError("the mock runs no COPY_LINEAR_SUBWIN that is encrypted, compressed or byte-swapped")
+        if fields["elementsize"] > MAX_ELEMENT_SIZE:
+            raise RuleError("the elements of COPY_LINEAR_SUBWIN have at most 16 bytes")
+        if self.cautious and layout is packets.COPY_LINEAR_SUBWIN and fields["rect_z"] >= ROCR_DEPTH:
+            raise RuleError(f"before gfx12, ROCR gives COPY_LINEAR_SUBWIN at most {ROCR_DEPTH:,} slices")
+        return self.copy_rows("COPY_LINEAR_SUBWIN", _window(fields, "dst"), _window(fields, "src"), cached=True)
 
     def _write_linear(self, packet: Words) -> None:
         self.store(
@@ -107,6 +124,16 @@ class CopyQueue(RingQueue):
         self.invalidate(own_data=True)
 
 
+def _window(fields: dict[str, int], end: str) -> Rows:
+    shift, address = fields["elementsize"], fields[f"{end}_addr"]
+    width, height, depth = fields["rect_x"] + 1 << shift, fields["rect_y"] + 1, fields["rect_z"] + 1
+    pitch, slice_pitch = fields[f"{end}_pitch"] + 1 << shift, fields[f"{end}_slice_pitch"] + 1 << shift
+    x, y, z = (fields[f"{end}_{axis}"] for axis in "xyz")
+    if (address | pitch | (slice_pitch if z or depth > 1 else 0)) % 4:
+        raise RuleError("the addresses and the byte pitches of COPY_LINEAR_SUBWIN must be multiples of 4")
+    return Rows(address + (x << shift) + y * pitch + z * slice_pitch, width, height, pitch, depth, slice_pitch)
+
+
 def _address(name: str, packet: Words, alignment: int) -> int:
     address = packet[1] | packet[2] << 32
     if address % alignment:
@@ -116,6 +143,7 @@ def _address(name: str, packet: Words, alignment: int) -> int:
 
 PACKETS: dict[tuple[int, int], tuple[Handler, int]] = {
     (sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR): (CopyQueue._copy_linear, 7),
+    (sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR_SUB_WIND): (CopyQueue._copy_sub_window, 13),
     (sdma.SDMA_OP_WRITE, sdma.SDMA_SUBOP_WRITE_LINEAR): (CopyQueue._write_linear, 5),
     (sdma.SDMA_OP_CONST_FILL, 0): (CopyQueue._constant_fill, 5),
     (sdma.SDMA_OP_FENCE, 0): (CopyQueue._fence, 4),

@@ -11,6 +11,7 @@ from hcq.mock.errors import RuleError
 from hcq.mock.nv.methods import Action, ChannelError, Release, Unit, named, reduction_name, unsupported
 from hcq.mock.nv.pipeline import Pipeline
 from hcq.mock.queue import Steps
+from hcq.mock.rows import Rows
 from hcq.nv.abi import clc6b5, clc8b5, clc56f, rm
 
 BULK_BYTES = 1 << 16  # from here on a transfer is bound by bandwidth, not latency
@@ -127,11 +128,19 @@ class CopyEngine(Unit):
             self._note_engine(dest)
         if nbytes == dest_pitch and (pattern or nbytes == src_pitch):
             nbytes, lines = nbytes * lines, 1
-        for line in range(lines if nbytes else 0):
-            if pattern:
-                yield from pipeline.fill("LAUNCH_DMA fill", dest + line * dest_pitch, pattern, nbytes)
-            else:
-                yield from pipeline.copy("LAUNCH_DMA", dest + line * dest_pitch, src + line * src_pitch, nbytes)
+        if not nbytes or not lines:
+            return
+        if lines > 1 and pipeline.cautious and (dest_pitch | (0 if pattern else src_pitch)) >> 31:
+            raise RuleError("no source says whether a pitch has a sign: keep it below 2^31")
+        rows = Rows(dest, nbytes, lines, dest_pitch)
+        if lines == 1 and pattern:
+            yield from pipeline.fill("LAUNCH_DMA fill", dest, pattern, nbytes)
+        elif lines == 1:
+            yield from pipeline.copy("LAUNCH_DMA", dest, src, nbytes)
+        elif pattern:
+            yield from pipeline.fill_rows("LAUNCH_DMA fill", rows, pattern)
+        else:
+            yield from pipeline.copy_rows("LAUNCH_DMA", rows, Rows(src, nbytes, lines, src_pitch))
 
     def _note_engine(self, dest: int) -> None:
         pipeline, card = self._pipeline, self._pipeline.card
