@@ -82,9 +82,7 @@ def fill_nodes(dest: View, value: Any) -> Iterator[Copy | Fill]:
     patterns, itemsize = fill_patterns(value, dest.dtype, known)
     if dest.is_concrete and dest.nbytes:
         check_fill_alignment(dest.address, itemsize)
-    for length, stride in zip(dest.shape, strides, strict=False):
-        if not same(length, 1):
-            work.check(require(less(stride % itemsize, 1), _MISALIGNED.format("step by multiples", itemsize)))
+    check_fill_strides(dest, itemsize)
     if len(patterns) == 1:
         yield Fill(dest, patterns[0], itemsize)
         return
@@ -119,6 +117,12 @@ def encode_transfer(commands: CommandBuffer, node: Copy | Fill, address_of: Call
                 commands.copy.fill(address_of(dest), pattern, itemsize, dest.nbytes, most)
         case _:
             assert_never(node)
+
+
+def check_fill_strides(dest: View, itemsize: int) -> None:
+    for length, stride in zip(dest.shape, dest.strides or (), strict=False):
+        if not same(length, 1):
+            work.check(require(less(stride % itemsize, 1), _MISALIGNED.format("step by multiples", itemsize)))
 
 
 def check_fill_alignment(address: Operand, itemsize: int) -> Operand:

@@ -1,6 +1,5 @@
 from collections.abc import Callable
-from types import FrameType
-from types import EllipsisType
+from types import EllipsisType, FrameType
 from typing import Any, Self, SupportsIndex, TypeAlias
 
 from typing_extensions import Buffer as Bytes

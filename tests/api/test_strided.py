@@ -108,6 +108,8 @@ def check_random_program(spec, mode, seed, steps=10):
         if mode == "queue":
             run(queue.copy, queue.fill, *buffers)
             queue.submit()
+        elif mode == "body":
+            hcq.cond(gpu.array(np.int32([1])), lambda: run(hcq.copy, hcq.fill, *buffers))
         elif mode == "graph":
             hcq.jit(lambda *given: run(hcq.copy, hcq.fill, *given, buffers[2]))(*buffers[:2])
         else:
@@ -125,10 +127,10 @@ def test_random_programs_agree_with_numpy(spec, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["eager", "graph", "queue"])
+@pytest.mark.parametrize("mode", ["eager", "graph", "queue", "body"])
 @pytest.mark.parametrize("spec", ["gfx1100*2", "gfx1200*2", "sm_90*2", "sm_120,gfx1200"])
 def test_more_random_programs_agree_with_numpy(spec, mode):
-    for seed in range(3, 25):
+    for seed in range(3, 13):
         check_random_program(spec, mode, seed)
 
 

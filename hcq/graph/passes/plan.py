@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from hcq.api.device import Device
+from hcq.api.lattice_kernel import as_launch
 from hcq.api.nodes import Body, Control, Copy, Fill, Work, has_control, uses
 from hcq.api.view import Placeholder
 from hcq.graph.passes.accesses import Accesses, Column, number
 from hcq.graph.passes.aliasing import Aliasing
 from hcq.graph.passes.dependencies import Conflicts, find_conflicts, find_levels
-from hcq.graph.passes.lowering import as_launches
 from hcq.graph.passes.memory_plan import Lifetime, plan_memory
 from hcq.graph.passes.ordering import choose_levels, stages_by_level
 from hcq.graph.passes.regions import Region, number_nodes
@@ -127,7 +127,7 @@ class Plan:
             if isinstance(node, Control):
                 nodes.append(Region(node, numbers[place], partial(Plan, self.trace, overlaps)))
             elif body is not None and isinstance(node, Copy | Fill):  # copy engines can neither jump nor call
-                nodes += as_launches(node)
+                nodes.append(as_launch(node))
             else:
                 nodes.append(node)
             origins += [numbers[place]] * (len(nodes) - len(origins))
