@@ -187,6 +187,9 @@ class Pm4Encoder(BranchingEncoder):
         self._hand_over()
         self.out.packet(INDIRECT_BUFFER, addr=address, ib_size=nwords, valid=1, cache_policy=BYPASS_CACHE)
 
+    def post(self, address: Operand) -> None:
+        self.out.stamp(_SIGNAL, (address, 1))
+
     def clear(self, address: Operand) -> None:
         self.out.packet(_CONFIRMED_WRITE, addr=address, data=0)
 

@@ -221,6 +221,7 @@ Control: TypeAlias = Cond | WhileLoop
 Node: TypeAlias = Work | Control
 
 MOST_DEPTH = 32  # of bodies within bodies
+TOO_DEEP = f"conditions and loops can be nested {MOST_DEPTH} deep at most"
 
 
 def has_control(nodes: Sequence[object]) -> bool:

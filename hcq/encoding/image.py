@@ -206,6 +206,7 @@ class Recording(Section):
         super().__init__(data.slots, piece_words)
         self.data = data
         self.ends: set[int] = set()  # the `cuts` at which it must be split
+        self.shared: dict[int, tuple[bytes, int]] = {}  # by where each is called: see `call_shared`
 
     def __len__(self) -> int:
         return len(self.content) // 4
@@ -214,6 +215,28 @@ class Recording(Section):
         """Have the ring call what follows by itself."""
         self.cuts.append(len(self))
         self.ends.add(len(self))
+
+    def call_shared(self, content: bytes, nwords: int) -> None:
+        """Have the ring call the first words of `content`, of which all images share one copy. It must run in place."""
+        self.end_piece()
+        self.shared[len(self)] = content, nwords
+        self.content += bytes(4)  # no piece is empty
+        self.end_piece()
+
+    def settle(self, since: Mark) -> bool:
+        """Fill in the sites since then whose slots are constants. Tells whether that leaves none."""
+        sites = list(_SITE.iter_unpack(self.sites[since.sites :]))
+        del self.sites[since.sites :]
+        for bit, width, slot, addend, shift in sites:
+            op, low_bits, high_bits, _ = self.slots.rows[slot]
+            if op != "constant":
+                self.relocate(bit, width, slot, addend, shift)
+                continue
+            start, end, mask = bit // 8, (bit + width + 7) // 8, (1 << width) - 1 << bit % 8
+            value = (low_bits | high_bits << 64) + addend >> shift << bit % 8
+            merged = int.from_bytes(self.content[start:end], "little") & ~mask | value & mask
+            self.write(start, merged.to_bytes(end - start, "little"))
+        return len(self.sites) == since.sites
 
     def mark(self) -> Mark:
         return Mark(len(self.content), len(self.sites), len(self.cuts))

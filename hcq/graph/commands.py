@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from hcq.api.nodes import Launch, Work
+from hcq.api.nodes import Launch, WhileLoop, Work
 from hcq.api.transfer import encode_transfer
 from hcq.api.view import View
 from hcq.encoding import tensor_map
@@ -41,12 +41,11 @@ class PlanEncoder:
 
     def encode(self) -> None:
         """Ring by ring, so that each one's data lies together."""
-        plans = list(self._plan.with_bodies())
         for commands, names in self._names.items():
             if commands.ring.engine == "compute":
                 commands.launches = names
                 if self._stamps is None:  # what the hint adds would fall between stamps
-                    commands.compute.expect(sum(len(_members(plan, commands)) for plan in plans))
+                    commands.compute.expect(_count_launches(self._plan, commands))
             self._encode_ring(commands, self._plan, None)
 
     def _add_region(self, region: Region) -> None:
@@ -162,3 +161,12 @@ class PlanEncoder:
 
 def _members(plan: Plan, commands: CommandBuffer) -> Column:
     return np.flatnonzero(plan.ring_of == (plan.rings.index(commands.ring) if commands.ring in plan.rings else -1))
+
+
+def _count_launches(plan: Plan, commands: CommandBuffer) -> int:
+    """The most that the ring runs. A region counts as its test."""
+    count = len(_members(plan, commands))
+    for region in plan.regions.values():
+        rounds = region.node.at_most if isinstance(region.node, WhileLoop) else 1
+        count += rounds * sum(_count_launches(body, commands) for body in region.plans)
+    return count

@@ -46,10 +46,10 @@ class Baton:
     """
 
     def __init__(self, linker: Linker) -> None:
-        self._address = linker.add_signal()
+        self._address = linker.add_lasting_signal()
 
     def give(self, encoder: ComputeEncoder) -> None:
-        encoder.signal(self._address, 1)
+        encoder.post(self._address)
 
     def take(self, encoder: ComputeEncoder) -> None:
         encoder.wait(self._address, 1)

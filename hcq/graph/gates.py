@@ -1,7 +1,7 @@
 """The commands around the bodies of a condition or a loop. docs/control.md shows them for each vendor.
 
-A small kernel on the leader turns the user's flag into a *gate* for each body: a word of the image, and so of host
-memory, which every GPU can read. A gate is shut except while its body runs, so a test that is skipped skips its bodies.
+A small kernel on the leader turns the user's flag into a *gate* for each body: a word of host memory, which every
+GPU can read. A gate is shut except while its body runs, so a test that is skipped skips its bodies.
 """
 
 import contextlib
@@ -24,16 +24,16 @@ _ONE_THREAD = LaunchConfig((1, 1, 1), (1, 1, 1), 0)
 
 
 class Gates:
-    """The gates and signals of one region. Make it before the image has any other data."""
+    """The gates and signals of one region. It leaves them all zero, so every replay can use the same."""
 
     def __init__(self, linker: Linker, region: Region) -> None:
         self.linker, self.region = linker, region
-        self.gates = [linker.add_signal() for _ in region.plans]
+        self.gates = [linker.add_lasting_signal() for _ in region.plans]
         self.tested = {ring: Baton(linker) for ring in region.followers}  # from the leader: the gates are set
         self.left = {ring: Baton(linker) for ring in region.followers}  # to it: its part of the body has ended
         # A ring that can branch, beside one that cannot, goes through all rounds too. It counts them by itself.
         counts = isinstance(region.node, WhileLoop) and not region.branches
-        self.counters = {ring: linker.add_signal() for ring in region.rings if counts and ring.gpu.can_branch}
+        self.counters = {ring: linker.add_lasting_signal() for ring in region.rings if counts and ring.gpu.can_branch}
 
 
 class RegionEncoder:
@@ -54,7 +54,7 @@ class RegionEncoder:
         self._leads = commands.ring is gates.region.ring
 
     def encode(self) -> None:
-        """It ends on an idle engine."""
+        """The launches of its bodies have ended when the leader goes on."""
         match node := self._region.node:
             case Cond():
                 self._cond(node)
@@ -83,6 +83,7 @@ class RegionEncoder:
             self._encode_body(plan, inner)
             self._leave()
             self._test(gate, node.flag, node.at_most)
+        self._leave()  # the followers have seen the last test, so the next replay may overwrite it
 
     @contextlib.contextmanager
     def _only_if(self, gate: Operand) -> Iterator[Operand | None]:

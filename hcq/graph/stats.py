@@ -24,6 +24,6 @@ def measure(plan: Plan, executable: Executable) -> GraphStats:
         depth=plan.depth,
         barriers=sum(int(each.barriers.sum()) for each in schedules),
         waits=sum(len(awaited) for each in schedules for awaited in each.waits.values()),
-        command_bytes=sum(map(len, executable.sections)),
+        command_bytes=sum(map(len, executable.sections)) + executable.shared_bytes,
         temporary_bytes=sum(plan.heaps.values()),
     )

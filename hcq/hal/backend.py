@@ -174,7 +174,7 @@ class Encoder(ABC):
 
 class ComputeEncoder(Encoder):
     def expect(self, launches: int) -> None:
-        """A hint, before any command: the recording will have so many launches. It may add constant slots."""
+        """A hint, before any command: the recording will run about so many launches. It may add constant slots."""
 
     @abstractmethod
     def launch(self, launch: Dispatch, arguments: tuple[object, ...] = (), needs: Needs | None = None) -> None:
@@ -195,6 +195,10 @@ class ComputeEncoder(Encoder):
     @abstractmethod
     def call(self, address: Operand, nwords: Operand) -> None:
         """Run commands in place. Emits nothing for a `FifoRingSpec`, whose entries do that."""
+
+    def post(self, address: Operand) -> None:
+        """`signal` a 1, in a word that only `clear` lowers."""
+        self.signal(address, 1)
 
     @abstractmethod
     def clear(self, address: Operand) -> None:

@@ -144,11 +144,17 @@ typedef struct {
     uint64_t ticket;
 } Wait;
 
+/* Words outside the images, which are called in place of a piece. */
+typedef struct {
+    uint64_t address, nwords;
+} SharedPiece;
+
 /* The commands of one executable for one ring, and what its next submission must do first. */
 typedef struct {
     Ring *ring;
     PyObject *label;
     uint32_t *cuts; /* npieces + 1 word offsets into the image */
+    SharedPiece *shared; /* NULL, or by piece: zeros where the image's own words serve */
     uint32_t npieces, longest_piece;
     bool called; /* run in place, not copied */
     Wait *waits;

@@ -75,16 +75,19 @@ static bool read_resource(Executable *self, Resource *resource, PyObject *descri
 
 static bool read_commands(Executable *self, CommandBuffer *commands, PyObject *description) {
     PyObject *label;
-    const char *cuts;
-    Py_ssize_t nbytes;
+    const char *cuts, *shared;
+    Py_ssize_t nbytes, shared_bytes;
     int called;
-    if (!PyArg_ParseTuple(description, "O!Oy#p", ring_type, &commands->ring, &label, &cuts, &nbytes, &called) ||
+    if (!PyArg_ParseTuple(description, "O!Oy#y#p", ring_type, &commands->ring, &label, &cuts, &nbytes, &shared, &shared_bytes,
+                          &called) ||
+        (shared_bytes && !ALLOCATE(commands->shared, shared_bytes / sizeof(SharedPiece))) ||
         !ALLOCATE(commands->cuts, nbytes / 4) || !ALLOCATE(commands->waits, self->context->nrings))
         return false;
     commands->label = Py_NewRef(label);
     commands->called = called;
     commands->npieces = nbytes / 4 - 1;
     memcpy(commands->cuts, cuts, nbytes);
+    if (shared_bytes) memcpy(commands->shared, shared, shared_bytes);
     for (uint32_t *cut = commands->cuts; cut < commands->cuts + commands->npieces; cut++)
         if (cut[1] - cut[0] > commands->longest_piece) commands->longest_piece = cut[1] - cut[0];
     return true;
@@ -149,6 +152,7 @@ static void executable_dealloc(Executable *self) {
     for (int i = 0; i < self->ncommand_buffers; i++) {
         Py_XDECREF(self->command_buffers[i].label);
         free(self->command_buffers[i].cuts);
+        free(self->command_buffers[i].shared);
         free(self->command_buffers[i].waits);
     }
     if (!self->in_place && self->nimages) free(image_at(self, 0)->words);

@@ -134,6 +134,10 @@ static void put_body(const CommandBuffer *commands, const uint32_t *image) {
     for (uint32_t i = 0; i < commands->npieces; i++) {
         const uint32_t *piece = image + commands->cuts[i];
         uint32_t nwords = commands->cuts[i + 1] - commands->cuts[i];
+        if (commands->shared && commands->shared[i].nwords) {
+            piece = (const uint32_t *)(uintptr_t)commands->shared[i].address;
+            nwords = commands->shared[i].nwords;
+        }
         if (!commands->called) {
             put(ring, piece, nwords);
         } else if (ring->entries) {

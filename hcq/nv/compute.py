@@ -31,6 +31,7 @@ RENDER_ENABLE = header(COMPUTE, clc6c0.SET_RENDER_ENABLE_A, 3)
 IF_NOT_EQUAL = clc6c0.SET_RENDER_ENABLE_C.encode(MODE="RENDER_IF_NOT_EQUAL")
 ALWAYS = clc6c0.SET_RENDER_ENABLE_C.encode(MODE="TRUE")
 MOST_REPEATED_BYTES = 256 << 20
+SHARED_PIECE_BYTES = 4 << 20  # of rounds, for one GPFIFO entry
 
 WAIT_FOR_IDLE = immediate(COMPUTE, clc6c0.WAIT_FOR_IDLE)
 DROP_QMDS = immediate(COMPUTE, clc6c0.INVALIDATE_SKED_CACHES)
@@ -172,7 +173,11 @@ class NvComputeEncoder(UnrollingEncoder):
                 f"{self._context.chip.arch} cannot branch, and {rounds:,} rounds of this while_loop take {nbytes:,} "
                 f"bytes of commands, where {MOST_REPEATED_BYTES:,} is the limit; lower at_most"
             )
-        self.out.repeat(start, rounds - 1)
+        is_constant = self.out.settle(start)
+        if is_constant and not self._repeats and nbytes <= rounds * SHARED_PIECE_BYTES:
+            self._share(bytes(self.out.content[start.content :]), rounds - 1)
+        else:
+            self.out.repeat(start, rounds - 1)
 
     def expect(self, launches: int) -> None:
         if launches >= LEAST_LAUNCHES and self._context.options.mirror:
@@ -227,6 +232,13 @@ class NvComputeEncoder(UnrollingEncoder):
             launch, template, action, bool(options.chain) and not unknown
         )
         return encoded
+
+    def _share(self, one_round: bytes, rounds: int) -> None:
+        """Keep these rounds out of the images, so that a new image costs no more for a higher bound."""
+        together = SHARED_PIECE_BYTES // len(one_round)
+        piece = one_round * min(rounds, together)
+        for done in range(0, rounds, together):
+            self.out.call_shared(piece, min(rounds - done, together) * len(one_round) // 4)
 
     def _renew_mirror(self, full: Mirror) -> None:
         if self._repeats:  # the next round needs what it holds, so further launches are read from the image

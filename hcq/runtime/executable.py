@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 IMAGE_BUDGET = 256 << 20  # an executable makes images up to this, and at least two, before it waits for one
 SIGNAL_BYTES = 64
+_LASTING_BYTES = 1024
 _PIECE_WORDS = 256
 _SLOT_BYTES = 16
 
@@ -99,6 +100,9 @@ class Linker:
         self._bindings: list[Binding] = []
         self._end_of_inputs = (0, 0)
         self._signal_bytes = 0
+        self._lasting_signals: list[int] = []  # that are not given out yet
+        self.usage = core.Domain(runtime.context)  # of the images, and of the memory that they share
+        self.shared_bytes = 0  # of commands outside the images
 
     def add_commands(self, ring: Ring) -> CommandBuffer:
         out = Recording(self.data, min(_PIECE_WORDS, ring.spec.nwords // 16))
@@ -110,6 +114,13 @@ class Linker:
         assert len(self.data.content) == self._signal_bytes
         self._signal_bytes += SIGNAL_BYTES
         return self.data.address(self.data.allocate(SIGNAL_BYTES))
+
+    def add_lasting_signal(self) -> int:
+        """Words outside the images, which start as zeros and keep their values from one submission to the next."""
+        if not self._lasting_signals:
+            start = self._share(bytes(_LASTING_BYTES))
+            self._lasting_signals += range(start, start + _LASTING_BYTES, SIGNAL_BYTES)
+        return self._lasting_signals.pop()
 
     def touch(self, content: core.Allocation | core.Domain, ring_mask: int, what: str = "a buffer") -> None:
         self.resources.append(Resource(what, ring_mask, False, content))
@@ -180,9 +191,8 @@ class Linker:
             called = in_place and commands.ring.spec.call_words > 0
             cuts = _cuts(commands.out, commands.ring.spec.call_words if called else 0)
             label = self.what, commands.launches
-            command_buffers.append(
-                (commands.ring, label, array("I", [place.start // 4 + at for at in cuts]).tobytes(), called)
-            )
+            starts = array("I", [place.start // 4 + at for at in cuts]).tobytes()
+            command_buffers.append((commands.ring, label, starts, self._share_pieces(commands.out, cuts), called))
         return Executable(
             self,
             places,
@@ -199,6 +209,22 @@ class Linker:
             + [(mask, False, allocation) for allocation, mask in self.held.items()],
             command_buffers=command_buffers,
         )
+
+    def _share(self, content: bytes) -> int:
+        """The address of a copy that lives as long as the executable's work."""
+        memory = self.runtime.allocate(self.runtime.agents[0], len(content), host=True, own=True, domain=self.usage)
+        core.view(memory.address, len(content))[:] = content
+        self.kept.add(memory)
+        return memory.address
+
+    def _share_pieces(self, out: Recording, cuts: Sequence[int]) -> bytes:
+        """An address and a length for each piece, as core.h has them."""
+        if not out.shared:
+            return b""
+        addresses = {content: self._share(content) for content in {content for content, _ in out.shared.values()}}
+        self.shared_bytes += sum(map(len, addresses))
+        pieces = {start: (addresses[content], nwords) for start, (content, nwords) in out.shared.items()}
+        return b"".join(struct.pack("2Q", *pieces.get(start, (0, 0))) for start in cuts[:-1])
 
     def _runs_in_place(self, commands: CommandBuffer, bound: bool) -> bool:
         ring = commands.ring
@@ -232,6 +258,7 @@ class Executable(core.Executable):
         "nbinders",
         "runtime",
         "sections",
+        "shared_bytes",
         "what",
     )
 
@@ -239,11 +266,12 @@ class Executable(core.Executable):
         self.runtime = linker.runtime
         self.what = linker.what
         self.sections = sections  # of the image: the data, then each command buffer
+        self.shared_bytes = linker.shared_bytes
         self.claims = linker.claims
         self.nbinders = len(linked["binders"])
         self._binders = linked["binders"]  # the native core borrows from these
         self._in_place = linked["in_place"]
-        self._usage = core.Domain(self.runtime.context)
+        self._usage = linker.usage
         self._images: list[Allocation] = []
         self._kept = linker.kept
         self._nodes = linker.slots.nodes

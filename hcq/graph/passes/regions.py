@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from hcq.api.device import Device
-from hcq.api.nodes import Accessed, Body, Control, Mode, Node, WhileLoop, walk
+from hcq.api.nodes import MOST_DEPTH, TOO_DEEP, Accessed, Body, Control, Mode, Node, WhileLoop, walk
 from hcq.api.view import Placeholder, View
 from hcq.errors import UsageError
 from hcq.runtime.ring import Ring
@@ -41,7 +41,11 @@ class Region:
         self.followers = self.rings[1:]
         # Rings that wait for each other must all skip their waits, or none.
         self.branches = all(ring.gpu.can_branch for ring in self.rings)
-        self.unrolled_rounds = self._count_unrolled_rounds()
+        inner = [region for plan in self.plans for region in plan.regions.values()]
+        self.nesting: int = 1 + max((region.nesting for region in inner), default=0)
+        if self.nesting > MOST_DEPTH:  # by way of graphs that were captured apart
+            raise UsageError(TOO_DEEP)
+        self.unrolled_rounds: int = self._count_unrolled_rounds(inner)
 
         sizes: defaultdict[Heap, int] = defaultdict(int)  # only one body runs, so they share their memory
         for plan in self.plans:
@@ -72,9 +76,8 @@ class Region:
         """Where each of a body's temporaries lies."""
         return {temporary: self.memory[heap] for heap, places in plan.places.items() for temporary in places}
 
-    def _count_unrolled_rounds(self) -> int:
-        inner = [region.unrolled_rounds for plan in self.plans for region in plan.regions.values()]
-        rounds = max(inner, default=1)
+    def _count_unrolled_rounds(self, inner: Sequence["Region"]) -> int:
+        rounds = max((region.unrolled_rounds for region in inner), default=1)
         if isinstance(self.node, WhileLoop) and not self.branches:
             rounds *= self.node.at_most
         if rounds > MOST_UNROLLED_ROUNDS:

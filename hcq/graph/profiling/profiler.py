@@ -66,6 +66,7 @@ class _Label(NamedTuple):
     name: str
     category: str
     details: dict[str, Any]
+    nesting: int = 0  # of a condition or a loop: 1 if it holds no others, and so on
 
 
 _Logged: TypeAlias = Sequence[tuple[Log, dict[int, _Label]]]  # with the labels of its ring's nodes, by their pairs
@@ -184,10 +185,14 @@ class Profiler:
 
 
 def _event(label: _Label, address: int) -> Event:
-    agent, ring, *description = label
-    track = Track(agent.device_id, str(agent), int(ring.engine == "copy"), f"{ring.engine} queue")
+    """The slices of one track never overlap, so those that span others have tracks of their own."""
+    agent, ring, name, category, details, nesting = label
+    if nesting:
+        track = Track(agent.device_id, str(agent), 1 + nesting, f"conditions and loops, {nesting} deep")
+    else:
+        track = Track(agent.device_id, str(agent), int(ring.engine == "copy"), f"{ring.engine} queue")
     times = agent.gpu.read_timestamp(address), agent.gpu.read_timestamp(address + STAMP_BYTES)
-    return Event._make((track, *times, *description))
+    return Event(track, *times, name, category, details)
 
 
 def _labels(plan: Plan) -> list[_Label]:
@@ -196,6 +201,7 @@ def _labels(plan: Plan) -> list[_Label]:
 
 
 def _label(node: Step, /, **details: Any) -> _Label:
+    nesting = 0
     match node:
         case Launch(config=config):
             if not node.program.is_indirect and all(isinstance(each, int) for each in (*config.grid, *config.block)):
@@ -205,10 +211,11 @@ def _label(node: Step, /, **details: Any) -> _Label:
         case Fill():
             details |= _size(node.dest)
         case Region():
+            nesting = node.nesting
             details |= {"at most": node.node.at_most} if isinstance(node.node, WhileLoop) else {}
         case _:
             assert_never(node)
-    return _Label(node.device._agent, node.ring, node.name, node.kind, details)
+    return _Label(node.device._agent, node.ring, node.name, node.kind, details, nesting)
 
 
 def _place(view: View) -> str:

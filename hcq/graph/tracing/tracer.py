@@ -13,7 +13,7 @@ import numpy as np
 from hcq.api import work
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
-from hcq.api.nodes import MOST_DEPTH, Body, Disjoint, Launch, Node
+from hcq.api.nodes import MOST_DEPTH, TOO_DEEP, Body, Disjoint, Launch, Node
 from hcq.api.staging import as_bytes, host_bytes
 from hcq.api.symbol import Symbol, is_a, unwrap
 from hcq.api.view import Placeholder, View
@@ -106,7 +106,7 @@ class Tracer:
 
     def record_body(self, function: Callable[[], None]) -> Body:
         if len(self._bodies) == MOST_DEPTH:
-            raise UsageError(f"conditions and loops can be nested {MOST_DEPTH} deep at most")
+            raise UsageError(TOO_DEEP)
         nodes, first = self.trace.nodes, len(self.trace.nodes)
         self._bodies.append(temporaries := list[View]())
         try:

@@ -145,7 +145,8 @@ class ComputeQueue(RingQueue):
         return self._dispatch("DISPATCH_DIRECT", packet[1:4], packet[4])
 
     def _dispatch_indirect(self, packet: Words) -> Steps | None:
-        return self._dispatch("DISPATCH_INDIRECT", words_of(self.space.read(_address(packet, 1), 12)), packet[3])
+        counts = tuple(self.read_predicate("DISPATCH_INDIRECT", _address(packet, 1) + at, 4) for at in (0, 4, 8))
+        return self._dispatch("DISPATCH_INDIRECT", counts, packet[3])
 
     def _dispatch(self, name: str, counts: Words, initiator: int) -> Steps | None:
         if 0 in counts:

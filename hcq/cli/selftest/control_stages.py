@@ -1,0 +1,65 @@
+"""The stages for conditions and loops."""
+
+import numpy as np
+
+import hcq
+from hcq.cli.selftest.rig import WORD, Rig, Stage, expect, kernel
+
+_SOURCE = "control.cu"
+
+
+def conditions(rig: Rig) -> None:
+    """They only jump forwards, so they come before the loops."""
+    with rig.open() as (gpu,):
+        store, flag, out = kernel("store"), gpu.zeros(1, WORD), gpu.zeros(3, WORD)
+
+        def choose(value: int) -> None:
+            hcq.fill(out, 0)
+            store[1, 1](flag, value)
+            hcq.cond(flag, lambda: store[1, 1](out[:1], 1), lambda: store[1, 1](out[1:2], 2))
+            store[1, 1](out[2:], 3)
+
+        graph = hcq.capture(choose, 0)
+        for value in (1, 0, 1 << 31, 0):
+            graph(value)
+            expect(f"a cond on {value:#x}", out.numpy(), [1, 0, 3] if value else [0, 2, 3])
+
+
+def loops(rig: Rig) -> None:
+    with rig.open() as (gpu,):
+        count, bound = kernel("count_down", _SOURCE), rig.scaled(4000)
+        left, rounds = gpu.zeros(1, WORD), gpu.zeros(1, WORD)
+
+        def body() -> None:
+            hcq.copy(before := gpu.empty(1, WORD), rounds)  # so that a skipped launch has a successor
+            count[1, 1](left, rounds, before)
+
+        graph = hcq.capture(lambda: hcq.while_loop(left, body, at_most=bound))
+        for wanted in (3, 0, bound, bound + 5):
+            hcq.fill(left, wanted)
+            hcq.fill(rounds, 0)
+            graph()
+            expect(f"a loop that wants {wanted} rounds of at most {bound}", rounds.numpy(), min(wanted, bound))
+
+
+def joint_loops(rig: Rig) -> None:
+    """A count goes from GPU to GPU in every round, and each GPU in turn holds the flag."""
+    with rig.open() as gpus:
+        count = kernel("count_down", _SOURCE)
+        for leader in gpus:
+            left, totals = leader.array(np.array([3], WORD)), [gpu.zeros(1, WORD) for gpu in gpus]
+
+            def body(left: hcq.Buffer = left, totals: list[hcq.Buffer] = totals) -> None:
+                for index, gpu in enumerate(gpus):
+                    hcq.copy(before := gpu.empty(1, WORD), totals[index - 1])
+                    count[1, 1](left if gpu is left.device else gpu.empty(1, WORD), totals[index], before)
+
+            hcq.while_loop(left, body, at_most=5)
+            expect(f"a loop over all GPUs with its flag on {leader}", totals[-1].numpy(), 3 * len(gpus))
+
+
+STAGES = (
+    Stage("conditions", conditions, nv=("chain=0", "mirror=0"), amd=("barrier=full",)),
+    Stage("loops", loops, nv=("chain=0", "mirror=0"), amd=("barrier=full",)),
+)
+JOINT_STAGE = Stage("loops over all GPUs", joint_loops, nv=("chain=0",), amd=("hdp=handshake", "peers=0"))
