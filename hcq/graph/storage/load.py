@@ -11,11 +11,12 @@ from typing import Any
 from hcq.api import work
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
-from hcq.api.nodes import Argument, Body, Control, Fill, Launch, Node
+from hcq.api.nodes import Argument, Body, Cond, Control, Fill, Launch, Node, WhileLoop
 from hcq.api.tensor_map import TensorMap
 from hcq.api.view import View
 from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require
 from hcq.errors import UsageError
+from hcq.graph.control import check_bound, check_flag
 from hcq.graph.graph import Graph
 from hcq.graph.storage import envelope
 from hcq.graph.storage.bodies import Nesting
@@ -132,6 +133,7 @@ class _GraphReader:
             views = self._contiguous(first), self._contiguous(second)
             work.require_disjoint(*views, expect(message, str), or_equal=expect(or_equal, bool))
         verbs: dict[str, Any] = {"launch": self._launch, "copy": self._copy, "fill": self._fill}
+        verbs |= {"cond": self._cond, "while_loop": self._while_loop}
         for verb, *fields in manifest["nodes"]:
             verbs[verb](*fields)
         self._unfold_repeats(self._tracer.trace.nodes)
@@ -213,6 +215,15 @@ class _GraphReader:
         work.check(require(less(view.nbytes % itemsize, 1), "a fill ends within an element"))
         work.check(checked)
         work.submit(Fill(view, self._integer(pattern), itemsize))
+
+    def _cond(self, flag: Any, then: Any, otherwise: Any) -> None:
+        self._add_control(Cond(self._flag(flag), self._body(then), self._body(otherwise)), then, otherwise)
+
+    def _while_loop(self, flag: Any, body: Any, at_most: Any) -> None:
+        self._add_control(WhileLoop(self._flag(flag), self._body(body), check_bound(at_most)), body)
+
+    def _flag(self, index: Any) -> View:
+        return check_flag(Buffer(pick(self._views, index)))
 
     def _body(self, row: Any) -> Body:
         """As yet without its nodes."""
