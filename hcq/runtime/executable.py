@@ -140,10 +140,11 @@ class Linker:
         self._bindings, self._end_of_inputs = [], (first_slot, first_resource)
         yield
         first_derived, end_resource = self._end_of_inputs
+        end_slot = len(self.slots.rows)
+        if end_slot - first_derived == len(self.claims):  # these alone follow its inputs, so a call derives nothing
+            end_slot = first_derived
         bindings = tuple(self._bindings)
-        self._binders.append(
-            (tag, first_slot, first_derived, len(self.slots.rows), first_resource, end_resource, bindings)
-        )
+        self._binders.append((tag, first_slot, first_derived, end_slot, first_resource, end_resource, bindings))
 
     def declare(self, kind: int, *slots: Slot, resource: Resource | None = None, **details: Any) -> None:
         first_slot = len(self.slots.rows)
