@@ -1,4 +1,4 @@
-"""Greedy decoding with GPT-2. One captured graph serves every position: the token and the position are rebound.
+"""Greedy decoding with GPT-2. One call of one graph reads the prompt and generates, until the end token or the limit.
 
 pip install "hcq[examples]"
 python examples/gpt2.py "The meaning of life is" --tokens 8 --check
@@ -8,7 +8,6 @@ python examples/gpt2.py "Once upon a time" --devices mock:sm_90 --model path/to/
 import argparse
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +38,24 @@ __global__ void add(float *out, const float *a, const float *b, int n) {
   if (i < n) out[i] = a[i] + b[i];
 }
 
+// Go to the next position. Its round runs if the text goes on, and chooses a token unless the prompt has that one.
+__global__ void advance(int *position, int *goes_on, int *chooses, const int *tokens, int given, int limit, int end) {
+  int at = ++*position;
+  *goes_on = at + 1 < given + limit && (at < given || tokens[at] != end);
+  *chooses = at + 1 >= given;
+}
+
+__global__ void embed(float *out, const float *of_word, const float *of_position, const int *tokens,
+                      const int *position, int width) {
+  int i = blockIdx.x * THREADS + threadIdx.x;
+  if (i < width) out[i] = of_word[(size_t)tokens[*position] * width + i] + of_position[*position * width + i];
+}
+
+__global__ void set_row(float *table, const float *values, const int *position, int first, int n) {
+  int i = blockIdx.x * THREADS + threadIdx.x;
+  if (i < n) table[(size_t)(*position - first) * n + i] = values[i];
+}
+
 // One warp.
 __global__ void normalize(float *out, const float *x, const float *gain, const float *bias, int n, float epsilon) {
   float sum = 0, squares = 0;
@@ -60,9 +77,9 @@ __global__ void linear(float *out, const float *x, const float *weights, const f
 }
 
 // A warp for each head. A row of the cache holds one position's keys, then its values.
-__global__ void attend(float *out, const float *query, const float *cache, int length, int width) {
+__global__ void attend(float *out, const float *query, const float *cache, const int *position, int width) {
   extern __shared__ float scores[];
-  int size = width / gridDim.x, first = blockIdx.x * size;
+  int length = *position + 1, size = width / gridDim.x, first = blockIdx.x * size;
   float top = -INFINITY, total = 0;
   for (int t = threadIdx.x; t < length; t += WARP) {
     float score = 0;
@@ -91,7 +108,7 @@ __global__ void unembed(float *logits, const float *x, const float *embeddings, 
 }
 
 // One warp. Of equal logits the first wins, as in numpy.
-__global__ void argmax(int *out, const float *logits, int words) {
+__global__ void choose_next(int *tokens, const float *logits, const int *position, int words) {
   int best = 0;
   for (int word = threadIdx.x; word < words; word += WARP)
     if (logits[word] > logits[best]) best = word;
@@ -99,12 +116,13 @@ __global__ void argmax(int *out, const float *logits, int words) {
     int other = __shfl_xor_sync(~0u, best, distance);
     if (logits[other] > logits[best] || (logits[other] == logits[best] && other < best)) best = other;
   }
-  if (threadIdx.x == 0) *out = best;
+  if (threadIdx.x == 0) tokens[*position + 1] = best;
 }
 """
 )
-add, normalize, linear, attend, unembed, argmax = (
-    hcq.Kernel(SOURCE, name) for name in ("add", "normalize", "linear", "attend", "unembed", "argmax")
+add, advance, embed, set_row, normalize, linear, attend, unembed, choose_next = (
+    hcq.Kernel(SOURCE, name)
+    for name in ("add", "advance", "embed", "set_row", "normalize", "linear", "attend", "unembed", "choose_next")
 )
 
 # The settings of config.json that would change the computation, with the values that these kernels implement.
@@ -122,15 +140,20 @@ class Model(NamedTuple):
     layers: int
     heads: int
     epsilon: float
+    end_token: int  # -1 for none
 
 
 def blocks(threads):
     return (threads + THREADS - 1) // THREADS
 
 
-def capture_step(gpu: hcq.Device, model: Model, positions: int) -> hcq.Graph:
-    """The graph takes a token and its position, and returns the next token and all logits."""
-    weights = {name: gpu.array(array) for name, array in progress(model.weights.items(), "upload", "tensor")}
+def capture_decoder(gpu: hcq.Device, model: Model, positions: int) -> hcq.Graph:
+    """The graph continues the first `given` of `tokens` by up to `limit`, and fills a row of `logits` for each.
+
+    It returns the position of the last token.
+    """
+    uploads = tqdm(model.weights.items(), "upload", unit="tensor", leave=False, disable=None)  # only on a terminal
+    weights = {name: gpu.array(array) for name, array in uploads}
     words, width = weights["wte.weight"].shape
     caches = gpu.empty((model.layers, positions, 2 * width), np.float32)
 
@@ -152,33 +175,55 @@ def capture_step(gpu: hcq.Device, model: Model, positions: int) -> hcq.Graph:
         )
         return out
 
-    def step(token, position):
-        x = plus(weights["wte.weight"][token], weights["wpe.weight"][position])
+    def forward(tokens, position):
+        x = gpu.empty(width, np.float32)
+        embed[blocks(width), THREADS](x, weights["wte.weight"], weights["wpe.weight"], tokens, position, width)
         for layer, cache in enumerate(caches):
             projected = dense(norm(x, f"h.{layer}.ln_1"), f"h.{layer}.attn.c_attn")
-            hcq.copy(cache[position], projected[width:])
-            mixed, length = gpu.empty(width, np.float32), position + 1
-            attend[model.heads, WARP, 4 * length](mixed, projected[:width], cache[:length], length, width)
+            set_row[blocks(2 * width), THREADS](cache, projected[width:], position, 0, 2 * width)
+            mixed = gpu.empty(width, np.float32)
+            attend[model.heads, WARP, 4 * positions](mixed, projected[:width], cache, position, width)
             x = plus(x, dense(mixed, f"h.{layer}.attn.c_proj"))
             hidden = dense(norm(x, f"h.{layer}.ln_2"), f"h.{layer}.mlp.c_fc", gelu=True)
             x = plus(x, dense(hidden, f"h.{layer}.mlp.c_proj"))
-        logits, chosen = gpu.empty(words, np.float32), gpu.empty((), np.int32, host=True)
-        unembed[blocks(words * WARP), THREADS](logits, norm(x, "ln_f"), weights["wte.weight"], words, width)
-        argmax.on(gpu)[1, WARP](chosen, logits, words)
-        return chosen, logits
+        return x
 
-    return hcq.capture(step, 0, 0)
+    def decode(tokens, logits, given, limit):
+        tokens, logits = tokens[: given + limit], logits[:limit]  # so that a call which needs more room is refused
+        position, goes_on, chooses = (gpu.empty((), np.int32) for _ in range(3))
+
+        def move_on():
+            advance[1, 1](position, goes_on, chooses, tokens, given, limit, model.end_token)
+
+        def choose(x):
+            scores = gpu.empty(words, np.float32)
+            unembed[blocks(words * WARP), THREADS](scores, norm(x, "ln_f"), weights["wte.weight"], words, width)
+            choose_next[1, WARP](tokens, scores, position, words)
+            set_row[blocks(words), THREADS](logits, scores, position, given - 1, words)
+
+        def step():
+            x = forward(tokens, position)
+            hcq.cond(chooses, lambda: choose(x))
+            move_on()
+
+        hcq.fill(position, -1)
+        move_on()
+        hcq.while_loop(goes_on, step, at_most=positions)
+        return position
+
+    return hcq.capture(decode, *make_room(gpu, model, positions), 1, 1)
 
 
-def generate(step: hcq.Graph, prompt: list[int], count: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Each new token, with the logits that chose it."""
-    for position, token in enumerate(prompt[:-1]):
-        step(token, position)  # nothing waits here, so the prompt's replays queue up on the GPU
-    token = prompt[-1]
-    for position in range(len(prompt) - 1, len(prompt) - 1 + count):
-        chosen, logits = step(token, position)
-        token = int(chosen.numpy())
-        yield token, logits.numpy()
+def make_room(gpu: hcq.Device, model: Model, positions: int) -> tuple[hcq.Buffer, hcq.Buffer]:
+    """For the tokens and for the logits."""
+    return gpu.empty(positions + 1, np.int32), gpu.empty((positions, len(model.weights["wte.weight"])), np.float32)
+
+
+def generate(decoder: hcq.Graph, tokens: hcq.Buffer, logits: hcq.Buffer, prompt: list[int], limit: int):
+    """The new tokens, and the logits that chose them."""
+    tokens[: len(prompt)].write(prompt)
+    length = int(decoder(tokens, logits, len(prompt), limit).numpy()) + 1
+    return tokens[len(prompt) : length].numpy().tolist(), logits[: length - len(prompt)].numpy()
 
 
 def reference(model: Model, tokens: list[int]) -> np.ndarray:
@@ -207,10 +252,6 @@ def reference(model: Model, tokens: list[int]) -> np.ndarray:
     return norm(x, "ln_f") @ weights["wte.weight"].T
 
 
-def progress(items, what, unit, total=None):
-    return tqdm(items, what, total, unit=unit, leave=False, disable=None)  # shown only on a terminal
-
-
 def find_file(model: str, name: str) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         if not (folder / name).is_file():
@@ -234,7 +275,10 @@ def load_model(model: str) -> Model:
         for name, array in load_file(find_file(model, "model.safetensors")).items()
         if not name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))  # masks, and a copy of wte
     }
-    return Model(weights, config["n_layer"], config["n_head"], config.get("layer_norm_epsilon", 1e-5))
+    epsilon, end_token = config.get("layer_norm_epsilon", 1e-5), config.get("eos_token_id")
+    if not isinstance(end_token, int | None):
+        raise ValueError(f"{model} has eos_token_id={end_token!r}, and this example needs one number")
+    return Model(weights, config["n_layer"], config["n_head"], epsilon, -1 if end_token is None else end_token)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -246,10 +290,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"the prompt and --tokens need one token each at least, and {most + 1} together at most")
 
     with hcq.open(arguments.devices) as gpus:
-        step = capture_step(gpus[0], model, positions)
-        print(f"One graph of {len(step)} nodes on {gpus[0].name} ({gpus[0].arch})", file=sys.stderr)
-        generated = generate(step, prompt, arguments.tokens)
-        tokens, logits = map(list, zip(*progress(generated, "decode", "token", arguments.tokens), strict=True))
+        decoder = capture_decoder(gpus[0], model, positions)
+        print(f"One graph of {len(decoder)} nodes on {gpus[0].name} ({gpus[0].arch}), called once", file=sys.stderr)
+        tokens, logits = generate(decoder, *make_room(gpus[0], model, positions), prompt, arguments.tokens)
     print(tokenizer.decode(prompt + tokens))
 
     if arguments.check:
@@ -263,7 +306,7 @@ def run(arguments: argparse.Namespace) -> int:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompt", nargs="?", default="The meaning of life is")
-    parser.add_argument("--tokens", type=int, default=8, help="how many to generate (default: 8)")
+    parser.add_argument("--tokens", type=int, default=8, help="the most to generate (default: 8)")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument(
         "--devices", help='such as "nv:0" or "mock:gfx1100" (default: $HCQ_DEVICES, else the first GPU)'

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import hcq
 from examples import gpt2
 
 WIDTH, LAYERS, HEADS, POSITIONS = 48, 2, 3, 40
@@ -35,13 +36,25 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_one_graph_decodes_every_position_as_numpy_does(gpu, folder):
+def test_one_call_decodes_as_numpy_does(gpu, folder):
     model, prompt = gpt2.load_model(str(folder)), list(range(29))
-    step = gpt2.capture_step(gpu, model, 35)
-    tokens, logits = map(list, zip(*gpt2.generate(step, prompt, 7), strict=True))
+    tokens, logits = gpt2.generate(gpt2.capture_decoder(gpu, model, 35), *gpt2.make_room(gpu, model, 35), prompt, 7)
     expected = gpt2.reference(model, prompt + tokens[:-1])[len(prompt) - 1 :]
-    assert tokens == expected.argmax(-1).tolist() and len(set(tokens)) > 2
+    assert tokens == expected.argmax(-1).tolist() and len(tokens) == 7 and len(set(tokens)) > 2
     np.testing.assert_allclose(logits, expected, atol=2e-3)
+
+
+def test_it_stops_at_an_end_token_that_it_generates_or_at_the_limit(gpu, folder):
+    model, text = gpt2.load_model(str(folder)), [3]
+    while len(set(text[1:])) < 3:
+        text.append(int(gpt2.reference(model, text)[-1].argmax()))
+    model = model._replace(end_token=text[-1])
+    decoder, room = gpt2.capture_decoder(gpu, model, 12), gpt2.make_room(gpu, model, 12)
+    assert gpt2.generate(decoder, *room, text[:1], 12)[0] == text[1:]
+    assert gpt2.generate(decoder, *room, text[:1], 2)[0] == text[1:3]
+    assert len(gpt2.generate(decoder, *room, [text[-1]], 1)[0]) == 1
+    with pytest.raises(hcq.UsageError, match="slice"):
+        gpt2.generate(decoder, *room, text[:2], 12)
 
 
 def test_the_program_checks_itself_and_explains_mistakes(folder, capsys):
