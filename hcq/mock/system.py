@@ -39,12 +39,13 @@ FIRST_FD = 1 << 20  # far from any real one
 
 @dataclass
 class Stats:
-    """Live figures: four counters, and the levels `vram_bytes`, `pinned_bytes`, `movable_bytes` and `open_files`."""
+    """Live figures: five counters, and the levels `vram_bytes`, `pinned_bytes`, `movable_bytes` and `open_files`."""
 
     _doorbells: Doorbells = field(repr=False)
     ioctls: int = 0
     kernels: int = 0
     bytes_copied: int = 0
+    command_words: int = 0  # that the engines have gone through
     vram_bytes: int = 0
     pinned_bytes: int = 0
     movable_bytes: int = 0

@@ -31,6 +31,7 @@ def small(monkeypatch):
         if isinstance(workload, partial):
             workload = partial(workload.func, *(min(size, 10) for size in workload.args))
         monkeypatch.setitem(ROWS, name, row._replace(workload=workload, batch=min(row.batch, 3), batches=1))
+    monkeypatch.setitem(ROWS, "replay-loop-4096", ROWS["replay-loop-4096"]._replace(loop=ROWS["replay-loop"].loop))
     monkeypatch.setattr(timing, "_BALLAST_BYTES", 1 << 10)
     monkeypatch.setattr(bench_mock, "ADD_ELEMENTS", 1000)
     monkeypatch.setattr(bench_mock, "MATMUL_SIDE", 20)
@@ -143,6 +144,14 @@ def test_a_repeated_kernel_takes_24_pm4_words(capsys, monkeypatch):
         (measured,) = report(capsys, "--devices", "mock:gfx1100", "--rows", "replay-10")["rows"]
         words.append(round(measured["per_node"]["words"] * kernels))
     assert 0 < words[1] - words[0] <= 24 * 10
+
+
+def test_only_a_gpu_that_cannot_branch_is_sent_the_rounds_that_it_skips(capsys):
+    amd, nv = (row["per_round"] for row in report(capsys, "--devices", BOTH, "--rows", "replay-loop")["rows"])
+    assert amd["skipped"] == 0 and amd["run"] > 10 * 20
+    assert nv["skipped"] == nv["run"] > 0
+    assert main(["bench", "--devices", "mock:gfx1100", "--rows", "replay-loop", "--markdown"]) == 0
+    assert f"| gfx1100 | {amd['run']}.00 | 0.00 |" in capsys.readouterr().out
 
 
 def test_the_table_labels_mocks_and_says_what_it_skips(capsys):

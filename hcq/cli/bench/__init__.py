@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
             if as_table:
                 report.print_latest(records, "real" if devices.machine is None else "mock")
         if as_table:
-            report.print_node_costs(records)
+            report.print_costs(records)
         elif arguments.host_markdown:
             report.print_for_manual(records)
         else:
@@ -117,6 +117,7 @@ def _fields(figures: RowFigures, verdict: tuple[str, bool] | None) -> dict[str, 
         "ioctls": figures.ioctls,
         "doorbells": figures.doorbells,
         "per_node": figures.per_node and figures.per_node._asdict(),
+        "per_round": figures.per_round and figures.per_round._asdict(),
         "target": target,
         "met": met and figures.verified is not False,
         "verified": figures.verified,

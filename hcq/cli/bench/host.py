@@ -13,6 +13,7 @@ from hcq.cli.bench import loops
 from hcq.cli.bench.rows import ROWS, BenchRow
 from hcq.cli.bench.timing import Spread, Timing, TurnMedians, in_turns
 from hcq.cli.bench.trial import Trial
+from hcq.cli.bench.workloads import Operands
 
 REAL_BATCHES = 101
 COLD_CALLS = 3
@@ -27,6 +28,13 @@ class NodeCost(NamedTuple):
     waits: float  # for another queue
 
 
+class RoundWords(NamedTuple):
+    """The words of commands that the GPU fetches for each round of a loop."""
+
+    run: int
+    skipped: int
+
+
 class RowFigures(NamedTuple):
     timing: Timing
     verified: bool | None = None  # None where there is no result to check
@@ -34,6 +42,7 @@ class RowFigures(NamedTuple):
     ioctls: int | None = None  # for each call; only a mock counts these two
     doorbells: int | None = None
     per_node: NodeCost | None = None
+    per_round: RoundWords | None = None  # only a mock counts these too
 
 
 def measure(bed: loops.Testbed, row: BenchRow, batches: int | None = None) -> RowFigures:
@@ -48,7 +57,8 @@ def measure(bed: loops.Testbed, row: BenchRow, batches: int | None = None) -> Ro
         timing = timing._replace(cold=statistics.median(trial.sampler.cold() for _ in range(min(batches, COLD_CALLS))))
     counts = trial.count()
     per_node = _node_cost(hcq.capture(trial.work.step, *trial.work.calls[0])) if row.loop is loops.replay else None
-    return RowFigures(timing, all(each.verify() for each in trials), medians, *counts, per_node)
+    per_round = _round_words(bed, row) if row.has_rounds and bed.devices.machine else None
+    return RowFigures(timing, all(each.verify() for each in trials), medians, *counts, per_node, per_round)
 
 
 def measure_import(module: str, times: int) -> Timing:
@@ -65,3 +75,21 @@ def _node_cost(graph: hcq.Graph) -> NodeCost:
     stats, data_bytes = graph.stats, len(graph._executable.sections[0])
     totals = (stats.command_bytes - data_bytes) / 4, data_bytes, stats.barriers, stats.waits
     return NodeCost(*(total / stats.nodes for total in totals))
+
+
+def _round_words(bed: loops.Testbed, row: BenchRow) -> RoundWords:
+    """By what one more round adds to a replay."""
+    machine, work = bed.devices.machine, row.workload(bed.platform, Operands(bed.platform))
+    assert machine is not None
+
+    def words(rounds: int, bound: int) -> int:
+        graph = hcq.capture(loops.looped(bed, work.step, rounds, bound), *work.calls[0])
+        totals = []
+        for _ in range(2):  # the first may wait for uploads
+            graph(*work.calls[0])
+            machine.run()
+            totals.append(machine.stats.command_words)
+        return totals[1] - totals[0]
+
+    base = words(2, 3)
+    return RoundWords(run=words(3, 4) - base, skipped=words(2, 4) - base)

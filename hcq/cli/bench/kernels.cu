@@ -3,6 +3,9 @@ extern "C" __global__ void mix(unsigned *out, const unsigned *a, const unsigned 
   out[threadIdx.x] = 3 * a[threadIdx.x] + b[threadIdx.x];
 }
 
+// The rounds that a loop has left. One more launch after the loop sets it up for the next call.
+extern "C" __global__ void count_down(int *left, int rounds) { *left = *left ? *left - 1 : rounds; }
+
 extern "C" __global__ void add(float *out, const float *a, const float *b, int n) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) out[i] = a[i] + b[i];

@@ -121,6 +121,27 @@ def replay_beside_capture(bed: Testbed, work: Scenario) -> TimedLoop:
     return replay(bed, work)._replace(around=lambda: _open_capture(work))
 
 
+def replay_in_loop(bound: int, bed: Testbed, work: Scenario) -> TimedLoop:
+    """The step is the body of a loop, which runs one round."""
+    return _calling(hcq.capture(looped(bed, work.step, 1, bound), *work.calls[-1]))
+
+
+def looped(bed: Testbed, step: Callable[..., object], rounds: int, bound: int) -> Callable[..., None]:
+    """A function that repeats the step `rounds` times, in a loop of kernels alone."""
+    count_down = hcq.Kernel(workloads.source(), "count_down")
+    left = bed.gpus[0].array(np.int32([rounds]))
+
+    def body(*args: Any) -> None:
+        step(*args)
+        count_down[1, 1](left, rounds)
+
+    def function(*args: Any) -> None:
+        hcq.while_loop(left, lambda: body(*args), at_most=bound)
+        count_down[1, 1](left, rounds)
+
+    return function
+
+
 def launch(bed: Testbed, _: Scenario) -> TimedLoop:
     kernel = bed.kernel
 

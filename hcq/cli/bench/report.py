@@ -10,6 +10,7 @@ Records = Sequence[dict[str, Any]]
 
 _COLUMNS = {"median": 10, "quartiles": 21, "ratio": 8, "first": 10, "cold": 10, "ioctls": 8, "doorbells": 11}
 _NODE_COLUMNS = {"words": 10, "data bytes": 12, "barriers": 10, "waits": 10}
+_ROUND_COLUMNS = {"words, run": 12, "words, skipped": 16}
 _LEGEND = f"""\
 # Host time of one call, with the Python loop around it and the doorbell store; the GPUs are held meanwhile.
 # median, quartiles: of batches of calls, each after the GPUs have run the last; all results are checked.
@@ -36,12 +37,13 @@ def print_latest(records: Records, kind: str) -> None:
     print_row(record["title"], cells, _COLUMNS.values(), "WRONG RESULT" if record["verified"] is False else verdict)
 
 
-def print_node_costs(records: Records) -> None:
-    if lines := _node_costs(records):
-        print()
-        print_row("what the GPUs get for each node", _NODE_COLUMNS, _NODE_COLUMNS.values())
-    for title, arch, *cells in lines:
-        print_row(title, cells, _NODE_COLUMNS.values(), arch)
+def print_costs(records: Records) -> None:
+    for unit, columns in (("node", _NODE_COLUMNS), ("round", _ROUND_COLUMNS)):
+        if lines := _costs(records, unit):
+            print()
+            print_row(f"what the GPUs get for each {unit}", columns, columns.values())
+        for title, arch, *cells in lines:
+            print_row(title, cells, columns.values(), arch)
 
 
 def print_for_manual(records: Records) -> None:
@@ -58,8 +60,10 @@ def print_for_manual(records: Records) -> None:
         colds = " / ".join(show_time(each["cold"] if each else None) for each in found) if some["cold"] else ""
         lines.append([f"`{name}`", some["title"], (some["target"] or "").removeprefix("target "), *cells, colds])
     print_markdown(["row", "call", "target", *archs, "cold"], lines)
-    if costs := _node_costs([record for record in records if record["row"] in ("replay-1000", "replay-4-gpus")]):
+    if costs := _costs([record for record in records if record["row"] in ("replay-1000", "replay-4-gpus")], "node"):
         print_markdown(["graph", "GPU", *_NODE_COLUMNS], costs)
+    if costs := _costs(records, "round"):
+        print_markdown(["each round of", "GPU", *_ROUND_COLUMNS], costs)
 
 
 def _figure(record: dict[str, Any]) -> str:
@@ -71,9 +75,9 @@ def _figure(record: dict[str, Any]) -> str:
     return mark_missed(figure, record["met"])
 
 
-def _node_costs(records: Records) -> list[list[str]]:
+def _costs(records: Records, unit: str) -> list[list[str]]:
     return [
-        [record["title"], record["arch"], *(f"{each:.2f}" for each in record["per_node"].values())]
+        [record["title"], record["arch"], *(f"{each:.2f}" for each in cost.values())]
         for record in records
-        if record.get("per_node")
+        if (cost := record.get(f"per_{unit}"))
     ]

@@ -26,12 +26,14 @@ class BenchRow(NamedTuple):
     gpus: int = 1
     overwrites: bool = False  # a later call can hide a lost one, so each batch is checked before the next
     per_node: bool = False
+    has_rounds: bool = False  # the words for each are counted
 
 
 _TEN, _THOUSAND, _RELAY = partial(chain, 10), partial(chain, 1000), partial(workloads.relay, 4, 500)
 _SHARED = partial(workloads.chain_on_arguments, 1000)
 _short = partial(BenchRow, workload=_TEN)
 _long = partial(BenchRow, loop=loops.replay, batch=8, batches=5)
+_loop = partial(_short, most_times=1.5, batch=8, batches=5)
 _view = partial(BenchRow, workload=workloads.windows, most_times=2)
 _transfer = partial(BenchRow, overwrites=True, batches=9)
 _allreduce = partial(_transfer, workload=partial(workloads.sums, 8), batch=8, gpus=8)
@@ -56,6 +58,10 @@ ROWS = {
     "replay-number": _short("replay, a number returned", loops.replay_returning_number, most_times=6),
     "replay-slice": _short("replay, a slice returned", loops.replay_returning_slice, most_times=6),
     "replay-capturing": _short("replay while another thread captures", loops.replay_beside_capture, most_times=2),
+    "replay-loop": _loop("replay, a loop of 10 kernels, bound 16", partial(loops.replay_in_loop, 16), has_rounds=True),
+    "replay-loop-4096": _loop(
+        "replay, a loop of 10 kernels, bound 4,096", partial(loops.replay_in_loop, 4096), batch=4, batches=3
+    ),
     "jit": _short("@hcq.jit, 10 kernels, 2 inputs changed", loops.jit, most_extra_us=0.5),
     "eager": BenchRow("eager launch, 3 buffers", loops.launch, workloads.one_launch, most_us=2),
     "eager-slices": BenchRow("eager launch on 2 fresh slices", loops.launch_slices, workloads.sliding, most_times=6),

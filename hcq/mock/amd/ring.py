@@ -91,6 +91,7 @@ class RingQueue(Queue):
     def execute(self, words: Words, ring_end: int = 0) -> Steps:
         """Run packets. None of them may span the position `ring_end`."""
         position, identify = 0, self.identify
+        self._stats.command_words += len(words)
         while position < len(words):
             handler, length = identify(words, position)
             end = position + length

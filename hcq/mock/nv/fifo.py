@@ -150,6 +150,7 @@ class Fifo(Pipeline):
                 if self._reports_get:
                     get = GP_GET + self._physical.find(GP_GET).to_host
                     WORDS[get >> 2] = (index + 1) % self._nentries
+                self._stats.command_words += len(words) // 4
                 yield from self._execute(address, words)
         except ChannelError as error:
             self._kill(error)
