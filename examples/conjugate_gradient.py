@@ -92,7 +92,7 @@ def inner(strips: list[Strip], first: str, second: str) -> list[hcq.Buffer]:
 
 @hcq.jit(static="at_most")
 def solve(bs: list[hcq.Buffer], tolerance: float, at_most: int):
-    """The strips of the solution for the strips of the right side, the number of rounds, and whether more are needed."""
+    """For the strips of the right side: those of the solution, the number of rounds, and whether it needs more."""
     strips = [Strip.start(b) for b in bs]
     bb, rr = inner(strips, "r", "r"), inner(strips, "r", "r")
     again, rounds = (bs[0].device.empty((), np.int32) for _ in range(2))

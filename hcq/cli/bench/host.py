@@ -84,7 +84,7 @@ def _round_words(bed: loops.Testbed, row: BenchRow) -> RoundWords:
 
     def words(rounds: int, bound: int) -> int:
         graph = hcq.capture(loops.looped(bed, work.step, rounds, bound), *work.calls[0])
-        totals = []
+        totals: list[int] = []
         for _ in range(2):  # the first may wait for uploads
             graph(*work.calls[0])
             machine.run()

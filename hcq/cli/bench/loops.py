@@ -129,7 +129,7 @@ def replay_in_loop(bound: int, bed: Testbed, work: Scenario) -> TimedLoop:
 def looped(bed: Testbed, step: Callable[..., object], rounds: int, bound: int) -> Callable[..., None]:
     """A function that repeats the step `rounds` times, in a loop of kernels alone."""
     count_down = hcq.Kernel(workloads.source(), "count_down")
-    left = bed.gpus[0].array(np.int32([rounds]))
+    left = bed.gpus[0].array(np.array([rounds], np.int32))
 
     def body(*args: Any) -> None:
         step(*args)
