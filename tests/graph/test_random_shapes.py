@@ -45,7 +45,7 @@ def make_program(seed, gpus, nested):
             length = length if choices.random() < 0.2 else abs(length)
             first, second = choices.choice(buffers), choices.choice(buffers)
             count = hcq.minimum(first.size, second.size)
-            match choices.choice(["zeros", "view", "view", "fill", "copy", "copy", "launch", "nested"]):
+            match choices.choice(["zeros", "view", "view", "fill", "copy", "copy", "launch", "nested", "rectangle"]):
                 case "zeros":
                     shape = choices.choice([length, (length, 2), (2, length), first.shape])
                     buffers.append(choices.choice(gpus).zeros(shape, np.uint32, host=choices.random() < 0.2))
@@ -57,6 +57,11 @@ def make_program(seed, gpus, nested):
                     hcq.copy(first.reshape(-1)[:count], second.reshape(-1)[:count])
                 case "launch" if first.device is second.device:
                     serial[hcq.minimum(count, 1), 1](first, second, step, count)
+                case "rectangle":
+                    part = choices.choice([x[:, 1:], x[1:, : x.shape[1] // 2], x[::2, -2:], x[:, :: 1 + abs(length)]])
+                    buffers.append(packed := choices.choice(gpus).empty(part.shape, np.uint32))
+                    hcq.copy(packed, part)
+                    hcq.fill(part, step)
                 case "nested" if first.device is gpus[0] and not first.host:
                     buffers.append(nested(first.reshape(-1)[:50]))
         return buffers[3:], [each.shape for each in buffers]

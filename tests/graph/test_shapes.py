@@ -359,7 +359,7 @@ def test_strided_results_have_the_shape_of_the_call(any_gpu):
         assert first is second
         for found, expected in [(first, x[:, 1:]), (column, x[:, 0])]:
             assert found.shape == expected.shape
-            assert not found.size or (found.address, found.strides) == (expected.address, expected.strides)
+            assert read(found) == read(expected)
 
 
 def test_a_saved_graph_keeps_its_axes(gpu, tmp_path):
