@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
+import numpy as np
+
 from hcq.compiler import mangling
 from hcq.compiler.binary import KernelCode, Module, ParameterLayout
 from hcq.compiler.elf import Elf, ElfSection, Field, Image, Relocation, Symbol, refusing_damage, round_up
@@ -32,7 +34,17 @@ RELOCATIONS: dict[int, tuple[Field, ...]] = {
 }
 
 # Functions that libcuda links in and hcq has no stand-in for, by what the source did to need them.
-RUNTIME_SERVICES = {"malloc": "device malloc", "free": "device malloc"}
+RUNTIME_SERVICES = {
+    re.compile("malloc|free"): "device malloc",
+    re.compile(r"__cuda_syscall_cp_async_bulk\w*multicast\w*"): "this chip's routine for a multicast",
+}
+
+# The low 12 bits of TEX, TLD4, TLD, TXD, TXQ, SULD, SUST and SURED, for each place where the handle can be.
+TEXTURE_OPCODES = {
+    *(0xB60, 0xB63, 0xB66, 0xB6C, 0xB6F, 0xB99, 0xB9D, 0x59F),  # a constant bank
+    *(0x361, 0x364, 0x367, 0x36D, 0x370, 0x99A, 0x99E, 0x3A0),  # a register
+    *(0xF60, 0xF63, 0xF66, 0xF6C, 0xF6F, 0xF99, 0xF9D, 0xF9F),  # a uniform register
+}
 
 # Each kernel has its own copy of what it calls, named `$kernel$callee`. The math library's never recurse.
 USER_CALLEE = re.compile(r"\$([^$]+)\$(?!__internal_|__cuda_)")
@@ -111,7 +123,7 @@ class Cubin(Module):
             if symbol.type == "STT_FUNC" and f".nv.constant0.{symbol.name}" in self._sections:
                 attributes = self._attributes(f".nv.info.{symbol.name}")
                 self._kernels[symbol.name] = self._read_kernel(index, symbol, attributes)
-                self._refusals[symbol.name] = self._lacking(attributes)
+                self._refusals[symbol.name] = self._lacking(symbol.name, attributes)
         self.symbols = tuple(self._kernels)
 
     def runs_on(self, arch: str) -> bool:
@@ -265,13 +277,17 @@ class Cubin(Module):
                 banks[number] = Bank(self._image.offsets[section.index], round_up(section.size, 16))
         return banks
 
-    def _lacking(self, attributes: dict[int, list[memoryview]]) -> str | None:
+    def _lacking(self, kernel: str, attributes: dict[int, list[memoryview]]) -> str | None:
         resources = map(to_number, attributes[Attribute.VIRTUAL_RESOURCES])
         if any(resources) or any(attributes[mark] for mark in TENSOR_MEMORY_MARKS):
             return "tensor memory (tcgen05)"
+        opcodes = np.frombuffer(self._sections[f".text.{kernel}"].data, np.uint16)[::8] & 0xFFF
+        if not TEXTURE_OPCODES.isdisjoint(opcodes.tolist()):
+            return "textures or surfaces"
         for name in self._externs(attributes):
             if not name.startswith(".nv.reservedSmem") and not stand_ins.find(name, self._sm):
-                return RUNTIME_SERVICES.get(name, f"the undefined function {name}")
+                services = (service for pattern, service in RUNTIME_SERVICES.items() if pattern.fullmatch(name))
+                return next(services, f"the undefined function {name}")
         return None
 
     def _externs(self, attributes: dict[int, list[memoryview]]) -> list[str]:

@@ -14,7 +14,7 @@ from hcq.nv.attributes import Attribute, by_function
 FUNCTIONS = {  # by a pattern for the names of libcuda's
     re.compile("vprintf"): "__hcq_vprintf",
     re.compile("__assertfail"): "__hcq_assertfail",
-    re.compile(r"__cuda_syscall_cp_async_bulk\w*"): "__hcq_bulk_copy",
+    re.compile(r"__cuda_syscall_cp_async_bulk(?!\w*multicast)\w*"): "__hcq_bulk_copy",  # only some copies call it
 }
 FAMILIES = (80, 90, 100, 120)  # code for the first chip of each runs on the others
 HEADERS = (Path(__file__).parent / "include/hcq_stand_ins.h", toolchain.INCLUDE / "hcq_console.h")

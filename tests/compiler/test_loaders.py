@@ -160,6 +160,27 @@ def test_kernels_that_use_tensor_memory_are_refused_and_their_neighbours_are_not
     assert module.kernel("plain").name == "plain"
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
+def test_kernels_that_use_textures_are_refused(arch):
+    source = """
+    __global__ void fetches(float *p, cudaTextureObject_t image) { *p = tex2D<float>(image, p[1], p[2]); }
+    __global__ void chooses(float *p, cudaTextureObject_t *images) { *p = tex1Dfetch<float>(images[threadIdx.x], 0); }
+    __global__ void stores(cudaSurfaceObject_t image) { surf2Dwrite(1.f, image, 4, 4); }"""
+    for name in ("fetches", "chooses", "stores"):
+        with pytest.raises(UsageError, match=f"'{name}' needs textures or surfaces"):
+            load(source, arch).kernel(name)
+
+
+def test_a_multicast_is_refused_where_libcuda_makes_it():
+    source = """__global__ void k(int *p, unsigned place) {
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                   " [%0], [%1], 16, [%0+16], 3;" :: "r"(place), "l"(p));
+    }"""
+    assert load(source, "sm_90").kernel("k")
+    with pytest.raises(UsageError, match="'k' needs this chip's routine for a multicast"):
+        load(source, "sm_120").kernel("k")
+
+
 def test_large_parameters_keep_their_sizes():
     kernel = load("struct Big { int words[5000]; }; __global__ void k(char, Big, int *) {}", "sm_80").kernel("k")
     assert [(parameter.offset, parameter.size) for parameter in kernel.parameters] == [(0, 1), (4, 20000), (20008, 8)]
