@@ -27,6 +27,7 @@ _HOST_WORD = re.compile(
     r"<<<|(cuda|hip|cublas|cudnn|cufft|nccl|cu)[A-Z]\w*(\(|_t)|cudaDeviceProp|FILE|stderr|throw"
     r"|(main|exit|s?rand|[mc]alloc|fopen|[fs]n?printf|ato[ifl]|str(n?cmp|len|n?cpy)|getenv|time|gettimeofday|qsort)\("
     r"|std::(cout|cerr|chrono|vector|string|\w*stream|\w*map|\w+_ptr|literals|placeholders)|thrust::\w+_vector"
+    r"|([io]|[io]?(f|string))stream"
 )
 _DEVICE_WORD = re.compile(r"__(global|device|constant|shared|managed)__|_CCCL_\w*(DEVICE|API)\w*")
 _HOST_NAMESPACES = {"thrust", "torch", "at", "cv"}

@@ -6,29 +6,53 @@ from collections.abc import Collection
 from hcq.errors import UsageError
 
 _COMPONENT = re.compile(r"L?(\d{1,4})")  # the L marks internal linkage
+_INSTANCE = re.compile(r"([^<]+)<([^.]+)>\s*")
 _UNNAMED_NAMESPACES = ("_GLOBAL__N_", "_INTERNAL_")
 # The compilers' and hcq's own data. `_Z` is left on what has no plain name: vtables, and a function's static variables.
 _NOT_USERS = ("_Z", "$", ".", "__hip_cuid_", "__hcq", "__nv_", "__const.", "__unnamed_")
+_TYPE_CODES = {
+    **{"bool": "b", "char": "c", "short": "s", "int": "i", "long": "l", "long long": "x", "float": "f", "double": "d"},
+    **{"unsigned char": "h", "unsigned short": "t", "unsigned int": "j", "unsigned long": "m", "unsigned long long": "y"},
+    **{"int8_t": "a", "int16_t": "s", "int32_t": "i", "int64_t": "l", "signed char": "a", "unsigned": "j"},
+    **{"uint8_t": "h", "uint16_t": "t", "uint32_t": "j", "uint64_t": "m", "size_t": "m", "true": "Lb1E", "false": "Lb0E"},
+    **{"half": "6__half", "half2": "7__half2", "nv_bfloat16": "13__nv_bfloat16"},
+}  # fmt: skip
 
 
 def source_name(symbol: str) -> str:
     """`ns::add` for `_ZN2ns3addEPf`, and `sum<...>` for an instance of a template. Other symbols stay as they are."""
+    name, rest = _split(symbol)
+    return name + "<...>" * rest.startswith("I") if name else symbol
+
+
+def _split(symbol: str) -> tuple[str, str]:
+    """The name that it starts with, if any, and what follows."""
     if not symbol.startswith("_Z"):
-        return symbol
+        return "", symbol
     nested = symbol.startswith("_ZN")
     position = 3 if nested else 2
     parts: list[str] = []
     while (nested or not parts) and (component := _COMPONENT.match(symbol, position)):
         position = component.end() + int(component[1])
         parts.append(symbol[component.end() : position])
-    name = "::".join(part for part in parts if not part.startswith(_UNNAMED_NAMESPACES))
-    return name + "<...>" * symbol.startswith("I", position) if name else symbol
+    return "::".join(part for part in parts if not part.startswith(_UNNAMED_NAMESPACES)), symbol[position:]
 
 
 def matching(name: str, symbols: Collection[str]) -> list[str]:
     """The kernels that `name` can mean."""
+    if instance := _INSTANCE.fullmatch(name):
+        arguments = f"I{''.join(map(_argument_pattern, instance[2].split(',')))}E"
+        return [symbol for symbol in _named(f"{instance[1]}<...>", symbols) if re.match(arguments, _split(symbol)[1])]
     bare = name.rpartition("::")[2].strip()  # an extern "C" kernel leaves its namespace out of its symbol
     return _named(name, symbols) or ([bare] if bare in symbols else [])
+
+
+def _argument_pattern(argument: str) -> str:
+    """For a number, or a type with a plain name. Any other template argument matches nothing."""
+    argument = " ".join(argument.split())
+    if number := re.fullmatch(r"(-?)(0|[1-9]\d*)[uUlL]*", argument):
+        return f"L[a-z]{'n' * len(number[1])}{number[2]}E"
+    return _TYPE_CODES.get(argument) or re.escape(f"{len(argument)}{argument}")
 
 
 def _named(name: str, symbols: Collection[str]) -> list[str]:

@@ -47,6 +47,8 @@ PROGRAM = r"""
 #include <sys/time.h>
 #include "helpers.h"
 using namespace shapes;
+using namespace std;
+ostream &operator<<(ostream &stream, const Pair *pair) { return stream << pair->first; }
 struct Negate { __device__ int operator()(int x) const { return -x; } };
 struct Tag { static const int value = 1000; };
 const int OFFSET = twice(BLOCK);

@@ -51,3 +51,17 @@ def test_only_code_at_namespace_scope_declares_a_name():
     """
     assert full_names(source, "sum") == ["a::sum"]
     assert full_names(source, "b::sum") == full_names(source, "::sum") == []
+
+
+def test_a_binary_gives_an_instance_by_its_arguments(gpu):
+    instances = {"float, 1, true": 1, "float, 12, true": 12, "unsigned  int, -12, false": 13, "Own, 12, false": -11}
+    source = """struct Own;
+    namespace ops { template <class T, int N, bool B> __global__ void k(int *out) { *out = B ? N : 1 - N; } }"""
+    source += "".join(f"template __global__ void ops::k<{each}>(int *);" for each in instances)
+    binary, out = hcq.compile(source, gpu.arch), gpu.zeros(1, np.int32)
+    for arguments, value in instances.items():
+        hcq.Kernel.from_binary(binary, f"k<{arguments}>", "int *")[1, 1](out)
+        assert out.numpy()[0] == value
+    for absent in ("k<float>", "k<float, 2, true>", "other::k<float, 1, true>", "k<(, 1, true>"):
+        with pytest.raises(hcq.UsageError, match="no kernel is named"):
+            hcq.Kernel.from_binary(binary, absent)
