@@ -11,11 +11,11 @@ _UNNAMED_NAMESPACES = ("_GLOBAL__N_", "_INTERNAL_")
 # The compilers' and hcq's own data. `_Z` is left on what has no plain name: vtables, and a function's static variables.
 _NOT_USERS = ("_Z", "$", ".", "__hip_cuid_", "__hcq", "__nv_", "__const.", "__unnamed_")
 _TYPE_CODES = {
-    **{"bool": "b", "char": "c", "short": "s", "int": "i", "long": "l", "long long": "x", "float": "f", "double": "d"},
-    **{"unsigned char": "h", "unsigned short": "t", "unsigned int": "j", "unsigned long": "m", "unsigned long long": "y"},
-    **{"int8_t": "a", "int16_t": "s", "int32_t": "i", "int64_t": "l", "signed char": "a", "unsigned": "j"},
-    **{"uint8_t": "h", "uint16_t": "t", "uint32_t": "j", "uint64_t": "m", "size_t": "m", "true": "Lb1E", "false": "Lb0E"},
-    **{"half": "6__half", "half2": "7__half2", "nv_bfloat16": "13__nv_bfloat16"},
+    "bool": "b", "char": "c", "short": "s", "int": "i", "long": "l", "long long": "x", "float": "f", "double": "d",
+    "unsigned char": "h", "unsigned short": "t", "unsigned int": "j", "unsigned long": "m", "unsigned long long": "y",
+    "int8_t": "a", "int16_t": "s", "int32_t": "i", "int64_t": "l", "signed char": "a", "unsigned": "j",
+    "uint8_t": "h", "uint16_t": "t", "uint32_t": "j", "uint64_t": "m", "size_t": "m", "true": "Lb1E", "false": "Lb0E",
+    "half": "6__half", "half2": "7__half2", "nv_bfloat16": "13__nv_bfloat16",
 }  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from hcq.compiler.cache import digest
+from hcq.compiler.shields import shielded
 from hcq.compiler.toolchain import SOURCE_NAME, STANDARD_HEADERS
 from hcq.errors import UsageError
 
@@ -86,7 +87,8 @@ def from_text(
         lines = ['#line 1 "defines"', *lines, "#include <assert.h>"]  # which looks at NDEBUG each time
     headers = _Headers([each for each in folders if not _is_toolkits(each)], path)
     text = headers.gather("".join(f"{line}\n" for line in lines) + _cleaned(text, path))
-    return Unit(text, tuple(headers.copies.items()), tuple(for_compiler))
+    text, copies = shielded(text, headers.copies, lines)
+    return Unit(text, tuple(copies.items()), tuple(for_compiler))
 
 
 class _Headers:

@@ -97,6 +97,23 @@ def test_options_reach_the_compiler(arch):
         hcq.compile(source, arch, options=["--frobnicate"])
 
 
+def test_short_macros_do_not_reach_the_librarys_headers(gpu):
+    source = """#define U 2 // and a comment
+    #ifndef T
+    #define T double
+    #endif
+    #define Q 7
+    #include <cuda_fp16.h>
+    #undef Q
+    #define Q 1
+    #include "cuda_bf16.h"
+    #include <array>
+    __global__ void k(T *out) { std::array<int, N> all{}; *out = __int2half_rn(sizeof all * U + Q); }"""
+    out = gpu.zeros(1, np.float16)
+    hcq.Kernel(source, "k", defines={"T": "half", "N": 3})[1, 1](out)
+    assert out.numpy()[0] == 25
+
+
 def test_errors_name_the_users_file_and_line(arch, tmp_path):
     write(tmp_path, {"broken.h": "\n\n__device__ int f() { return typo; }"})
     with pytest.raises(hcq.CompileError, match=r"broken\.h[:(]3[:)].*typo"):
