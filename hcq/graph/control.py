@@ -1,5 +1,6 @@
 """Conditions and loops that the GPUs decide."""
 
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -73,6 +74,11 @@ def check_bound(at_most: Any) -> int:
 def _check_body(body: object, what: str) -> None:
     if not callable(body):
         raise UsageError(f"{what} must be a function without arguments, not {type_name(body)}")
+    if inspect.isfunction(body) or inspect.ismethod(body):
+        try:
+            inspect.signature(body, follow_wrapped=False).bind()
+        except TypeError as error:
+            raise UsageError(f"{what} must be a function without arguments: {error}") from None
 
 
 def _record(capture: work.Capture, function: Callable[[], object]) -> Body:

@@ -32,6 +32,7 @@ IF_NOT_EQUAL = clc6c0.SET_RENDER_ENABLE_C.encode(MODE="RENDER_IF_NOT_EQUAL")
 ALWAYS = clc6c0.SET_RENDER_ENABLE_C.encode(MODE="TRUE")
 MOST_REPEATED_BYTES = 256 << 20
 SHARED_PIECE_BYTES = 4 << 20  # of rounds, for one GPFIFO entry
+MOST_SHARED_PIECES = 64  # after which later loops stay in the image, since one submission must fit the ring's entries
 
 WAIT_FOR_IDLE = immediate(COMPUTE, clc6c0.WAIT_FOR_IDLE)
 DROP_QMDS = immediate(COMPUTE, clc6c0.INVALIDATE_SKED_CACHES)
@@ -173,8 +174,8 @@ class NvComputeEncoder(UnrollingEncoder):
                 f"{self._context.chip.arch} cannot branch, and {rounds:,} rounds of this while_loop take {nbytes:,} "
                 f"bytes of commands, where {MOST_REPEATED_BYTES:,} is the limit; lower at_most"
             )
-        is_constant = self.out.settle(start)
-        if is_constant and not self._repeats and nbytes <= rounds * SHARED_PIECE_BYTES:
+        can_share = self.out.settle(start) and not self._repeats and len(self.out.shared) < MOST_SHARED_PIECES
+        if can_share and nbytes <= rounds * SHARED_PIECE_BYTES:
             self._share(bytes(self.out.content[start.content :]), rounds - 1)
         else:
             self.out.repeat(start, rounds - 1)

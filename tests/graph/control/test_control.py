@@ -30,7 +30,7 @@ def test_a_flag_is_read_when_the_gpu_gets_there(gpu):
 
 
 def test_a_loop_ends_at_its_flag_or_its_bound(gpu, kernels):
-    for at_most, wanted in [(0, 3), (1, 3), (3, 3), (5, 3), (5, 0), (4096, 2)]:
+    for at_most, wanted in [(0, 3), (1, 3), (3, 3), (5, 3), (5, 0), (200, 2)]:
         counting_loop(kernels, one(gpu, wanted), rounds := one(gpu, 0), at_most)
         assert rounds.numpy() == min(at_most, wanted)
 
@@ -131,6 +131,23 @@ def test_a_body_that_outgrows_the_mirror(gpu, kernels, monkeypatch):
     assert state.numpy().view(np.uint32) == wanted
 
 
+@pytest.mark.slow
+def test_a_graph_may_have_more_loops_than_a_ring_has_room_for(tiny_rings, gpu, kernels):
+    flag, rounds = one(gpu, 1), one(gpu, 0)
+
+    def body():
+        kernels.add[1, 1](rounds, 1, 1)
+
+    hcq.jit(lambda: [hcq.while_loop(flag, body, at_most=2) for _ in range(300)])()
+    assert rounds.numpy() == 600
+
+
+@pytest.mark.slow
+def test_a_loop_runs_all_of_4096_rounds(gpu, kernels):
+    counting_loop(kernels, one(gpu, 5000), rounds := one(gpu, 0), 4096)
+    assert rounds.numpy() == 4096
+
+
 def test_only_a_gpu_that_cannot_branch_limits_the_bound(gpu, kernels):
     left, rounds = one(gpu, 2), one(gpu, 0)
 
@@ -166,6 +183,7 @@ def test_bad_calls_are_refused_before_any_work(any_gpu):
         (lambda: hcq.cond(gpu.zeros(1, np.int64), body), "one int32 or uint32"),
         (lambda: hcq.while_loop(gpu.zeros(2, np.int32), body, at_most=1), "one int32 or uint32"),
         (lambda: hcq.cond(flag, None), "then must be a function"),
+        (lambda: hcq.cond(flag, lambda index: None), "without arguments: missing"),
         (lambda: hcq.cond(flag, body, 3), "otherwise must be a function"),
         (lambda: hcq.cond(flag, body, lambda: out), "a body returns nothing"),
         (lambda: hcq.cond(flag, lambda: (body(), out.numpy())), "not possible during a capture"),

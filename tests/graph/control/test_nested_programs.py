@@ -25,6 +25,7 @@ mix, draw, measure = (hcq.Kernel(SOURCE, name) for name in ("mix", "draw", "meas
 LENGTH = 4
 HOST = False, False, True  # where each GPU has its buffers
 MOST_DEPTH = 3
+SCHEDULES = "random", "lazy", "thread"
 MACHINES = [
     ("gfx1100", {}),
     ("sm_90", {}),
@@ -158,15 +159,15 @@ def check(spec, options, seed):
         assert [[buffer.numpy().tolist() for buffer in own] for own in values] == start.tolist()
 
 
-@pytest.mark.parametrize(("spec", "options"), MACHINES)
-@pytest.mark.parametrize(("seed", "schedule"), [(1, "random"), (2, "lazy")])
-def test_a_nested_program_does_what_numpy_does(spec, options, seed, schedule):
-    check(spec, options | {"schedule": schedule}, seed)
+@pytest.mark.parametrize("spec", ["gfx1100*2", "sm_90*2", "gfx1100,sm_90"])
+def test_a_nested_program_does_what_numpy_does(spec):
+    check(spec, {"schedule": "random"}, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("spec", "options"), MACHINES)
-@pytest.mark.parametrize("schedule", ["random", "lazy", "thread"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_many_nested_programs(spec, options, schedule):
-    for seed in range(10, 13):
+    first = 10 * SCHEDULES.index(schedule) + 100 * MACHINES.index((spec, options))
+    for seed in range(first, first + 2):
         check(spec, options | {"schedule": schedule}, seed)
