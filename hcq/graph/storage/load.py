@@ -13,6 +13,7 @@ from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.nodes import Argument, Body, Cond, Control, Fill, Launch, Node, WhileLoop
 from hcq.api.tensor_map import TensorMap
+from hcq.api.transfer import check_fill_strides, check_strided_ends
 from hcq.api.view import View
 from hcq.encoding.expression import Expr, Number, Operand, bounded, less, require
 from hcq.errors import UsageError
@@ -205,14 +206,19 @@ class _GraphReader:
         return list(map(views.__getitem__, indices))
 
     def _copy(self, dest: Any, src: Any) -> None:
-        work.copy(self._destination(dest), pick(self._views, src))
+        to, source = self._destination(dest), pick(self._views, src)
+        if to.strides or source.strides:
+            check_strided_ends(to, source)
+        work.copy(to, source)
 
     def _fill(self, dest: Any, pattern: Any, itemsize: Any) -> None:
         view = self._destination(dest)
         if expect(itemsize, int) not in (1, 2, 4, 8):
             raise ValueError(f"a fill has elements of {itemsize} bytes")
         checked = bounded(self._integer(pattern), 0, (1 << 8 * itemsize) - 1, "the pattern of a fill")
-        work.check(require(less(view.nbytes % itemsize, 1), "a fill ends within an element"))
+        unbroken = view.dtype.itemsize if view.strides else view.nbytes
+        work.check(require(less(unbroken % itemsize, 1), "a fill ends within an element"))
+        check_fill_strides(view, itemsize)
         work.check(checked)
         work.submit(Fill(view, self._integer(pattern), itemsize))
 

@@ -1,5 +1,8 @@
 """Several graphs and buffers in one file."""
 
+import base64
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -125,3 +128,13 @@ def test_a_named_buffer_stays_inside_its_memory(any_gpu, path):
 def test_any_manifest_is_loaded_or_refused(any_gpu, path):
     hcq.save(path, model(any_gpu))
     assert load_mutations(path, any_gpu, 200) >= {dict, hcq.UsageError}
+
+
+@pytest.mark.parametrize("hcq_spec", ["mock:gfx1100,sm_90"])
+def test_a_file_of_version_2_opens(gpus, path):
+    """tools/make_graph_fixture.py has its functions."""
+    path.write_bytes(base64.decodebytes(Path(__file__).with_name("version_2_entries.hcq.base64").read_bytes()))
+    loaded = hcq.load(path, gpus)
+    for flag, row in [(1, [6, 10]), (0, [0, 0])]:
+        loaded["accumulate"](gpus[0].array(np.int32([flag])))
+        assert (read(loaded["fetch"]()), read(loaded["column"])) == ([[1, 2], row], [2, row[1]])

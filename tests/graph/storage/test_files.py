@@ -19,7 +19,7 @@ import pytest
 
 import hcq
 from hcq.graph.storage import envelope
-from tests.graph.kernels import SOURCE, count, mix, plus, read, remember, through_integer, twice, words
+from tests.graph.kernels import SOURCE, add, count, mix, plus, read, remember, through_integer, twice, words
 
 
 def split(path):
@@ -353,3 +353,30 @@ def test_a_kernel_that_uses_a_peer_needs_that_link_again(path):
     refusal = pytest.raises(hcq.UsageError, match=r"GPU 1 .* no peer link; .* capture and save it on these")
     with hcq.open(hcq.mock.Machine("sm_90*2", p2p="off")) as gpus, refusal:
         hcq.load(path, gpus)
+
+
+def test_strided_copies_and_fills_are_saved_and_checked(gpu, path):
+    def step(table, column):
+        hcq.copy(table[:, column], table[:, 0])
+        hcq.fill(table[1:, :2], 9)
+        add[1, 1](table[0], table[0], 100)
+
+    table = gpu.array(np.arange(12, dtype=np.uint32).reshape(3, 4))
+    hcq.capture(step, table, 1).save(path)
+    hcq.load(path, gpu)(table, 3)
+    assert read(table) == [[100, 1, 2, 0], [9, 9, 6, 4], [9, 9, 10, 8]]
+
+    manifest, data = split(path)
+    (_, _, column), (_, block, nine, _), launch = manifest["nodes"]
+    manifest["views"] += [[0, "uint32", [2, 3], 0, [0, 28], [16, 4]], [0, "uint32", [3, 2], 0, [0, 40], [16, 4]]]
+    manifest["views"] += [[0, "uint32", [2], 0, [0, 10], [6]]]
+    wide, tall, odd = range(len(manifest["views"]))[-3:]
+    for node, message in [
+        (["copy", wide, tall], "equal shapes"),
+        (["fill", block, nine, 8], "within an element"),
+        (["fill", odd, nine, 4], "step by multiples"),
+        ([*launch[:3], [{"view": column}, *launch[3][1:]]], "strided view"),
+    ]:
+        join(path, manifest | {"nodes": [node]}, data)
+        with pytest.raises(hcq.UsageError, match=message):
+            hcq.load(path, gpu)
