@@ -55,7 +55,8 @@ def _boxes(plan: Plan, path: str, names: dict[object, str]) -> Iterator[str]:
         yield f"    label={_quoted([f'{plan.nodes[indices[0]].device._agent} {engine}'])};"
         yield f'    node [fillcolor="{_COLOURS[engine]}"];'
         for index in indices:
-            label = _quoted(_label(plan.nodes[index], plan.origins[index], names))
+            node = plan.nodes[index]
+            label = _quoted(_label(plan.transfers.get(node, node), plan.origins[index], names))
             yield f"    n{path}{index} [label={label}{', shape=hexagon' if index in plan.regions else ''}];"
         yield "  }"
 

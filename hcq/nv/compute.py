@@ -215,10 +215,14 @@ class NvComputeEncoder(UnrollingEncoder):
         staged = source.stage(
             data, context.describe(launch, data.slots), arguments, context.grid_places(launch.cluster)
         )
-        qmd = data.place(context.describe(preparer, data.slots), staged, ALIGNMENT)
+        if self._mirror and len(data.content) > self._mirror.limit:
+            self._renew_mirror(self._mirror)
+        qmd = data.place(context.describe(preparer, data.slots), staged, ALIGNMENT, self._base)
+        if self._mirror:
+            self._mirror.end = len(data.content)
         self._link_held()
         self._drain()
-        self.out.stamp(_SEND, (context.options.launch_action,), qmd)
+        self.out.stamp(_SEND, (context.options.launch_action,), qmd, self._base)
         self.out.emit(methods.WAIT_FOR_ENGINE, *methods.SYSTEM_MEMORY_BARRIER, DROP_QMDS, DROP_DATA)
         self.out.emit(SEND_QMD, source.area >> QMD_ADDRESS_SHIFT, SEND_ACTION, RELOADING_ACTION)
         self._launches, self._running = self._launches + 1, 1

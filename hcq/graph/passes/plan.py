@@ -62,6 +62,7 @@ class Plan:
         """Of the whole trace, or of one `body` in it whose first node has the number `first`."""
         self.trace = trace
         self.aliasing = Aliasing(trace, overlaps)
+        self.transfers: dict[Step, Copy | Fill] = {}  # by the launches that a body makes of them
         nodes, origins, regions = self._route(overlaps, body, first)
         self.rings, self._program_ring_of = number([node.ring for node in nodes])
         self.accesses = accesses = Accesses(nodes, self.aliasing)
@@ -122,15 +123,15 @@ class Plan:
             return cast(list[Step], routed), places, {}
         numbers = list(number_nodes(captured, first))
         nodes: list[Step] = []
-        origins: list[int] = []
-        for node, place in zip(routed, places, strict=True):
+        origins = [numbers[place] for place in places]
+        for node, origin in zip(routed, origins, strict=True):
             if isinstance(node, Control):
-                nodes.append(Region(node, numbers[place], partial(Plan, self.trace, overlaps)))
+                nodes.append(Region(node, origin, partial(Plan, self.trace, overlaps)))
             elif body is not None and isinstance(node, Copy | Fill):  # copy engines can neither jump nor call
-                nodes.append(as_launch(node))
+                nodes.append(launch := as_launch(node))
+                self.transfers[launch] = node
             else:
                 nodes.append(node)
-            origins += [numbers[place]] * (len(nodes) - len(origins))
         return nodes, origins, {index: node for index, node in enumerate(nodes) if isinstance(node, Region)}
 
     def _find_temporaries(self, body: Body | None) -> dict[Heap, list[int]]:

@@ -196,8 +196,10 @@ def _event(label: _Label, address: int) -> Event:
 
 
 def _labels(plan: Plan) -> list[_Label]:
-    pairs = zip(plan.nodes, plan.origins, strict=True)
-    return [_label(node, graph=plan.trace.name, node=origin) for node, origin in pairs]
+    return [
+        _label(plan.transfers.get(node, node), graph=plan.trace.name, node=origin)._replace(ring=node.ring)
+        for node, origin in zip(plan.nodes, plan.origins, strict=True)
+    ]
 
 
 def _label(node: Step, /, **details: Any) -> _Label:

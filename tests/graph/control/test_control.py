@@ -104,7 +104,12 @@ def test_an_image_does_not_grow_with_the_bound(gpu, kernels):
 
     def graph(at_most):
         def function(flag, data, n):
-            hcq.while_loop(flag, lambda: (kernels.add[n, 1](data, n, 8), hcq.fill(data[:n], n)), at_most=at_most)
+            def body():
+                kernels.add[n, 1](data, n, 8)
+                hcq.fill(data[:n], n)
+                kernels.add[data[:3], 1](data, 1, 8)
+
+            hcq.while_loop(flag, body, at_most=at_most)
 
         return hcq.capture(function, one(gpu, 0), gpu.zeros(8, np.int32), 1)
 
@@ -226,6 +231,7 @@ def test_stats_and_pictures_show_the_bodies(gpu, kernels):
     assert (graph.stats.nodes, graph.stats.depth, graph.stats.waits) == (7, 5, 1)
     for text in ("1: cond\\nleft", "1: then", "2: while_loop, at most 7", "4: add\\nrounds", "1: otherwise", "6: hash"):
         assert f'"{text}' in graph.dot()
+    assert '"5: fill 4 bytes' in graph.dot()
 
 
 def test_a_profile_has_the_rounds_that_ran(gpus, kernels, tmp_path):
@@ -233,12 +239,12 @@ def test_a_profile_has_the_rounds_that_ran(gpus, kernels, tmp_path):
 
     def body():
         kernels.add[1, 1](left, -1, 1)
-        hcq.cond(never, lambda: kernels.store[1, 1](rounds, 0, 0), lambda: kernels.hash[1, 1](rounds, 1))
+        hcq.cond(never, lambda: kernels.store[1, 1](rounds, 0, 0), lambda: hcq.fill(rounds, 1))
 
     with hcq.profile(tmp_path / "trace.json"):
         hcq.while_loop(left, body, at_most=5)
     events = [each for each in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if each["ph"] == "X"]
-    assert sorted(each["name"] for each in events) == [*["add"] * 3, *["cond"] * 3, *["hash"] * 3, "while_loop"]
+    assert sorted(each["name"] for each in events) == [*["add"] * 3, *["cond"] * 3, *["fill"] * 3, "while_loop"]
     starts = {each["args"]["run"]: each["ts"] for each in events if each["name"] == "add"}
     (loop,) = (each for each in events if each["name"] == "while_loop")
     assert loop["ts"] < starts[0] < starts[1] < starts[2] < loop["ts"] + loop["dur"]

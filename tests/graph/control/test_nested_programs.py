@@ -161,7 +161,7 @@ def check(spec, options, seed):
 
 @pytest.mark.parametrize("spec", ["gfx1100*2", "sm_90*2", "gfx1100,sm_90"])
 def test_a_nested_program_does_what_numpy_does(spec):
-    check(spec, {"schedule": "random"}, 1)
+    check(spec, {"schedule": "random"}, 3)
 
 
 @pytest.mark.slow
