@@ -31,28 +31,14 @@ MAX_DIMENSIONS = 32
 
 def index(view: View, key: object) -> View:
     """`key` is an integer, a slice, None, an ellipsis, or a tuple of those."""
-    axes = zip(view.shape, view.byte_strides, strict=True)
-    start: Operand = 0
-    kept: list[tuple[Operand, Operand]] = []
-    for each in _spell_out(key, view):
-        if each is None:
-            kept.append((1, 0))
-            continue
-        length, stride = next(axes)
-        if type(each) is slice:
-            first, count = _range(each, length)
-            step = 1 if each.step is None else _step(each.step, length)
-            kept.append((count, stride) if same(step, 1) else ((count + (step - 1)) // step, stride * step))
-        else:
-            first = _position(to_index(each, "a buffer's index"), length, length - 1, "the index")
-        if not same(first, 0):
-            start += first * stride
-    if len(kept) > MAX_DIMENSIONS:
-        raise UsageError(f"a shape has at most {MAX_DIMENSIONS} dimensions")
-    shape, strides = tuple(count for count, _ in kept), tuple(stride for _, stride in kept)
-    if (type(key) is tuple or view.strides) and any(same(count, 0) for count in shape):
-        start = 0  # it could lie past the end
-    return view.reinterpret(shape, view.dtype, start, strides)
+    if view.shape and not view.strides:  # a capture takes rows of its stand-ins all the time
+        length, *rest = view.shape
+        if type(key) is slice and key.step is None:
+            first, count = _range(key, length)
+            return view.reinterpret((count, *rest), view.dtype, first * view.row_bytes)
+        if type(key) is not slice and type(key) is not tuple and key is not None and key is not ...:
+            return view.reinterpret(tuple(rest), view.dtype, _element(key, length) * view.row_bytes)
+    return _index_axes(view, key)
 
 
 def retype(view: View, dtype: np.dtype[Any]) -> View:
@@ -103,6 +89,31 @@ def to_index(value: Any, what: str) -> Operand:
     raise UsageError(f"{what} must be an integer, not {value!r}")
 
 
+def _index_axes(view: View, key: object) -> View:
+    axes = zip(view.shape, view.byte_strides, strict=True)
+    start: Operand = 0
+    kept: list[tuple[Operand, Operand]] = []
+    for each in _spell_out(key, view):
+        if each is None:
+            kept.append((1, 0))
+            continue
+        length, stride = next(axes)
+        if type(each) is slice:
+            first, count = _range(each, length)
+            step = 1 if each.step is None else _step(each.step, length)
+            kept.append((count, stride) if same(step, 1) else ((count + (step - 1)) // step, stride * step))
+        else:
+            first = _element(each, length)
+        if not same(first, 0):
+            start += first * stride
+    if len(kept) > MAX_DIMENSIONS:
+        raise UsageError(f"a shape has at most {MAX_DIMENSIONS} dimensions")
+    shape, strides = tuple(count for count, _ in kept), tuple(stride for _, stride in kept)
+    if any(same(count, 0) for count in shape):
+        start = 0  # it could lie past the end
+    return view.reinterpret(shape, view.dtype, start, strides)
+
+
 def _spell_out(key: object, view: View) -> list[object]:
     """An entry for every axis, and a None for every new one."""
     keys = list(key) if type(key) is tuple else [key]
@@ -126,6 +137,10 @@ def _step(value: object, length: Operand) -> Operand:
     step = to_index(value, "a slice's step")
     work.check(require(less(0, step), "a slice's step must be positive"))
     return minimum(step, longest)
+
+
+def _element(key: object, length: Operand) -> Operand:
+    return _position(to_index(key, "a buffer's index"), length, length - 1, "the index")
 
 
 def _position(index: Operand, length: Operand, last: Operand, what: str) -> Operand:

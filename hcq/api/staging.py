@@ -78,7 +78,7 @@ def upload(dest: View, content: npt.NDArray[np.uint8]) -> None:
         assert chunk is not None
         try:
             host_bytes(chunk)[:] = content[start : start + piece.nbytes]
-            _move(piece, chunk.reinterpret(piece.shape, piece.dtype))
+            _move(piece, chunk)
         finally:
             chunk.allocation.release()
 
@@ -98,9 +98,14 @@ def _pieces(view: View, start: int = 0) -> Iterator[tuple[int, View]]:
 
 def _move(dest: View, src: View) -> None:
     """One end is a chunk of the other's device."""
-    copy = Copy(dest.device, dest, src)
-    for part in route_strided(copy) if copy.is_strided else (copy,):
-        dest.device._eager.run(part)
+    device = dest.device
+    if not (dest.strides or src.strides):
+        device._eager.run(Copy(device, dest, src))
+        return
+    like = dest if dest.strides else src
+    ends = (end if end is like else end.reinterpret(like.shape, like.dtype) for end in (dest, src))
+    for part in route_strided(Copy(device, *ends)):
+        device._eager.run(part)
 
 
 def _upload_small(dest: View, content: npt.NDArray[np.uint8]) -> None:
@@ -144,7 +149,7 @@ def download(src: View) -> npt.NDArray[Any]:
                     break
                 in_flight.append((start, chunk))
                 pieces.popleft()
-                _move(chunk.reinterpret(piece.shape, piece.dtype), piece)
+                _move(chunk, piece)
             start, chunk = in_flight[0]
             device._runtime.monitor.wait_for_domain(chunk.allocation.domain, f"the download of {src!r}")
             content[start : start + chunk.nbytes] = host_bytes(chunk)

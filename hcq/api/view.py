@@ -93,7 +93,7 @@ class View:
     @property
     def size(self) -> Any:
         """The number of elements."""
-        return product(self.shape)
+        return math.prod(self.shape) if isinstance(self.nbytes, int) else product(self.shape)
 
     @property
     def row_bytes(self) -> Any:

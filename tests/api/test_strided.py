@@ -226,6 +226,13 @@ def test_what_is_past_one_packet(arch, shape, key):
         assert np.array_equal(first.numpy(), expected) and np.array_equal(second.numpy(), expected)
 
 
+def test_a_pitch_of_over_four_gigabytes(gpu):
+    column = gpu.empty((2, (1 << 32) + 4))[:, 1:4]
+    hcq.fill(column, 9)
+    column[:, ::2].write([[1, 2], [3, 4]])
+    assert [row.numpy().tolist() for row in column] == column.numpy().tolist() == [[1, 9, 2], [3, 9, 4]]
+
+
 def test_transfers_larger_than_a_chunk(gpu, monkeypatch):
     monkeypatch.setattr(staging, "CHUNK_BYTES", 64)
     for key in (np.s_[:, 1:, :3], np.s_[::2, :, 1:], np.s_[:, 2, :2]):
