@@ -27,6 +27,7 @@ from hcq.encoding.limits import limits
 from hcq.errors import UsageError
 
 MAX_DIMENSIONS = 32
+_PLAIN_BOUNDS = frozenset([int, type(None)])
 
 
 def index(view: View, key: object) -> View:
@@ -140,6 +141,8 @@ def _step(value: object, length: Operand) -> Operand:
 
 
 def _element(key: object, length: Operand) -> Operand:
+    if type(key) is int and type(length) is int and 0 <= key < length:
+        return key
     return _position(to_index(key, "a buffer's index"), length, length - 1, "the index")
 
 
@@ -150,6 +153,9 @@ def _position(index: Operand, length: Operand, last: Operand, what: str) -> Oper
 
 def _range(key: slice, length: Operand) -> tuple[Operand, Operand]:
     """The first position and how many follow. As in numpy, but a symbolic bound outside the axis is refused."""
+    if type(length) is int and _PLAIN_BOUNDS.issuperset((type(key.start), type(key.stop))):
+        chosen = range(length)[key.start : key.stop]
+        return chosen.start, max(chosen.stop - chosen.start, 0)
 
     def resolve(bound: object, default: Operand, what: str) -> Operand:
         if bound is None:

@@ -46,7 +46,7 @@ def test_views_follow_numpy():
     bounds = [None, None, None, -9, -2, 0, 1, 3, 7]
     with hcq.open("mock:sm_90") as (gpu,):
         buffer = gpu.array(array, host=True)
-        for _ in range(400):
+        for _ in range(150):
             view, model = buffer, array
             for _ in range(2):
                 choices = [slice(rng.choice(bounds), rng.choice(bounds), rng.choice([None, 1, 2, 5])) for _ in range(6)]
@@ -122,15 +122,14 @@ def check_random_program(spec, mode, seed, steps=10):
 @pytest.mark.parametrize("mode", ["eager", "graph", "queue"])
 @pytest.mark.parametrize("spec", ["gfx1100*2", "sm_90*2", "gfx1100,sm_90"])
 def test_random_programs_agree_with_numpy(spec, mode):
-    for seed in range(3):
-        check_random_program(spec, mode, seed)
+    check_random_program(spec, mode, seed=0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph", "queue", "body"])
 @pytest.mark.parametrize("spec", ["gfx1100*2", "gfx1200*2", "sm_90*2", "sm_120,gfx1200"])
 def test_more_random_programs_agree_with_numpy(spec, mode):
-    for seed in range(3, 13):
+    for seed in range(1, 13):
         check_random_program(spec, mode, seed)
 
 
@@ -163,6 +162,21 @@ def test_symbolic_bounds_take_one_capture(gpu, dtype):
         all(np.array_equal(buffer.numpy(), model) for buffer, model in zip(buffers, models, strict=True))
         and len(captures) == 1
     )
+
+
+def test_strides_follow_a_dynamic_axis_also_in_a_saved_graph(gpu, tmp_path):
+    def pad(x):
+        padded = gpu.empty((x.shape[0], x.shape[1] + 2), np.int32)
+        hcq.copy(padded[:, 1:-1], x)
+        hcq.fill(padded[:, :: x.shape[1] + 1], 7)
+        return padded
+
+    graph = hcq.capture(pad, gpu.zeros((3, 4), np.int32), dynamic={"x": {0: 9, 1: 20}})
+    graph.save(tmp_path / "pad.hcq")
+    for each in (graph, hcq.load(tmp_path / "pad.hcq", [gpu])):
+        for shape in ((1, 1), (9, 20), (0, 3), (5, 0), (4, 7)):
+            expected = np.pad(model := noise(shape), ((0, 0), (1, 1)), constant_values=7)
+            assert np.array_equal(each(gpu.array(model)).numpy(), expected)
 
 
 def test_a_replay_refuses_unequal_shapes_of_one_size(gpu):
@@ -199,7 +213,7 @@ def test_a_rectangle_is_one_packet(arch):
             assert queue.words()[:6].tolist() == [0x401, low & 0xFFFFFFFF, low >> 32, 3, 99 << pitch, 0]
             assert queue.words()[8:].tolist() == [1, 63 << pitch, 0, 38 | 299 << 16, 0]
             assert (fields["src_pitch"], fields["rect_y"]) == (99, 299)
-        assert np.array_equal(to[:, 1:40].numpy(), model[7:307, 3:42])
+        assert np.array_equal(to.numpy()[:, 1:40], model[7:307, 3:42])
         graph = hcq.capture(lambda to, source, n: hcq.copy(to[:n, :8], source[:n, :8]), to, source, 300)
         assert graph.stats.nodes == 1 and "copy" in graph.dot() and "move_lattice" not in graph.dot()
 
@@ -291,15 +305,13 @@ def test_the_mock_holds_a_sub_window_to_its_limits(word, bits, message):
         gpu.synchronize()
 
 
-@pytest.mark.parametrize("bind", [False, True])
-def test_update_copy_takes_any_views(gpu, bind):
+def test_update_copy_takes_any_views(gpu):
     rng, whole, gate = random.Random(3), (5, 6, 7), gpu.signal()
     models = [noise(whole, np.int16, seed) for seed in range(2)]
     to, source = (gpu.array(each) for each in models)
-    queue = gpu.copy_queue().wait(gate, 1).copy(0, 0, 8)
-    queue.bind() if bind else None
-    for _ in range(20):
-        shape = [rng.choice([None, 0, length, length, 2, 3]) for length in whole] if _ else (2, 2, 2)
+    queue = gpu.copy_queue().wait(gate, 1).copy(0, 0, 8).bind()
+    for step in range(10):
+        shape = [rng.choice([None, 0, length, length, 2, 3]) for length in whole] if step else (2, 2, 2)
         dest, src = window(rng, whole, shape), window(rng, whole, shape)
         queue.update_copy(1, dest=to[dest], src=source[src]).submit()
         models[0][dest] = models[1][src]

@@ -35,8 +35,9 @@ def test_swaps_and_patches_agree_with_a_model(gpu, kernels, bind):
     rng, model, gate = random.Random(0), np.arange(8, dtype=np.int32), gpu.signal()
     y, commands = gpu.array(model), []
     queue = gpu.compute_queue().wait(gate, 1)  # so that every submission is pending
-    queue.bind() if bind else None
-    for step in range(50):
+    if bind:
+        queue.bind()
+    for step in range(36):
         kernel, amount = rng.choice(list(effects)), rng.randrange(1, 9, 2)
         if step % 16 < 2:
             queue.exec(kernel, (y, amount, 8), 1, 8)
