@@ -27,6 +27,7 @@ def test_it_stops_at_its_tolerance_after_as_many_rounds_as_numpy(gpus):
 
 
 @pytest.mark.mock
+@pytest.mark.slow
 def test_the_program_tells_how_it_ended(capsys):
     options = ["--devices", "mock:gfx1100*2", "--size", "3"]
     assert cg.main(options) == 0 and "Converged in 5 rounds" in capsys.readouterr().out

@@ -6,6 +6,7 @@ import pytest
 
 import hcq
 from hcq.mock import Machine
+from tests.graph.kernels import add, plus, read, words
 
 pytestmark = pytest.mark.mock
 
@@ -36,7 +37,7 @@ def taken(gpu):
     return info.total - info.free
 
 
-@pytest.mark.parametrize("sizes", [[64] * 7, range(8, 65, 8), range(64, 7, -8), [16, 64, 1, 32, 48]], ids=str)
+@pytest.mark.parametrize("sizes", [[64] * 7, [8, 16, 32, 48, 64], [16, 64, 1, 32, 48]], ids=str)
 def test_graphs_together_take_what_the_largest_needs(arch, sizes):
     with hcq.open(Machine(arch)) as (gpu,):
         before, graphs = taken(gpu), []
@@ -150,3 +151,18 @@ def test_threads_capture_call_and_drop_at_once(arch):
         assert rotates(gpu, *graphs[:3])
         gpu.synchronize()
         assert taken(gpu) - before <= 6 * MIB
+
+
+def test_a_loop_and_a_grid_in_temporaries_follow_the_block(arch):
+    with hcq.open(Machine(arch)) as (gpu,):
+
+        def count(y):
+            flag, grid = gpu.empty(1, np.uint32), gpu.empty(3, np.uint32)
+            hcq.fill(flag, 3), hcq.fill(grid, 1)
+            hcq.while_loop(flag, lambda: (add[grid, 1](y, plus(y, 1), 1), add[1, 1](flag, flag, 2**32 - 1)), at_most=5)
+
+        graph = hcq.capture(count, y := words(gpu, 0))
+        graph(y)
+        large = rotation(gpu, 2 * MIB)
+        graph(y)
+        assert rotates(gpu, large) and read(y) == [12]

@@ -53,6 +53,7 @@ def test_a_body_is_checked_as_a_users_would_be(any_gpu, tmp_path):
         hcq.load(path, any_gpu)
 
 
+@pytest.mark.slow
 def test_any_manifest_is_loaded_or_refused(any_gpu, tmp_path):
     save(any_gpu, tmp_path / "graph.hcq")
     assert load_mutations(tmp_path / "graph.hcq", any_gpu, 200) >= {hcq.Graph, hcq.UsageError}

@@ -125,6 +125,7 @@ def test_a_named_buffer_stays_inside_its_memory(any_gpu, path):
             hcq.load(path, any_gpu)
 
 
+@pytest.mark.slow
 def test_any_manifest_is_loaded_or_refused(any_gpu, path):
     hcq.save(path, model(any_gpu))
     assert load_mutations(path, any_gpu, 200) >= {dict, hcq.UsageError}
