@@ -1,11 +1,7 @@
 """The stages for conditions and loops."""
 
-import numpy as np
-
 import hcq
 from hcq.cli.selftest.rig import WORD, Rig, Stage, expect, kernel
-
-_SOURCE = "control.cu"
 
 
 def conditions(rig: Rig) -> None:
@@ -27,7 +23,7 @@ def conditions(rig: Rig) -> None:
 
 def loops(rig: Rig) -> None:
     with rig.open() as (gpu,):
-        count, bound = kernel("count_down", _SOURCE), rig.scaled(4000)
+        count, bound = kernel("count_down", "control.cu"), rig.scaled(4000)
         left, rounds = gpu.zeros(1, WORD), gpu.zeros(1, WORD)
 
         def body() -> None:
@@ -42,24 +38,7 @@ def loops(rig: Rig) -> None:
             expect(f"a loop that wants {wanted} rounds of at most {bound}", rounds.numpy(), min(wanted, bound))
 
 
-def joint_loops(rig: Rig) -> None:
-    """A count goes from GPU to GPU in every round, and each GPU in turn holds the flag."""
-    with rig.open() as gpus:
-        count = kernel("count_down", _SOURCE)
-        for leader in gpus:
-            left, totals = leader.array(np.array([3], WORD)), [gpu.zeros(1, WORD) for gpu in gpus]
-
-            def body(left: hcq.Buffer = left, totals: list[hcq.Buffer] = totals) -> None:
-                for index, gpu in enumerate(gpus):
-                    hcq.copy(before := gpu.empty(1, WORD), totals[index - 1])
-                    count[1, 1](left if gpu is left.device else gpu.empty(1, WORD), totals[index], before)
-
-            hcq.while_loop(left, body, at_most=5)
-            expect(f"a loop over all GPUs with its flag on {leader}", totals[-1].numpy(), 3 * len(gpus))
-
-
 STAGES = (
     Stage("conditions", conditions, nv=("chain=0", "mirror=0"), amd=("barrier=full",)),
     Stage("loops", loops, nv=("chain=0", "mirror=0"), amd=("barrier=full",)),
 )
-JOINT_STAGE = Stage("loops over all GPUs", joint_loops, nv=("chain=0",), amd=("hdp=handshake", "peers=0"))

@@ -42,6 +42,22 @@ def peer_copies(rig: Rig) -> str | None:
     return _read_what_peers_rewrite(rig, write, "copy engine")
 
 
+def joint_loops(rig: Rig) -> None:
+    """A count goes from GPU to GPU in every round, and each GPU in turn holds the flag."""
+    with _linked(rig) as gpus:
+        count = kernel("count_down", "control.cu")
+        for leader in gpus:
+            left, totals = leader.array(np.array([3], WORD)), [gpu.zeros(1, WORD) for gpu in gpus]
+
+            def body(left: hcq.Buffer = left, totals: list[hcq.Buffer] = totals) -> None:
+                for index, gpu in enumerate(gpus):
+                    hcq.copy(before := gpu.empty(1, WORD), totals[index - 1])
+                    count[1, 1](left if gpu is left.device else gpu.empty(1, WORD), totals[index], before)
+
+            hcq.while_loop(left, body, at_most=5)
+            expect(f"a loop over all GPUs with its flag on {leader}", totals[-1].numpy(), 3 * len(gpus))
+
+
 @contextmanager
 def _linked(rig: Rig) -> Iterator[hcq.Devices]:
     with rig.open() as gpus:
@@ -75,4 +91,5 @@ LADDER = (
     Stage("all together", together, nv=("copy=graphics",), amd=_AMD),
     Stage("peers' kernels", peer_kernels, amd=_AMD),
     Stage("peers' copies", peer_copies, nv=("copy=graphics",), amd=_AMD),
+    Stage("loops over all GPUs", joint_loops, nv=("chain=0",), amd=_AMD),
 )

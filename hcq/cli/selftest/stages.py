@@ -15,7 +15,7 @@ import hcq
 from hcq.api import copy_kernel
 from hcq.api import open as opening
 from hcq.api.nodes import Copy
-from hcq.cli.selftest import grouping_stages, printing_stages, strided_stages
+from hcq.cli.selftest import control_stages, grouping_stages, printing_stages, strided_stages
 from hcq.cli.selftest.rig import WORD, Rig, Stage, WrongResultError, expect, kernel
 from hcq.hal.system import PAGE
 from hcq.hal.vendor import VENDORS
@@ -345,6 +345,7 @@ LADDER = (
     Stage("written variables", written_variables, ("chain_action=3", "chain=0"), amd=("barrier=full",)),
     *strided_stages.STAGES,
     *grouping_stages.STAGES,
+    *control_stages.STAGES,
     *printing_stages.STAGES,
     Stage("large copies", large_copies, ("vram_copy=engine",)),
     Stage("timelines", timelines),
