@@ -123,7 +123,8 @@ INLINE void transfer(Wave *wave, const Op *op, Row *words, u32 size, bool writin
                 if (!writing) copy_lane(words, request.lane, data, size, false);
             }
         }
-        if (host && request.observed) observe_request(&request, host, length, before);
+        if (host && request.observed && !(access == READ && list_read(wave, request.observed, host, length)))
+            observe_request(&request, host, length, before);
     }
 }
 

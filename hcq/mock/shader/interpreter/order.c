@@ -82,6 +82,7 @@ Stamp asynchronous_stamp(Accessor by) {
         if (!clocks->agent && order->agent_count < 1 << AGENT_BITS) clocks->agent = order->agent_count++;
         if (clocks->agent) own.agent = clocks->agent, own.time = after(clocks->phase);
     }
+    advance_to(by.wave, &order->issued, own.agent, own.time);
     return own;
 }
 
@@ -134,12 +135,25 @@ void release_to_barrier(Wave *wave, u32 number) {
     if (wave->observer) release(wave, &wave->block->shadow->barriers[number]);
 }
 
+static bool covers(const Clock *clock, const Clock *other) {
+    for (u32 agent = 0; agent < other->count; agent++)
+        if (other->times[agent] > (agent < clock->count ? clock->times[agent] : 0)) return false;
+    return true;
+}
+
 void acquire_from_barrier(Block *block, u32 number) {
     if (!block->waves[0].observer) return;
-    Clock *clock = &block->shadow->barriers[number];
+    const Dispatch *dispatch = block->waves[0].dispatch;
+    Shadow *shadow = block->shadow;
+    Clock *clock = &shadow->barriers[number];
     if (number < NAMED_BARRIERS) release_exited(block, clock);
-    for (u32 index = 0; index < block->waves[0].dispatch->wave_count; index++)
-        if (block->waves[index].barrier == (i32)number) acquire(&block->waves[index], clock);
+    u32 waiting = 0;
+    for (Wave *wave = block->waves; wave < block->waves + dispatch->wave_count; wave++)
+        if (wave->barrier == (i32)number) acquire(wave, clock), waiting++;
+    if (number < NAMED_BARRIERS && waiting == block->waves_alive && dispatch->cluster_blocks == 1) {
+        shadow->settled = covers(clock, &block->cluster->order->issued);
+        shadow->listed_count = 0;
+    }
     clock->count = 0;
 }
 

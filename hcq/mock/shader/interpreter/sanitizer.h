@@ -42,6 +42,7 @@ typedef struct {
 
 typedef struct Order {
     Clock arrived, passed; /* at the cluster barrier */
+    Clock issued;          /* all asynchronous work so far */
     MbarrierClocks *mbarriers;
     u32 mbarrier_count, mbarrier_capacity, agent_count;
 } Order;
@@ -58,9 +59,19 @@ typedef struct {
     Stamp write, reads[2];
 } Cell;
 
+typedef struct {
+    Stamp stamp;
+    u32 start, size;
+} Read;
+
+/* Most kernels write, meet at a barrier, read, and meet again. While memory is `settled`, every wave comes after every
+   write, so reads are only listed. The next barrier discards the list, unless a write needs it first. */
 struct Shadow {
-    Cell *cells;                /* one for each word */
-    u32 capacity, first, end;   /* those from `first` to `end` have been used */
+    Cell *cells;              /* one for each word */
+    u32 capacity, first, end; /* those from `first` to `end` have been used */
+    bool settled;
+    Read *listed;
+    u32 listed_count, listed_capacity;
     Clock barriers[BARRIERS];
 };
 
@@ -97,4 +108,12 @@ INLINE Stamp next_stamp(Wave *wave) {
 INLINE bool is_ordered(const Observer *observer, Stamp earlier) {
     return earlier.agent == observer->agent ||
            earlier.time <= (earlier.agent < observer->seen.count ? observer->seen.times[earlier.agent] : 0);
+}
+
+/* Whether that is all that the read needs. */
+INLINE bool list_read(Wave *wave, const Block *owner, const uint8_t *host, u32 size) {
+    Shadow *shadow = owner->shadow;
+    if (!shadow->settled || shadow->listed_count == shadow->listed_capacity) return false;
+    shadow->listed[shadow->listed_count++] = (Read){next_stamp(wave), host - owner->shared, size};
+    return true;
 }

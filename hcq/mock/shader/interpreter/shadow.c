@@ -1,65 +1,7 @@
 /* The latest accesses to each word of shared memory, against which the next one is checked. */
 #include "sanitizer.h"
 
-enum { WHOLE_WORD = 0xF };
-
-static void start_observer(Dispatch *dispatch, Wave *wave, u32 agent) {
-    if (!wave->own_observer) wave->own_observer = allocated(dispatch, calloc(1, sizeof(Observer)));
-    Observer *observer = wave->observer = wave->own_observer;
-    if (observer->latest_hold) memset(observer->holds, 0, MAX_ROWS * sizeof(Hold));
-    observer->seen.count = observer->latest_hold = 0;
-    observer->agent = agent;
-    observer->time = 1;
-    for (Queue *queue = observer->queues; queue < observer->queues + WAVE_AGENTS; queue++)
-        queue->time = 1, queue->awaited = queue->groups = 0;
-}
-
-static void start_shadow(Dispatch *dispatch, Block *block) {
-    if (!block->shadow) block->shadow = allocated(dispatch, calloc(1, sizeof(Shadow)));
-    Shadow *shadow = block->shadow;
-    if (shadow->end) memset(shadow->cells + shadow->first, 0, (shadow->end - shadow->first) * sizeof(Cell));
-    shadow->end = 0;
-    for (u32 number = 0; number < BARRIERS; number++) shadow->barriers[number].count = 0;
-}
-
-void start_sanitizer(Dispatch *dispatch, Cluster *cluster) {
-    if (!cluster->order) cluster->order = allocated(dispatch, calloc(1, sizeof(Order)));
-    Order *order = cluster->order;
-    order->arrived.count = order->passed.count = order->mbarrier_count = order->agent_count = 0;
-    for (u32 rank = 0; rank < dispatch->cluster_blocks; rank++) {
-        start_shadow(dispatch, cluster->blocks[rank]);
-        for (u32 index = 0; index < dispatch->wave_count; index++, order->agent_count += WAVE_AGENTS)
-            start_observer(dispatch, &cluster->blocks[rank]->waves[index], order->agent_count);
-    }
-}
-
-static void free_block_records(Block *block) {
-    for (u32 index = 0; index < MAX_WAVES && block->waves[index].own_observer; index++) {
-        Observer *observer = block->waves[index].own_observer;
-        free(observer->seen.times);
-        free(observer->holds);
-        free(observer);
-    }
-    if (!block->shadow) return;
-    for (u32 number = 0; number < BARRIERS; number++) free(block->shadow->barriers[number].times);
-    free(block->shadow->cells);
-    free(block->shadow);
-}
-
-void free_sanitizer(Cluster *cluster) {
-    Order *order = cluster->order;
-    if (!order) return;
-    for (u32 rank = 0; rank < MAX_CLUSTER_BLOCKS && cluster->blocks[rank]; rank++)
-        free_block_records(cluster->blocks[rank]);
-    for (u32 index = 0; index < order->mbarrier_capacity; index++) {
-        free(order->mbarriers[index].released.times);
-        free(order->mbarriers[index].completed.times);
-    }
-    free(order->mbarriers);
-    free(order->arrived.times);
-    free(order->passed.times);
-    free(order);
-}
+enum { WHOLE_WORD = 0xF, LEAST_LISTED = 64, MOST_LISTED = 1 << 14 };
 
 static Cell *use_cells(Dispatch *dispatch, Shadow *shadow, u32 first, u32 end) {
     if (!shadow->end) {
@@ -179,8 +121,34 @@ INLINE bool differ(const uint8_t *first, const uint8_t *second, u32 bytes) {
     return memcmp(first + __builtin_ctz(bytes), second + __builtin_ctz(bytes), __builtin_popcount(bytes));
 }
 
+static void unsettle(Dispatch *dispatch, Shadow *shadow) {
+    for (const Read *read = shadow->listed; read < shadow->listed + shadow->listed_count; read++) {
+        u32 start = read->start, end = start + read->size;
+        Cell *cells = use_cells(dispatch, shadow, start / 4, (end + 3) / 4);
+        for (u32 word = start / 4; 4 * word < end; word++)
+            note_read(cells + word, (Stamp){read->stamp.bits | bytes_within(word, start, end)});
+    }
+    shadow->listed_count = 0;
+    shadow->settled = false;
+}
+
+static bool lengthen_list(Dispatch *dispatch, Shadow *shadow) {
+    if (shadow->listed_count < shadow->listed_capacity) return true;
+    u32 capacity = shadow->listed_capacity ? 2 * shadow->listed_capacity : LEAST_LISTED;
+    if (capacity > MOST_LISTED) return false;
+    shadow->listed = allocated(dispatch, realloc(shadow->listed, capacity * sizeof(Read)));
+    shadow->listed_capacity = capacity;
+    return true;
+}
+
 void observe(Accessor by, Access access, Block *owner, const uint8_t *host, u32 size, const uint8_t *other) {
     if (!size) return;
+    if (owner->shadow->settled) {
+        bool is_plain_read = access == READ && by.completion == AT_ONCE;
+        if (is_plain_read && lengthen_list(by.wave->dispatch, owner->shadow) && list_read(by.wave, owner, host, size))
+            return;
+        unsettle(by.wave->dispatch, owner->shadow);
+    }
     u32 start = host - owner->shared, end = start + size;
     Cell *cells = use_cells(by.wave->dispatch, owner->shadow, start / 4, (end + 3) / 4);
     Sighting sighting = {by, access, owner};

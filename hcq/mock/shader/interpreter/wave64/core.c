@@ -10,4 +10,5 @@
 #include "../order.c"
 #include "../pages.c"
 #include "../program.c"
+#include "../sanitizer.c"
 #include "../shadow.c"
