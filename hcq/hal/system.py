@@ -41,6 +41,8 @@ class System(ABC):
     spin_seconds = 0.0
     # The host maps and pins memory in whole pages of this size. Kernels for Grace usually have 64 KiB.
     page_size = mmap.PAGESIZE
+    # Bytes to leave unused after a buffer that shares its segment, where an overrun into them would be noticed.
+    red_zone = 0
 
     @abstractmethod
     def open(self, path: str) -> int:

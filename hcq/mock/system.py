@@ -34,6 +34,7 @@ from hcq.mock.races import RaceChecker
 from hcq.mock.scheduler import Scheduler
 from hcq.mock.shader import Sanitizer
 
+RED_ZONE_BYTES = 64
 FIRST_FD = 1 << 20  # far from any real one
 
 
@@ -106,6 +107,7 @@ class MockSystem(System):
     def __init__(self, archs: tuple[str, ...], options: Options) -> None:
         self.options = options
         self.page_size = options.page_size
+        self.red_zone = RED_ZONE_BYTES if options.check_bounds else 0
         self.gpus = [Gpu(self, index, arch) for index, arch in enumerate(archs)]
         self.nodes: dict[str, Callable[[], File]] = {}
         self.sysfs: dict[str, str] = {}

@@ -113,6 +113,7 @@ class Pool:
         self._returns = 0
         self._is_torn = False  # an exception, such as Ctrl-C, has cut a change of the tables short
         self._system = system
+        self._red_zone = system.red_zone if limit is None else 0
         self._context = context
         self._acquire = acquire
         self._release = release
@@ -133,7 +134,7 @@ class Pool:
         """
         if bin_ and (allocation := bin_.take(nbytes)):
             return allocation
-        size, count = _block_size(nbytes), 1
+        size, count = self._block_size(nbytes), 1
         if bin_:
             capacity = bin_.capacity
             bin_.close()  # what it holds is busy
@@ -159,12 +160,17 @@ class Pool:
 
     @exclusive
     def bin_for(self, nbytes: int) -> Bin | None:
-        size = _block_size(nbytes)
+        size = self._block_size(nbytes)
         if size > MAX_BIN_BYTES:
             return None
         return self._bins.get(size) or self._bins.setdefault(
             size, Bin(self.owner, self._device_id, self._dropped.append)
         )
+
+    def _block_size(self, nbytes: int) -> int:
+        if nbytes > SMALL_BYTES:
+            return align_up(nbytes, SEGMENT_BYTES)
+        return min(align_up((nbytes or 1) + self._red_zone, ALIGNMENT), SMALL_BYTES)
 
     def _open_bin(self, size: int, bin_: Bin, wanted: int) -> None:
         """It grows each time that it runs dry. Older ones close, so that all stay within `CACHED_BYTES`."""
@@ -366,7 +372,3 @@ def keep_out_of_cache(allocation: Allocation) -> None:
 def usable_bytes(block: Block) -> range:
     """Work that was submitted before a buffer was dropped may still use it."""
     return range(block.address, block.address + block.used_bytes) if block.is_leased or block.blocker() else range(0)
-
-
-def _block_size(nbytes: int) -> int:
-    return align_up(nbytes, SEGMENT_BYTES) if nbytes > SMALL_BYTES else align_up(nbytes or 1, ALIGNMENT)

@@ -22,7 +22,7 @@ put, get, count, poke, add_half = (
 )
 
 
-@pytest.mark.parametrize(("nbytes", "host"), [(33, False), (1000, True), (2**20 + 1, False)])
+@pytest.mark.parametrize(("nbytes", "host"), [(33, False), (256, False), (1000, True), (2**20 + 1, False)])
 def test_the_first_byte_past_the_end_is_reported(gpu, nbytes, host):
     buffer = gpu.zeros(nbytes, host=host)
     put.on(gpu)[1, 32](buffer, nbytes - 32)
@@ -65,7 +65,7 @@ def test_a_dropped_buffer_is_live_until_its_work_is_done(gpu):
 
 def test_a_block_that_is_handed_out_again_has_its_new_size(gpu):
     poke.load(gpu)
-    addresses = {gpu.empty(200).address for _ in range(20)}
+    addresses = {gpu.empty(150).address for _ in range(20)}
     gpu.synchronize()
     buffer = next(each for each in (gpu.empty(100) for _ in range(5000)) if each.address in addresses)
     put[1, 1](buffer, 100)

@@ -57,6 +57,43 @@ KERNEL(histogram) {
   SYNC;
   out[T] = bins[T % 4] - 31;
 }
+template <class Number> __device__ void count_from_zero(int *out, int sync) {
+  __shared__ Number count;
+  if (T == 0) count = 0;
+  SYNC;
+  atomicAdd(&count, 1);
+  __syncthreads();
+  out[T] = count - 127;
+}
+KERNEL(count_integers) { count_from_zero<int>(out, sync); }
+KERNEL(count_floats) { count_from_zero<float>(out, sync); }
+KERNEL(reverse_volatile) {
+  __shared__ volatile int s[128];
+  s[T] = T;
+  SYNC;
+  out[T] = s[127 - T] + T - 126;
+}
+KERNEL(maximum) {
+  __shared__ int s[128];
+  s[T] = T;
+  __syncthreads();
+  for (int step = blockDim.x / 2; step; step /= 2) {
+    if (T < step && s[T + step] > s[T]) s[T] = s[T + step];
+    SYNC;
+  }
+  __syncthreads();
+  out[T] = s[0] - 126;
+}
+KERNEL(hoisted_load) {
+  __shared__ int s[128];
+  s[T] = 1;
+  __syncthreads();
+  if (T < 32) s[T] += s[T + 32], __syncwarp();
+  int sum = 2;
+  if (T == 0) sum = s[0];
+  out[T] = sum - 1;
+  if (!sync) s[0] = T;
+}
 KERNEL(early_exit) {
   __shared__ int s[128];
   s[T] = 1;

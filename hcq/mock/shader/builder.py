@@ -176,14 +176,16 @@ class Builder:
         signed: bool = False,
         aligned: bool = False,
         coherent: bool = False,
+        volatile: bool = False,
         uniform: bool = False,
     ) -> tuple[Row, ...]:
         """Load 1, 2, 4, 8, 12 or 16 bytes. A constant's address is (offset, bank).
 
-        An `aligned` access faults unless its size divides its address. A `coherent` one counts as atomic. A
-        `uniform` one promises that all lanes have the same address, which makes it quicker.
+        An `aligned` access faults unless its size divides its address. A `coherent` one counts as atomic, and a
+        `volatile` one only in global memory. A `uniform` one promises that all lanes have the same address,
+        which makes it quicker.
         """
-        flags = _flags(signed=signed, aligned=aligned, coherent=coherent)
+        flags = _flags(signed=signed, aligned=aligned, coherent=coherent, volatile=volatile)
         if uniform or (space == Space.CONSTANT and all(isinstance(word, int) for word in words_of(address, 2))):
             flags |= library.UNIFORM
         loaded = self.emit(f"load_{size}", address, immediate=offset, guard=guard, space=space, size=size, flags=flags)
@@ -200,10 +202,13 @@ class Builder:
         guard: Word,
         aligned: bool = False,
         coherent: bool = False,
+        volatile: bool = False,
         asynchronous: bool = False,
     ) -> None:
         """An `asynchronous` store to shared memory counts as done only once its group of copies has been waited for."""
-        flags = _flags(aligned=aligned, coherent=coherent) | (library.ASYNCHRONOUS if asynchronous else 0)
+        flags = _flags(aligned=aligned, coherent=coherent, volatile=volatile) | (
+            library.ASYNCHRONOUS if asynchronous else 0
+        )
         self.emit(f"store_{size}", address, value, immediate=offset, guard=guard, space=space, size=size, flags=flags)
 
     def atomic(
@@ -296,6 +301,11 @@ def words_of(value: Value, count: int) -> Sequence[Word]:
     return words + [0] * (count - len(words))
 
 
-def _flags(*, signed: bool = False, aligned: bool = False, coherent: bool = False) -> int:
-    chosen = ((library.SIGNED, signed), (library.ALIGNED, aligned), (library.COHERENT, coherent))
+def _flags(*, signed: bool = False, aligned: bool, coherent: bool, volatile: bool) -> int:
+    chosen = (
+        (library.SIGNED, signed),
+        (library.ALIGNED, aligned),
+        (library.COHERENT, coherent),
+        (library.COHERENT | library.VOLATILE, volatile),
+    )
     return sum(flag for flag, is_set in chosen if is_set)

@@ -12,8 +12,7 @@ typedef enum {
     UNIFORM = 8,
     STARTS_INSTRUCTION = 16,
     ASYNCHRONOUS = 32,
-    CLASSIFIED = 64, /* by `flags.c` */
-    IS_FLAG = 128
+    VOLATILE = 64 /* COHERENT only in global memory */
 } OpFlag;
 typedef enum { CHECK_SHARED_RACES = 1, CHECK_WAITS = 2 } Check;
 typedef enum { MAX_ROWS = 1024, CONSTANT_ROW = 0x8000, MAX_THREADS = 1024, MAX_CLUSTER_BLOCKS = 16 } Limit;
@@ -59,7 +58,7 @@ typedef struct {
     int32_t offset; /* of the machine instruction, from the entry point */
     uint16_t guard, results[4], operands[8]; /* an operand takes at least two slots, the low row first */
     uint8_t rounding, space, size, flags;
-    uint32_t link; /* a direct branch's target, once known */
+    uint32_t link; /* once known: a direct branch's target, or a load's `Use` */
 } Op;
 
 typedef struct {

@@ -25,7 +25,9 @@ static void transfer_lane(Request *request, u64 address, uint8_t *data) {
 /* After the access. `before` has the bytes that a store replaced. */
 static void observe_request(const Request *request, const uint8_t *host, u32 size, const uint8_t *before) {
     Accessor by = {request->wave, request->lane, request->op->flags & ASYNCHRONOUS ? COPIES : AT_ONCE};
-    observe(by, request->access, request->observed, host, size, before);
+    Access access = request->access;
+    if (request->op->flags & VOLATILE) access = access == ATOMIC ? WRITE : READ;
+    observe(by, access, request->observed, host, size, before);
 }
 
 typedef struct {

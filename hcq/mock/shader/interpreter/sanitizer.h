@@ -1,5 +1,5 @@
-/* Finds accesses to shared memory that nothing orders, with vector clocks (`order.c`) and a record of each word's latest
-   accesses (`shadow.c`). An *agent* accesses memory in an order of its own: a wave, its queue of copies, its
+/* Finds accesses to shared memory that nothing orders, with vector clocks (`order.c`) and a record of each word's
+   latest accesses (`shadow.c`). An *agent* accesses memory in an order of its own: a wave, its queue of copies, its
    warpgroup's queue of products, or the copies that complete on one mbarrier. So an asynchronous result that is used
    before its wait is a race with the agent that makes it. */
 #pragma once
@@ -57,6 +57,7 @@ typedef union {
 /* Of two readers that are different agents, one is not the next writer. */
 typedef struct {
     Stamp write, reads[2];
+    Stamp plain_write; /* the one that atomic writes have followed */
 } Cell;
 
 typedef struct {
@@ -91,7 +92,18 @@ void check_held_registers(Wave *wave, const Op *op);
 
 /* `other` has the bytes that a write replaces, or has replaced, those at `host` with. NULL says that they differ. */
 void observe(Accessor by, Access access, Block *owner, const uint8_t *host, u32 size, const uint8_t *other);
-bool pass_a_flag(Program *program, u32 reading_op, u32 writing_op);
+
+/* What the code does with the result of a load or an atomic. */
+typedef enum {
+    DATA = 1,
+    SELECTED, /* only some lanes keep it: compilers hoist such a load out of its condition */
+    TESTED,
+    SWAPPED, /* a compare-exchange expects it, so the load is part of an atomic update */
+    POLLED   /* it decides on a loop that loads it again, on a fence, or on an atomic */
+} Use;
+
+Use use_of(Program *program, u32 index);
+bool follows_fence(const Program *program, u32 index);
 
 #pragma GCC visibility pop
 

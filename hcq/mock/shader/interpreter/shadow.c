@@ -33,6 +33,8 @@ static void report(const Sighting *sighting, u32 word, Stamp own, Stamp earlier,
     Wave *wave = sighting->by.wave;
     Completion completion = completion_of(wave, earlier);
     if (completion == AT_ONCE && !(wave->dispatch->checks & CHECK_SHARED_RACES)) return;
+    Stamp read = earlier_access == READ ? earlier : own;
+    if (completion == AT_ONCE && !read.atomic && use_of(wave->dispatch->program, read.op) == SELECTED) return;
     Stop *stop = &wave->dispatch->stop;
     stop->access = sighting->access;
     stop->earlier.offset = wave->dispatch->program->ops[earlier.op].offset;
@@ -50,8 +52,10 @@ static void report(const Sighting *sighting, u32 word, Stamp own, Stamp earlier,
 /* Whether two accesses that nothing orders are a way of synchronizing. An atomic write also reads. */
 static bool synchronize(const Wave *wave, Stamp read, Stamp write) {
     if (read.atomic && write.atomic) return true;
-    return completion_of(wave, read) == AT_ONCE && completion_of(wave, write) == AT_ONCE &&
-           pass_a_flag(wave->dispatch->program, read.op, write.op);
+    if (completion_of(wave, read) != AT_ONCE || completion_of(wave, write) != AT_ONCE) return false;
+    Program *program = wave->dispatch->program;
+    Use use = use_of(program, read.op);
+    return use == POLLED || (use == SWAPPED && write.atomic) || (use == TESTED && follows_fence(program, write.op));
 }
 
 static void meet_write(const Sighting *sighting, u32 word, Stamp own, Stamp write) {
@@ -69,9 +73,20 @@ INLINE bool is_news(const Observer *observer, Stamp own, Stamp earlier) {
     return !same_agent(earlier, own) && !is_ordered(observer, earlier);
 }
 
-static void check_read(const Sighting *sighting, u32 word, Stamp own, Stamp write) {
+/* Atomics order one another, but not after the store that set their word up. */
+static void meet_writes(const Sighting *sighting, const Cell *cell, u32 word, Stamp own) {
+    const Wave *wave = sighting->by.wave;
+    Stamp plain = cell->plain_write;
+    if (cell->write.atomic && own.bytes & plain.bytes && is_news(wave->observer, own, plain) &&
+        !synchronize(wave, own, plain))
+        report(sighting, word, own, plain, WRITE);
+    meet_write(sighting, word, own, cell->write);
+}
+
+static void check_read(const Sighting *sighting, const Cell *cell, u32 word, Stamp own) {
     Wave *wave = sighting->by.wave;
-    if (is_news(wave->observer, own, write)) meet_write(sighting, word, own, write);
+    Stamp write = cell->write;
+    if (is_news(wave->observer, own, write)) meet_writes(sighting, cell, word, own);
     if (write.atomic) acquire_copies_through_flag(wave, sighting->owner->rank << RANK_SHIFT | 4 * word);
 }
 
@@ -88,7 +103,7 @@ INLINE void read_words(const Sighting *sighting, Cell *cells, u32 first, u32 end
         Stamp write = cell->write;
         if (write.bits != harmless) {
             if (!write.atomic && is_ordered(sighting->by.wave->observer, write)) harmless = write.bits;
-            else check_read(sighting, cell - cells, own, write);
+            else check_read(sighting, cell, cell - cells, own);
         }
         note_read(cell, own);
     }
@@ -100,7 +115,8 @@ INLINE void note_write(const Sighting *sighting, Cell *cell, u32 word, Stamp own
         if (own.bytes & read->bytes && is_news(wave->observer, own, *read) && !synchronize(wave, *read, own))
             report(sighting, word, own, *read, READ);
     }
-    if (is_news(wave->observer, own, cell->write)) meet_write(sighting, word, own, cell->write);
+    if (is_news(wave->observer, own, cell->write)) meet_writes(sighting, cell, word, own);
+    if (own.atomic && !cell->write.atomic) cell->plain_write = cell->write;
     cell->write = own;
 }
 

@@ -102,7 +102,7 @@ def _transfer(wave: Wave, transfer: Transfer, places: list[Place], registers: li
     out, share = wave.out, len(registers) // len(places)
     size, loaded = min(transfer.size, 4 * share), []
     for number, place in enumerate(places):
-        options = {"offset": place.offset, "guard": _guard(wave, place), "coherent": coherent}
+        options = {"offset": place.offset, "guard": _guard(wave, place), "volatile": coherent}
         if transfer.storing:
             data = out.u32_shift_right(registers[0], 16) if transfer.half else registers[number * share :][:share]
             out.store(place.space, place.address, size, data, **options)
