@@ -42,10 +42,10 @@ static int by_offset(const void *first, const void *second) {
     return a->offset != b->offset ? a->offset - b->offset : a - b;
 }
 
-/* Whether the loop that a backward branch closes loads from the same shared address each time round. */
+/* Whether the loop that a backward branch closes loads from the same shared addresses each time round. */
 static bool spins(const Program *program, const Op *branch) {
     const Op *body[REACH_OPS];
-    bool varying[MAX_ROWS] = {0};
+    bool varying[MAX_ROWS] = {0}, polls = false;
     u32 count = 0;
     for (const Op *op = program->ops; op < program->ops + program->op_count; op++) {
         if (op->offset < branch->immediate || op->offset > branch->offset) continue;
@@ -55,10 +55,11 @@ static bool spins(const Program *program, const Op *branch) {
     qsort(body, count, sizeof *body, by_offset);
     for (const Op **op = body; op < body + count; op++) {
         bool loads = (*op)->size && (*op)->results[0], shared = (*op)->space == SHARED || (*op)->space >= GENERIC;
-        if (loads && shared && !any_marked(varying, (*op)->operands, 2)) return true;
+        if (loads && shared && any_marked(varying, (*op)->operands, 2)) return false;
+        polls |= loads && shared;
         mark_results(varying, *op, (loads && (*op)->space != CONSTANT) || reads_marked(varying, *op));
     }
-    return false;
+    return polls;
 }
 
 /* Follows the loaded value as far as the next store or barrier. */
