@@ -47,6 +47,7 @@ class ComputeQueue(Queue):
                 _check_parameters(old, program, index)
                 *config, kept = held_arguments(*self._binder(int(index)))
                 kept = tuple(map(_convert, cast(tuple[Any], kept), old.given, program.given)) if args is None else ()
+                block = program.variant.block if block is None else block  # Triton chooses its own
                 given = _check_patch(program, grid, block, shared, args)
                 self._replace(int(index), _launch(program, patched((*config, kept), given)))
         return self

@@ -102,7 +102,7 @@ def _index_axes(view: View, key: object) -> View:
         if type(each) is slice:
             first, count = _range(each, length)
             step = 1 if each.step is None else _step(each.step, length)
-            kept.append((count, stride) if same(step, 1) else ((count + (step - 1)) // step, stride * step))
+            kept.append((count, stride) if same(step, 1) else (_count_steps(count, step), stride * step))
         else:
             first = _element(each, length)
         if not same(first, 0):
@@ -138,6 +138,11 @@ def _step(value: object, length: Operand) -> Operand:
     step = to_index(value, "a slice's step")
     work.check(require(less(0, step), "a slice's step must be positive"))
     return minimum(step, longest)
+
+
+def _count_steps(length: Operand, step: Operand) -> Operand:
+    count = (length + (step - 1)) // step
+    return minimum(count, length) if isinstance(step, Expr) else count  # so that it has a bound
 
 
 def _element(key: object, length: Operand) -> Operand:

@@ -401,3 +401,14 @@ def test_minimum_and_maximum_are_the_same_for_symbols_and_numbers():
     for wrong in ("1", None, 1j, np.ones(2)):
         with pytest.raises(hcq.UsageError, match="two real numbers"):
             hcq.minimum(wrong, 1)
+
+
+def test_a_slice_with_a_symbolic_step_has_a_bound(gpu):
+    @hcq.jit(dynamic=ROWS)
+    def thin(x, step):
+        hcq.copy(out := gpu.empty(x[::step].shape, x.dtype), x[::step])
+        return out
+
+    for rows, step in [(8, 1), (7, 3), (0, 2), (5, 100)]:
+        x = counting(gpu, rows, 2)
+        np.testing.assert_array_equal(thin(x, step).numpy(), x.numpy()[::step])

@@ -245,3 +245,33 @@ def test_dependent_launches_run_one_after_the_other(gpu):
 def test_tensor_memory_is_refused_by_name(gpu):
     with pytest.raises(hcq.UsageError, match="tcgen05"):
         launch_product(gpu)
+
+
+@triton.jit
+def count_programs(out, STEP: tl.constexpr):
+    tl.store(out + tl.program_id(0), STEP * tl.num_programs(0))
+
+
+def test_a_grid_from_a_buffer_serves_descriptors_and_autotuning(gpu):
+    grid = gpu.array(np.int32([1, 1, 1]))
+    x, out = gpu.array(whole(0, 32, 64, dtype=np.float32)), gpu.zeros((32, 64), np.float32)
+    copy_tiles[grid](*(TensorDescriptor.from_tensor(each, [16, 64]) for each in (out, x)))
+    np.testing.assert_array_equal(out.numpy(), np.pad(x.numpy()[:16], [(0, 16), (0, 0)]))
+
+    tuned = kernel(triton.autotune([triton.Config({"STEP": 5})], key=[])(count_programs))
+    tuned[gpu.array(np.int32([2, 1, 1]))](counts := gpu.zeros(3, np.int32))
+    assert counts.numpy().tolist() == [10, 10, 0]
+
+
+@pytest.mark.parametrize("hcq_spec", ["mock:sm_90"])
+def test_a_kernel_with_scratch_memory_refuses_a_grid_from_a_buffer(gpu):
+    rows = gpu.zeros((8, 32), np.float32)
+    with pytest.raises(hcq.UsageError, match="cannot take its grid from a buffer, because of the scratch memory"):
+        kernel(double_rows)[gpu.array(np.int32([1, 1, 1]))](rows, rows, 8)
+
+
+def test_a_swapped_kernel_brings_its_own_block(gpu):
+    first, second = (kernel(count_programs, "*i32", {"STEP": warps}, num_warps=warps) for warps in (1, 2))
+    queue = gpu.compute_queue().exec(first, (counts := gpu.zeros(3, np.int32),), 3).submit()
+    queue.update_exec(0, kernel=second).submit()
+    assert counts.numpy().tolist() == [6, 6, 6]

@@ -56,7 +56,8 @@ class Ready(NamedTuple):
 
     def check(self) -> None:
         """Refuse code that the device has no room for."""
-        self.compiled.kernel._program(self.device).check_config(self.grid, None)
+        grid = 1 if type(self.grid) is Buffer else self.grid  # the GPU checks one in a buffer
+        self.compiled.kernel._program(self.device).check_config(grid, None)
 
     def written(self) -> list[Buffer]:
         pairs = zip(self.values, self.compiled.passed, strict=True)
@@ -107,6 +108,11 @@ class Compiled:
         arguments = []
         for value, (_, is_descriptor, layout) in zip(values, self.passed, strict=True):
             arguments += descriptor_arguments(value, layout) if is_descriptor else [value]
+        if type(grid) is Buffer:
+            if self._ctas > 1 or self._scratch_bytes:  # the host computes with the grid for these
+                need = "num_ctas" if self._ctas > 1 else "the scratch memory of tl.make_tensor_descriptor"
+                raise UsageError(f"{self._name} cannot take its grid from a buffer, because of {need}")
+            return Ready(self, device, grid, arguments, values)
         x, y, z = _dimensions(grid, "grid")
         blocks = x * self._ctas, y, z  # Triton's grid counts clusters
         if self._scratch_bytes:
