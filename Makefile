@@ -6,15 +6,15 @@ BUILD_NEEDS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))
 NATIVE := $(shell find hcq/native hcq/mock -name '*.[ch]')
 KERNELS := $(shell find hcq -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-slow lint bench bytecode clean
 
 demo: $(VENV)/built
 	@$(VENV)/bin/hcq demo
 
-test: $(VENV)/kernels $(VENV)/tools
+test: bytecode $(VENV)/kernels $(VENV)/tools
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/kernels $(VENV)/tools
+test-slow: bytecode $(VENV)/kernels $(VENV)/tools
 	$(PYTEST) -m slow
 
 lint: $(VENV)/built $(VENV)/tools
@@ -25,6 +25,10 @@ lint: $(VENV)/built $(VENV)/tools
 
 bench: $(VENV)/built
 	@$(VENV)/bin/hcq bench
+
+# Many tests start an interpreter, which would compile hcq anew wherever Python is told not to write this.
+bytecode: $(VENV)/built
+	@$(VENV)/bin/python -m compileall -q hcq
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info hcq/compiler/prebuilt

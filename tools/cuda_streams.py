@@ -137,7 +137,7 @@ class InlineLaunch(Stream):
         size = clcbc0.SET_INLINE_QMD_ADDRESS_A.encode(INLINE_SIZE=f"INLINE_{qmd_bytes}")
         commands.emit(header(COMPUTE, clc6c0.SET_INLINE_QMD_ADDRESS_A, 2 + qmd_bytes // 4), size, address >> 8)
         _append_part(commands, described, 0, qmd_bytes)
-        self.out.stamp(commands, arguments, base=slots.index(address))
+        self.out.stamp(commands, arguments, 0, slots.index(address))
         self._launches = self._running = 1
 
 

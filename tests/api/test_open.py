@@ -104,6 +104,7 @@ def test_a_forked_child_cannot_use_inherited_devices_but_can_open_its_own(arch, 
         assert y.numpy().tolist() == [1] * 4
 
 
+@pytest.mark.slow
 def test_a_hundred_openings_hold_no_more_than_the_first(arch, kernels):
     machine, levels = Machine(arch), []
     for _ in range(100):

@@ -176,6 +176,7 @@ def test_the_manuals_table_has_a_column_for_each_gpu_and_marks_misses(capsys, mo
 
 
 @pytest.mark.parametrize("name", ROWS)
+@pytest.mark.slow
 def test_one_lost_call_is_not_verified(capsys, monkeypatch, name):
     """It is lost early, with enough calls after it to go round all the arguments' buffers."""
     row, calls_made = ROWS[name], itertools.count()

@@ -137,6 +137,7 @@ def rng():
     return np.random.default_rng(1)
 
 
+@pytest.mark.slow
 def test_groups_of_a_block_and_of_a_warp(gpu, rng):
     x = rng.integers(0, 99, 64, np.int32)
     out = gpu.zeros((6, 64), np.int32)
@@ -172,6 +173,7 @@ def test_an_asynchronous_copy_fills_its_tail_with_zeros(gpu):
     assert out.numpy().tolist() == (x * (x % 4 < 3))[::-1].tolist()
 
 
+@pytest.mark.slow
 def test_the_standard_library(gpu):
     out = gpu.zeros(10, np.float32)
     hcq.Kernel(LIBRARY, "standard")[1, 1](out, 2.75)

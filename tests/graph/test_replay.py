@@ -327,6 +327,7 @@ def test_replays_take_constant_memory(any_gpu, calls):
 
 @pytest.mark.mock
 @pytest.mark.parametrize("hcq_spec", ["mock:sm_90"])  # whose images are the larger
+@pytest.mark.slow
 def test_many_small_graphs_take_little_memory(gpu, hcq_devices):
     y, stats = words(gpu, 0), hcq_devices.machine.stats
     add.load(gpu)

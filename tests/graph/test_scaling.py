@@ -94,6 +94,7 @@ def assert_linear(gpu, pattern, nodes):
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.slow
 def test_ten_times_the_nodes_cost_ten_times_as_much(any_gpu, pattern):
     assert_linear(any_gpu, pattern, {symbolic_everywhere: 100, reshaped_at_a_running_offset: 400}.get(pattern, 600))
 

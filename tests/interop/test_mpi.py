@@ -10,6 +10,7 @@ LOCAL = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "l
 
 
 @pytest.mark.skipif(not MPIEXEC.exists(), reason="it needs the mpich and mpi4py packages of the dev extra")
+@pytest.mark.slow
 def test_two_processes_with_two_gpus_each():
     program = [sys.executable, "-m", "mpi4py", "-m", "tests.interop.mpi_program"]
     result = subprocess.run(

@@ -8,8 +8,8 @@ import pytest
 import hcq
 from tests.mock.shader.corpus.family import families
 
-QUICK = ("gfx1100", "gfx1200", "sm_80", "sm_90", "sm_120")
-SLOW = ("sm_86", "sm_89", "sm_100", "sm_103", "sm_121")
+QUICK = ("gfx1100", "sm_90")
+SLOW = ("gfx1200", "sm_80", "sm_86", "sm_89", "sm_100", "sm_103", "sm_120", "sm_121")
 
 
 def cases():
