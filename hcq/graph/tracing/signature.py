@@ -116,6 +116,11 @@ class Signature:
         self._check_names(checked, "dynamic")
         if both := sorted(self.static & checked.keys()):
             raise UsageError(f"{both[0]} cannot be both static and dynamic")
+        if tested := sorted(self.typed & checked.keys()):
+            raise UsageError(
+                f"the function tests `type({tested[0]}...) is int` or the like, which no dynamic length could pass; "
+                "use isinstance"
+            )
         return checked
 
     def _takes_dynamic_itself(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
