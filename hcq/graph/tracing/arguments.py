@@ -16,7 +16,7 @@ from hcq.api.view import View
 from hcq.encoding.expression import Expr, same
 from hcq.errors import UsageError
 from hcq.graph.tracing.containers import MAX_DEPTH, member_name, members, rebuild
-from hcq.graph.tracing.dynamic import Bounds, DynamicType, by_axis, require_fit
+from hcq.graph.tracing.dynamic import Bounds, Dynamic, DynamicType, by_axis, item_path, require_fit
 from hcq.graph.tracing.structs import StructType, split
 
 
@@ -167,9 +167,12 @@ def flatten(
     static: bool,
     static_numbers: bool = False,
     bounds: Bounds | None = None,
+    of_items: Dynamic | None = None,
     depth: int = 0,
 ) -> None:
-    """`bounds` are those of the dynamic axes of every buffer in it."""
+    """`bounds` are those of the dynamic axes of every buffer in it, but for the items that have their own."""
+    if of_items:
+        bounds = of_items.get(item_path(name), bounds)
     if depth > MAX_DEPTH:
         raise UsageError(f"{name[:40]}... is nested deeper than {MAX_DEPTH} levels")
     static = static or (static_numbers and bool(number_kind(value) or StructType.of(value)))
@@ -185,7 +188,7 @@ def flatten(
     is_plain = type(value) is list or type(value) is tuple
     flat.add(Token("sequence", len(items), type(value)) if is_plain else record_token(value, items), value, name)
     for key, item in items.items():
-        flatten(flat, item, member_name(name, value, key), static, static_numbers, bounds, depth + 1)
+        flatten(flat, item, member_name(name, value, key), static, static_numbers, bounds, of_items, depth + 1)
 
 
 def record_token(record: object, items: dict[Any, Any]) -> Token:

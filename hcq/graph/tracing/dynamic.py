@@ -1,6 +1,7 @@
 """Dynamic axes: those of a buffer argument whose lengths may change from call to call, each up to a bound."""
 
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +12,7 @@ from hcq.encoding.expression import Length, Operand, bounded
 from hcq.errors import UsageError
 
 Bounds: TypeAlias = Mapping[int, int]  # by axis, as the user counts them
-Dynamic: TypeAlias = Mapping[str, Bounds]  # by parameter
+Dynamic: TypeAlias = Mapping[str, Bounds]  # by parameter, or by an item of one
 
 
 class DynamicType(NamedTuple):
@@ -47,6 +48,16 @@ def looks_dynamic(value: object) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(name, str) and isinstance(bounds, Mapping) for name, bounds in value.items()
     )
+
+
+def parameter_of(name: str) -> str:
+    """`xs` for the item `xs[0]`."""
+    return re.split(r"[.[]", name)[0]
+
+
+def item_path(name: str) -> str:
+    """The same for a field and a key, since a loaded graph takes a dict for a dataclass."""
+    return re.sub(r"""\[['"](\w+)['"]\]""", r".\1", name)
 
 
 def by_axis(bounds: Bounds, rank: int, name: str) -> dict[int, int]:

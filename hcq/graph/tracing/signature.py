@@ -13,7 +13,7 @@ from hcq.api.symbol import StandIn, type_name
 from hcq.errors import UsageError
 from hcq.graph.tracing import bytecode
 from hcq.graph.tracing.arguments import BufferSpec, Flat, Keywords, Passing, Token, flatten, record_token
-from hcq.graph.tracing.dynamic import Dynamic, check_dynamic, looks_dynamic
+from hcq.graph.tracing.dynamic import Dynamic, check_dynamic, item_path, looks_dynamic, parameter_of
 
 _HAVE_AXES = "buffer", "sequence", "record"
 _ORDINARY = Buffer, BufferSpec, StandIn, numbers.Number, np.generic, str, list, tuple, dict, type(None)
@@ -101,7 +101,8 @@ class Signature:
         """The `collector` is the ** parameter, for a keyword that goes there."""
         bounds = self.dynamic.get(parameter) or (self.dynamic.get(collector) if collector else None)
         first, is_static = len(flat.tokens), parameter in self.static or collector in self.static
-        flatten(flat, value, name, is_static, parameter in self.typed, bounds)
+        of_items = {item_path(item): each for item, each in self.dynamic.items() if item != parameter_of(item)}
+        flatten(flat, value, name, is_static, parameter in self.typed, bounds, of_items)
         if bounds and name in self.dynamic and value is not None and flat.tokens[first].kind not in _HAVE_AXES:
             raise UsageError(f"dynamic names {name}, which must be a buffer or hold buffers, not a {type_name(value)}")
 
@@ -113,10 +114,11 @@ class Signature:
 
     def _check_dynamic(self, dynamic: object) -> Dynamic:
         checked = check_dynamic(dynamic)
-        self._check_names(checked, "dynamic")
-        if both := sorted(self.static & checked.keys()):
+        parameters = dict.fromkeys(map(parameter_of, checked)).keys()
+        self._check_names(parameters, "dynamic")
+        if both := sorted(self.static & parameters):
             raise UsageError(f"{both[0]} cannot be both static and dynamic")
-        if tested := sorted(self.typed & checked.keys()):
+        if tested := sorted(self.typed & parameters):
             raise UsageError(
                 f"the function tests `type({tested[0]}...) is int` or the like, which no dynamic length could pass; "
                 "use isinstance"

@@ -1,0 +1,5 @@
+"""PyTorch's modules and functions as hcq graphs."""
+
+from hcq.interop.torch._bridge import Bridge
+
+__all__ = ["Bridge"]

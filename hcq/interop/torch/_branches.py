@@ -1,0 +1,118 @@
+"""A function whose work depends on its lengths, as with `if length == 1`, has a program for each case.
+
+One graph holds them all, and each call runs the first whose conditions hold.
+"""
+
+import functools
+import itertools
+import logging
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hcq.api import work
+from hcq.api.buffer import Buffer
+from hcq.api.symbol import wrap
+from hcq.api.transfer import fill
+from hcq.encoding.expression import Operand, require, where
+from hcq.errors import UsageError
+from hcq.graph.control import cond
+from hcq.graph.tracing.containers import leaves, map_leaves
+from hcq.interop.torch._program import Program
+from hcq.interop.torch._shapes import Formula, Lengths, Variable
+from hcq.interop.torch._tensors import numpy_dtype
+from hcq.interop.torch._tracing import Number, Output
+
+MOST_TRACES = 8
+_MOST_LENGTHS = 1024  # of one variable, that are held against the conditions
+
+log = logging.getLogger("hcq")
+
+
+def explore(build: Callable[[Lengths], Program], example: Lengths) -> list[Program]:
+    """Lengths that no program serves are refused at a call, as are those for which the function raises."""
+    usual = {each: max(length, min(2, each.most)) for each, length in example.items()}
+    programs: list[Program] = []
+    unserved = (each for each in _points(example, usual) if not any(program.serves(each) for program in programs))
+    for point in itertools.islice(unserved, MOST_TRACES):
+        try:
+            program = build(point)
+            if programs and _form(program) != _form(programs[0]):
+                raise UsageError("the kinds, dtypes or dimensions of the function's results depend on its lengths")
+            programs.append(program)
+        except Exception as error:
+            if not any(each.serves(example) for each in programs):
+                raise
+            log.info("the graph does not serve %s: %s", {each.name: length for each, length in point.items()}, error)
+        if len(programs) > 1 and (fixed := programs[0].traced.fixed & programs[1].traced.fixed):
+            raise _needs_value(fixed)
+    if len(programs) == 1 and (fixed := programs[0].traced.fixed):
+        raise _needs_value(fixed)
+    return programs
+
+
+def _points(example: Lengths, usual: Lengths) -> Iterator[Lengths]:
+    """A trace for 1 serves only that, so the general case comes first, unless the example fails in it."""
+    yield from (usual, example)
+    corners = [dict.fromkeys((length, min(max(each.least, 1), each.most), each.most)) for each, length in usual.items()]
+    for lengths in itertools.islice(itertools.product(*corners), _MOST_LENGTHS):
+        yield dict(zip(usual, lengths, strict=True))
+    for each in usual:
+        for length in range(max(each.least, 1), each.most)[:_MOST_LENGTHS]:
+            yield {**usual, each: length}
+
+
+def _needs_value(fixed: set[Variable]) -> UsageError:
+    return UsageError(
+        f"the function needs the value of {min(fixed).name}, as int(), range() or a tensor of fixed shape do; "
+        "leave it out of dynamic_shapes"
+    )
+
+
+def _form(program: Program) -> list[tuple[str, Any]]:
+    def form(leaf: Any) -> Any:
+        if type(leaf) is Output:
+            return leaf.dtype, len(leaf.shape)
+        return int if type(leaf) is Number else leaf
+
+    return [(name, form(leaf)) for name, leaf in leaves(program.traced.result)]
+
+
+def issue(programs: Sequence[Program], arguments: Mapping[str, Buffer], lengths: Mapping[Variable, Operand]) -> Any:
+    """Returns the function's result, with buffers for tensors."""
+    chosen: list[Operand] = []
+    for program in programs:
+        chosen.append(program.serves(lengths) & (functools.reduce(operator.or_, chosen, 0) ^ 1))
+    cases = "; or ".join(program.describe_conditions() for program in programs)
+    problem = f"the function's work depends on its lengths, and this graph serves only those with {cases}"
+    work.check(require(functools.reduce(operator.or_, chosen), problem))
+
+    def choose(formulas: Sequence[Formula]) -> Any:
+        value = programs[0].evaluate(formulas[0], lengths)
+        for program, is_chosen, formula in zip(programs[1:], chosen[1:], formulas[1:], strict=True):
+            value = where(is_chosen, program.evaluate(formula, lengths), value) if formula != formulas[0] else value
+        return wrap(value)
+
+    device, outputs = programs[0].device, []
+    alternatives = zip(*([leaf for _, leaf in leaves(each.traced.result)] for each in programs), strict=True)
+
+    def make(leaf: Any) -> Any:
+        same = next(alternatives)
+        if type(leaf) is Output:
+            shape = [choose(each) for each in zip(*(output.shape for output in same), strict=True)]
+            outputs.append(device.empty(shape, numpy_dtype(leaf.dtype)))
+            return outputs[-1]
+        return choose([each.value for each in same]) if type(leaf) is Number else leaf
+
+    result = map_leaves(make, programs[0].traced.result)
+    if len(programs) == 1:
+        programs[0].issue(arguments, outputs, lengths)
+        return result
+    for program, is_chosen in zip(programs, chosen, strict=True):
+        # A call checks the numbers of every body, so those that do not run keep lengths that suit them.
+        own = {each: where(is_chosen, lengths[each], usual) for each, usual in program.traced.lengths.items()}
+        fill(flag := device.empty(1, np.int32), wrap(is_chosen))
+        cond(flag, functools.partial(program.issue, arguments, outputs, own))
+    return result

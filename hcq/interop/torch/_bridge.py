@@ -1,0 +1,124 @@
+"""The public face: examples in, a graph out."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from hcq.api import work
+from hcq.api.buffer import Buffer
+from hcq.api.device import Device
+from hcq.api.symbol import Symbol, is_a, unwrap
+from hcq.encoding.expression import compared, require
+from hcq.errors import UsageError
+from hcq.graph.graph import Graph, name_of
+from hcq.graph.tracing.arguments import BufferSpec
+from hcq.graph.tracing.containers import leaves, map_leaves
+from hcq.graph.tracing.signature import Signature
+from hcq.graph.tracing.tracer import Tracer
+from hcq.interop.torch import _branches, _memory
+from hcq.interop.torch._objects import Snapshot
+from hcq.interop.torch._program import Program
+from hcq.interop.torch._shapes import Axes, Lengths, read_axes, solve
+from hcq.interop.torch._tensors import numpy_dtype
+from hcq.interop.torch._tracing import named_leaves, trace
+
+
+class Bridge:
+    """Carries PyTorch's modules over to hcq's GPUs. Parameters and state are uploaded once, for all its graphs."""
+
+    def __init__(self, devices: Device | Sequence[Device]) -> None:
+        listed = list(devices) if isinstance(devices, Sequence) else [devices]
+        if not listed or not all(isinstance(device, Device) for device in listed):
+            raise UsageError(f"Bridge takes the devices that hcq.open returns, or some of them, not {devices!r}")
+        self._memories = [_memory.Resident(device) for device in listed]
+
+    def capture(self, module_or_function: Callable[..., Any], /, *examples: Any, dynamic_shapes: Any = None) -> Graph:
+        """A graph that takes and returns buffers where the function has tensors. Nothing runs, and nothing changes.
+
+        `dynamic_shapes` is that of `torch.export`, and each `Dim` needs a `max`.
+        """
+        work.refuse_in_capture("Bridge.capture")
+        function, memory = module_or_function, self._memories[0]
+        bound = _bind(function, examples)
+        axes = read_axes(dynamic_shapes, function, bound)
+        lengths = cast(Lengths, solve(axes, {name: named_leaves(bound)[name].shape for name in axes}))
+        programs = _branches.explore(lambda point: Program(trace(function, bound, axes, point), memory), lengths)
+
+        def issue(*args: Any) -> Any:
+            given = named_leaves(bound.signature.bind(*args))
+            _require_same_numbers(named_leaves(bound), given)
+            shapes = {name: given[name]._view.shape for name in axes}
+            return _branches.issue(programs, given, solve(axes, shapes))
+
+        static = [name for name, value in bound.arguments.items() if not _has_tensors(value)]
+        signature = Signature(list(bound.signature.parameters.values()), static, None, _bounds(axes))
+        specs = map_leaves(lambda leaf: _spec(leaf, memory.device), examples)
+        return Graph(Tracer(name_of(function)).run(issue, signature.flatten(specs, None)), signature)
+
+    def buffer(self, tensor: torch.Tensor) -> Buffer:
+        """The GPU's copy of a parameter or of state that a captured function uses. The graphs see writes to it."""
+        _memory.check_tensor(tensor, "the argument of buffer()")
+        if tensor not in self._memories[0]:
+            raise UsageError("no function that this bridge has captured uses this tensor; upload() gives a new buffer")
+        return self._memories[0].buffer(tensor)
+
+    def upload(self, tensor: torch.Tensor) -> Buffer:
+        """A new, contiguous buffer on the first GPU."""
+        return _memory.upload(self._memories[0].device, _memory.check_tensor(tensor, "what is uploaded"))
+
+    def download(self, buffer: Buffer) -> torch.Tensor:
+        """Wait for earlier work, and return a new CPU tensor."""
+        return _memory.download(buffer)
+
+
+def _bind(function: Any, examples: Sequence[Any]) -> inspect.BoundArguments:
+    if not callable(function):
+        raise UsageError(f"capture takes a module or a function, not {type(function).__name__}")
+    try:
+        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except ValueError:  # torch's own functions are written in C
+        signature = inspect.signature(lambda *args: None)
+    try:
+        bound = signature.bind(*examples)
+    except TypeError as error:
+        raise UsageError(f"the examples do not fit {name_of(function)}: {error}") from None
+    for parameter, value in bound.arguments.items():
+        for name, leaf in leaves(value, parameter):
+            _check_example(leaf, name, is_beside_tensors=_has_tensors(value))
+    return bound
+
+
+def _check_example(leaf: Any, name: str, *, is_beside_tensors: bool) -> None:
+    if isinstance(leaf, torch.Tensor | Buffer | np.ndarray):
+        _memory.check_tensor(leaf, f"the example for {name}")
+    elif isinstance(leaf, bool | np.bool_ | complex) and is_beside_tensors:
+        raise UsageError(f"{name} is built into the graph, so pass it as a parameter of its own")
+    elif not callable(leaf) and Snapshot(leaf).paths:
+        raise UsageError(
+            f"{name} is a {type(leaf).__name__} with tensors in it; pass the tensors themselves, "
+            "or let the function reach it by itself, which makes them state on the GPU"
+        )
+
+
+def _has_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(value))
+
+
+def _spec(leaf: Any, device: Device) -> Any:
+    return (
+        BufferSpec(device, False, numpy_dtype(leaf.dtype), (*leaf.shape,)) if isinstance(leaf, torch.Tensor) else leaf
+    )
+
+
+def _bounds(axes: Axes) -> dict[str, dict[int, int]]:
+    return {name: {index: axis.most for index, axis in by_index.items()} for name, by_index in axes.items()}
+
+
+def _require_same_numbers(examples: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        if is_a(value, Symbol):
+            problem = f"{name} is built into the graph as {examples[name]}; pass what changes as a tensor"
+            work.check(require(compared("eq", unwrap(value), np.asarray(examples[name]).item()), problem))

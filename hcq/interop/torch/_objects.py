@@ -1,0 +1,166 @@
+"""The Python objects that a function reaches, so that what it does to them while it is traced can be undone."""
+
+import contextlib
+import functools
+import logging
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+_MOST_ITEMS = 10_000  # a larger container is data, such as a vocabulary, and not searched
+_OPAQUE = type, types.ModuleType, logging.Logger, torch.Tensor, str, bytes, int, float, type(None)
+_HOLDERS = dict, list, tuple, deque, types.CellType
+ABSENT = object()
+
+
+class Change(NamedTuple):
+    path: str
+    before: Any
+    after: Any
+
+
+class Snapshot:
+    """Of a module's attributes, a function's closure and the globals that it names, and all that those hold."""
+
+    def __init__(self, root: Any) -> None:
+        self._contents: list[tuple[str, Any, dict[Any, Any]]] = []
+        self._gradients: dict[int, tuple[str, torch.Tensor, torch.Tensor | None]] = {}
+        self.paths: dict[int, list[str]] = {}  # by the id of a tensor
+        self._tensors: list[torch.Tensor] = []  # once for each place
+        pending, seen = deque([("", root)]), {}
+        while pending:
+            path, value = pending.popleft()
+            if isinstance(value, torch.Tensor):
+                self.paths.setdefault(id(value), []).append(path)
+                self._tensors.append(value)
+                self.note_gradient(value)
+            if id(value) not in seen and not isinstance(value, _OPAQUE):
+                seen[id(value)] = value
+                pending += self._search(path, value)
+
+    def note_gradient(self, tensor: torch.Tensor) -> None:
+        """Before autograd or the function sets it."""
+        if tensor.is_leaf and id(tensor) not in self._gradients:
+            self._gradients[id(tensor)] = f"{self.name(tensor)}.grad", tensor, tensor.grad
+
+    def name(self, tensor: torch.Tensor) -> str:
+        return self.paths.get(id(tensor), ["a tensor"])[0]
+
+    def is_alone(self, tensor: torch.Tensor) -> bool:
+        """Whether nothing else that the function reaches has this tensor's memory."""
+        storage = tensor.untyped_storage()
+        return sum(each.layout == torch.strided and each.untyped_storage() is storage for each in self._tensors) == 1
+
+    def changes(self) -> list[Change]:
+        changes = []
+        for path, holder, before in self._contents:
+            after = _items(holder)
+            for key in before | after:
+                if (old := before.get(key, ABSENT)) is not (new := after.get(key, ABSENT)):
+                    changes.append(Change(_join(path, holder, key), old, new))
+        return changes
+
+    def changed_gradients(self) -> list[Change]:
+        return [Change(path, old, each.grad) for path, each, old in self._gradients.values() if each.grad is not old]
+
+    def restore(self, only: torch.Tensor | None = None) -> None:
+        """Everything, or `only` the place that held this tensor."""
+        for _, holder, before in self._contents:
+            if only is not None:
+                for key in (key for key, value in before.items() if value is only):
+                    _fill(holder, _items(holder) | {key: only})
+            elif [*map(id, (after := _items(holder)).values())] != [*map(id, before.values())] or [*after] != [*before]:
+                _fill(holder, before)
+        if only is None:
+            for _, tensor, gradient in self._gradients.values():
+                tensor.grad = gradient
+
+    def _search(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, types.FunctionType):
+            code = value.__code__
+            yield from zip(code.co_freevars, value.__closure__ or (), strict=True)
+            named = {name: value.__globals__[name] for name in _names(code) if name in value.__globals__}
+            if not _is_library(value):
+                self._contents.append(("", _Globals(value.__globals__, tuple(_names(code))), named))
+                yield from named.items()
+            yield path, value.__defaults__
+        elif isinstance(value, types.MethodType):
+            yield from ((path, value.__self__), (path, value.__func__))
+        elif isinstance(value, functools.partial):
+            yield from ((path, each) for each in (value.func, value.args, value.keywords))
+        elif isinstance(value, _HOLDERS) and len(items := _items(value)) <= _MOST_ITEMS:
+            self._contents.append((path, value, items))
+            yield from ((_join(path, value, key), item) for key, item in items.items())
+        if not isinstance(value, types.FunctionType) and isinstance(getattr(value, "__dict__", None), dict):
+            self._contents.append((path, _Attributes(vars(value)), dict(vars(value))))
+            for key, item in vars(value).items():
+                if isinstance(value, torch.nn.Module) and key in ("_parameters", "_buffers", "_modules"):
+                    yield path, _Attributes(item)
+                else:
+                    yield _join(path, None, key), item
+            if isinstance(value, torch.nn.Module):
+                yield path, type(value).forward
+        elif isinstance(value, _Attributes):
+            self._contents.append((path, value, dict(value.entries)))
+            yield from ((_join(path, None, key), item) for key, item in value.entries.items())
+
+
+class _Attributes:
+    """A dict whose items are reached with a dot."""
+
+    __slots__ = ("entries",)
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.entries = entries
+
+
+class _Globals(NamedTuple):
+    entries: dict[str, Any]
+    names: tuple[str, ...]
+
+
+def _is_library(function: types.FunctionType) -> bool:
+    return "site-packages" in function.__code__.co_filename
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+def _items(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, _Globals):
+        return {name: holder.entries[name] for name in holder.names if name in holder.entries}
+    if isinstance(holder, _Attributes):
+        return dict(holder.entries)
+    if isinstance(holder, types.CellType):
+        with contextlib.suppress(ValueError):  # it is empty
+            return {None: holder.cell_contents}
+        return {}
+    return dict(dict.items(holder) if isinstance(holder, dict) else enumerate(holder))
+
+
+def _fill(holder: Any, items: dict[Any, Any]) -> None:
+    if isinstance(holder, types.CellType):
+        if items:
+            holder.cell_contents = items[None]
+    elif isinstance(holder, list | deque):
+        holder.clear()
+        holder.extend(items.values())
+    else:
+        entries = holder if isinstance(holder, dict) else holder.entries
+        for key in _items(holder).keys() - items.keys():
+            del entries[key]
+        for key, value in items.items():
+            entries[key] = value
+
+
+def _join(path: str, holder: Any, key: Any) -> str:
+    if isinstance(holder, types.CellType):
+        return path
+    if isinstance(holder, dict | list | deque) or type(holder) is tuple:
+        return f"{path}[{'...' if isinstance(key, torch.Tensor) else repr(key)}]"
+    return f"{path}.{key}" if path else str(key)

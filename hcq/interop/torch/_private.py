@@ -1,0 +1,194 @@
+"""Every use of PyTorch's private interfaces. The other modules take them from here, and only when they need them."""
+
+import contextlib
+import importlib
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from hcq.errors import CompileError
+
+NAMES = {
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "DataDependentOutputException": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "DeviceProperties": "torch._inductor.runtime.hints:DeviceProperties",
+    "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
+    "DynamicOutputShapeException": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "GraphLowering": "torch._inductor.graph:GraphLowering",
+    "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
+    "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "V": "torch._inductor.virtualized:V",
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "patch_inductor": "torch._inductor.config:patch",
+    "no_dispatch": "torch.utils._mode_utils:no_dispatch",
+    "select_decomp_table": "torch._inductor.decomposition:select_decomp_table",
+    "patch_shapes": "torch.fx.experimental._config:patch",
+    "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
+}
+PATCHED = {
+    "torch.compiler:_is_compiling_flag": True,  # so that libraries avoid reading values, as under torch.export
+    "torch.compiler:_is_exporting_flag": True,
+}
+PATCHED_TO_LOWER: dict[str, Any] = {
+    "torch.utils._triton:triton_hash_with_backend": lambda: "hcq",  # it would ask for a vendor's runtime
+    "torch._inductor.graph:GraphLowering.is_unspec_arg": lambda *_: False,  # or the host would read 0-d tensors
+    # Only the heuristics look at this, such as when to split a reduction.
+    "torch._inductor.runtime.hints:DeviceProperties.create": lambda _device: find(NAMES["DeviceProperties"])(
+        "cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32
+    ),
+}
+SETTINGS = {
+    "cpu_backend": "triton",
+    "compile_threads": 1,
+    "fx_graph_cache": False,
+    "pattern_matcher": False,  # it would bring in the CPU's own operators
+    "joint_graph_constant_folding": False,  # which computes on the CPU
+    "layout_optimization": False,
+    "comprehensive_padding": False,
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "graph_partition": False,
+    "assert_indirect_indexing": True,
+    "triton.max_tiles": 1,  # every grid has one dimension
+    "triton.coalesce_tiling_analysis": False,
+    "triton.mix_order_reduction": False,
+    "cpp.fallback_scatter_reduce_sum": False,
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    globals()[name] = found = find(NAMES[name])
+    return found
+
+
+def find(place: str) -> Any:
+    module, _, path = place.partition(":")
+    try:
+        return operator.attrgetter(path)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        raise CompileError(f"hcq needs {module}.{path}, which torch {torch.__version__} does not have") from None
+
+
+@contextlib.contextmanager
+def _patched(patches: Mapping[str, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for place, value in patches.items():
+            find(place)
+            stack.enter_context(mock.patch(place.replace(":", "."), value))
+        yield
+
+
+def new_fake_mode(answer: Callable[[Any, Mapping[Any, Any]], Any]) -> Any:
+    """No size and no Python number comes from a tensor's values in it.
+
+    `answer` gets each question about symbols first, with their values in the example. None leaves it to torch.
+    """
+    shapes = find(NAMES["ShapeEnv"])(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    evaluate = shapes.evaluate_expr
+
+    def ask(question: Any, *args: Any, **keywords: Any) -> Any:
+        answered = answer(question, shapes.backed_var_to_val)
+        return evaluate(question, *args, **keywords) if answered is None else answered
+
+    shapes.evaluate_expr = ask
+    return find(NAMES["FakeTensorMode"])(shape_env=shapes, allow_fallback_kernels=False)
+
+
+def is_in_inductor() -> bool:
+    """Past the decompositions."""
+    return hasattr(sys.modules.get("torch._inductor.virtualized"), "V") and hasattr(find(NAMES["V"]).graph, "sizevars")
+
+
+def for_every_length() -> Any:
+    """Without this, torch takes a symbolic length to be at least 2, and notes that in no guard."""
+    return find(NAMES["patch_shapes"])(backed_size_oblivious=True)
+
+
+@contextlib.contextmanager
+def tracing(fake_mode: Any) -> Iterator[None]:
+    python_dispatcher = find(NAMES["enable_python_dispatcher"])()
+    with _patched(PATCHED), torch.backends.mkldnn.flags(False, None, None, None), fake_mode, python_dispatcher:
+        yield
+
+
+def new_symbol(fake_mode: Any, name: str, example: int, least: int, most: int) -> torch.SymInt:
+    shapes, source = fake_mode.shape_env, find(NAMES["ConstantSource"])(name)
+    symbol = shapes.create_symbol(example, source, find(NAMES["DimDynamic"]).DYNAMIC, do_not_specialize_zero_one=True)
+    shapes.constrain_symbol_range(symbol, least, most)
+    return shapes.create_symintnode(symbol, hint=example, source=source)  # type: ignore[no-any-return]
+
+
+def expression(number: Any) -> Any:
+    """The sympy expression of a symbolic number, in the symbols that it was computed from."""
+    return number.node._expr
+
+
+def is_fixed(symbol: torch.SymInt) -> bool:
+    """Whether something has needed its value."""
+    return bool(symbol.node.expr.is_number)
+
+
+def guards(fake_mode: Any) -> list[Any]:
+    """All that torch has assumed of the symbols so far."""
+    shapes = fake_mode.shape_env
+    asserted = [each.expr for group in shapes.deferred_runtime_asserts.values() for each in group]
+    return [guard.expr for guard in shapes.guards] + asserted
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the changes in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def whole_storage(real: torch.Tensor) -> torch.Tensor:
+    """The tensor if its elements are those of its storage, or else a flat one whose are. Also while tracing."""
+    count = real.untyped_storage().nbytes() // real.dtype.itemsize
+    with find(NAMES["no_dispatch"])():
+        by_stride = real.permute(sorted(range(real.dim()), key=real.stride, reverse=True))
+        return real if by_stride.is_contiguous() and real.numel() == count else real.as_strided((count,), (1,), 0)
+
+
+def real_copy(real: torch.Tensor) -> torch.Tensor:
+    """Also while tracing."""
+    with find(NAMES["no_dispatch"])():
+        return real.clone()
+
+
+def written_arguments(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    parameters = function._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | dict(keywords)
+    return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+
+
+class _Generated(BaseException):
+    """Ends Inductor's work once it has written its code, before it would load that for the CPU."""
+
+
+def generate_code(
+    module: torch.fx.GraphModule, examples: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
+) -> tuple[str, dict[str, torch.Tensor]]:
+    """Inductor's Python module, with Triton kernels; and the constants that it names."""
+
+    def stop(source: str) -> None:
+        raise _Generated(source, find(NAMES["V"]).graph.constants)
+
+    patches = PATCHED_TO_LOWER | {NAMES["GraphLowering"] + ".save_output_code": staticmethod(stop)}
+    settings = find(NAMES["patch_inductor"])(SETTINGS)
+    try:
+        with _patched(patches), settings, torch.no_grad():
+            find(NAMES["compile_fx"])(module, list(examples), decompositions=dict(decompositions))
+    except _Generated as generated:
+        source, constants = generated.args
+        return source, constants
+    return "", {}  # it found nothing to compute
