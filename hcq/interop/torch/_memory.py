@@ -27,7 +27,7 @@ def check_tensor(tensor: object, what: str) -> torch.Tensor:
 
 def upload(device: Device, tensor: torch.Tensor) -> Buffer:
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    content = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    content = np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
     return device.array(content.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape))
 
 
@@ -62,7 +62,7 @@ class Resident:
         copy = self._copies.get(storage)
         if copy is None or (copy.version != version and not copy.is_state):
             memory = copy.memory if copy else self.device.empty(storage.nbytes())
-            memory.write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+            memory.write(np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage)))
             copy = self._copies[storage] = _Copy(memory, version)
         copy.is_state |= is_written
 

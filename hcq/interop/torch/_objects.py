@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import logging
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hcq.interop.torch import _private
+
 _MOST_ITEMS = 10_000  # a larger container is data, such as a vocabulary, and not searched
-_OPAQUE = type, types.ModuleType, logging.Logger, torch.Tensor, str, bytes, int, float, type(None)
 _HOLDERS = dict, list, tuple, deque, types.CellType
+_SEARCHED = *_HOLDERS, types.FunctionType, types.MethodType, types.SimpleNamespace, functools.partial
+_OPAQUE_PACKAGES = sys.stdlib_module_names - {"__main__"} | {"hcq"}
 ABSENT = object()
 
 
@@ -22,12 +25,19 @@ class Change(NamedTuple):
     after: Any
 
 
+class _Noted(NamedTuple):
+    tensor: torch.Tensor
+    version: int
+    requires_grad: bool
+    gradient: torch.Tensor | None
+
+
 class Snapshot:
     """Of a module's attributes, a function's closure and the globals that it names, and all that those hold."""
 
     def __init__(self, root: Any) -> None:
         self._contents: list[tuple[str, Any, dict[Any, Any]]] = []
-        self._gradients: dict[int, tuple[str, torch.Tensor, torch.Tensor | None]] = {}
+        self._noted: dict[int, _Noted] = {}
         self.paths: dict[int, list[str]] = {}  # by the id of a tensor
         self._tensors: list[torch.Tensor] = []  # once for each place
         pending, seen = deque([("", root)]), {}
@@ -36,15 +46,18 @@ class Snapshot:
             if isinstance(value, torch.Tensor):
                 self.paths.setdefault(id(value), []).append(path)
                 self._tensors.append(value)
-                self.note_gradient(value)
-            if id(value) not in seen and not isinstance(value, _OPAQUE):
+                self.note(value)
+            if id(value) not in seen and not _is_opaque(value):
                 seen[id(value)] = value
                 pending += self._search(path, value)
 
-    def note_gradient(self, tensor: torch.Tensor) -> None:
-        """Before autograd or the function sets it."""
-        if tensor.is_leaf and id(tensor) not in self._gradients:
-            self._gradients[id(tensor)] = f"{self.name(tensor)}.grad", tensor, tensor.grad
+    def note(self, tensor: torch.Tensor) -> None:
+        """Before the function or autograd changes anything about it but its values."""
+        if id(tensor) not in self._noted and not isinstance(tensor, _private.FakeTensor):
+            gradient = tensor.grad if tensor.is_leaf else None
+            self._noted[id(tensor)] = _Noted(tensor, _private.version(tensor), tensor.requires_grad, gradient)
+            if (base := _private.base_of(tensor)) is not None:
+                self.note(base)
 
     def name(self, tensor: torch.Tensor) -> str:
         return self.paths.get(id(tensor), ["a tensor"])[0]
@@ -64,7 +77,16 @@ class Snapshot:
         return changes
 
     def changed_gradients(self) -> list[Change]:
-        return [Change(path, old, each.grad) for path, each, old in self._gradients.values() if each.grad is not old]
+        leaves = (each for each in self._noted.values() if each.tensor.is_leaf)
+        changed = (each for each in leaves if each.tensor.grad is not each.gradient)
+        return [Change(f"{self.name(each.tensor)}.grad", each.gradient, each.tensor.grad) for each in changed]
+
+    def forget_history(self) -> None:
+        """A write in place counts a version, and may tie a tensor to autograd's record of the trace."""
+        for tensor, version, requires_grad, _ in self._noted.values():
+            if tensor.requires_grad and not requires_grad and _private.base_of(tensor) is None:
+                tensor.detach_()
+            _private.set_version(tensor, version)
 
     def restore(self, only: torch.Tensor | None = None) -> None:
         """Everything, or `only` the place that held this tensor."""
@@ -75,8 +97,10 @@ class Snapshot:
             elif [*map(id, (after := _items(holder)).values())] != [*map(id, before.values())] or [*after] != [*before]:
                 _fill(holder, before)
         if only is None:
-            for _, tensor, gradient in self._gradients.values():
-                tensor.grad = gradient
+            self.forget_history()
+            for each in self._noted.values():
+                if each.tensor.is_leaf:
+                    each.tensor.grad = each.gradient
 
     def _search(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, types.FunctionType):
@@ -120,6 +144,14 @@ class _Attributes:
 class _Globals(NamedTuple):
     entries: dict[str, Any]
     names: tuple[str, ...]
+
+
+def _is_opaque(value: Any) -> bool:
+    """Locks, files, queues and hcq's own objects change by themselves, and must not be set back."""
+    if isinstance(value, (*_SEARCHED, _Attributes)):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return isinstance(value, type | types.ModuleType | torch.Tensor) or package in _OPAQUE_PACKAGES
 
 
 def _is_library(function: types.FunctionType) -> bool:

@@ -31,6 +31,7 @@ NAMES = {
     "no_dispatch": "torch.utils._mode_utils:no_dispatch",
     "select_decomp_table": "torch._inductor.decomposition:select_decomp_table",
     "patch_shapes": "torch.fx.experimental._config:patch",
+    "set_version_counter": "torch._C:_autograd._unsafe_set_version_counter",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
 }
@@ -126,7 +127,7 @@ def new_symbol(fake_mode: Any, name: str, example: int, least: int, most: int) -
     shapes, source = fake_mode.shape_env, find(NAMES["ConstantSource"])(name)
     symbol = shapes.create_symbol(example, source, find(NAMES["DimDynamic"]).DYNAMIC, do_not_specialize_zero_one=True)
     shapes.constrain_symbol_range(symbol, least, most)
-    return shapes.create_symintnode(symbol, hint=example, source=source)  # type: ignore[no-any-return]
+    return shapes.create_symintnode(symbol, hint=example, source=source)
 
 
 def expression(number: Any) -> Any:
@@ -163,6 +164,16 @@ def real_copy(real: torch.Tensor) -> torch.Tensor:
     """Also while tracing."""
     with find(NAMES["no_dispatch"])():
         return real.clone()
+
+
+def set_version(tensor: torch.Tensor, count: int) -> None:
+    if count != version(tensor):
+        find(NAMES["set_version_counter"])((tensor,), (count,))
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Of a view."""
+    return tensor._base
 
 
 def written_arguments(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:

@@ -114,7 +114,7 @@ def _tree(functions: Mapping[str, Any]) -> SimpleNamespace:
     root = SimpleNamespace()
     for path, function in functions.items():
         *parents, name = path.split(".")
-        parent = functools.reduce(lambda node, step: vars(node).setdefault(step, SimpleNamespace()), parents, root)
+        parent = functools.reduce(lambda node, step: node.__dict__.setdefault(step, SimpleNamespace()), parents, root)
         setattr(parent, name, function)
     return root
 

@@ -37,7 +37,7 @@ class Input:
     is_literal: bool = False  # made anew by each call
 
 
-class Recorder(_private.TorchDispatchMode):  # type: ignore[misc,name-defined]
+class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
     """It sits below autograd, so a backward pass is recorded like anything else."""
 
     def __init__(self, fake_mode: Any, symbols: list[torch.SymInt], objects: Snapshot, questions: Questions) -> None:
@@ -132,7 +132,7 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc,name-defined]
         if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or real.is_conj() or real.is_neg():
             raise UsageError(f"{name} is a {type(real).__name__} with operators of its own; make it a plain tensor")
         storage = check_tensor(real, name).untyped_storage()
-        self._objects.note_gradient(real)
+        self._objects.note(real)
         if storage not in self._by_storage:
             whole = _private.whole_storage(real)
             self.new_input(name, whole.shape, whole.dtype, whole)
@@ -189,7 +189,7 @@ class KeptTensorError(Exception):
     """The function has used a tensor that an earlier trace made."""
 
 
-class Watcher(TorchFunctionMode):
+class Watcher(TorchFunctionMode):  # type: ignore[misc]
     """For the calls that never reach an operator, and those that torch would send down a path for the CPU."""
 
     def __init__(self, objects: Snapshot, questions: Questions) -> None:
@@ -202,8 +202,8 @@ class Watcher(TorchFunctionMode):
         if getattr(function, "__name__", "") == "__set__":
             if function.__self__ is torch.Tensor.data:
                 self._refuse(f"assigns to the `data` of {self._objects.name(args[0])}, where copy_() would do")
-            if function.__self__ is torch.Tensor.grad and not isinstance(args[0], _private.FakeTensor):
-                self._objects.note_gradient(args[0])
+            if function.__self__ is torch.Tensor.grad:
+                self._objects.note(args[0])
         if function in REDIRECTS:  # a flag such as `is_causal` may be a question that the function has left open
             kwargs = {
                 name: bool(each) if type(each) is torch.SymBool else each for name, each in (kwargs or {}).items()

@@ -19,7 +19,7 @@ Formula: TypeAlias = int | str | list[Any]  # a number, a symbol, or the name of
 
 
 def equal(left: Operand, right: Operand) -> Operand:
-    return less(abs(left - right), 1)
+    return less(left, right + 1) & less(right, left + 1)
 
 
 def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:

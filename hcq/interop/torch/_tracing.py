@@ -135,7 +135,7 @@ def _run(
         return recorder.new_input(name, shape, leaf.dtype).requires_grad_(leaf.requires_grad)
 
     arguments = {name: _map_named(stand_in, value, name) for name, value in examples.arguments.items()}
-    call = inspect.BoundArguments(examples.signature, arguments)  # type: ignore[arg-type]
+    call = inspect.BoundArguments(examples.signature, arguments)
     given = named_leaves(call)
     with _private.tracing(fake_mode), recorder, Watcher(objects, questions), questions.from_function():
         result = _plain(function(*call.args, **call.kwargs))
@@ -146,6 +146,7 @@ def _run(
         with recorder:
             _keep_state_in_place(objects)
     recorder.graph.output(())
+    objects.forget_history()
     traced = Traced(recorder.graph, fake_mode, lengths, symbols, recorder.inputs, result)
     return traced, recorder.has_survivors()
 

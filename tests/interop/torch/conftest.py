@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 
 import pytest
 
@@ -23,6 +24,7 @@ def _seeded():
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    logging.getLogger("torch.__trace").propagate = True  # or pytest gives it a handler, and torch logs every graph
 
 
 @pytest.fixture
