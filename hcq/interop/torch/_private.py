@@ -26,6 +26,7 @@ NAMES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "V": "torch._inductor.virtualized:V",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "disable_proxy_modes_tracing": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "patch_inductor": "torch._inductor.config:patch",
     "no_dispatch": "torch.utils._mode_utils:no_dispatch",
@@ -133,6 +134,18 @@ def new_symbol(fake_mode: Any, name: str, example: int, least: int, most: int) -
 def expression(number: Any) -> Any:
     """The sympy expression of a symbolic number, in the symbols that it was computed from."""
     return number.node._expr
+
+
+def example(length: Any) -> int:
+    """Its value in the example, with no guard: for a choice that is right either way."""
+    return length if type(length) is int else int(length.node.hint)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For a decomposition to learn the shapes and strides that its operator gave when the function was traced."""
+    with find(NAMES["disable_proxy_modes_tracing"])(), torch.backends.mkldnn.flags(False, None, None, None):
+        yield
 
 
 def is_fixed(symbol: torch.SymInt) -> bool:
