@@ -146,8 +146,10 @@ u32 narrow_bf16(f64 value, Rounding rounding);
 
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
 #define VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#define HAS_AVX512 __builtin_cpu_supports("avx512f")
 #else
 #define VECTORIZED
+#define HAS_AVX512 false
 #endif
 #define INLINE static inline __attribute__((always_inline))
 

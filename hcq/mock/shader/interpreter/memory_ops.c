@@ -48,14 +48,19 @@ INLINE void compute_addresses(const Wave *wave, const Op *op, Addresses *address
     }
 }
 
-/* Gives each lane the value of the lane before. Copying with an offset of one would stall on the recent stores. */
+#define SHIFT_IN_PARTS(width, ...)                                                                             \
+    for (u32 part = 0; part < LANES / width; part++) {                                                         \
+        typedef u32 Part __attribute__((vector_size(4 * width), aligned(4)));                                  \
+        const Part *from = (const Part *)values;                                                               \
+        ((Part *)shifted)[part] = __builtin_shufflevector(from[part ? part - 1 : 0], from[part], __VA_ARGS__); \
+    }
+
+/* Gives each lane the value of the lane before. Copying with an offset of one would stall on the recent stores, and
+   so would parts that are wider or narrower than the CPU's vectors. */
 INLINE void shift_up(const u32 *values, u32 *shifted) {
 #if __has_builtin(__builtin_shufflevector)
-    typedef u32 Part __attribute__((vector_size(64), aligned(4)));
-    const Part *from = (const Part *)values;
-    for (u32 part = 0; part < LANES / 16; part++)
-        ((Part *)shifted)[part] = __builtin_shufflevector(
-            from[part ? part - 1 : 0], from[part], 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30);
+    if (HAS_AVX512) SHIFT_IN_PARTS(16, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30)
+    else SHIFT_IN_PARTS(8, 7, 8, 9, 10, 11, 12, 13, 14)
 #else
     EACH_LANE shifted[lane] = values[(lane - 1) % LANES];
 #endif
