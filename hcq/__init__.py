@@ -15,7 +15,6 @@ from hcq.api.signal import Signal
 from hcq.api.symbol import maximum, minimum
 from hcq.api.tensor_map import TensorMap
 from hcq.api.transfer import copy, fill
-from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
 from hcq.encoding.layout import Packet
 from hcq.errors import (
     CompileError,
@@ -27,22 +26,38 @@ from hcq.errors import (
     UsageError,
     WaitTimeoutError,
 )
-from hcq.graph.control import cond, while_loop
-from hcq.graph.graph import Graph, capture
-from hcq.graph.jit import jit
-from hcq.graph.profiling.profiler import profile
-from hcq.graph.storage.bundle import save
-from hcq.graph.storage.load import load
 
 if TYPE_CHECKING:
     from hcq import mock as mock
+    from hcq.collectives import allgather, allreduce, alltoall, broadcast, reduce_scatter
+    from hcq.graph.control import cond, while_loop
+    from hcq.graph.graph import Graph, capture
+    from hcq.graph.jit import jit
+    from hcq.graph.profiling.profiler import profile
+    from hcq.graph.storage.bundle import save
+    from hcq.graph.storage.load import load
 else:
+    _DEFERRED = {
+        "hcq.collectives": ("allgather", "allreduce", "alltoall", "broadcast", "reduce_scatter"),
+        "hcq.graph.control": ("cond", "while_loop"),
+        "hcq.graph.graph": ("Graph", "capture"),
+        "hcq.graph.jit": ("jit",),
+        "hcq.graph.profiling.profiler": ("profile",),
+        "hcq.graph.storage.bundle": ("save",),
+        "hcq.graph.storage.load": ("load",),
+    }
 
     def __getattr__(name: str) -> object:
-        """`hcq.mock` works without an import of its own, yet costs nothing until it is used."""
+        """Graphs, collectives and `hcq.mock` work without an import of their own, yet cost nothing until used."""
         if name == "mock":
             return importlib.import_module("hcq.mock")
+        for module, names in _DEFERRED.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(module), name))
         raise AttributeError(f"module 'hcq' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __version__ = "0.1.0"

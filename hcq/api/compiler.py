@@ -3,14 +3,17 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from hcq.compiler import formats, unit
 from hcq.compiler.binary import Module
 from hcq.compiler.cache import Cache
-from hcq.compiler.source import Built, Source
 from hcq.compiler.unit import AnyPath, Defines, Unit
 from hcq.errors import UsageError
 from hcq.hal.vendor import VENDORS, architectures
+
+if TYPE_CHECKING:
+    from hcq.compiler.source import Built, Source
 
 
 def compile(
@@ -37,7 +40,7 @@ def binary(source: Unit, arch: str) -> bytes:
     return _recent_source(source, arch).binary
 
 
-def build(source: Unit | str, name: str, arch: str) -> Built:
+def build(source: Unit | str, name: str, arch: str) -> "Built":
     """Compile one kernel and learn its types. All that are not templates come from the one binary of their source."""
     return _recent_source(unit.from_text(source) if isinstance(source, str) else source, arch).build(name)
 
@@ -61,7 +64,9 @@ def _parse(binary: bytes) -> Module:
 
 
 @lru_cache(maxsize=128)
-def _recent_source(source: Unit, arch: str) -> Source:
+def _recent_source(source: Unit, arch: str) -> "Source":
+    from hcq.compiler.source import Source  # a program that only loads binaries does without it
+
     known = architectures()
     if arch not in known:
         raise UsageError(f"hcq does not compile for {arch!r}; the architectures are {', '.join(known)}")

@@ -1,7 +1,6 @@
 """What a vendor's compiler offers, and the parts of the source dialect that are the same for both."""
 
 import os
-import shutil
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -73,6 +72,8 @@ class Toolchain(Hashable, Protocol):
 
 def cuda_roots() -> list[Path]:
     """Where NVIDIA's wheels, or a toolkit that the environment names, would have `bin`, `include` and `lib`."""
+    import shutil  # slow to import, with all its compressors
+
     roots = [Path(entry, "nvidia", "cu13") for entry in sys.path if entry]
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     if nvcc := shutil.which("nvcc"):

@@ -142,3 +142,4 @@ def test_importing_loads_no_driver_compiler_or_mock():
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "hcq.api.device" in loaded
     assert not {"hcq.amd", "hcq.nv", "hcq.mock", "cffi", "elftools", "msgpack"} & set(loaded)
+    assert not {"hcq.graph", "hcq.collectives", "hcq.compiler.source", "shutil"} & set(loaded)
