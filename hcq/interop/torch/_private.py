@@ -24,10 +24,18 @@ NAMES = {
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "TracingContext": "torch._guards:TracingContext",
     "V": "torch._inductor.virtualized:V",
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
     "disable_proxy_modes_tracing": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "errors_that_fall_back": "torch._dynamo.exc:exceptions_allowed_to_be_fallback",
+    "free_unbacked_symbols": "torch.fx.experimental.symbolic_shapes:free_unbacked_symbols",
+    "get_static_address_type": "torch._dynamo.utils:get_static_address_type",
+    "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "patch_autograd": "torch._functorch.config:patch",
+    "register_backend": "torch._dynamo.backends.registry:register_backend",
     "patch_inductor": "torch._inductor.config:patch",
     "no_dispatch": "torch.utils._mode_utils:no_dispatch",
     "select_decomp_table": "torch._inductor.decomposition:select_decomp_table",
@@ -136,6 +144,11 @@ def expression(number: Any) -> Any:
     return number.node._expr
 
 
+def simplified(number: Any) -> Any:
+    """The same after all that guards have said of those symbols."""
+    return number.node.expr
+
+
 def example(length: Any) -> int:
     """Its value in the example, with no guard: for a choice that is right either way."""
     return length if type(length) is int else int(length.node.hint)
@@ -193,6 +206,28 @@ def written_arguments(function: Any, args: Sequence[Any], keywords: Mapping[str,
     parameters = function._schema.arguments
     given = dict(zip((each.name for each in parameters), args, strict=False)) | dict(keywords)
     return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+
+
+def differentiate(
+    module: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[[torch.fx.GraphModule], Any]
+) -> Any:
+    """The compiler gets functional graphs, forward and backward. What it returns is called with a list."""
+
+    def boxed(functional: torch.fx.GraphModule, _examples: Any) -> Any:
+        compiled = compiler(functional)
+        compiled._boxed_call = True
+        return compiled
+
+    backend = find(NAMES["aot_autograd"])(fw_compiler=boxed, partition_fn=find(NAMES["min_cut"]))
+    with find(NAMES["patch_autograd"])(donated_buffer=False):  # which would forbid retain_graph
+        return backend(module, list(examples))
+
+
+def written_inputs(count: int) -> set[int]:
+    """Of the graph of Dynamo's that has just been differentiated; all where AOTAutograd has merged some."""
+    inputs = find(NAMES["TracingContext"]).get().fw_metadata.input_info
+    written = {index for index, each in enumerate(inputs) if each.mutates_data}
+    return written if len(inputs) == count or not written else set(range(count))
 
 
 class _Generated(BaseException):

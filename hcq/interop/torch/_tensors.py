@@ -86,7 +86,7 @@ class Tensor:
     def is_aligned(self) -> bool:
         """Whether its address suits vector loads at every call. A caller's buffer may be any view."""
         view = self.storage._view
-        if isinstance(view.root, Placeholder) and view.root.is_argument:
+        if isinstance(view.root, Placeholder) and view.root.alignment % VECTOR_BYTES:
             return False
         offset = view.offset + unwrap(self.offset) * view.dtype.itemsize
         return common_factor(offset, VECTOR_BYTES) == VECTOR_BYTES

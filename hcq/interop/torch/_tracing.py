@@ -142,7 +142,7 @@ def _run(
     if [*map(id, named_leaves(call).values())] != [*map(id, given.values())]:
         raise UsageError("the function changes a container among its arguments; return a new one instead")
     with _private.tracing(fake_mode), torch.no_grad():
-        result = _map_named(lambda name, leaf: _store(recorder, name, leaf), result, "result")
+        result = _map_named(lambda name, leaf: store_result(recorder, name, leaf), result, "result")
         with recorder:
             _keep_state_in_place(objects)
     recorder.graph.output(())
@@ -151,7 +151,7 @@ def _run(
     return traced, recorder.has_survivors()
 
 
-def _store(recorder: Recorder, name: str, leaf: Any) -> Any:
+def store_result(recorder: Recorder, name: str, leaf: Any) -> Any:
     """A result is copied to an input of its own. Inductor fuses that, and it is always new and contiguous."""
     if isinstance(leaf, torch.Tensor):
         memory = recorder.new_input(name, leaf.shape, leaf.dtype)
