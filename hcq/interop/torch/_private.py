@@ -28,6 +28,7 @@ NAMES = {
     "V": "torch._inductor.virtualized:V",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "disable_proxy_modes_tracing": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "errors_that_fall_back": "torch._dynamo.exc:exceptions_allowed_to_be_fallback",
