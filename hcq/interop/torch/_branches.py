@@ -21,6 +21,7 @@ from hcq.errors import UsageError
 from hcq.graph.control import cond
 from hcq.graph.tracing.containers import leaves, map_leaves
 from hcq.interop.torch._program import Program
+from hcq.interop.torch._ranks import Ranks, form
 from hcq.interop.torch._shapes import Formula, Lengths, Variable
 from hcq.interop.torch._tensors import numpy_dtype
 from hcq.interop.torch._tracing import Number, Output
@@ -31,24 +32,24 @@ _MOST_LENGTHS = 1024  # of one variable, that are held against the conditions
 log = logging.getLogger("hcq")
 
 
-def explore(build: Callable[[Lengths], Program], example: Lengths) -> list[Program]:
+def explore(build: Callable[[Lengths], Ranks], example: Lengths) -> list[Ranks]:
     """Lengths that no program serves are refused at a call, as are those for which the function raises."""
     usual = {each: max(length, min(2, each.most)) for each, length in example.items()}
-    programs: list[Program] = []
+    programs: list[Ranks] = []
     unserved = (each for each in _points(example, usual) if not any(program.serves(each) for program in programs))
     for point in itertools.islice(unserved, MOST_TRACES):
         try:
             program = build(point)
-            if programs and _form(program) != _form(programs[0]):
+            if programs and form(program.results[0]) != form(programs[0].results[0]):
                 raise UsageError("the kinds, dtypes or dimensions of the function's results depend on its lengths")
             programs.append(program)
         except Exception as error:
             if not any(each.serves(example) for each in programs):
                 raise
             log.info("the graph does not serve %s: %s", {each.name: length for each, length in point.items()}, error)
-        if len(programs) > 1 and (fixed := programs[0].traced.fixed & programs[1].traced.fixed):
+        if len(programs) > 1 and (fixed := programs[0].fixed & programs[1].fixed):
             raise _needs_value(fixed)
-    if len(programs) == 1 and (fixed := programs[0].traced.fixed):
+    if len(programs) == 1 and (fixed := programs[0].fixed):
         raise _needs_value(fixed)
     return programs
 
@@ -71,23 +72,39 @@ def _needs_value(fixed: set[Variable]) -> UsageError:
     )
 
 
-def _form(program: Program) -> list[tuple[str, Any]]:
-    def form(leaf: Any) -> Any:
-        if type(leaf) is Output:
-            return leaf.dtype, len(leaf.shape)
-        return int if type(leaf) is Number else leaf
-
-    return [(name, form(leaf)) for name, leaf in leaves(program.traced.result)]
-
-
 def issue(programs: Sequence[Program], arguments: Mapping[str, Buffer], lengths: Mapping[Variable, Operand]) -> Any:
-    """Returns the function's result, with buffers for tensors."""
+    """On one GPU."""
+    return issue_ranks([Ranks([each]) for each in programs], [arguments], lengths)[0]
+
+
+def issue_ranks(
+    programs: Sequence[Ranks], arguments: Sequence[Mapping[str, Buffer]], lengths: Mapping[Variable, Operand]
+) -> list[Any]:
+    """Takes each rank's arguments, and returns each rank's result, with buffers for tensors."""
     chosen: list[Operand] = []
     for program in programs:
         chosen.append(program.serves(lengths) & (functools.reduce(operator.or_, chosen, 0) ^ 1))
     cases = "; or ".join(program.describe_conditions() for program in programs)
     problem = f"the function's work depends on its lengths, and this graph serves only those with {cases}"
     work.check(require(functools.reduce(operator.or_, chosen), problem))
+
+    by_rank = zip(*(each.programs for each in programs), strict=True)
+    results, outputs = zip(*(_new_result(own, chosen, lengths) for own in by_rank), strict=True)
+    if len(programs) == 1:
+        programs[0].issue(arguments, outputs, lengths)
+        return [*results]
+    for program, is_chosen in zip(programs, chosen, strict=True):
+        # A call checks the numbers of every body, so those that do not run keep lengths that suit them.
+        own = {each: where(is_chosen, lengths[each], usual) for each, usual in program.lengths.items()}
+        fill(flag := program.programs[0].device.empty(1, np.int32), wrap(is_chosen))
+        cond(flag, functools.partial(program.issue, arguments, outputs, own))
+    return [*results]
+
+
+def _new_result(
+    programs: Sequence[Program], chosen: Sequence[Operand], lengths: Mapping[Variable, Operand]
+) -> tuple[Any, list[Buffer]]:
+    """Of one rank, with the shapes of the case that is chosen; and the buffers in it."""
 
     def choose(formulas: Sequence[Formula]) -> Any:
         value = programs[0].evaluate(formulas[0], lengths)
@@ -106,13 +123,4 @@ def issue(programs: Sequence[Program], arguments: Mapping[str, Buffer], lengths:
             return outputs[-1]
         return choose([each.value for each in same]) if type(leaf) is Number else leaf
 
-    result = map_leaves(make, programs[0].traced.result)
-    if len(programs) == 1:
-        programs[0].issue(arguments, outputs, lengths)
-        return result
-    for program, is_chosen in zip(programs, chosen, strict=True):
-        # A call checks the numbers of every body, so those that do not run keep lengths that suit them.
-        own = {each: where(is_chosen, lengths[each], usual) for each, usual in program.traced.lengths.items()}
-        fill(flag := device.empty(1, np.int32), wrap(is_chosen))
-        cond(flag, functools.partial(program.issue, arguments, outputs, own))
-    return result
+    return map_leaves(make, programs[0].traced.result), outputs

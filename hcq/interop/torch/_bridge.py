@@ -1,7 +1,8 @@
 """The public face: examples in, a graph out."""
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -20,10 +21,11 @@ from hcq.graph.tracing.signature import Signature
 from hcq.graph.tracing.tracer import Tracer
 from hcq.interop.torch import _branches, _memory
 from hcq.interop.torch._objects import Snapshot
-from hcq.interop.torch._program import Program
+from hcq.interop.torch._ranks import Function, Job
 from hcq.interop.torch._shapes import Axes, Lengths, read_axes, solve
+from hcq.interop.torch._shards import ShardedResident
 from hcq.interop.torch._tensors import numpy_dtype
-from hcq.interop.torch._tracing import named_leaves, trace
+from hcq.interop.torch._tracing import named_leaves
 
 
 class Bridge:
@@ -33,41 +35,64 @@ class Bridge:
         listed = list(devices) if isinstance(devices, Sequence) else [devices]
         if not listed or not all(isinstance(device, Device) for device in listed):
             raise UsageError(f"Bridge takes the devices that hcq.open returns, or some of them, not {devices!r}")
-        self._memories = [_memory.Resident(device) for device in listed]
+        self._memories = [ShardedResident(device) for device in listed]
 
-    def capture(self, module_or_function: Callable[..., Any], /, *examples: Any, dynamic_shapes: Any = None) -> Graph:
+    def capture(
+        self, module_or_function: Function | Sequence[Function], /, *examples: Any, dynamic_shapes: Any = None
+    ) -> Graph:
         """A graph that takes and returns buffers where the function has tensors. Nothing runs, and nothing changes.
 
         `dynamic_shapes` is that of `torch.export`, and each `Dim` needs a `max`.
+
+        A function that uses `torch.distributed` runs on all GPUs, as does a list with a function for each. The graph
+        then has a list of buffers, in rank order, for each tensor.
         """
         work.refuse_in_capture("Bridge.capture")
-        function, memory = module_or_function, self._memories[0]
-        bound = _bind(function, examples)
-        axes = read_axes(dynamic_shapes, function, bound)
+        job = Job(module_or_function, self._memories)
+        bound, *_ = [_bind(function, examples) for function in job.functions]
+        axes = read_axes(dynamic_shapes, job.functions[0], bound)
         lengths = cast(Lengths, solve(axes, {name: named_leaves(bound)[name].shape for name in axes}))
-        programs = _branches.explore(lambda point: Program(trace(function, bound, axes, point), memory), lengths)
+        build = functools.partial(job.build, bound, axes)
+        programs = _branches.explore(build, lengths)
+        if any(len(each.programs) != len(job.devices) for each in programs):  # only some lengths need the others
+            programs = _branches.explore(build, lengths)
+
+        suffixes = [f"[{rank}]" for rank in range(len(job.devices))] if job.is_parallel else [""]
+        all_axes = {name + suffix: by_index for name, by_index in axes.items() for suffix in suffixes}
+        tensors = [name for name, leaf in named_leaves(bound).items() if isinstance(leaf, torch.Tensor)]
 
         def issue(*args: Any) -> Any:
             given = named_leaves(bound.signature.bind(*args))
             _require_same_numbers(named_leaves(bound), given)
-            shapes = {name: given[name]._view.shape for name in axes}
-            return _branches.issue(programs, given, solve(axes, shapes))
+            arguments = [{name: given[name + suffix] for name in tensors} for suffix in suffixes]
+            shapes = {name: given[name]._view.shape for name in all_axes}
+            results = _branches.issue_ranks(programs, arguments, solve(all_axes, shapes))
+            return _with_lists(results) if job.is_parallel else results[0]
 
         static = [name for name, value in bound.arguments.items() if not _has_tensors(value)]
-        signature = Signature(list(bound.signature.parameters.values()), static, None, _bounds(axes))
-        specs = map_leaves(lambda leaf: _spec(leaf, memory.device), examples)
-        return Graph(Tracer(name_of(function)).run(issue, signature.flatten(specs, None)), signature)
+        signature = Signature(list(bound.signature.parameters.values()), static, None, _bounds(all_axes))
+        specs = map_leaves(lambda leaf: _spec(leaf, job), examples)
+        return Graph(Tracer(name_of(job.functions[0])).run(issue, signature.flatten(specs, None)), signature)
 
-    def buffer(self, tensor: torch.Tensor) -> Buffer:
-        """The GPU's copy of a parameter or of state that a captured function uses. The graphs see writes to it."""
+    def buffer(self, tensor: torch.Tensor) -> Any:
+        """The GPU's copy of a parameter or of state that a captured function uses. The graphs see writes to it.
+
+        If several GPUs have it, or each a shard of it, this is a list in rank order.
+        """
         _memory.check_tensor(tensor, "the argument of buffer()")
-        if tensor not in self._memories[0]:
+        found = [buffer for memory in self._memories if (buffer := memory.find(tensor)) is not None]
+        if not found:
             raise UsageError("no function that this bridge has captured uses this tensor; upload() gives a new buffer")
-        return self._memories[0].buffer(tensor)
+        return found if len(found) > 1 else found[0]
 
-    def upload(self, tensor: torch.Tensor) -> Buffer:
-        """A new, contiguous buffer on the first GPU."""
-        return _memory.upload(self._memories[0].device, _memory.check_tensor(tensor, "what is uploaded"))
+    def upload(self, tensor: torch.Tensor | Sequence[torch.Tensor]) -> Any:
+        """A new, contiguous buffer on the first GPU. For a list with a tensor for each GPU, a list of those."""
+        if not isinstance(tensor, list | tuple) or not any(isinstance(each, torch.Tensor) for each in tensor):
+            return _memory.upload(self._memories[0].device, _memory.check_tensor(tensor, "what is uploaded"))
+        if len(tensor) != len(self._memories):
+            raise UsageError(f"upload takes one tensor for each of {len(self._memories)} GPUs, not {len(tensor)}")
+        pairs = zip(self._memories, tensor, strict=True)
+        return [_memory.upload(memory.device, _memory.check_tensor(each, "what is uploaded")) for memory, each in pairs]
 
     def download(self, buffer: Buffer) -> torch.Tensor:
         """Wait for earlier work, and return a new CPU tensor."""
@@ -107,10 +132,22 @@ def _has_tensors(value: Any) -> bool:
     return any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(value))
 
 
-def _spec(leaf: Any, device: Device) -> Any:
-    return (
-        BufferSpec(device, False, numpy_dtype(leaf.dtype), (*leaf.shape,)) if isinstance(leaf, torch.Tensor) else leaf
-    )
+def _spec(leaf: Any, job: Job) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    specs = [BufferSpec(device, False, numpy_dtype(leaf.dtype), (*leaf.shape,)) for device in job.devices]
+    return specs if job.is_parallel else specs[0]
+
+
+def _with_lists(results: Sequence[Any]) -> Any:
+    """One result for all ranks, which agree in all but their buffers."""
+    by_leaf = zip(*([leaf for _, leaf in leaves(result)] for result in results), strict=True)
+
+    def merge(leaf: Any) -> Any:
+        same = next(by_leaf)
+        return [*same] if is_a(leaf, Buffer) else leaf
+
+    return map_leaves(merge, results[0])
 
 
 def _bounds(axes: Axes) -> dict[str, dict[int, int]]:

@@ -5,6 +5,7 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from traceback import walk_stack
 from typing import Any
 from unittest import mock
 
@@ -27,6 +28,7 @@ NAMES = {
     "TracingContext": "torch._guards:TracingContext",
     "V": "torch._inductor.virtualized:V",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "collectives": "torch:ops._c10d_functional",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "disable_proxy_modes_tracing": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
@@ -44,6 +46,7 @@ NAMES = {
     "set_version_counter": "torch._C:_autograd._unsafe_set_version_counter",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
+    "world": "torch.distributed.distributed_c10d:_world",
 }
 PATCHED = {
     "torch.compiler:_is_compiling_flag": True,  # so that libraries avoid reading values, as under torch.export
@@ -131,6 +134,24 @@ def tracing(fake_mode: Any) -> Iterator[None]:
     python_dispatcher = find(NAMES["enable_python_dispatcher"])()
     with _patched(PATCHED), torch.backends.mkldnn.flags(False, None, None, None), fake_mode, python_dispatcher:
         yield
+
+
+@contextlib.contextmanager
+def default_group(group: Any, backend: str, size: int) -> Iterator[None]:
+    """Unlike `init_process_group`, it can take another's place, and leaves nothing behind."""
+    world = find(NAMES["world"])
+    before, world.default_pg = world.default_pg, group
+    world.pg_map[group], world.pg_group_ranks[group] = (backend, None), {rank: rank for rank in range(size)}
+    try:
+        yield
+    finally:
+        world.default_pg = before
+        del world.pg_map[group], world.pg_group_ranks[group]
+
+
+def is_logging() -> bool:
+    """Whether torch's log is among the callers. It asks for the rank, to label its records."""
+    return any(frame.f_globals.get("__name__", "").startswith("torch._logging") for frame, _ in walk_stack(sys._getframe()))
 
 
 def new_symbol(fake_mode: Any, name: str, example: int, least: int, most: int) -> torch.SymInt:

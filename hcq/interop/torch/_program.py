@@ -4,6 +4,7 @@ Inductor's own Python does that, with hcq's objects under the names that it uses
 """
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -17,12 +18,14 @@ from hcq.api.buffer import Buffer
 from hcq.api.symbol import maximum, minimum, wrap
 from hcq.encoding.expression import Operand
 from hcq.errors import CompileError
+from hcq.interop.torch._collectives import Steps, pausing
 from hcq.interop.torch._kernels import Generated
 from hcq.interop.torch._lowering import lower
 from hcq.interop.torch._memory import Resident
 from hcq.interop.torch._operators import IMPLEMENTATIONS
 from hcq.interop.torch._recorder import Input
 from hcq.interop.torch._shapes import Formula, Variable, equal, evaluate, formula
+from hcq.interop.torch._shards import Shard
 from hcq.interop.torch._tensors import Tensor
 from hcq.interop.torch._tracing import Traced
 
@@ -38,7 +41,7 @@ class Program:
         for constant in self._constants.values():
             memory.place(constant, is_written=False)
         for each in traced.inputs:
-            if each.real is not None:
+            if each.real is not None and not isinstance(each, Shard):
                 memory.place(each.real, is_written=each.is_written)
 
     def evaluate(self, number: Formula, lengths: Mapping[Variable, Operand]) -> Operand:
@@ -50,16 +53,20 @@ class Program:
         conditions += [equal(lengths[each], length) for each, length in self._pinned.items()]
         return functools.reduce(operator.and_, conditions, 1)
 
-    def describe_conditions(self) -> str:
+    def conditions(self) -> list[str]:
+        """In words."""
         pinned = [f"{each.name} = {length}" for each, length in self._pinned.items()]
-        return " and ".join([*pinned, *(text for _, text in self._lowered.guards)])
+        return [*pinned, *(text for _, text in self._lowered.guards)]
 
-    def issue(
+    def steps(
         self, arguments: Mapping[str, Buffer], outputs: Sequence[Buffer], lengths: Mapping[Variable, Operand]
-    ) -> None:
+    ) -> Steps:
+        """Issues the work up to each collective in turn."""
         results = iter(outputs)
 
         def bind(each: Input) -> Tensor:
+            if isinstance(each, Shard):
+                return each.placed
             if each.real is not None:
                 return self._memory.tensor(each.real)
             buffer = next(results) if each.is_result else arguments[each.name]
@@ -68,9 +75,11 @@ class Program:
         tensors = [*map(bind, self.traced.inputs)]
         self._require_disjoint(tensors)
         namespace = self._namespace()
-        exec(self._lowered.call, namespace)
+        exec(pausing(self._lowered.call), namespace)
         try:
-            namespace["call"]([*(wrap(lengths[each]) for each in self.traced.symbols), *tensors])
+            called = namespace["call"]([*(wrap(lengths[each]) for each in self.traced.symbols), *tensors])
+            if inspect.isgenerator(called):
+                yield from called
         except (NameError, AttributeError) as error:
             raise CompileError(f"Inductor's code does something that hcq does not know: {error}") from error
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from hcq.errors import UsageError
 from hcq.interop.torch import _private
+from hcq.interop.torch._group import FOREIGN
 from hcq.interop.torch._memory import check_tensor
 from hcq.interop.torch._objects import Snapshot
 from hcq.interop.torch._operators import REDIRECTS
@@ -76,6 +77,8 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _LITERALS:
             return self._literal(args[0])
+        if function.namespace == "c10d":  # the bridge's own group never gets here
+            raise UsageError(FOREIGN)
         if function.namespace == "profiler":
             return function(*args, **kwargs or {})
         given, (args, kwargs) = args, _map(self._fake, (args, kwargs or {}))
