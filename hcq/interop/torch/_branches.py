@@ -47,10 +47,8 @@ def explore(build: Callable[[Lengths], Ranks], example: Lengths) -> list[Ranks]:
             if not any(each.serves(example) for each in programs):
                 raise
             log.info("the graph does not serve %s: %s", {each.name: length for each, length in point.items()}, error)
-        if len(programs) > 1 and (fixed := programs[0].fixed & programs[1].fixed):
-            raise _needs_value(fixed)
-    if len(programs) == 1 and (fixed := programs[0].fixed):
-        raise _needs_value(fixed)
+        _refuse_fixed(programs, in_at_least=2)
+    _refuse_fixed(programs, in_at_least=1)
     return programs
 
 
@@ -65,11 +63,15 @@ def _points(example: Lengths, usual: Lengths) -> Iterator[Lengths]:
             yield {**usual, each: length}
 
 
-def _needs_value(fixed: set[Variable]) -> UsageError:
-    return UsageError(
-        f"the function needs the value of {min(fixed).name}, as int(), range() or a tensor of fixed shape do; "
-        "leave it out of dynamic_shapes"
-    )
+def _refuse_fixed(programs: Sequence[Ranks], *, in_at_least: int) -> None:
+    """A variable that no trace has left open. One for a length of 1 has no symbol, and tells nothing."""
+    for variable in sorted({variable for each in programs for variable in each.fixed}):
+        are_fixed = [variable in each.fixed for each in programs if each.lengths[variable] > 1]
+        if len(are_fixed) >= in_at_least and all(are_fixed):
+            raise UsageError(
+                f"the function needs the value of {variable.name}, as int(), range() or a tensor of fixed shape do; "
+                "leave it out of dynamic_shapes"
+            )
 
 
 def issue(programs: Sequence[Program], arguments: Mapping[str, Buffer], lengths: Mapping[Variable, Operand]) -> Any:

@@ -151,7 +151,9 @@ def default_group(group: Any, backend: str, size: int) -> Iterator[None]:
 
 def is_logging() -> bool:
     """Whether torch's log is among the callers. It asks for the rank, to label its records."""
-    return any(frame.f_globals.get("__name__", "").startswith("torch._logging") for frame, _ in walk_stack(sys._getframe()))
+    return any(
+        frame.f_globals.get("__name__", "").startswith("torch._logging") for frame, _ in walk_stack(sys._getframe())
+    )
 
 
 def new_symbol(fake_mode: Any, name: str, example: int, least: int, most: int) -> torch.SymInt:
