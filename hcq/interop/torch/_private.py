@@ -254,6 +254,20 @@ def written_inputs(count: int) -> set[int]:
     return written if len(inputs) == count or not written else set(range(count))
 
 
+def _read_before_writing(graph: torch.fx.Graph) -> None:
+    """Inputs get their new values one after another, at the end, and Inductor has dropped the copies that it took for
+    needless. So in a swap the second would get what the first has just become."""
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    written = {each.args[0].meta["val"].untyped_storage() for each in writes}
+    for write in writes:
+        source = write.args[1]
+        if source.meta["val"].untyped_storage() in written:
+            with graph.inserting_after(source if source.op != "placeholder" else writes[0].prev):
+                copy = graph.call_function(torch.ops.aten.clone.default, (source,))
+            copy.meta["val"] = source.meta["val"].clone()
+            write.update_arg(1, copy)
+
+
 class _Generated(BaseException):
     """Ends Inductor's work once it has written its code, before it would load that for the CPU."""
 
@@ -267,7 +281,7 @@ def generate_code(
         raise _Generated(source, find(NAMES["V"]).graph.constants)
 
     patches = PATCHED_TO_LOWER | {NAMES["GraphLowering"] + ".save_output_code": staticmethod(stop)}
-    settings = find(NAMES["patch_inductor"])(SETTINGS)
+    settings = find(NAMES["patch_inductor"])(SETTINGS | {"post_grad_custom_post_pass": _read_before_writing})
     try:
         with _patched(patches), settings, torch.no_grad():
             find(NAMES["compile_fx"])(module, list(examples), decompositions=dict(decompositions))

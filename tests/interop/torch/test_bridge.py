@@ -88,6 +88,18 @@ def test_changes_in_place_reach_the_callers_buffers(check):
     check(function, torch.randn(4), torch.randn(2, 3))
 
 
+@on_amd
+def test_inputs_are_read_before_any_is_written(check):
+    def function(x, y, square):
+        before = x.clone()
+        x.copy_(y)
+        y.copy_(before)
+        square.copy_(square.t().clone())
+        return before, before[1:]
+
+    check(function, torch.randn(4), torch.randn(4), torch.randn(40, 40))
+
+
 @on_nvidia
 def test_an_argument_that_is_written_must_not_overlap_another(bridge):
     graph = bridge.capture(lambda x, y: x.add_(y.flip(0)), torch.ones(4), torch.ones(4))
