@@ -1,0 +1,63 @@
+"""The Llama example and the tool that measures it, on a small model with random weights."""
+
+import json
+import string
+
+import pytest
+import torch
+import transformers
+
+import hcq
+from examples import llama
+
+LETTERS = string.ascii_letters
+CONTEXT = 16
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(LETTERS), "hidden_size": 72, "intermediate_size": 96, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16}
+    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.3, eos_token_id=None)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    vocabulary = {"type": "BPE", "vocab": {letter: index for index, letter in enumerate(LETTERS)}, "merges": []}
+    tokenizer = {"version": "1.0", "added_tokens": [], "model": vocabulary, "decoder": {"type": "Fuse"}}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return folder
+
+
+def eager(model, prompt, count):
+    return model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
+
+
+def test_three_gpus_of_both_vendors_decode_as_eager_pytorch_does(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with hcq.open("mock:gfx1100*2,sm_90") as devices:
+        gpus = [*devices]
+        graphs = llama.capture(gpus, model, CONTEXT)
+        for prompt in ([5, 9], list(range(11))):
+            tokens = [*llama.generate(gpus, graphs, prompt, 5)]
+            assert tokens == eager(model, prompt, 5) and len(set(tokens)) > 2
+        assert [*llama.generate(gpus, graphs, prompt, 5, [tokens[1]])] == tokens[: tokens.index(tokens[1]) + 1]
+    assert llama.check(model, prompt, tokens) and not llama.check(model, prompt, [*tokens[:-1], tokens[-1] - 1])
+
+
+def options(folder):
+    return ["--model", str(folder), "--context", str(CONTEXT), "--dtype", "float32", "--devices", "mock:sm_90"]
+
+
+def test_the_program_checks_itself_and_explains_mistakes(folder, capsys):
+    assert llama.main([*options(folder), "--prompt", "abc", "--tokens", "4", "--check"]) == 0
+    tokens = eager(transformers.AutoModelForCausalLM.from_pretrained(folder), [0, 1, 2], 4)
+    text, verdict = capsys.readouterr().out.splitlines()
+    assert text == "abc" + "".join(LETTERS[token] for token in tokens) and verdict.startswith("4 of 4 tokens equal")
+    for mistake, message in [
+        (["--prompt", ""], "at least"),
+        (["--tokens", "14"], "16 together at most"),
+        (["--tp", "2"], "number of GPUs, which is 1"),
+        (["--tp", "2", "--devices", "mock:sm_90*2"], "heads divide"),
+    ]:
+        assert llama.main([*options(folder), "--prompt", "abc", "--tokens", "4", *mistake]) == 1
+        assert message in capsys.readouterr().err
