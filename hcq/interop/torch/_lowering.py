@@ -43,7 +43,7 @@ def _version() -> str:
 
 def _generate(traced: Traced) -> Lowered:
     module = torch.fx.GraphModule(torch.nn.Module(), traced.graph)
-    with traced.fake_mode:
+    with traced.fake_mode, _private.for_every_length():
         examples = [*traced.symbols.values(), *(each.fake.detach() for each in traced.inputs)]
     try:
         with _private.for_every_length():

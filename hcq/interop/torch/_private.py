@@ -45,6 +45,7 @@ NAMES = {
     "patch_shapes": "torch.fx.experimental._config:patch",
     "set_version_counter": "torch._C:_autograd._unsafe_set_version_counter",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "suggest_memory_format": "torch._subclasses.fake_tensor:suggest_memory_format",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
     "world": "torch.distributed.distributed_c10d:_world",
 }
@@ -124,15 +125,25 @@ def is_in_inductor() -> bool:
     return hasattr(sys.modules.get("torch._inductor.virtualized"), "V") and hasattr(find(NAMES["V"]).graph, "sizevars")
 
 
-def for_every_length() -> Any:
-    """Without this, torch takes a symbolic length to be at least 2, and notes that in no guard."""
-    return find(NAMES["patch_shapes"])(backed_size_oblivious=True)
+@contextlib.contextmanager
+def for_every_length() -> Iterator[None]:
+    """Without this, torch takes a symbolic length to be at least 2, and notes that in no guard.
+
+    It would also ask about lengths to choose among the CPU's libraries, and for the keys of its fake tensors' cache.
+    """
+    with (
+        find(NAMES["patch_shapes"])(backed_size_oblivious=True),
+        torch.backends.mkldnn.flags(False, None, None, None),
+        torch.backends.nnpack.flags(False),
+        _patched({NAMES["suggest_memory_format"]: lambda _: torch.contiguous_format}),  # a key has the strides too
+    ):
+        yield
 
 
 @contextlib.contextmanager
 def tracing(fake_mode: Any) -> Iterator[None]:
     python_dispatcher = find(NAMES["enable_python_dispatcher"])()
-    with _patched(PATCHED), torch.backends.mkldnn.flags(False, None, None, None), fake_mode, python_dispatcher:
+    with _patched(PATCHED), fake_mode, python_dispatcher:
         yield
 
 
@@ -181,7 +192,7 @@ def example(length: Any) -> int:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """For a decomposition to learn the shapes and strides that its operator gave when the function was traced."""
-    with find(NAMES["disable_proxy_modes_tracing"])(), torch.backends.mkldnn.flags(False, None, None, None):
+    with find(NAMES["disable_proxy_modes_tracing"])():
         yield
 
 
