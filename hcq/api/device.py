@@ -103,6 +103,10 @@ class Device:
         upload_internal(view, bytes(GRID_BARRIER_BYTES))
         return view
 
+    def __deepcopy__(self, _memo: object) -> Self:
+        """A copy of what refers to a GPU, such as a compiled model, refers to the same one."""
+        return self
+
     def __repr__(self) -> str:
         return f"<Device {self.index}: {self.name} ({self.arch})>"
 
@@ -212,6 +216,9 @@ class Devices(Sequence[Device]):
         self._collectives: Any = None  # the graphs of eager collectives
         self._devices = [Device(self, agent) for agent in runtime.agents]
         weakref.finalize(self, setattr, runtime, "abandoned", True)
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"<Devices: {', '.join(device.arch for device in self)}>"
