@@ -24,15 +24,16 @@ from hcq.interop.torch import Bridge
 SPLITS = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "o_proj": 1, "gate_proj": 0, "up_proj": 0, "down_proj": 1}
 
 
-class Decoder:
+class Decoder(torch.nn.Module):
     """Plain PyTorch. The cache, which has the position, and the last token are state: hcq keeps them on the GPU."""
 
     def __init__(self, model, context: int, ranks: int = 1):
+        super().__init__()
         config, self.model, self.ranks = model.config, model, ranks
         self.cache = StaticCache(config, max_cache_len=context)
         heads = config.num_key_value_heads // ranks
         self.cache.early_initialization(1, heads, config.head_dim, model.dtype, model.device)
-        self.token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+        self.token = torch.nn.Buffer(torch.zeros(1, 1, dtype=torch.int64, device=model.device))
 
     def prefill(self, prompt):
         self.cache.reset()
@@ -106,7 +107,8 @@ def generate(gpus: list[hcq.Device], graphs: Graphs, prompt: list[int], limit: i
 @torch.no_grad()
 def check(model, prompt: list[int], tokens: list[int]) -> bool:
     """Whether eager PyTorch would choose each token, or rates it the same but for rounding."""
-    logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0].float()
+    text = torch.tensor([prompt + tokens[:-1]], device=model.device)
+    logits = model(text, logits_to_keep=len(tokens)).logits[0].float().cpu()
     agreed = (logits.argmax(-1) == torch.tensor(tokens)).sum()
     gap = (logits.amax(-1) - logits[range(len(tokens)), tokens]).max()
     print(f"{agreed} of {len(tokens)} tokens equal eager PyTorch's; their logits are at most {gap:.2g} below its best")
@@ -153,7 +155,8 @@ def run(arguments: argparse.Namespace) -> int:
     return int(arguments.check and not check(model, prompt, tokens))
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     parser.add_argument("--model", default=name, help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
@@ -162,11 +165,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=32, help="the most to generate (default: %(default)s)")
     parser.add_argument("--context", type=int, default=256, help="the cache's length (default: %(default)s)")
     parser.add_argument("--devices", help='such as "nv:0" or "mock:sm_90*3" (default: $HCQ_DEVICES, else all GPUs)')
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_options(parser)
     parser.add_argument("--tp", type=int, default=1, help="split the model over this many GPUs")
     parser.add_argument("--check", action="store_true", help="compare with eager PyTorch on the CPU")
     try:

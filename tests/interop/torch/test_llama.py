@@ -1,5 +1,6 @@
 """The Llama example and the tool that measures it, on a small model with random weights."""
 
+import argparse
 import json
 import string
 
@@ -9,6 +10,7 @@ import transformers
 
 import hcq
 from examples import llama
+from tools import compare_torch
 
 LETTERS = string.ascii_letters
 CONTEXT = 16
@@ -61,3 +63,36 @@ def test_the_program_checks_itself_and_explains_mistakes(folder, capsys):
     ]:
         assert llama.main([*options(folder), "--prompt", "abc", "--tokens", "4", *mistake]) == 1
         assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def records(monkeypatch):
+    """Of the tool's workers. Those that need torch run in this process, since importing it takes long."""
+    found, in_new_process = {}, compare_torch.in_new_process
+
+    def run(worker, arguments):
+        own = argparse.Namespace(**vars(arguments), worker=worker, started=compare_torch.now())
+        if worker not in found:
+            found[worker] = (
+                in_new_process(worker, arguments) if worker == "load" else compare_torch.WORKERS[worker](own)
+            )
+        return found[worker]
+
+    monkeypatch.setattr(compare_torch, "in_new_process", run)
+    return found
+
+
+def test_the_tool_compares_tokens_and_gives_no_verdict_on_mocks(folder, records, capsys):
+    argv = [*options(folder), "--prompt", "abc", "--tokens", "4", "--rounds", "1", "--torch-device", "cpu"]
+    assert compare_torch.main([*argv, "--sides", "hcq", "eager"]) == 0
+    assert (out := capsys.readouterr().out).count("| 4 of 4 |") == 2 and "No verdict" in out
+    records["hcq"]["tokens"][2] += 1
+    assert compare_torch.main([*argv, "--sides", "hcq", "eager"]) == 1 and "2 of 4, wrong" in capsys.readouterr().out
+
+
+def test_the_tool_measures_the_host_and_checks_a_saved_model_without_torch(folder, records, capsys):
+    records["fill"] = {}  # which only makes the next start quicker
+    assert compare_torch.main([*options(folder), "--prompt", "abc", "--host", "--rounds", "1", "--batch", "2"]) == 0
+    tokens = eager(transformers.AutoModelForCausalLM.from_pretrained(folder), [0, 1, 2], 7)
+    assert (records["start"]["tokens"], records["load"]["token"]) == (tokens, tokens[1])
+    assert records["start"]["vram"] > 0 and "are right" in capsys.readouterr().out
