@@ -5,58 +5,95 @@ import linecache
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from hcq.api.symbol import unwrap
 from hcq.compiler import cache
-from hcq.interop.torch._tensors import VECTOR_BYTES, Tensor
+from hcq.encoding.limits import limits
+from hcq.interop.torch._tensors import VECTOR_BYTES, Length, Tensor
 from hcq.interop.triton import TritonKernel, kernel
 
-_THREAD_ELEMENTS = 4  # for each thread, where there are enough
 _WARP = 32
+_ENOUGH_BLOCKS = 128  # to occupy a large GPU
+_OPTIONS = {
+    "num_stages": 1,
+    "debug": True,  # for the checks of indices
+    "sanitize_overflow": False,
+    # Eager PyTorch rounds each product. Fused, x * s - max(x * s) can be far above 0, and a softmax of it NaN.
+    "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,  # or NVIDIA's floor, sqrt and log would take a denormal number for 0
+}
+
+
+class _Block(NamedTuple):
+    results: int
+    reduced: int  # elements for each result, at one step
+    warps: int
 
 
 class Generated:
-    """Nothing is timed: block sizes follow from the sizes that the function was traced with."""
+    """Nothing is timed: block sizes follow from the largest sizes that a launch can have."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         self._function = getattr(_import(description["source"]), description["name"])
-        signature: dict[str, str] = description["signature"]
-        # Inductor passes the integers that it has made constants, too.
-        self._passed = [name for name, type_ in signature.items() if not name.endswith("BLOCK")]
-        self._types = {name: type_ for name, type_ in signature.items() if type_ != "constexpr"}
-        self._multiples = {[*signature][index] for index in description["multiples"]}
-        blocks = _blocks(description["sizes"], description["reduces_rows"], is_looped="R0_BLOCK" in signature)
-        self._constants = description["constants"] | {name: size for name, size in blocks.items() if name in signature}
-        elements = blocks["XBLOCK"] * blocks["R0_BLOCK"]
-        self._warps = min(max(elements // (_WARP * _THREAD_ELEMENTS), 1), 8)
-        self._forms: dict[tuple[str, ...], TritonKernel] = {}
+        self._signature: dict[str, str] = description["signature"]
+        self._constants: dict[str, Any] = description["constants"]
+        self._multiples = {[*self._signature][index] for index in description["multiples"]}
+        self._reduces_rows: bool = description["reduces_rows"]
+        self._forms: dict[tuple[tuple[str, ...], _Block], TritonKernel] = {}
 
     def run(self, *arguments: Any, stream: object) -> None:
-        given = dict(zip(self._passed, arguments, strict=True))
-        values = [given[name] for name in self._types if name not in self._constants]
-        signature = tuple(self._type(name, given[name]) for name in self._types if name not in self._constants)
-        if signature not in self._forms:
-            options = {"num_warps": self._warps, "num_stages": 1, "debug": True, "sanitize_overflow": False}
-            options["enable_fp_fusion"] = True
-            self._forms[signature] = kernel(self._function, signature, self._constants, **options)
-        block = self._constants.get("XBLOCK", 1)
-        launch = self._forms[signature][(given["xnumel"] + block - 1) // block]
-        launch(*(each.pointer if type(each) is Tensor else each for each in values))
+        # Inductor passes the integers that it has made constants, too.
+        given = dict(zip((name for name in self._signature if not name.endswith("BLOCK")), arguments, strict=True))
+        passed = {name: value for name, value in given.items() if self._signature[name] != "constexpr"}
+        passed = {name: value for name, value in passed.items() if name not in self._constants}
+        signature = tuple(self._type(name, value) for name, value in passed.items())
+        block = self._block(given)
+        if (signature, block) not in self._forms:
+            sizes = {"XBLOCK": block.results, "R0_BLOCK": block.reduced}
+            constants = self._constants | {name: size for name, size in sizes.items() if name in self._signature}
+            form = kernel(self._function, signature, constants, num_warps=block.warps, **_OPTIONS)
+            self._forms[signature, block] = form
+        launch = self._forms[signature, block][(given["xnumel"] + block.results - 1) // block.results]
+        launch(*(each.pointer if type(each) is Tensor else each for each in passed.values()))
 
     def _type(self, name: str, value: Any) -> str:
         is_multiple = value.is_aligned if type(value) is Tensor else name in self._multiples
-        return f"{self._types[name]}:{VECTOR_BYTES}" if is_multiple else self._types[name]
+        return f"{self._signature[name]}:{VECTOR_BYTES}" if is_multiple else self._signature[name]
+
+    def _block(self, given: Mapping[str, Any]) -> _Block:
+        """Inductor leaves out a mask where a size is 1 or a multiple of 4096, so no block is larger than those."""
+        results = _power_of_two_above(given["xnumel"]) if "XBLOCK" in self._signature else 1
+        if "r0_numel" not in given:
+            return _with_warps(min(results, 1024 if results >= 1024 * _ENOUGH_BLOCKS else 256), 1, per_thread=4)
+        choose = _for_rows if self._reduces_rows else _for_columns
+        return choose(results, _power_of_two_above(given["r0_numel"]), is_looped="R0_BLOCK" in self._signature)
 
 
-def _blocks(sizes: Mapping[str, int], reduces_rows: bool, *, is_looped: bool) -> dict[str, int]:
-    """`sizes` are powers of two: `x` results, each reduced from `r0_` elements."""
-    results, reduced = sizes["x"], sizes.get("r0_", 1)
-    if "r0_" not in sizes:
-        return {"XBLOCK": min(results, 1024 if results >= 1 << 17 else 256), "R0_BLOCK": 1}
+def _for_rows(results: int, reduced: int, *, is_looped: bool) -> _Block:
+    """Where rows are many, as in a matrix times a vector, each gets few warps: combining their sums takes barriers."""
+    is_large = results >= 2 * _ENOUGH_BLOCKS and results * reduced >= 2048 * _ENOUGH_BLOCKS
     if is_looped:
-        # Neighbouring threads should read neighbouring elements, along whichever axis has those.
-        reduced = min(reduced, 1024 if reduces_rows else 2048 // min(results, 64))
-    return {"XBLOCK": min(results, max((1024 if reduces_rows else 2048) // reduced, 1), 64), "R0_BLOCK": reduced}
+        reduced = min(reduced, 512 if results >= 8 * _ENOUGH_BLOCKS else 1024 if is_large else 2048)
+    rows = min(results, max(512 // reduced, 1), 64)
+    return _with_warps(rows, reduced, per_thread=16 if is_large else 4)
+
+
+def _for_columns(results: int, reduced: int, *, is_looped: bool) -> _Block:
+    """Neighbouring elements belong to neighbouring results, so a block takes several of those."""
+    columns = min(results, max(results // _ENOUGH_BLOCKS, 16), 64)
+    if is_looped:
+        reduced = min(reduced, 1024 // columns)
+    return _with_warps(min(columns, max(2048 // reduced, 1)), reduced, per_thread=4)
+
+
+def _with_warps(results: int, reduced: int, *, per_thread: int) -> _Block:
+    return _Block(results, reduced, min(max(results * reduced // (_WARP * per_thread), 1), 8))
+
+
+def _power_of_two_above(length: Length) -> int:
+    _, most = limits(unwrap(length))
+    return 1 << max(int(min(most, 1 << 62)) - 1, 0).bit_length()
 
 
 @functools.lru_cache(maxsize=1024)

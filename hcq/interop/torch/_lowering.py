@@ -114,7 +114,6 @@ def _read_kernel(source: str) -> dict[str, Any]:
         "signature": ast.literal_eval(meta["signature"]),
         "constants": ast.literal_eval(meta["constants"]),
         "multiples": [index for (index,), each in promises.items() if ["tt.divisibility", 16] in each],
-        "sizes": ast.literal_eval(told["size_hints"]),
         "reduces_rows": "reduction_hint" in told and ast.unparse(told["reduction_hint"]).endswith("INNER"),
     }
 

@@ -23,6 +23,7 @@ NAMES = {
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "GraphLowering": "torch._inductor.graph:GraphLowering",
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
+    "ReductionHint": "torch._inductor.runtime.hints:ReductionHint",
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TracingContext": "torch._guards:TracingContext",
@@ -56,6 +57,8 @@ PATCHED = {
 PATCHED_TO_LOWER: dict[str, Any] = {
     "torch.utils._triton:triton_hash_with_backend": lambda: "hcq",  # it would ask for a vendor's runtime
     "torch._inductor.graph:GraphLowering.is_unspec_arg": lambda *_: False,  # or the host would read 0-d tensors
+    # A scan in several blocks has them wait for each other, and needs a grid of its own kind.
+    "torch._inductor.ir:Scan.num_splits": lambda **_: (find(NAMES["ReductionHint"]).INNER, 1),
     # Only the heuristics look at this, such as when to split a reduction.
     "torch._inductor.runtime.hints:DeviceProperties.create": lambda _device: find(NAMES["DeviceProperties"])(
         "cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32
@@ -67,6 +70,8 @@ SETTINGS = {
     "fx_graph_cache": False,
     "pattern_matcher": False,  # it would bring in the CPU's own operators
     "joint_graph_constant_folding": False,  # which computes on the CPU
+    "emulate_precision_casts": True,  # or x.half().float() would be x
+    "eager_numerics.division_rounding": True,  # or (x / x).long() could be 0
     "layout_optimization": False,
     "comprehensive_padding": False,
     "size_asserts": False,
@@ -277,6 +282,11 @@ def _read_before_writing(graph: torch.fx.Graph) -> None:
                 copy = graph.call_function(torch.ops.aten.clone.default, (source,))
             copy.meta["val"] = source.meta["val"].clone()
             write.update_arg(1, copy)
+
+
+def list_functions() -> dict[str, Any]:
+    """Those that apply an operator to each of several tensors, as optimizers do. By that operator's name."""
+    return {name.removeprefix("_foreach_"): each for name, each in vars(torch).items() if name.startswith("_foreach_")}
 
 
 class _Generated(BaseException):
