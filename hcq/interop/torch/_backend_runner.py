@@ -14,6 +14,7 @@ from hcq.interop.torch import _private
 from hcq.interop.torch._backend_graph import Functional, Layout, Symbols, View, value_of, values_of
 from hcq.interop.torch._backend_memory import Weights
 from hcq.interop.torch._memory import check_tensor, download
+from hcq.interop.torch._operators.random import reseed
 from hcq.interop.torch._program import Program
 from hcq.interop.torch._shapes import Lengths
 
@@ -63,6 +64,8 @@ class Runner:
         program = next((each for each in known if each.serves(lengths)), None)
         if program is None:
             known.append(program := programs.lower(graph, form, numbers, lengths, weights.resident))
+        if program.is_random:  # at each call, so that torch.manual_seed acts as it does without hcq
+            reseed([weights.resident])
         return _replay(program, (owner or weights).graphs.setdefault(self, {}), arguments, lengths)
 
     def _result(self, result: Any, tensors: Mapping[torch.fx.Node, torch.Tensor], symbols: Symbols) -> Any:

@@ -21,6 +21,7 @@ from hcq.graph.tracing.signature import Signature
 from hcq.graph.tracing.tracer import Tracer
 from hcq.interop.torch import _branches, _memory
 from hcq.interop.torch._objects import Snapshot
+from hcq.interop.torch._operators.random import reseed
 from hcq.interop.torch._ranks import Function, Job
 from hcq.interop.torch._shapes import Axes, Lengths, read_axes, solve
 from hcq.interop.torch._shards import ShardedResident
@@ -56,6 +57,8 @@ class Bridge:
         programs = _branches.explore(build, lengths)
         if any(len(each.programs) != len(job.devices) for each in programs):  # only some lengths need the others
             programs = _branches.explore(build, lengths)
+        if any(program.is_random for each in programs for program in each.programs):
+            reseed(self._memories)
 
         suffixes = [f"[{rank}]" for rank in range(len(job.devices))] if job.is_parallel else [""]
         all_axes = {name + suffix: by_index for name, by_index in axes.items() for suffix in suffixes}

@@ -15,6 +15,7 @@ from hcq.compiler import cache
 from hcq.errors import CompileError, UsageError
 from hcq.interop.torch import _private
 from hcq.interop.torch._operators import DECOMPOSITIONS, IMPLEMENTATIONS
+from hcq.interop.torch._operators.assertions import with_checks
 from hcq.interop.torch._shapes import Formula, formula
 from hcq.interop.torch._tracing import Traced
 
@@ -42,7 +43,7 @@ def _version() -> str:
 
 
 def _generate(traced: Traced) -> Lowered:
-    module = torch.fx.GraphModule(torch.nn.Module(), traced.graph)
+    module = torch.fx.GraphModule(torch.nn.Module(), with_checks(traced.graph))
     with traced.fake_mode, _private.for_every_length():
         examples = [*traced.symbols.values(), *(each.fake.detach() for each in traced.inputs)]
     try:

@@ -1,5 +1,6 @@
 """Tensors on their way to and from one GPU, and that GPU's copies of parameters and state."""
 
+import functools
 import weakref
 from dataclasses import dataclass
 
@@ -52,6 +53,11 @@ class Resident:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, _Copy] = weakref.WeakKeyDictionary()
+
+    @functools.cached_property
+    def generator(self) -> Buffer:
+        """The seed of the random numbers, and how many keys have been drawn from it."""
+        return self.device.empty(2, np.int64)
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self._copies

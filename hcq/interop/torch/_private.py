@@ -289,6 +289,18 @@ def list_functions() -> dict[str, Any]:
     return {name.removeprefix("_foreach_"): each for name, each in vars(torch).items() if name.startswith("_foreach_")}
 
 
+def without_out(function: Any) -> Any:
+    """The overload that returns what this one writes to `out`, if there is one. Or else the argument."""
+
+    def parameters(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments]
+
+    if not hasattr(function, "overloadpacket") or parameters(function)[-1:] != [("out", "Tensor")]:
+        return function
+    overloads = (getattr(function.overloadpacket, name) for name in function.overloadpacket.overloads())
+    return next((each for each in overloads if parameters(each) == parameters(function)[:-1]), function)
+
+
 class _Generated(BaseException):
     """Ends Inductor's work once it has written its code, before it would load that for the CPU."""
 

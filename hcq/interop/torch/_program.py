@@ -23,6 +23,7 @@ from hcq.interop.torch._kernels import Generated
 from hcq.interop.torch._lowering import lower
 from hcq.interop.torch._memory import Resident
 from hcq.interop.torch._operators import IMPLEMENTATIONS
+from hcq.interop.torch._operators.random import NEW_KEYS
 from hcq.interop.torch._recorder import Input
 from hcq.interop.torch._shapes import Formula, Variable, equal, evaluate, formula
 from hcq.interop.torch._shards import Shard
@@ -37,6 +38,7 @@ class Program:
         self._lowered = lowered = lower(traced)
         self._kernels = {name: Generated(description) for name, description in lowered.kernels.items()}
         self._constants = {name: _unpack(*packed) for name, packed in lowered.constants.items()}
+        self.is_random = NEW_KEYS in lowered.call
         self._pinned = {each: length for each, length in traced.lengths.items() if each not in traced.symbols}
         for constant in self._constants.values():
             memory.place(constant, is_written=False)
