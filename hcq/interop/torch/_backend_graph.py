@@ -25,7 +25,7 @@ def value_of(expression: Any, symbols: Symbols) -> Any:
         return expression
     if expression.is_Symbol:
         return symbols[expression]
-    return _private.sympy_interp(_private.PythonReferenceAnalysis, symbols, expression)
+    return _private.interpret(expression, symbols)
 
 
 def values_of(expressions: Iterable[Any], symbols: Symbols) -> list[Any]:
@@ -94,18 +94,12 @@ class Functional:
 
         places = sorted(self._places(), key=operator.itemgetter(2), reverse=True)
         self._sources = {number: source for number, source, _ in places if isinstance(number, sympy.Symbol)}
-        used: list[Any] = []
-        for node in (node for node in self._steps if node not in self._numbers):
-            torch.fx.node.map_aggregate((node.args, node.kwargs), lambda each: used.append(self._number(each)))
+        used = [number for node, number in self._numbers.items() if node in needed]
         for node in self.uploaded:
             used += self.layouts[node].shape + (self.layouts[node].strides if node in self.addressed else [])
         self.variables = _symbols_in(used)
         if not self._sources.keys() >= {*_symbols_in([*used, *self.results])}:
             raise _needs_values()
-
-    def _number(self, operand: Any) -> Any:
-        """The expression for a node that is a number. Some operands are bare expressions already."""
-        return self._numbers.get(operand, operand) if isinstance(operand, torch.fx.Node) else operand
 
     def _places(self) -> Iterator[tuple[Any, tuple[int, int | None], bool]]:
         """The numbers among the arguments: where `bind` finds each, and whether a gradient could have another."""
@@ -126,16 +120,14 @@ class Functional:
         """The part for the GPU, to be traced. Returns the `computed` tensors, packed."""
         values: dict[torch.fx.Node, Any] = dict(inputs)
 
-        def operand(each: Any) -> Any:
-            if isinstance(each, torch.fx.Node) and each not in self._numbers:
-                return values[each]
-            return value_of(self._number(each), symbols)
+        def operand(node: torch.fx.Node) -> Any:
+            return value_of(self._numbers[node], symbols) if node in self._numbers else values[node]
 
         for node in self._steps:
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(self._module)
             elif node not in self._numbers:
-                args, keywords = torch.fx.node.map_aggregate((node.args, node.kwargs), operand)
+                args, keywords = torch.fx.node.map_arg((node.args, node.kwargs), operand)
                 values[node] = _RESHAPES.get(node.target, node.target)(*args, **keywords)
         return [self.layouts[node].pack(values[node]) for node in self.computed]
 

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private interfaces. The other modules take them from here, and only when they need them."""
 
 import contextlib
+import functools
 import importlib
 import operator
 import sys
@@ -182,6 +183,19 @@ def new_symbol(fake_mode: Any, name: str, example: int, least: int, most: int) -
 def expression(number: Any) -> Any:
     """The sympy expression of a symbolic number, in the symbols that it was computed from."""
     return number.node._expr
+
+
+def interpret(expression: Any, symbols: Mapping[Any, Any]) -> Any:
+    """Computes a sympy expression with Python's operators: on numbers, symbolic ones, or a graph's proxies."""
+    return find(NAMES["sympy_interp"])(_python_arithmetic(), symbols, expression)
+
+
+@functools.cache
+def _python_arithmetic() -> type:
+    """torch's own leaves these two to sympy."""
+    own = {"int_truediv": operator.truediv, "trunc_to_int": lambda number, _dtype: torch.sym_int(number)}
+    methods = {name: staticmethod(function) for name, function in own.items()}
+    return type("Arithmetic", (find(NAMES["PythonReferenceAnalysis"]),), methods)
 
 
 def simplified(number: Any) -> Any:

@@ -178,7 +178,7 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
             return node
         if isinstance(value, _SYMBOLIC):
             if (expression := _private.expression(value)) not in self._numbers:
-                number = _private.sympy_interp(_private.PythonReferenceAnalysis, self._symbols, expression)
+                number = _private.interpret(expression, self._symbols)
                 self._numbers[expression] = number.node if isinstance(number, torch.fx.Proxy) else number
             return self._numbers[expression]
         if isinstance(value, torch.Generator):

@@ -97,7 +97,7 @@ def test_writes_reach_inputs_however_those_overlap(compiled):
 @amd
 def test_lengths_and_numbers_change_without_lowering_again(compiled, calls):
     def function(x, count, factor):
-        return torch.cat([x, x]).sum(0) * factor + count, x[1:] / x.shape[0], x.shape[0] * count
+        return torch.cat([x, x]).sum(0) * factor + count, x[1:] / (x.shape[0] / 2), x.shape[0] * count
 
     fast = compiled(function, dynamic=True)
     for rows, count, factor in [(5, 5, 0.5), (6, 7, 1.5), (8, 6, -2.25), (7, 8, 1e-3), (300, 2**40, 3.0)]:
