@@ -6,6 +6,8 @@ tinygrad is called at its driver layer (`HCQGraph`, `HCQProgram`, `HWQueue`), be
 add time; so its build leaves the tracing out, while hcq's includes the capture. Its graphs and bound queues cannot be
 patched while they run, so a batch goes round as many copies of one as it has calls, just as hcq's goes round its
 images. The two take turns, batch by batch, and both sides' results are checked against numpy.
+
+All rows take minutes for each chip, and a table comes only at their end, so progress goes to stderr.
 """
 
 import argparse
@@ -268,7 +270,8 @@ def compare(arch: str, names: Sequence[str], batches: int | None) -> list[Contes
     peer, contests = Tinygrad(arch), []
     with open_pinned(f"mock:{arch}*4") as devices:
         bed = loops.Testbed(devices, arch)
-        for name in names:
+        for done, name in enumerate(names):
+            print(f"{arch}: measuring {name} ({done + 1} of {len(names)})", file=sys.stderr, flush=True)
             if name == "import":
                 modules = "hcq", f"tinygrad.runtime.ops_{peer.name.lower()}"
                 timings = [measure_import(module, batches or 9) for module in modules]
