@@ -1,12 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
-PYTEST := $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal --timeout 900
+PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal --timeout 900
 PIP := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 BUILD_NEEDS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 NATIVE := $(shell find hcq/native hcq/mock -name '*.[ch]')
 KERNELS := $(shell find hcq -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-slow lint bench bytecode clean
+.PHONY: demo test test-slow test-all lint bench bytecode clean
 
 demo: $(VENV)/built
 	@$(VENV)/bin/hcq demo
@@ -15,7 +15,11 @@ test: bytecode $(VENV)/kernels $(VENV)/tools
 	$(PYTEST) -m "not slow"
 
 test-slow: bytecode $(VENV)/kernels $(VENV)/tools
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+# With every case on every chip, where the two above let the chips take turns.
+test-all: bytecode $(VENV)/kernels $(VENV)/tools
+	$(PYTEST)
 
 lint: $(VENV)/built $(VENV)/tools
 	$(VENV)/bin/ruff check .

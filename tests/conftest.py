@@ -1,3 +1,4 @@
+import gc
 import threading
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import pytest
 import hcq
 from hcq.runtime import ring
 
-pytest_plugins = ["hcq.mock.plugin"]
+pytest_plugins = ["hcq.mock.plugin", "tests.rotation"]
 
 SOURCE = """
 struct Pair { short low; double high; char tag; };
@@ -40,6 +41,16 @@ __global__ void reverse(int *y) {
 }
 }
 """
+
+
+def pytest_collection_finish():
+    """Or every full collection of garbage would go through all the tests and all that they import."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

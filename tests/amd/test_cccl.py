@@ -8,12 +8,14 @@ import pytest
 
 import hcq
 from hcq.compiler import toolchain
+from tests.rotation import in_turn
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not toolchain.cccl(), reason="needs NVIDIA's CCCL"),
-    pytest.mark.parametrize("hcq_spec", ["mock:gfx1100", "mock:gfx1201"]),
 ]
+CHIPS = ["mock:gfx1100", "mock:gfx1201"]
+on_rdna3, on_rdna4 = (pytest.mark.parametrize("hcq_spec", in_turn(CHIPS, turn)) for turn in range(2))
 
 SOURCE = """
 #include <cooperative_groups.h>
@@ -151,6 +153,7 @@ __global__ void by_cutlass(float *out, float *a, float *b, int m, int n, int k) 
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64"])
+@on_rdna3
 def test_cub_reduces_and_scans(gpu, dtype):
     x = (np.random.default_rng(0).integers(-999, 999, 384) << (33 if "64" in dtype else 0)).astype(dtype)
     out = gpu.zeros((4, 384), dtype)
@@ -161,6 +164,7 @@ def test_cub_reduces_and_scans(gpu, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [("int64", 1e15), ("float32", 99), ("float16", 9)])
+@on_rdna3
 def test_cub_sorts_by_radix(gpu, dtype, scale):
     x = np.random.default_rng(0).normal(0, scale, 256).astype(dtype)
     keys, order = gpu.array(x), gpu.zeros(256, np.int32)
@@ -170,12 +174,14 @@ def test_cub_sorts_by_radix(gpu, dtype, scale):
 
 
 @pytest.mark.parametrize("name", ["by_pipeline", "by_barrier"])
+@on_rdna3
 def test_a_block_stages_its_copies(gpu, name):
     x, out = np.arange(640, dtype=np.int32), gpu.zeros(640, np.int32)
     hcq.Kernel(SOURCE, name)[1, 128](out, gpu.array(x))
     np.testing.assert_array_equal(out.numpy(), x.reshape(5, 128)[:, ::-1].ravel())
 
 
+@on_rdna3
 def test_the_standard_library_is_as_exact_as_the_prelude(gpu):
     out, count, x = gpu.zeros(4, np.float64), gpu.zeros(2, np.uint16), 54321.0
     hcq.Kernel(SOURCE, "standard")[1, 1](out, count, x)
@@ -184,6 +190,7 @@ def test_the_standard_library_is_as_exact_as_the_prelude(gpu):
     assert count.numpy().tolist() == [0, 3]
 
 
+@pytest.mark.parametrize("hcq_spec", CHIPS)
 def test_cccl_stands_in_for_what_the_small_std_lacks(gpu):
     source = """
     #include <optional>
@@ -195,6 +202,7 @@ def test_cccl_stands_in_for_what_the_small_std_lacks(gpu):
 
 
 @pytest.mark.parametrize(("name", "grid", "threads"), [("by_cute", (3, 5), 64), ("by_cutlass", (2, 3), 128)])
+@on_rdna4
 def test_gemms_of_cutlass(gpu, name, grid, threads):
     if not (package := importlib.util.find_spec("cutlass_library")):
         pytest.skip("needs nvidia-cutlass")

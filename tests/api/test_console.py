@@ -133,6 +133,7 @@ def test_a_failed_assert_names_its_place(gpu, capsys):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("hcq_spec", ["mock:sm_80", "mock:sm_90", "mock:sm_120"])
 @pytest.mark.parametrize("options", [[], ["-rdc=true", "-dlink"], ["-G"]], ids=["whole", "linked", "debug"])
+@pytest.mark.rotate("hcq_spec")
 def test_cubins_from_nvcc_print_and_assert(gpu, options, tmp_path, capsys):
     (tmp_path / "own.cu").write_text(SOURCE)
     subprocess.run(["nvcc", "-cubin", f"-arch={gpu.arch}", *options, "own.cu", "-o", "k"], cwd=tmp_path, check=True)

@@ -47,7 +47,8 @@ def test_grids_of_any_size_take_turns_at_the_barrier(gpu):
     ("hcq_spec", "threads", "shared", "blocks"),
     [
         ("mock:sm_80", 1024, 0, 108 * 2),
-        pytest.param("mock:sm_90", 32, 0, 132 * 32, marks=pytest.mark.slow),
+        pytest.param("mock:sm_86", 32, 0, 82 * 16, marks=pytest.mark.slow),
+        pytest.param("mock:sm_90", 32, 0, 132 * 32, marks=pytest.mark.exhaustive),
         ("mock:sm_90", 256, 100 << 10, 132 * 2),
         ("mock:gfx1100", 1024, 0, 48 * 2),
         ("mock:gfx1100", 256, 40 << 10, 48 * 3),

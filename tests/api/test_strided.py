@@ -128,6 +128,7 @@ def test_random_programs_agree_with_numpy(spec, mode):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph", "queue", "body"])
 @pytest.mark.parametrize("spec", ["gfx1100*2", "gfx1200*2", "sm_90*2", "sm_120,gfx1200"])
+@pytest.mark.rotate("spec")
 def test_more_random_programs_agree_with_numpy(spec, mode):
     for seed in range(1, 13):
         check_random_program(spec, mode, seed)

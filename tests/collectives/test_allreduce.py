@@ -45,6 +45,7 @@ def test_no_tail_is_dropped(ranks):
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
 @pytest.mark.parametrize("spec", ["gfx1100*3", "gfx1201*3", "sm_80*3", "sm_90*3", "sm_120*3"])
 @pytest.mark.slow
+@pytest.mark.rotate("spec")
 def test_every_op_gives_the_bits_of_numpy(spec, dtype):
     data = samples(3, 1500, dtype)
     if dtype in FLOATS:

@@ -69,6 +69,7 @@ def test_the_benchmark_refuses_wrong_options(capsys, words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spec", ["gfx1100*4,sm_90*4", "sm_90*8"])
+@pytest.mark.rotate("spec")
 def test_eight_gpus_learn_the_digits(spec):
     """The example itself fails if its losses leave numpy's, or if its replicas differ."""
     example = Path(__file__).parents[2] / "examples" / "train_digits.py"

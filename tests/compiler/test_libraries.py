@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import hcq
+from tests.rotation import in_turn
 
 pytestmark = pytest.mark.slow
-on_nvidia = pytest.mark.parametrize("hcq_spec", ["mock:sm_80", "mock:sm_90", "mock:sm_120"])
+CHIPS = ["mock:sm_80", "mock:sm_90", "mock:sm_120"]
 
 CUB = """
 #include <cub/cub.cuh>
@@ -111,7 +112,7 @@ def whole_numbers(seed, shape, dtype, most=4):
     return np.random.default_rng(seed).integers(-most, most + 1, shape).astype(dtype)
 
 
-@on_nvidia
+@pytest.mark.parametrize("hcq_spec", in_turn(CHIPS, 2))
 def test_cub_reduces_scans_and_sorts(gpu):
     x = whole_numbers(0, (2, 512), np.float32, most=300)
     outs = gpu.zeros(2, np.float32), *(gpu.zeros(x.shape, dtype) for dtype in (np.int32, np.float32, np.int32))
@@ -121,7 +122,7 @@ def test_cub_reduces_scans_and_sorts(gpu):
         np.testing.assert_array_equal(out.numpy(), values)
 
 
-@on_nvidia
+@pytest.mark.parametrize("hcq_spec", in_turn(CHIPS, 0))
 def test_a_gemm_of_cutlass(gpu, cutlass):
     m, n, k = 100, 72, 136  # no multiples of the tile
     a, b, out = (

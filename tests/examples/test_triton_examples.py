@@ -9,12 +9,13 @@ flash_attention = pytest.importorskip("examples.flash_attention")
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")]
 every_generation = pytest.mark.parametrize(
-    "hcq_spec", ["mock:gfx1100", "mock:gfx1201", "mock:sm_80", "mock:sm_90", "mock:sm_120"]
+    "hcq_spec", ["mock:gfx1100", "mock:sm_120", "mock:sm_90", "mock:gfx1201", "mock:sm_80"]
 )
 
 
 @every_generation
 @pytest.mark.parametrize(("m", "n", "k"), [(600, 80, 160), (33, 70, 45)])
+@pytest.mark.rotate("hcq_spec")
 def test_the_product_of_whole_numbers_is_exact(gpu, m, n, k):
     a, b = (np.random.default_rng(k).integers(-4, 5, shape) for shape in [(m, k), (k, n)])
     product = matmul.matmul(gpu.array(a.astype(np.float16)), gpu.array(b.astype(np.float16)))
@@ -23,6 +24,7 @@ def test_the_product_of_whole_numbers_is_exact(gpu, m, n, k):
 
 @every_generation
 @pytest.mark.parametrize(("width", "causal"), [(64, True), (32, False)])
+@pytest.mark.rotate("hcq_spec")
 def test_one_graph_attends_at_every_length_as_numpy_does(gpu, width, causal):
     assert flash_attention.largest_error(gpu, 2, 150, width, causal) < 4e-3
 

@@ -195,5 +195,7 @@ def test_random_programs_equal_numpy(gpus, p2p, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "p2p"), MACHINES)
-def test_many_more_random_programs_equal_numpy(gpus, p2p, tmp_path):
-    sweep(gpus, p2p, range(3, 15), 12, tmp_path)
+@pytest.mark.parametrize("first_seed", range(3, 15, 3))
+@pytest.mark.rotate("first_seed")
+def test_many_more_random_programs_equal_numpy(gpus, p2p, first_seed, tmp_path):
+    sweep(gpus, p2p, range(first_seed, first_seed + 3), 12, tmp_path)

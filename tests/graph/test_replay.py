@@ -308,7 +308,9 @@ def allocated_by(work):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("calls", [1000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "calls", [1000, pytest.param(10_000, marks=pytest.mark.slow), pytest.param(100_000, marks=pytest.mark.exhaustive)]
+)
 def test_replays_take_constant_memory(any_gpu, calls):
     y = words(any_gpu, 0, 0)
     graph = hcq.capture(lambda y, n: hcq.fill(y[n % 2], n), y, 0)

@@ -100,8 +100,9 @@ def test_ten_times_the_nodes_cost_ten_times_as_much(any_gpu, pattern):
 
 
 @pytest.mark.slow
-def test_so_do_a_hundred_thousand(any_gpu):
-    assert_linear(any_gpu, small_writes_then_whole_reads, 100_000)
+@pytest.mark.parametrize("nodes", [10_000, pytest.param(100_000, marks=pytest.mark.exhaustive)])
+def test_so_do_very_many(any_gpu, nodes):
+    assert_linear(any_gpu, small_writes_then_whole_reads, nodes)
 
 
 @pytest.mark.slow

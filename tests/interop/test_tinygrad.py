@@ -262,6 +262,7 @@ def test_pruned_work_is_not_repeated(gpu):
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float64", "int8", "uint8", "int64", "uint64", "bool"])
+@pytest.mark.rotate("hcq_spec")
 def test_types(gpu, name):
     dtype = getattr(dtypes, name)
 

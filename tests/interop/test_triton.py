@@ -100,6 +100,7 @@ def test_saved_graph_needs_no_triton_kernel(gpu, tmp_path):
 
 @every_generation
 @pytest.mark.parametrize("element", ["fp16", "bf16"])
+@pytest.mark.rotate("hcq_spec")
 def test_layer_norm_of_narrow_floats(gpu, element):
     dtype = np.float16 if element == "fp16" else pytest.importorskip("ml_dtypes").bfloat16
     narrow = kernel(normalize_rows, [f"*{element}:16"] * 4 + ["i32:16", "fp32"], {"BLOCK": 1024})

@@ -50,6 +50,7 @@ def test_a_descriptor_pads_what_lies_beyond_its_shape_at_every_replay(gpu, tmp_p
 
 @with_and_without_tma
 @pytest.mark.parametrize(("dtype", "block"), [(np.uint8, (8, 16)), (np.int16, (16, 32)), (np.int64, (4, 32))])
+@pytest.mark.rotate("hcq_spec")
 def test_a_tensor_map_is_a_descriptor(gpu, dtype, block):
     x, out = whole(0, 20, 48, dtype=dtype), gpu.zeros((20, 48), dtype)
     copy_tiles[5, 3](hcq.TensorMap(out, block), hcq.TensorMap(gpu.array(x), block))

@@ -9,6 +9,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION"),
     pytest.mark.parametrize("hcq_spec", ["mock:gfx1100", "mock:gfx1201", "mock:sm_80", "mock:sm_90", "mock:sm_120"]),
+    pytest.mark.rotate("hcq_spec"),
 ]
 ROWS, COLUMNS, BLOCK = 6, 200, 256
 

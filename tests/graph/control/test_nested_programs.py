@@ -167,6 +167,7 @@ def test_a_nested_program_does_what_numpy_does(spec):
 @pytest.mark.slow
 @pytest.mark.parametrize(("spec", "options"), MACHINES)
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.rotate("schedule")
 def test_many_nested_programs(spec, options, schedule):
     first = 10 * SCHEDULES.index(schedule) + 100 * MACHINES.index((spec, options))
     for seed in range(first, first + 2):

@@ -9,13 +9,16 @@ import hcq
 from tests.mock.shader.corpus.family import families
 
 QUICK = ("gfx1100", "sm_90")
-SLOW = ("gfx1200", "sm_80", "sm_86", "sm_89", "sm_100", "sm_103", "sm_120", "sm_121")
+SLOW = ("gfx1200", "sm_80", "sm_120")
+IN_TURN = ("sm_86", "sm_89", "sm_100", "sm_103", "sm_121")  # one for each family
 
 
 def cases():
-    for (module, _), family in families().items():
-        for arch in filter(family.builds_for, QUICK + SLOW):
-            marks = [pytest.mark.slow] if arch in SLOW else []
+    for turn, ((module, _), family) in enumerate(families().items()):
+        others = list(filter(family.builds_for, IN_TURN))
+        slow = (*SLOW, others[turn % len(others)])
+        for arch in filter(family.builds_for, QUICK + SLOW + IN_TURN):
+            marks = [] if arch in QUICK else [pytest.mark.slow if arch in slow else pytest.mark.exhaustive]
             for name in family.checks:
                 yield pytest.param(arch, family, name, id=f"{module}-{name}-{arch}", marks=marks)
 

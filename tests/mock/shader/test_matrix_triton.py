@@ -30,7 +30,7 @@ def product(out, a, b, depth, M: tl.constexpr, N: tl.constexpr, STEP: tl.constex
     tl.store(out + rows * N + columns, total)
 
 
-@pytest.mark.parametrize("hcq_spec", [f"mock:{arch}" for arch in ("gfx1100", "gfx1201", "sm_80", "sm_90", "sm_120")])
+@pytest.mark.parametrize("hcq_spec", [f"mock:{arch}" for arch in ("sm_90", "sm_80", "gfx1201", "gfx1100", "sm_120")])
 @pytest.mark.parametrize(
     ("kind", "result", "order", "m", "n", "step"),
     [
@@ -44,6 +44,7 @@ def product(out, a, b, depth, M: tl.constexpr, N: tl.constexpr, STEP: tl.constex
         ("e4m3", "f32", "rr", 64, 32, 64),
     ],
 )
+@pytest.mark.rotate("hcq_spec")
 def test_dot_agrees_with_numpy(gpu, kind, result, order, m, n, step):
     if kind == "e4m3" and gpu.arch in ("sm_80", "gfx1100"):
         pytest.skip("Triton has no E4M3 for this chip")

@@ -19,7 +19,7 @@ from hcq.mock.shader.rdna.wave import SGPRS
 from tests.mock.shader.corpus.family import families
 from tests.mock.shader.rows import rows_of
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", ["gfx1150", "gfx1200"])]
+pytestmark = pytest.mark.slow
 
 # A different register for every field. LLVM insists on zeros in fields that an opcode lacks, so those are tried too.
 VECTORS = {"vdst": 8, "vsrc1": 16, "vaddr": 24, "vdata": 32, "vdata1": 40, "vsrcy1": 47, "vdsty": 28, "srcy0": 317}
@@ -97,6 +97,7 @@ def candidates(prefix, encoding, layout, opcode):
         yield (bits | int(prefix, 2) << 32 - len(prefix)).to_bytes(16, "little")
 
 
+@pytest.mark.parametrize("arch", ["gfx1150", "gfx1200"])
 def test_every_opcode_is_read_as_llvm_reads_it(arch, disassemble):
     generation, compared = GENERATIONS[arch], 0
     for prefix, encoding, layout in ENCODINGS[generation]:
@@ -110,6 +111,7 @@ def test_every_opcode_is_read_as_llvm_reads_it(arch, disassemble):
     assert compared > 1150
 
 
+@pytest.mark.parametrize("arch", ["gfx1100", pytest.param("gfx1150", marks=pytest.mark.exhaustive), "gfx1200"])
 def test_all_code_of_the_corpus_is_read_as_llvm_reads_it_and_can_run(arch, disassemble):
     seen = set()
     for family in families().values():

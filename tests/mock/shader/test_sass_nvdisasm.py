@@ -14,8 +14,14 @@ from hcq.mock.shader.sass.instruction import instruction_set
 from hcq.mock.shader.sass.target import OPCODES, SassTarget
 from tests.mock.shader.corpus.family import families
 from tests.mock.shader.rows import rows_of
+from tests.mock.shader.test_corpus import QUICK, SLOW
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 103, 120, 121])]
+pytestmark = pytest.mark.slow
+CHIPS = 80, 86, 89, 90, 100, 103, 120, 121
+# The others would have to compile the whole corpus for this alone.
+with_the_corpus = pytest.mark.parametrize(
+    "sm", [pytest.param(sm, marks=[] if f"sm_{sm}" in QUICK + SLOW else [pytest.mark.exhaustive]) for sm in CHIPS]
+)
 
 LISTING = re.compile(r"/\*(\w{4,})\*/\s+(.*?)\s*;\s*/\* 0x(\w{16}) \*/\s*/\* 0x(\w{16})")
 REGISTER = re.compile(r"\b(?:U?[RP]|(?<!\.)B)\d+\b")
@@ -113,6 +119,7 @@ def mnemonic(text):
     return re.match(r"(?:@\S+\s+)?(\w+)", text)[1]
 
 
+@pytest.mark.parametrize("sm", CHIPS)
 def test_every_declared_opcode_exists_under_its_name(sm, tmp_path):
     declared = {
         code: opcode.name for (generation, code), opcode in OPCODES.items() if generation == instruction_set(sm)
@@ -135,6 +142,7 @@ def test_every_declared_opcode_exists_under_its_name(sm, tmp_path):
     assert set(declared.items()) - found == set()
 
 
+@with_the_corpus
 def test_names_registers_and_branch_targets_agree(sm, words, tmp_path):
     listing = disassemble(words, sm, tmp_path / "code")
     assert len(listing) == len(words) > 3000
@@ -154,6 +162,7 @@ def test_names_registers_and_branch_targets_agree(sm, words, tmp_path):
             assert ops[-1].immediate == int(text.split()[-1], 16), text
 
 
+@with_the_corpus
 def test_every_bit_that_changes_the_text_changes_the_micro_ops_or_is_refused(sm, words, tmp_path):
     listing = disassemble(words, sm, tmp_path / "code")
     samples = {(word & 0xFFF, VARIANTS.sub("", text).split()[0]): word for word, (text, _) in listing.items()}

@@ -68,6 +68,7 @@ REFERENCES = {
         for element in elements.split()
     ],
 )
+@pytest.mark.rotate("sm")
 def test_kernel_agrees_with_numpy(sm, function, element):
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(3)}
     source = triton.compiler.ASTSource(function, {"out": f"*{element}", "x": f"*{element}", "n": "i32"}, {}, aligned)
