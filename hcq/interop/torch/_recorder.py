@@ -57,7 +57,7 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
 
     def new_input(self, name: str, shape: Any, dtype: torch.dtype, real: torch.Tensor | None = None) -> torch.Tensor:
         """Call it while this mode is not active."""
-        with self._fake_mode:
+        with self._fake_mode, torch.inference_mode(False):  # or autograd refuses a view of a parameter
             strides = None if real is None else real.stride()
             fake = torch.empty_strided(shape, strides, dtype=dtype) if strides else torch.empty(shape, dtype=dtype)
         self.inputs.append(new := Input(name, fake, real, self._placeholder()))
@@ -82,6 +82,10 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
         if function.namespace == "profiler":
             return function(*args, **kwargs or {})
         given, (args, kwargs) = args, _map(self._fake, (args, kwargs or {}))
+        if function.namespace == "_c10d_functional" and getattr(args[0], "constant", None) is not None:
+            # torch would run it on the literal's value, and take that for the result.
+            unknown = self.__torch_dispatch__(aten.empty.memory_format, (), (args[0].shape,), {"dtype": args[0].dtype})
+            args = self._apply(aten.copy_.default, unknown, args[0]), *args[1:]
         with self._questions.from_function():
             _ask_what_torch_assumes(function, *args)
         try:

@@ -58,6 +58,7 @@ def test_every_collective(bridge, gpus):
         dist.barrier()
         out |= {"second": parts[1], "any": summed(x > 1), "one": summed(x[0, 0]), "none": summed(x[:0])}
         out["columns"] = functional.all_gather_single(functional.all_reduce(x.t(), "avg", world), 1, world)
+        out["count"] = summed(torch.tensor(2))
         dist.broadcast(x[1:], 2)
         return out
 
@@ -71,6 +72,7 @@ def test_every_collective(bridge, gpus):
         expected |= {"gathered": xs, "scattered": xs.amax(0)[own], "from_list": xs.sum(0)[own]}
         expected |= {"swapped": xs[:, own].reshape(6, 2), "second": xs[1, :, 1], "any": (xs > 1).any(0)}
         expected |= {"one": xs.sum(0)[0, 0], "none": xs[0, :0], "columns": xs.mean(0).t().repeat(1, 3)}
+        expected["count"] = torch.tensor(6)
         assert_close({name: bridge.download(each[rank]) for name, each in got.items()}, expected)
         assert_close(bridge.download(buffers[rank]), torch.cat([xs[rank, :1], xs[2, 1:]]))
         assert got["SUM"][rank].device is gpu
@@ -80,6 +82,7 @@ def test_every_collective(bridge, gpus):
 def test_tensor_parallel_layers_upload_only_shards_and_are_lowered_once(bridge, gpus, lowered, tmp_path):
     up, down, bias = torch.randn(12, 5), torch.randn(5, 12), torch.randn(5)
 
+    @torch.inference_mode()
     def layers(x):
         rank, size = dist.get_rank(), dist.get_world_size()
         hidden = (x @ up.chunk(size)[rank].t()).relu()
@@ -173,6 +176,7 @@ REFUSED = {
     "2 tensors, but there are 3 ranks": lambda x: dist.all_gather([x.clone(), x.clone()], x),
     "from rank 3": lambda x: dist.broadcast(x, 3),
     "send and recv": lambda x: dist.send(x, 1),
+    "reads a tensor's value": lambda x: summed(torch.tensor(1)).item(),
     "subgroups": lambda x: dist.new_group([0, 1]),
     "all_reduce_coalesced": lambda x: functional.all_reduce_coalesced([x], "sum", dist.group.WORLD),
 }
