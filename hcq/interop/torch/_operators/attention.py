@@ -70,7 +70,7 @@ def _flash(
         raise UsageError("torch's flash attention for the CPU has no dropout; call scaled_dot_product_attention")
     operands, grouped = _align(query, key, value, attn_mask, True)
     order = _aligned_order(axis_order(torch.empty_like(query)), grouped)
-    out, log_sums = _forward(*operands, is_causal, scale, order)
+    out, log_sums = attend(*operands, is_causal, scale, order)
     return _unalign(out, 4, grouped), in_order(log_sums.flatten(1, -2), [0, 2, 1])
 
 
@@ -99,7 +99,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, *arguments: Any) -> torch.Tensor:
         context.save_for_backward(*arguments[:4])
         context.options = arguments[4:6]
-        return _forward(*arguments)[0]
+        return attend(*arguments)[0].detach()  # autograd would forbid changing a view in place
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
@@ -154,7 +154,7 @@ def _unalign(tensor: torch.Tensor, dimensions: int, grouped: bool) -> torch.Tens
     return tensor.flatten(-4, -3) if grouped else tensor.squeeze(0) if dimensions == 2 else tensor
 
 
-def _forward(
+def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -167,7 +167,7 @@ def _forward(
     fits = all(_private.statically_known_true(each.shape[-1] <= WIDEST_HEAD) for each in (query, value))
     if fits and query.dtype in MATRIX_DTYPES and not is_one(query.shape[-2]):
         return attention(query, key, value, mask, is_causal, scale, order)  # type: ignore[no-any-return]
-    weights, log_sums = _softmax(query, key, mask, is_causal, scale)
+    weights, log_sums = softmax(query, key, mask, is_causal, scale)
     return in_order(multiply(weights, value.to(weights.dtype), query.dtype), order), log_sums
 
 
@@ -177,7 +177,7 @@ def _scaled(tensor: torch.Tensor, query: torch.Tensor, scale: float | None) -> t
     return tensor * tensor.new_full((), torch.sym_max(query.shape[-1], 1)).rsqrt()
 
 
-def _softmax(
+def softmax(
     query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, is_causal: bool, scale: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The weights, and the logarithms of their sums. A row that sees no key has zeros."""
@@ -208,7 +208,7 @@ def _backward(
 ) -> list[torch.Tensor]:
     """The gradients of the query, the key, the value and the scores."""
     dtype, wide = query.dtype, wide_dtype(query.dtype)
-    weights, _ = _softmax(query, key, mask, is_causal, scale)
+    weights, _ = softmax(query, key, mask, is_causal, scale)
     of_weights = multiply(gradient, value.mT, wide)
     of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
     of_products = _scaled(of_scores, query, scale).to(dtype)

@@ -57,6 +57,7 @@ def attention(
     widths = [cover(each, LEAST_TILE, WIDEST_HEAD) for each in (width, value_width)]
     largest = min(_TILE_BYTES // (max(widths) * query.dtype.itemsize), 32 if query.dtype == torch.float32 else 64)
     height = cover(rows, LEAST_TILE, min(largest, most_rows(arch)))
+    step = cover(columns, LEAST_TILE, largest if is_nvidia(arch) else max(largest // 2, LEAST_TILE))  # or it spills
     _attention(
         math.prod(batch) * count_blocks(rows, height),
         work,
@@ -65,10 +66,11 @@ def attention(
         *((0, *batch[1:]), rows, columns, width, value_width, None if scale is None else float(scale)),
         IS_CAUSAL=is_causal,
         ROWS=height,
-        COLUMNS=cover(columns, LEAST_TILE, largest),
+        COLUMNS=step,
         WIDTH=widths[0],
         VALUE_WIDTH=widths[1],
         PRECISION=precision(query),
+        num_warps=8 if query.dtype == torch.float32 and not is_nvidia(arch) else 4,
         num_stages=2 if is_nvidia(arch) and not is_small(work) else 1,
     )
     return out, log_sums

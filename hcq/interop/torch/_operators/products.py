@@ -1,5 +1,6 @@
 """Matrix products: a kernel for the matrix units, and reductions for a single row or column."""
 
+import functools
 import math
 from typing import Any
 
@@ -27,11 +28,11 @@ def multiply(
     left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, addend: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`left @ right + addend`, rounded once. The factors have equally many axes, and those of the batch broadcast."""
-    if left.dtype != right.dtype or left.dtype == torch.bool or left.is_complex():
-        raise UsageError(f"hcq has no matrix product of {left.dtype} and {right.dtype}")
+    if left.dtype != right.dtype:
+        raise UsageError(f"the factors of a matrix product must have one dtype, not {left.dtype} and {right.dtype}")
+    wide = wide_dtype(left.dtype)
     if not any(map(is_one, (*left.shape[-2:], right.shape[-1]))):
         return product(left, right, addend, dtype)
-    wide = wide_dtype(left.dtype)
     total = (left.to(wide).unsqueeze(-1) * right.to(wide).unsqueeze(-3)).sum(-2, dtype=wide)
     return (total if addend is None else total + addend).to(dtype).contiguous()
 
@@ -41,12 +42,18 @@ def _mm(left: torch.Tensor, right: torch.Tensor, out_dtype: torch.dtype | None =
     return multiply(left, right, out_dtype or left.dtype)
 
 
+@decomposes(aten._int_mm.default)
+def _int_mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return multiply(left, right, torch.int32)
+
+
 @decomposes(aten.addmm.default, aten.baddbmm.default)
 def _addmm(
     addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> torch.Tensor:
     if addend.dtype != left.dtype:
         raise UsageError(f"a matrix product of {left.dtype} cannot be added to {addend.dtype}")
+    addend.expand(_shape(left, right))  # it raises if they do not broadcast
     wide = wide_dtype(left.dtype)
     if not wide.is_floating_point:
         alpha, beta = int(alpha), int(beta)
@@ -75,6 +82,19 @@ def _mv(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
 @decomposes(aten.dot.default, aten.vdot.default)
 def _dot(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return _mv(left.unsqueeze(0), right).squeeze(0)
+
+
+@decomposes(aten._trilinear.default)
+def _trilinear(*arguments: Any) -> torch.Tensor:
+    """What `bilinear` and its gradients come to: three factors, the axes that each lacks, and the axes to sum."""
+    factors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
+    wide = wide_dtype(factors[0].dtype)
+    first, second, third = (
+        functools.reduce(torch.unsqueeze, sorted(axes), each.to(wide))
+        for each, axes in zip(factors, lacking, strict=True)
+    )
+    terms = first * second * third
+    return (terms.sum(summed) if summed else terms).to(factors[0].dtype).contiguous()
 
 
 def _shape(left: Any, right: Any) -> list[Any]:

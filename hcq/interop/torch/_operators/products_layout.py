@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from hcq.errors import UsageError
 from hcq.interop.torch import _private
 from hcq.interop.torch._tensors import Length, Tensor, dense_strides, is_known
 
@@ -16,6 +17,8 @@ def is_one(length: Any) -> bool:
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """What products are summed in."""
+    if dtype == torch.bool or dtype.is_complex:
+        raise UsageError(f"hcq has no matrix product or convolution of {dtype}")
     return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
 
 

@@ -101,13 +101,16 @@ def choose_tiles(factor: Tensor, batch: Length, rows: Length, columns: Length, d
     elif is_small(batch * rows * columns * depth):
         tiles = Tiles(32, 32, 32)
     else:
-        largest = 64 if factor.dtype == torch.float32 else 128
+        # Without a matrix unit, a thread holds all of a step's factors in its registers.
+        is_plain = factor.dtype == torch.float32 and precision(factor) == "ieee"
+        largest = 64 if is_plain else 128
         # Most calls are far below the bound of a dynamic length.
         tallest = min(largest if type(rows) is int else largest // 2, most_rows(factor.device.arch))
         height, width = cover(rows, LEAST_TILE, tallest), cover(columns, LEAST_TILE, largest)
         while max(height, width) > 32 and count(Tiles(height, width, 0)) < PROGRAMS:
             height, width = (height // 2, width) if height > width else (height, width // 2)
-        step_bytes = 256 if height + width <= 64 else 128  # a stage has at most 32 KiB
+        step_bytes = 128 if is_nvidia(factor.device.arch) and not is_plain else 64  # at most 32 KiB for both tiles
+        step_bytes *= 2 if height + width <= 64 else 1
         tiles = Tiles(height, width, cover(depth, LEAST_TILE, step_bytes // factor.dtype.itemsize))
     return tiles._replace(parts=max(min(2 * PROGRAMS // max(count(tiles), 1), most(depth) // _LEAST_PART), 1))
 
