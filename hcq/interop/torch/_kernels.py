@@ -7,6 +7,7 @@ import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hcq.api.device import Device
 from hcq.api.symbol import unwrap
 from hcq.compiler import cache
 from hcq.encoding.limits import limits
@@ -34,7 +35,8 @@ class _Block(NamedTuple):
 class Generated:
     """Nothing is timed: block sizes follow from the largest sizes that a launch can have."""
 
-    def __init__(self, description: Mapping[str, Any]) -> None:
+    def __init__(self, description: Mapping[str, Any], device: Device) -> None:
+        self._device = device  # a kernel that only checks indices may have no buffer to tell it by
         self._function = getattr(_import(description["source"]), description["name"])
         self._signature: dict[str, str] = description["signature"]
         self._constants: dict[str, Any] = description["constants"]
@@ -54,7 +56,7 @@ class Generated:
             constants = self._constants | {name: size for name, size in sizes.items() if name in self._signature}
             form = kernel(self._function, signature, constants, num_warps=block.warps, **_OPTIONS)
             self._forms[signature, block] = form
-        launch = self._forms[signature, block][(given["xnumel"] + block.results - 1) // block.results]
+        launch = self._forms[signature, block].on(self._device)[(given["xnumel"] + block.results - 1) // block.results]
         launch(*(each.pointer if type(each) is Tensor else each for each in passed.values()))
 
     def _type(self, name: str, value: Any) -> str:

@@ -14,6 +14,7 @@ import triton
 from hcq.compiler import cache
 from hcq.errors import CompileError, UsageError
 from hcq.interop.torch import _private
+from hcq.interop.torch._corrections import WRAPPERS, read_before_writing
 from hcq.interop.torch._operators import DECOMPOSITIONS, IMPLEMENTATIONS
 from hcq.interop.torch._operators.assertions import with_checks
 from hcq.interop.torch._shapes import Formula, formula
@@ -48,7 +49,9 @@ def _generate(traced: Traced) -> Lowered:
         examples = [*traced.symbols.values(), *(each.fake.detach() for each in traced.inputs)]
     try:
         with _private.for_every_length():
-            source, constants = _private.generate_code(module, examples, _decompositions())
+            source, constants = _private.generate_code(
+                module, examples, _decompositions(), read_before_writing, WRAPPERS
+            )
     except Exception as error:  # Inductor raises all kinds, and wraps ours
         cause: BaseException | None = error
         while cause and not isinstance(cause, UsageError):

@@ -31,6 +31,7 @@ NAMES = {
     "V": "torch._inductor.virtualized:V",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "collectives": "torch:ops._c10d_functional",
+    "bound_sympy": "torch.utils._sympy.value_ranges:bound_sympy",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "disable_proxy_modes_tracing": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
@@ -41,6 +42,9 @@ NAMES = {
     "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "patch_autograd": "torch._functorch.config:patch",
     "register_backend": "torch._dynamo.backends.registry:register_backend",
+    "join_by_stores": "torch._inductor.ir:ConcatKernel.create",
+    "join_by_loads": "torch._inductor.lowering:pointwise_cat",
+    "propagate_formula": "torch._inductor.index_propagation:IndexPropagation.propagate_sympy",
     "patch_inductor": "torch._inductor.config:patch",
     "no_dispatch": "torch.utils._mode_utils:no_dispatch",
     "select_decomp_table": "torch._inductor.decomposition:select_decomp_table",
@@ -284,20 +288,6 @@ def written_inputs(count: int) -> set[int]:
     return written if len(inputs) == count or not written else set(range(count))
 
 
-def _read_before_writing(graph: torch.fx.Graph) -> None:
-    """Inputs get their new values one after another, at the end, and Inductor has dropped the copies that it took for
-    needless. So in a swap the second would get what the first has just become."""
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    written = {each.args[0].meta["val"].untyped_storage() for each in writes}
-    for write in writes:
-        source = write.args[1]
-        if source.meta["val"].untyped_storage() in written:
-            with graph.inserting_after(source if source.op != "placeholder" else writes[0].prev):
-                copy = graph.call_function(torch.ops.aten.clone.default, (source,))
-            copy.meta["val"] = source.meta["val"].clone()
-            write.update_arg(1, copy)
-
-
 def list_functions() -> dict[str, Any]:
     """Those that apply an operator to each of several tensors, as optimizers do. By that operator's name."""
     return {name.removeprefix("_foreach_"): each for name, each in vars(torch).items() if name.startswith("_foreach_")}
@@ -320,15 +310,23 @@ class _Generated(BaseException):
 
 
 def generate_code(
-    module: torch.fx.GraphModule, examples: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
+    module: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    decompositions: Mapping[Any, Callable[..., Any]],
+    last_pass: Callable[[torch.fx.Graph], None],
+    wrappers: Mapping[str, Callable[[Any], Any]],
 ) -> tuple[str, dict[str, torch.Tensor]]:
-    """Inductor's Python module, with Triton kernels; and the constants that it names."""
+    """Inductor's Python module, with Triton kernels; and the constants that it names.
+
+    Each of `wrappers` gets what `NAMES` has under its key, and returns what takes its place.
+    """
 
     def stop(source: str) -> None:
         raise _Generated(source, find(NAMES["V"]).graph.constants)
 
     patches = PATCHED_TO_LOWER | {NAMES["GraphLowering"] + ".save_output_code": staticmethod(stop)}
-    settings = find(NAMES["patch_inductor"])(SETTINGS | {"post_grad_custom_post_pass": _read_before_writing})
+    patches |= {NAMES[name]: wrap(find(NAMES[name])) for name, wrap in wrappers.items()}
+    settings = find(NAMES["patch_inductor"])(SETTINGS | {"post_grad_custom_post_pass": last_pass})
     try:
         with _patched(patches), settings, torch.no_grad():
             find(NAMES["compile_fx"])(module, list(examples), decompositions=dict(decompositions))

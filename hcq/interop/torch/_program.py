@@ -36,7 +36,7 @@ class Program:
         """Lowers the function, and uploads what it reaches."""
         self.traced, self.device, self._memory = traced, memory.device, memory
         self._lowered = lowered = lower(traced)
-        self._kernels = {name: Generated(description) for name, description in lowered.kernels.items()}
+        self._kernels = {name: Generated(each, memory.device) for name, each in lowered.kernels.items()}
         self._constants = {name: _unpack(*packed) for name, packed in lowered.constants.items()}
         self.is_random = NEW_KEYS in lowered.call
         self._pinned = {each: length for each, length in traced.lengths.items() if each not in traced.symbols}

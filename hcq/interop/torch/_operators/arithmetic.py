@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +11,7 @@ import triton.language as tl
 from hcq.interop.torch import _private
 from hcq.interop.torch._memory import Resident
 from hcq.interop.torch._operators.registry import decomposes, operator, redirects
-from hcq.interop.torch._tensors import Tensor
+from hcq.interop.torch._tensors import Tensor, numpy_dtype
 from hcq.interop.triton import kernel
 
 aten = torch.ops.aten
@@ -100,6 +101,34 @@ def _power(base: Any, exponent: torch.Tensor) -> Any:
         return NotImplemented
     base, exponent = torch.broadcast_tensors(*_promoted(base, exponent))
     return integer_power(base.reshape(-1), exponent.reshape(-1)).reshape(base.shape)
+
+
+@decomposes(aten.signbit.default)
+def _sign_bit(tensor: torch.Tensor) -> Any:
+    """For a double Inductor compares with 0, which misses -0.0."""
+    return tensor.view(torch.int64) < 0 if tensor.dtype is torch.float64 else NotImplemented
+
+
+@decomposes(aten.full.default)
+def _full(shape: Any, value: Any, *, dtype: torch.dtype | None = None, **keywords: Any) -> Any:
+    """Inductor would go on computing with the number as it was given."""
+    if dtype not in _HALVES or type(value) not in (int, float) or not abs(value) <= torch.finfo(dtype).max:
+        return NotImplemented
+    rounded = float(np.float32(value).astype(numpy_dtype(dtype)))
+    return NotImplemented if rounded == value else torch.full(shape, rounded, dtype=dtype, **keywords)
+
+
+@decomposes(aten.scalar_tensor.default)
+def _scalar(value: Any, *, dtype: torch.dtype | None = None, **keywords: Any) -> Any:
+    return _full((), value, dtype=dtype, **keywords)
+
+
+@decomposes(torch.ops.prims.iota.default)
+def _count(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **keywords: Any) -> Any:
+    """Inductor would compute it as it does an address, with 32 bits."""
+    if _private.statically_known_true(start == 0) and _private.statically_known_true(step == 1):
+        return NotImplemented
+    return (torch.ops.prims.iota(length, start=0, step=1, dtype=torch.int64, **keywords) * step + start).to(dtype)
 
 
 def _shift_everything_out(side: str) -> None:

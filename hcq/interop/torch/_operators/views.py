@@ -21,6 +21,14 @@ def view_as_pairs(_memory: Resident, numbers: Tensor) -> Tensor:
     return Tensor(storage, (*numbers.shape, 2), (*(2 * stride for stride in numbers.strides), 1), 2 * numbers.offset)
 
 
+@decomposes(torch.ops.aten.view.dtype)
+def _view_booleans(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+    """In Triton they have one bit."""
+    if (tensor.dtype is torch.bool) == (dtype is torch.bool):
+        return NotImplemented
+    return tensor.view(torch.uint8) != 0 if dtype is torch.bool else tensor.to(torch.uint8).view(dtype)
+
+
 @decomposes(torch.ops.aten.cat.default)
 def _join_bytes(tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
     """Inductor leaves these to the CPU's library."""
