@@ -17,6 +17,7 @@ from hcq.interop.torch._memory import check_tensor
 from hcq.interop.torch._objects import Snapshot
 from hcq.interop.torch._operators import REDIRECTS
 from hcq.interop.torch._questions import Questions
+from hcq.interop.torch._seeds import Seeds
 
 aten = torch.ops.aten
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -45,6 +46,7 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.graph = torch.fx.Graph()
         self.inputs: list[Input] = []
+        self.seeds = Seeds()
         self._made: list[weakref.ref[torch.Tensor]] = []
         self._fake_mode, self._objects, self._questions = fake_mode, objects, questions
         self._last_placeholder: torch.fx.Node | None = None
@@ -81,6 +83,8 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
             raise UsageError(FOREIGN)
         if function.namespace == "profiler":
             return function(*args, **kwargs or {})
+        if torch.Tag.nondeterministic_seeded in function.tags:
+            self.seeds.note_draw()
         given, (args, kwargs) = args, _map(self._fake, (args, kwargs or {}))
         if function.namespace == "_c10d_functional" and getattr(args[0], "constant", None) is not None:
             # torch would run it on the literal's value, and take that for the result.

@@ -137,7 +137,8 @@ def _run(
     arguments = {name: _map_named(stand_in, value, name) for name, value in examples.arguments.items()}
     call = inspect.BoundArguments(examples.signature, arguments)
     given = named_leaves(call)
-    with _private.tracing(fake_mode), recorder, Watcher(objects, questions), questions.from_function():
+    watcher = Watcher(objects, questions)
+    with recorder.seeds.watched(), _private.tracing(fake_mode), recorder, watcher, questions.from_function():
         result = _plain(function(*call.args, **call.kwargs))
     if [*map(id, named_leaves(call).values())] != [*map(id, given.values())]:
         raise UsageError("the function changes a container among its arguments; return a new one instead")

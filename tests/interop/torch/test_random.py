@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
 
 import hcq
 from hcq.interop.torch import Bridge
@@ -15,6 +16,10 @@ on_amd, on_nvidia = (pytest.mark.parametrize("arch", [each]) for each in ("gfx11
 def draw(bridge, function, *examples):
     results = bridge.capture(function, *examples)(*map(bridge.upload, examples))
     return [bridge.download(each) for each in results]
+
+
+def difference():
+    return torch.randint(1 << 60, (4,)) - torch.randint(1 << 60, (4,))
 
 
 def assert_follows(sample, cdf):
@@ -68,7 +73,7 @@ def test_each_dtype_has_its_own_digits_and_never_reaches_the_upper_end(bridge):
 def test_replays_and_a_loaded_graph_go_on_and_a_seed_repeats_them(tmp_path):
     def run(gpu, seed):
         torch.manual_seed(seed)
-        graph = Bridge(gpu).capture(lambda: torch.randint(1 << 60, (4,)) - torch.randint(1 << 60, (4,)))
+        graph = Bridge(gpu).capture(difference)
         return graph, [number for _ in range(3) for number in graph().numpy().tolist()]
 
     with hcq.open("mock:gfx1100,sm_90") as (amd, nvidia):
@@ -86,6 +91,21 @@ def test_a_function_without_random_numbers_leaves_torchs_generator_alone(bridge)
     before = torch.get_rng_state()
     bridge.capture(lambda x: F.dropout(x, training=False), torch.ones(4))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_all_gpus_of_a_bridge_draw_the_same_numbers():
+    with hcq.open("mock:gfx1100,sm_90") as gpus:
+        graph = Bridge(gpus).capture([difference, difference])
+        first, second = ([each.numpy().tolist() for each in graph()] for _ in range(2))
+    assert first[0] == first[1] != second[0] == second[1]
+
+
+def test_a_compiled_function_follows_manual_seed_at_each_call():
+    with hcq.open("mock:sm_90") as gpus:
+        compiled = torch.compile(lambda x: x + difference(), backend="hcq", options={"devices": gpus})
+        compiled(zeros := torch.zeros(4, dtype=torch.int64))
+        first, second, again = ((seeds and torch.manual_seed(1), compiled(zeros).tolist())[1] for seeds in (1, 0, 1))
+    assert first == again != second
 
 
 @on_amd
@@ -136,10 +156,12 @@ def test_bad_weights_are_an_error(bridge, row):
         (lambda x: x.multinomial(5), "cannot draw 5 from 4"),
         (lambda x: x.bernoulli_(1.5), "from 0 to 1"),
         (lambda x: torch.randint(300, x.shape, dtype=torch.uint8), "do not fit"),
+        (lambda x: (torch.manual_seed(0), torch.rand(2))[1], "seeds or rewinds"),
+        (lambda x: checkpoint(F.dropout, x.clone().requires_grad_(), use_reentrant=False).sum().backward(), "rewinds"),
         (lambda x: torch.poisson(x), "no GPU kernel for aten.poisson"),
     ],
 )
 @on_nvidia
-def test_bad_parameters_are_refused_at_the_capture(bridge, function, problem):
+def test_what_cannot_be_drawn_is_refused_at_the_capture(bridge, function, problem):
     with pytest.raises(hcq.UsageError, match=problem):
         bridge.capture(function, torch.ones(4))

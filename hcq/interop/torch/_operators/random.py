@@ -88,15 +88,15 @@ def _real(dtype: torch.dtype | None) -> torch.dtype:
     return dtype
 
 
-@rewrites(aten.uniform.default, aten.uniform_.default)
-def _between(_checks: Checks, overload: Any, like: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
+@decomposes(aten.uniform.default)
+def _between(like: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
     if not low <= high:
         raise UsageError(f"uniform_ needs from <= to, not {low} and {high}")
     drawn = (low + torch.rand(like.shape, dtype=_wide(_real(like.dtype))) * (high - low)).to(like.dtype)
     # Rounding may reach the upper end, which is left out. A comparison of floats would not see that rounding.
     bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[like.dtype.itemsize]
     is_high = drawn.view(bits) == like.new_full((), high).view(bits)
-    return deliver(overload, like, drawn.masked_fill(is_high, low))
+    return torch.empty_like(like).copy_(drawn.masked_fill(is_high, low))
 
 
 @rewrites(aten.normal_functional.default, aten.normal_.default)
