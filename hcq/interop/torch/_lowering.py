@@ -56,6 +56,8 @@ def _generate(traced: Traced) -> Lowered:
         cause: BaseException | None = error
         while cause and not isinstance(cause, UsageError):
             cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+        if cause:  # torch appends the node that it was running
+            cause.args = (str(cause).partition("\n\nWhile executing")[0],)
         raise cause or CompileError(f"Inductor cannot lower this function: {error}") from (None if cause else error)
     call, kernels = _read_module(source)
     guards = [(formula(each), traced.describe(each)) for each in dict.fromkeys(_private.guards(traced.fake_mode))]

@@ -83,6 +83,13 @@ def test_the_range_follows_a_dynamic_length(bridge, check):
         bridge.download(graph(bridge.upload(x[:2]), bridge.upload(index)))
 
 
+@on_nvidia
+def test_indices_that_the_function_computes_from_nothing(bridge):
+    graph = bridge.capture(lambda x: x[torch.arange(3) * 2], torch.ones(4))
+    with pytest.raises(hcq.DeviceAssertionError, match="from -4 to 3"):
+        bridge.download(graph(bridge.upload(torch.ones(4))))
+
+
 @on_amd
 def test_the_functions_own_assertion(bridge, check):
     graph = check(lambda x: torch._assert_async(x.sum(), "it's zero"), torch.ones(3))
@@ -100,7 +107,7 @@ def test_a_cache_is_written_in_place(check):
     caches = torch.zeros(2, 2, 512, 8, dtype=torch.bfloat16)
     graph = check(append, *caches, torch.tensor([511]), torch.randn(2, 1, 8).bfloat16())
     assert graph.stats.temporary_bytes < caches[0].nbytes // 8
-    assert graph.stats.nodes <= 3  # one of them checks both indices
+    assert graph.stats.nodes <= 4  # two of them check all indices
 
 
 @on_nvidia
@@ -117,18 +124,19 @@ def test_masks(bridge, check):
         bridge.download(graph(bridge.upload(x), bridge.upload(torch.ones(4, dtype=torch.bool)))[0])
 
 
+@pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize(
-    ("arch", "dtype", "reductions"),
-    [
-        ("gfx1100", torch.int64, [("mean", True), ("amin", False)]),
-        ("sm_90", torch.bfloat16, [("prod", False), ("amax", True)]),
-    ],
+    ("arch", "dtype", "with_own", "without_own"),
+    [("gfx1100", torch.int64, "mean", "amin"), ("sm_90", torch.bfloat16, "amax", "prod")],
 )
-def test_values_that_meet_in_one_place(check, dtype, reductions):
+def test_values_that_meet_in_one_place(check, dtype, with_own, without_own):
     def reduce(x, index, values):
-        scattered = [x.scatter_reduce(0, index, values, how, include_self=own) for how, own in reductions]
-        return x.index_put((index,), values, accumulate=True), scattered
+        return (
+            x[0].index_put((index,), values[0], accumulate=True),
+            x.index_reduce(1, index, values, with_own),
+            x.scatter_reduce(1, index.expand(2, -1), values, without_own, include_self=False),
+        )
 
-    values = torch.randint(2, (300,)).mul(2).sub(1).to(dtype)
-    values[:4] = torch.tensor([2, -4, 8, torch.nan if dtype.is_floating_point else 1 << 40])
-    check(reduce, torch.arange(-3, 4).to(dtype), torch.randint(6, (300,)), values)
+    values = torch.randint(2, (2, 150)).mul(2).sub(1).to(dtype)
+    values[0, :4] = torch.tensor([2, -4, 8, torch.nan if dtype.is_floating_point else 1 << 40])
+    check(reduce, torch.arange(-7, 7).reshape(2, 7).to(dtype), torch.randint(6, (150,)), values)

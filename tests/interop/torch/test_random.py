@@ -104,8 +104,10 @@ def test_a_compiled_function_follows_manual_seed_at_each_call():
     with hcq.open("mock:sm_90") as gpus:
         compiled = torch.compile(lambda x: x + difference(), backend="hcq", options={"devices": gpus})
         compiled(zeros := torch.zeros(4, dtype=torch.int64))
-        first, second, again = ((seeds and torch.manual_seed(1), compiled(zeros).tolist())[1] for seeds in (1, 0, 1))
-    assert first == again != second
+        torch.manual_seed(1)
+        first, second = compiled(zeros).tolist(), compiled(zeros).tolist()
+        torch.manual_seed(1)
+        assert compiled(zeros).tolist() == first != second
 
 
 @on_amd

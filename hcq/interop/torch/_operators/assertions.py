@@ -10,14 +10,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import triton
+import triton.language as tl
 
 from hcq.api import work
 from hcq.api.symbol import unwrap
 from hcq.encoding.expression import compared, require
 from hcq.errors import UsageError
-from hcq.interop.torch import _private
+from hcq.interop.torch import _private, _tensors
 from hcq.interop.torch._memory import Resident
 from hcq.interop.torch._operators.registry import operator
+from hcq.interop.triton import kernel
 
 aten = torch.ops.aten
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -37,7 +40,7 @@ class Checks:
 
     def index(self, index: torch.Tensor, length: Any, name: str, *, wraps: bool = False) -> torch.Tensor:
         """An index that is safe to use, and not negative. With `wraps`, a negative one counts from the end."""
-        if index.dtype not in (torch.int32, torch.int64):
+        if index.dtype not in (torch.int32, torch.int64) and index.numel():
             raise UsageError(f"the indices of {name} must be int32 or int64, not {index.dtype}")
         require_elements(length, index.numel(), f"an index is out of range in {name}: the axis is empty")
         index = torch.where(index < 0, index.long() + length, index) if wraps else index.long()
@@ -45,10 +48,26 @@ class Checks:
         return index.clamp(max=length - 1).clamp(min=0)
 
     def finish(self) -> None:
-        # It changes no outcome, but Inductor fuses only what has an operand in common.
-        all_hold = functools.reduce(torch.logical_and, self._holds.values()) if self._holds else None
-        for message, holds in self._holds.items():
-            aten._assert_async.msg(holds | all_hold, message)
+        if self._holds:
+            failure = torch.full((), -1, dtype=torch.int32)
+            for number, holds in reversed([*enumerate(self._holds.values())]):
+                failure = torch.where(holds, failure, number)
+            report(failure, [*self._holds])
+
+
+@torch.fx.has_side_effect
+@operator("(Tensor failure, str[] messages) -> ()", lambda *_: None)
+def report(_memory: Resident, failure: _tensors.Tensor, messages: list[str]) -> None:
+    """In a kernel of its own: a thread that fails ends, and later kernels would use what it had left unwritten."""
+    _assert[1](failure.pointer, tuple(messages), num_warps=1)
+
+
+@functools.partial(kernel, debug=True, sanitize_overflow=False, enable_fp_fusion=False)
+@triton.jit
+def _assert(failure, messages: tl.constexpr):
+    number = tl.load(failure)
+    for each in tl.static_range(len(messages)):
+        tl.device_assert(number != each, messages[each])
 
 
 def require_elements(length: Any, accesses: Any, message: str) -> None:

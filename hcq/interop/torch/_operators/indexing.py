@@ -51,8 +51,8 @@ def _index_fill(checks: Checks, overload: Any, tensor: Tensor, dim: int, index: 
 
 
 @rewrites(aten.take.default)
-def _take(checks: Checks, overload: Any, tensor: Tensor, index: Tensor) -> Any:
-    return overload(tensor, checks.index(index, tensor.numel(), "take", wraps=True))
+def _take(checks: Checks, _overload: Any, tensor: Tensor, index: Tensor) -> Any:
+    return aten.index(tensor.flatten(), [checks.index(index, tensor.numel(), "take", wraps=True)])
 
 
 @rewrites(aten.embedding.default)

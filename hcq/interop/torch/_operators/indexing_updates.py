@@ -107,7 +107,8 @@ def _reduce(target: Tensor, places: Tensor, values: Tensor, how: str, include_se
     # The GPUs have atomics for these.
     wide = torch.promote_types(target.dtype, torch.float32 if is_float else torch.int32)
     start, values = target.to(wide).flatten(), values.to(wide).expand(places.shape).flatten()
-    places = places.flatten()
+    # Inductor takes these for arithmetic, and checks them even in the threads beyond their end.
+    places = places.flatten().clamp(max=target.numel() - 1).clamp(min=0)
     if not include_self:
         least, most = (-torch.inf, torch.inf) if is_float else (torch.iinfo(wide).min, torch.iinfo(wide).max)
         start = start.scatter(0, places, {"prod": 1, "amax": least, "amin": most}.get(how, 0))

@@ -96,7 +96,7 @@ def _between(like: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
     # Rounding may reach the upper end, which is left out. A comparison of floats would not see that rounding.
     bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[like.dtype.itemsize]
     is_high = drawn.view(bits) == like.new_full((), high).view(bits)
-    return torch.empty_like(like).copy_(drawn.masked_fill(is_high, low))
+    return aten.copy(like, drawn.masked_fill(is_high, low))
 
 
 @rewrites(aten.normal_functional.default, aten.normal_.default)

@@ -39,7 +39,9 @@ _TILE = 512
 @decomposes(aten.sort.default, aten.sort.stable)
 def _sort(tensor: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> tuple[Tensor, Tensor]:
     rows = _rows(tensor, dim)
-    return _pick(tensor, dim, order(rows, rows.shape[-1], descending=descending))
+    results = _pick(tensor, dim, order(rows, rows.shape[-1], descending=descending))
+    values, positions = (aten.copy(torch.empty_like(tensor, dtype=each.dtype), each) for each in results)
+    return values, positions  # with the strides of the operand, as views of them expect
 
 
 @decomposes(aten.topk.default)
@@ -103,8 +105,7 @@ def order(rows: Tensor, count: Any, *, descending: bool = False) -> Tensor:
 def _order_of_halves(keys: Tensor, count: Any) -> Tensor:
     *batch, length = keys.shape
     packed = (keys << 32 | torch.arange(length)).reshape(math.prod(batch), length)
-    positions: Tensor = smallest(packed, count).reshape(*batch, count) & _LOW_HALF
-    return positions.clamp(max=length - 1).clamp(min=0)  # which tells Inductor that they need no check
+    return smallest(packed, count).reshape(*batch, count) & _LOW_HALF
 
 
 def _keys(rows: Tensor) -> Tensor:
