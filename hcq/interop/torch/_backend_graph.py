@@ -23,8 +23,10 @@ _RESHAPES = dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.r
 def value_of(expression: Any, symbols: Symbols) -> Any:
     if not isinstance(expression, sympy.Basic):
         return expression
-    if expression.is_Symbol:
+    if expression in symbols:
         return symbols[expression]
+    if missing := expression.atoms(Rounded) - symbols.keys():
+        symbols = {**symbols, **{each: value_of(each.definition, symbols) for each in missing}}
     return _private.interpret(expression, symbols)
 
 
@@ -98,7 +100,8 @@ class Functional:
         for node in self.uploaded:
             used += self.layouts[node].shape + (self.layouts[node].strides if node in self.addressed else [])
         self.variables = _symbols_in(used)
-        if not self._sources.keys() >= {*_symbols_in([*used, *self.results])}:
+        unknown = [each for each in _symbols_in([*used, *self.results]) if each not in self._sources]
+        if not self._sources.keys() >= {*_symbols_in(getattr(each, "definition", each) for each in unknown)}:
             raise _needs_values()
 
     def _places(self) -> Iterator[tuple[Any, tuple[int, int | None], bool]]:
@@ -155,11 +158,26 @@ def _is_number(node: torch.fx.Node) -> bool:
     return isinstance(_fake(node), (*_SYMBOLIC, int, float))
 
 
+class Rounded(sympy.Symbol):  # type: ignore[misc]
+    """A length such as `int(1.5 * n)`. Graphs compute shapes in integers, so it is a variable that the host sets."""
+
+    definition: Any
+
+    @classmethod
+    def of(cls, definition: Any) -> "Rounded":
+        symbol: Rounded = cls(str(definition), integer=True)
+        symbol.definition = definition
+        return symbol
+
+
 def _expression(number: Any) -> Any:
     if not isinstance(number, _SYMBOLIC):
         return number
     expression = _private.simplified(number)
-    return int(expression) if expression.is_Integer and isinstance(number, torch.SymInt) else expression
+    if expression.is_Integer:
+        return int(expression)
+    parts = sympy.preorder_traversal(expression)
+    return expression.xreplace({each: Rounded.of(each) for each in parts if type(each).__name__.endswith("ToInt")})
 
 
 def _symbols_in(values: Iterable[Any]) -> list[Any]:

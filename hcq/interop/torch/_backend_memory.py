@@ -15,7 +15,7 @@ from hcq.interop.torch._memory import Resident, check_tensor
 from hcq.interop.torch._tensors import numpy_dtype
 
 _BLOCK_WORDS = 2048
-_ByRunner = weakref.WeakKeyDictionary[Any, dict[Any, Any]]
+_ByRunner = weakref.WeakKeyDictionary[Any, Any]
 
 
 def span(tensor: torch.Tensor) -> range:

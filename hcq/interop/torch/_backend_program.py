@@ -1,5 +1,6 @@
 """A functional graph as the core's programs, each for all lengths, and as hcq graphs, each up to powers of two."""
 
+import logging
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ import torch
 
 from hcq.api.buffer import Buffer
 from hcq.api.symbol import maximum, minimum, unwrap
+from hcq.errors import CompileError, UsageError
 from hcq.graph.graph import Graph, capture
 from hcq.interop.torch import _branches, _private
 from hcq.interop.torch._backend_graph import Functional, Symbols, values_of
@@ -25,12 +27,44 @@ from hcq.interop.torch._tracing import Traced, store_result
 _MOST_ELEMENTS = 1 << 40  # of an argument. No memory is planned for those
 _lowering = threading.RLock()  # it patches torch's globals
 
+log = logging.getLogger("hcq")
+
 
 class Form(NamedTuple):
     """What a program is lowered for, besides its guards."""
 
-    signs: tuple[tuple[int, bool], ...]  # of each number, and whether it is a variable: all but -1, 0 and 1 are
+    factors: tuple[tuple[int, bool], ...]  # for each number: its value; or its sign, and True for a variable's
     stored: tuple[torch.fx.Node, ...]  # the inputs that come with their whole storage
+
+
+class Programs:
+    """Those of one functional graph on one GPU."""
+
+    def __init__(self, graph: Functional, resident: Resident) -> None:
+        self._graph, self._resident = graph, resident
+        self._lowered: dict[Form, list[Program]] = {}
+        self._needs_values = False
+
+    def find(self, numbers: Symbols, stored: Sequence[torch.fx.Node]) -> tuple[Program, Lengths]:
+        if self._needs_values or all(abs(value) <= 1 for value in numbers.values()):
+            return self._find(numbers, stored, {})
+        try:
+            lengths = {_variable(symbol): abs(value) for symbol, value in numbers.items() if abs(value) > 1}
+            return self._find(numbers, stored, lengths)
+        except (UsageError, CompileError) as error:  # the user has not asked for symbols, so they must not stop a call
+            found = self._find(numbers, stored, {})
+            log.warning("a compiled function is lowered anew for each shape: %s", error)
+            self._needs_values = True
+            return found
+
+    def _find(self, numbers: Symbols, stored: Sequence[torch.fx.Node], lengths: Lengths) -> tuple[Program, Lengths]:
+        factors = [(n // abs(n), True) if _variable(each) in lengths else (n, False) for each, n in numbers.items()]
+        form = Form(tuple(factors), tuple(stored))
+        known = self._lowered.setdefault(form, [])
+        program = next((each for each in known if each.serves(lengths)), None)
+        if program is None:
+            known.append(program := lower(self._graph, form, numbers, lengths, self._resident))
+        return program, lengths
 
 
 def place_of(node: torch.fx.Node) -> tuple[Any, Any]:
@@ -38,14 +72,8 @@ def place_of(node: torch.fx.Node) -> tuple[Any, Any]:
     return sympy.Symbol(f"{node.name}_storage"), sympy.Symbol(f"{node.name}_offset")
 
 
-def read_numbers(numbers: Symbols, stored: Sequence[torch.fx.Node]) -> tuple[Form, Lengths]:
-    signs = tuple(((value > 0) - (value < 0), abs(value) > 1) for value in numbers.values())
-    lengths = {_variable(symbol): abs(value) for symbol, value in numbers.items() if abs(value) > 1}
-    return Form(signs, tuple(stored)), lengths
-
-
 def _variable(symbol: Any) -> Variable:
-    return Variable(str(symbol), 2, sys.maxsize)
+    return Variable(symbol.name, 2, sys.maxsize)
 
 
 def lower(graph: Functional, form: Form, numbers: Symbols, lengths: Lengths, resident: Resident) -> Program:
@@ -64,7 +92,7 @@ def _trace(graph: Functional, form: Form, numbers: Symbols, lengths: Lengths) ->
         each: _private.new_symbol(fake_mode, f"length{index}", length, each.least, each.most)
         for index, (each, length) in enumerate(lengths.items())
     }
-    symbols = {each: sign * own.get(_variable(each), 1) for each, (sign, _) in zip(numbers, form.signs, strict=True)}
+    symbols = {each: n * own.get(_variable(each), 1) for each, (n, _) in zip(numbers, form.factors, strict=True)}
     recorder, inputs = Recorder(fake_mode, list(own.values()), Snapshot(None), questions), {}
     for node in graph.uploaded:
         layout = graph.layouts[node]

@@ -45,7 +45,7 @@ class Runner:
 
     def _compute(self, weights: Weights, given: Mapping[torch.fx.Node, Any], symbols: Symbols) -> Any:
         graph, arguments, stored = self._graph, {}, []
-        numbers = {each: symbols[each] for each in graph.variables}
+        numbers = {each: value_of(each, symbols) for each in graph.variables}
         owner = None
         for node in graph.uploaded:
             tensor = given[node].detach().resolve_conj().resolve_neg()
@@ -59,13 +59,9 @@ class Runner:
             owner = owner or copy
             arguments[node.name] = weights.upload(packed.contiguous(), copy)
 
-        form, lengths = programs.read_numbers(numbers, stored)
-        known = weights.programs.setdefault(self, {}).setdefault(form, [])
-        program = next((each for each in known if each.serves(lengths)), None)
-        if program is None:
-            known.append(program := programs.lower(graph, form, numbers, lengths, weights.resident))
-        if program.is_random:  # at each call, so that torch.manual_seed acts as it does without hcq
-            reseed([weights.resident])
+        if self not in weights.programs:
+            weights.programs[self] = programs.Programs(graph, weights.resident)
+        program, lengths = weights.programs[self].find(numbers, stored)
         return _replay(program, (owner or weights).graphs.setdefault(self, {}), arguments, lengths)
 
     def _result(self, result: Any, tensors: Mapping[torch.fx.Node, torch.Tensor], symbols: Symbols) -> Any:
