@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -33,7 +33,17 @@ def compile_graph(
     module: torch.fx.GraphModule, examples: Sequence[Any], *, options: Any = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """Lowering and its errors wait for the first call, where Dynamo neither wraps them nor falls back to the CPU."""
-    return _Compiled(module, examples, functools.partial(_choose_device, options or {}, mode))
+    try:
+        return _Compiled(module, examples, functools.partial(_choose_device, options or {}, mode))
+    except _private.errors_that_fall_back as error:
+        return functools.partial(_refuse, getattr(error, "func", None) or str(error))
+
+
+def _refuse(operator: Any, *_args: Any) -> NoReturn:
+    raise UsageError(
+        f"hcq cannot trace {operator} without the values of its operands, and runs nothing on the CPU; "
+        "put that call into a function under torch.compiler.disable"
+    )
 
 
 def _choose_device(options: Mapping[str, Any], mode: str | None) -> Device:
@@ -86,11 +96,8 @@ class _Compiled:
         return self._variants[key](*args)
 
     def _compile(self, examples: Sequence[Any]) -> Callable[..., Any]:
-        with _Redirecting(), torch.backends.mkldnn.flags(False, None, None, None):
-            try:
-                return _private.differentiate(self._module, examples, functools.partial(Runner, self._device))
-            except _private.errors_that_fall_back as error:
-                raise UsageError(f"hcq cannot trace this graph, and runs nothing on the CPU: {error!r}") from error
+        with _Redirecting():
+            return _private.differentiate(self._module, examples, functools.partial(Runner, self._device))
 
 
 class _Redirecting(TorchFunctionMode):  # type: ignore[misc]
@@ -100,15 +107,19 @@ class _Redirecting(TorchFunctionMode):  # type: ignore[misc]
 
 def _is_weight(value: Any) -> bool:
     """A parameter, a module's buffer, or what the user has marked as staying where it is."""
-    is_static = isinstance(value, torch.nn.Parameter) or _private.get_static_address_type(value)
-    return bool(is_static) and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return _is_plain(value) and (isinstance(value, torch.nn.Parameter) or bool(_private.get_static_address_type(value)))
+
+
+def _is_plain(value: Any) -> bool:
+    """A tensor with memory of its own. AOTAutograd takes those apart that only wrap others."""
+    return isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def _overlaps(args: Sequence[Any], written: Collection[int]) -> tuple[Hashable, ...]:
     """Each pair of a written tensor and another one in the same bytes, with their places in their storage."""
     if not written:
         return ()
-    spans = {index: span(each) for index, each in enumerate(args) if type(each) in (torch.Tensor, torch.nn.Parameter)}
+    spans = {index: span(each) for index, each in enumerate(args) if _is_plain(each)}
     found, reaching = [], list[int]()
     for index in sorted((index for index in spans if spans[index]), key=lambda index: (spans[index].start, index)):
         reaching = [other for other in reaching if spans[other].stop > spans[index].start]

@@ -72,6 +72,7 @@ class View(NamedTuple):
 
     base: torch.fx.Node
     layout: Layout | None  # None for the base itself
+    is_absolute: bool  # whether as_strided() has given it an offset that does not follow the base's
 
 
 class Functional:
@@ -198,14 +199,15 @@ def _ancestors(nodes: Iterable[torch.fx.Node]) -> set[torch.fx.Node]:
 def _read_result(result: Any) -> Any:
     if not isinstance(result, torch.fx.Node):
         return result
-    fake, base = _fake(result), result
+    fake, base, is_absolute = _fake(result), result, False
     if not isinstance(fake, torch.Tensor):
         return _expression(fake)
     while not (fake.is_conj() or fake.is_neg()) and (source := _source(base)):
         if _fake(source).untyped_storage() is not fake.untyped_storage():
             break
+        is_absolute |= base.target is aten.as_strided.default and base.args[3:] not in ((), (None,))
         base = source
-    return View(base, None if base is result else Layout.of(fake))
+    return View(base, None if base is result else Layout.of(fake), is_absolute and base.op == "placeholder")
 
 
 def _source(node: torch.fx.Node) -> torch.fx.Node | None:

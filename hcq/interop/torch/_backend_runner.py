@@ -62,6 +62,8 @@ class Runner:
         if self not in weights.programs:
             weights.programs[self] = programs.Programs(graph, weights.resident)
         program, lengths = weights.programs[self].find(numbers, stored)
+        if program.is_random:  # at each call, so that torch.manual_seed() repeats the numbers
+            reseed([weights.resident])
         return _replay(program, (owner or weights).graphs.setdefault(self, {}), arguments, lengths)
 
     def _result(self, result: Any, tensors: Mapping[torch.fx.Node, torch.Tensor], symbols: Symbols) -> Any:
@@ -70,8 +72,10 @@ class Runner:
         base, layout = tensors[result.base], result.layout
         if layout is None:
             return base
-        start = base.storage_offset() - value_of(self._graph.layouts[result.base].offset, symbols)
-        offset = start * base.dtype.itemsize // layout.dtype.itemsize + value_of(layout.offset, symbols)
+        offset = value_of(layout.offset, symbols)
+        if not result.is_absolute:
+            shift = base.storage_offset() - value_of(self._graph.layouts[result.base].offset, symbols)
+            offset += shift * base.dtype.itemsize // layout.dtype.itemsize
         if layout.dtype != base.dtype:
             base = base.as_strided((0,), (1,), 0).view(layout.dtype)
         # It shares the base's version counter, but autograd lets nobody change a view that a function has returned.

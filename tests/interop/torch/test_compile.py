@@ -65,7 +65,8 @@ def test_results_have_the_strides_and_aliases_of_eager(compiled):
         made = turned * 2
         views = made[1:], made.t(), made.view(torch.int32), made.split(2)[1], turned[1], (scalar + 1).expand(2, 3)
         sums = gaps + windows, spread * scalar, empty + 1, empty.sum(), first > second - 1
-        return made, *views, *sums, first, gaps.as_strided((3,), (2,), 1) + 1, torch.tensor([1, 2])
+        absolute = gaps.as_strided((3,), (2,), 1)
+        return made, *views, *sums, first, gaps[1], absolute, absolute + 1, torch.tensor([1, 2])
 
     fast = compiled(function, fullgraph=True)
     for start in (0, 3):
@@ -107,6 +108,48 @@ def test_lengths_and_numbers_change_without_lowering_again(compiled, calls):
     for count in (-3, -4, 0):
         assert_close(fast(x, count, 2.0), function(x, count, 2.0))
     assert len(calls["lower"]) == 3
+
+
+@nvidia
+def test_lengths_that_a_graph_cannot_compute(compiled, calls, caplog):
+    for function, lowerings in [(lambda x: x[: int(len(x) * 0.7)] + 1, 1), (lambda x: x[: len(x) & 6] + 1, 3)]:
+        calls["lower"].clear()
+        for x in (torch.randn(11), torch.randn(12)):
+            assert_close(compiled(function, dynamic=True)(x), function(x))
+        assert len(calls["lower"]) == lowerings
+    assert caplog.text.count("lowered anew for each shape") == 1
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(2, 5, 3))
+        self.total = torch.zeros(3)
+
+    def forward(self, key, position):
+        self.keys[:, position] = key
+        self.keys[1, position - 1, position % 3] = 7
+        self.total = self.total + key
+        return self.keys.sum(1), self.keys[0]
+
+
+@amd
+def test_state_is_right_on_the_cpu_after_each_call(compiled):
+    ours, theirs = Cache(), Cache()
+    for position in torch.tensor([1, 3, -1]):
+        key = torch.randn(3)
+        got = compiled(ours)(key, position)
+        assert_close((got, ours.keys, ours.total), (theirs(key, position), theirs.keys, theirs.total))
+        assert got[1].data_ptr() == ours.keys.data_ptr()
+
+
+@nvidia
+def test_random_numbers_follow_the_seed(compiled):
+    fast, drawn = compiled(lambda: torch.rand(8)), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        drawn += [fast(), fast()]
+    assert drawn[0].equal(drawn[2]) and drawn[1].equal(drawn[3]) and not drawn[0].equal(drawn[1])
 
 
 @nvidia
@@ -274,6 +317,8 @@ def test_what_cannot_run_is_named(compiled, gpus, monkeypatch):
     ]:
         with pytest.raises(hcq.UsageError, match=problem):
             compiled(function, fullgraph=True)(x)
+    with pytest.raises(hcq.UsageError, match=r"cannot trace aten\._local_scalar_dense"):
+        compiled(lambda x, row, columns: x.__setitem__((row, columns), 1))(x, torch.tensor(1), torch.tensor([0, 2]))
     for keywords, problem in [
         ({"options": {"device": gpus}}, "no option 'device'"),
         ({"options": {"devices": "mock:sm_90"}}, "takes what hcq.open returns"),
@@ -285,6 +330,14 @@ def test_what_cannot_run_is_named(compiled, gpus, monkeypatch):
     monkeypatch.setattr("hcq.api.open.survey", lambda *_, **__: ([], []))
     with pytest.raises(hcq.DriverError, match="no usable GPU"):
         torch.compile(lambda x: x + 1, backend="hcq")(x)
+
+
+def test_an_import_stands_in_for_old_metadata(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda **_: ())
+    for table in ("_BACKENDS", "_COMPILER_FNS"):
+        monkeypatch.setattr(f"torch._dynamo.backends.registry.{table}", {})
+    _backend.register()
+    assert torch._dynamo.lookup_backend("hcq") is _backend.compile_graph
 
 
 def test_the_entry_point_needs_no_import(tmp_path):
