@@ -95,7 +95,7 @@ class _Compiled:
             self._variants[key] = self._compile(args)
         return self._variants[key](*args)
 
-    def _compile(self, examples: Sequence[Any]) -> Callable[..., Any]:
+    def _compile(self, examples: Sequence[Any]) -> Any:
         with _Redirecting():
             return _private.differentiate(self._module, examples, functools.partial(Runner, self._device))
 

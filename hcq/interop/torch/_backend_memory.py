@@ -62,8 +62,11 @@ class Weights:
         """One for each GPU, which goes when that is closed."""
         if device not in _BY_DEVICE:
             _BY_DEVICE[device] = cls(device)
-            device._runtime.before_release.append(functools.partial(_BY_DEVICE.pop, device, None))
+            device._runtime.before_release.append(_BY_DEVICE[device]._forget)
         return _BY_DEVICE[device]
+
+    def _forget(self) -> None:
+        _BY_DEVICE.pop(self.device, None)
 
     def keep(self, tensor: torch.Tensor) -> None:
         """From its first upload on, for as long as its storage lives."""
@@ -78,7 +81,7 @@ class Weights:
     def upload(self, dense: torch.Tensor, copy: Copy | None) -> Buffer:
         """A flat buffer with the elements of a contiguous tensor."""
         # numpy() would keep the tensor from ever being resized.
-        content = np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+        content: Any = np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
         elements = content.view(numpy_dtype(dense.dtype))
         if copy is None:
             return self.device.array(elements)
