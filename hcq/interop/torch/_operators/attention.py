@@ -113,7 +113,9 @@ def _autocast(tensor: Any) -> Any:
     return tensor.to(torch.get_autocast_dtype("cpu")) if is_cast else tensor
 
 
-def _align(query: Any, key: Any, value: Any, mask: Any, may_share_heads: bool) -> tuple[list[Any], bool]:
+def _align(
+    query: Any, key: Any, value: Any, mask: Any, may_share_heads: bool
+) -> tuple[tuple[Any, Any, Any, Any], bool]:
     """Equally many axes, and the whole batch for the query. Heads that share their keys get an axis of their own."""
     dimensions = max(query.dim(), key.dim(), value.dim(), 3)
     if key.shape[-1] != query.shape[-1] or key.shape[-2] != value.shape[-2]:
@@ -134,7 +136,7 @@ def _align(query: Any, key: Any, value: Any, mask: Any, may_share_heads: bool) -
         each.expand(*batch, -1, -1)  # it raises if they do not broadcast
     if mask is not None:
         mask.expand(*batch, query.shape[-2], key.shape[-2])
-    return [query.expand(*batch, -1, -1), key, value, mask], grouped
+    return (query.expand(*batch, -1, -1), key, value, mask), grouped
 
 
 def _with_axes(tensor: Any, dimensions: int) -> Any:

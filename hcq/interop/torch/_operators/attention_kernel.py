@@ -78,11 +78,12 @@ def attention(
 
 @Launcher
 def _attention(
-    out, log_sums, query, key, value, mask, out_strides, query_strides, key_strides, value_strides, mask_strides,
-    batch, rows, columns, width, value_width, scale,
-    IS_CAUSAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    PRECISION: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, log_sums: tl.tensor, query: tl.tensor, key: tl.tensor, value: tl.tensor, mask: tl.tensor,
+    out_strides: tl.tuple, query_strides: tl.tuple, key_strides: tl.tuple, value_strides: tl.tuple,
+    mask_strides: tl.tuple, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor, width: tl.tensor,
+    value_width: tl.tensor, scale: tl.tensor, IS_CAUSAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
     program, blocks = tl.program_id(0).to(INDEX), tl.cdiv(rows, ROWS)
     head, first = program // blocks, (blocks - 1 - program % blocks) * ROWS  # the longest causal rows start first
     row = first + tl.arange(0, ROWS)
@@ -115,14 +116,32 @@ def _attention(
     tl.store(out, total / tl.where(is_blind, 1.0, sums)[:, None], inside)
 
 
-@triton.jit
-def _tile(start, strides, head, batch, row, rows, column, columns):
+@triton.jit  # type: ignore[untyped-decorator]
+def _tile(
+    start: tl.tensor,
+    strides: tl.tuple,
+    head: tl.tensor,
+    batch: tl.tuple,
+    row: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tuple:
     row, column = row[:, None], column[None, :]
     start += offset(head, batch, strides)
     return start + (row * strides[-2] + column * strides[-1]), (row < rows) & (column < columns)
 
 
-@triton.jit
-def _load(start, strides, head, batch, row, rows, column, columns):
+@triton.jit  # type: ignore[untyped-decorator]
+def _load(
+    start: tl.tensor,
+    strides: tl.tuple,
+    head: tl.tensor,
+    batch: tl.tuple,
+    row: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
     pointers, inside = _tile(start, strides, head, batch, row, rows, column, columns)
     return tl.load(pointers, inside, 0)

@@ -48,20 +48,21 @@ def _multi_head_attention(
 
 @decomposes(aten._transformer_encoder_layer_fwd.default)
 def _encoder_layer(source: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    of_attention, (use_gelu, norm_first, eps) = arguments[:6], arguments[6:9]
+    use_gelu, norm_first, eps = arguments[6:9]
     first_norm, second_norm, up, down = (arguments[start : start + 2] for start in range(9, 17, 2))
     mask, mask_type = (*arguments[17:], None, None)[:2]
+    of_attention: list[Any] = [*arguments[:6], mask, False, False, mask_type]
     order = axis_order(torch.empty_like(source))
 
     def self_attention(x: torch.Tensor) -> torch.Tensor:
-        return _multi_head_attention(x, x, x, *of_attention, mask, False, False, mask_type)[0]
+        return _multi_head_attention(x, x, x, *of_attention)[0]
 
     def feed_forward(x: torch.Tensor) -> torch.Tensor:
         return functional.linear((functional.gelu if use_gelu else functional.relu)(functional.linear(x, *up)), *down)
 
-    for block, norm in ((self_attention, first_norm), (feed_forward, second_norm)):
+    for block, (weight, bias) in ((self_attention, first_norm), (feed_forward, second_norm)):
         if norm_first:
-            source = source + block(functional.layer_norm(source, source.shape[-1:], *norm, eps))
+            source = source + block(functional.layer_norm(source, source.shape[-1:], weight, bias, eps))
         else:
-            source = functional.layer_norm(source + block(source), source.shape[-1:], *norm, eps)
+            source = functional.layer_norm(source + block(source), source.shape[-1:], weight, bias, eps)
     return in_order(source, order)

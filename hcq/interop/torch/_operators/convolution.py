@@ -126,11 +126,12 @@ def convolution(
 
 @Launcher
 def _convolution(
-    out, part_size, rows, columns, depth, source, filters, bias, source_strides, filter_strides, bias_strides,
-    out_strides, source_size, size, window, stride, padding, dilation, TRANSPOSED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    out: tl.tensor, part_size: tl.tensor, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, source: tl.tensor,
+    filters: tl.tensor, bias: tl.tensor, source_strides: tl.tuple, filter_strides: tl.tuple, bias_strides: tl.tuple,
+    out_strides: tl.tuple, source_size: tl.tuple, size: tl.tuple, window: tl.tuple, stride: tl.tuple, padding: tl.tuple,
+    dilation: tl.tuple, TRANSPOSED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A row is a place in an image, a column an output channel, and a term a place in the window and a channel."""
     group, row, column = find_tile(rows, columns, ROWS, COLUMNS, INDEX)
     place, first, end = find_part(part_size, depth, DEPTH, INDEX)
@@ -167,10 +168,10 @@ def _convolution(
     tl.store(out + place, total, (row < rows) & (column < columns))
 
 
-@triton.jit
-def _split(index, shape):
+@triton.jit  # type: ignore[untyped-decorator]
+def _split(index: tl.tensor, shape: tl.tuple) -> tl.tuple:
     """How many whole arrays of this shape come before the index, and its coordinates in the next."""
-    coordinates = ()
+    coordinates: tl.tuple = ()
     for axis in tl.static_range(len(shape) - 1, -1, -1):
         coordinates = (index % shape[axis],) + coordinates  # noqa: RUF005 (Triton unpacks no tuples)
         index //= shape[axis]

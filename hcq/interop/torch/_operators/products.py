@@ -117,10 +117,11 @@ def product(_memory: Resident, left: Tensor, right: Tensor, addend: Tensor | Non
 
 @Launcher
 def _product(
-    out, part_size, rows, columns, depth, left, right, addend, left_strides, right_strides, addend_strides, batch,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, part_size: tl.tensor, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, left: tl.tensor,
+    right: tl.tensor, addend: tl.tensor, left_strides: tl.tuple, right_strides: tl.tuple, addend_strides: tl.tuple,
+    batch: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SUM: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
     matrix, row, column = find_tile(rows, columns, ROWS, COLUMNS, INDEX)
     place, first, end = find_part(part_size, depth, DEPTH, INDEX)
     row, column = row[:, None], column[None, :]

@@ -147,7 +147,9 @@ def launch_tiles(
 
 
 @Launcher
-def _add_parts(out, parts, count, part_count, BLOCK: tl.constexpr, INDEX: tl.constexpr):
+def _add_parts(
+    out: tl.tensor, parts: tl.tensor, count: tl.tensor, part_count: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr
+) -> None:
     """In a fixed order, so that results repeat."""
     index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], parts.dtype.element_ty)
@@ -157,8 +159,8 @@ def _add_parts(out, parts, count, part_count, BLOCK: tl.constexpr, INDEX: tl.con
     tl.store(out + index, total, mask=index < count)
 
 
-@triton.jit
-def offset(index, shape, strides):
+@triton.jit  # type: ignore[untyped-decorator]
+def offset(index: tl.tensor, shape: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """Of the element with this place in row-major order. `strides` may go on for more axes."""
     total = index * 0
     for axis in tl.static_range(len(shape) - 1, 0, -1):
@@ -167,8 +169,10 @@ def offset(index, shape, strides):
     return total + index * strides[0]
 
 
-@triton.jit
-def find_tile(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def find_tile(
+    rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tuple:
     """This program's matrix, rows and columns. Neighbours go down a band of 8 tiles, to share factors in the cache."""
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     program = tl.program_id(0).to(INDEX)
@@ -180,8 +184,8 @@ def find_tile(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: t
     return program // (down * across), row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
 
 
-@triton.jit
-def find_part(part_size, depth, DEPTH: tl.constexpr, INDEX: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def find_part(part_size: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
     """Where this program's results go, and its first step and the one after its last."""
     steps = tl.cast(tl.cdiv(depth, DEPTH), INDEX)
     if part_size is None:
@@ -192,8 +196,8 @@ def find_part(part_size, depth, DEPTH: tl.constexpr, INDEX: tl.constexpr):
     return place, first, end
 
 
-@triton.jit
-def multiply_add(left, right, total, PRECISION: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if right.shape[0] == 1:
         total += left.to(total.dtype) * right.to(total.dtype)
     elif right.shape[1] == 1:
