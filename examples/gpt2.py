@@ -283,7 +283,9 @@ def load_model(model: str) -> Model:
 
 def run(arguments: argparse.Namespace) -> int:
     model = load_model(arguments.model)
-    tokenizer = Tokenizer.from_file(find_file(arguments.model, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(find_file(arguments.model, "tokenizer.json")))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1 on; transformers installs an older one
+        tokenizer = tokenizer.compile()
     prompt = list(tokenizer.encode(arguments.prompt).ids)
     positions, most = len(prompt) + arguments.tokens - 1, len(model.weights["wpe.weight"])
     if not prompt or arguments.tokens < 1 or positions > most:
