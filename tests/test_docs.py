@@ -30,6 +30,7 @@ def test_the_readme_example_prints_what_it_says(spec, tmp_path):
     assert run(program_of(PAGES[0]).replace("mock:gfx1100,sm_90", spec), tmp_path) == "[8. 4.]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES[1:] if program_of(page) and page.name not in RUN_ELSEWHERE],

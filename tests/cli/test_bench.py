@@ -54,7 +54,7 @@ def titles(printed):
     return re.findall(r"^([^#\n].*?) +-?[\d.]+ (?:us|ms|GB/s)\b", printed, re.MULTILINE)
 
 
-@pytest.mark.parametrize("arch", ["gfx1100", "sm_90"])
+@pytest.mark.parametrize("arch", ["gfx1100", pytest.param("sm_90", marks=pytest.mark.slow)])
 def test_every_row_agrees_with_numpy_and_rings_each_queue_once_without_an_ioctl(capsys, arch):
     printed = report(capsys, "--devices", f"mock:{arch}*8", "--rows", ",".join(ROWS))
     rows = {row["row"]: row for row in printed["rows"]}

@@ -153,6 +153,7 @@ def test_groups_of_a_block_and_of_a_warp(gpu, rng):
     ]
 
 
+@pytest.mark.slow
 def test_coalesced_threads_share_one_atomic(gpu, rng):
     x = rng.integers(-50, 50, 210, np.int32)
     out, count = gpu.zeros(210, np.int32), gpu.zeros(1, np.int32)
@@ -160,12 +161,14 @@ def test_coalesced_threads_share_one_atomic(gpu, rng):
     assert sorted(out.numpy()[: count.numpy()[0]]) == sorted(x[x > 0])
 
 
+@pytest.mark.slow
 def test_lanes_that_only_receive_from_a_shuffle_need_not_set_their_value(gpu):
     out, count = gpu.zeros(64, np.int32), gpu.zeros(1, np.int32)
     hcq.Kernel(GROUPS, "take_tickets")[1, 64](out, count)
     assert (sorted(out.numpy()), count.numpy().tolist()) == ([0] * 32 + [1] * 32, [2])
 
 
+@pytest.mark.slow
 def test_an_asynchronous_copy_fills_its_tail_with_zeros(gpu):
     x = np.arange(128, dtype=np.int32)
     out = gpu.empty(128, np.int32)
@@ -180,12 +183,14 @@ def test_the_standard_library(gpu):
     assert out.numpy().tolist() == pytest.approx([5, 0, 0.5, 2, 0.75, np.pi, 3, 123, 65504, 28])
 
 
+@pytest.mark.slow
 def test_atomic_references(gpu):
     counts, total = gpu.zeros(3, np.int32), gpu.zeros(1, np.float64)
     hcq.Kernel(LIBRARY, "atomics")[1, 50](counts, total)
     assert (counts.numpy().tolist(), total.numpy().tolist()) == ([-1225, -46, 100], [25])
 
 
+@pytest.mark.slow
 def test_complex_numbers(gpu):
     a, b = 1 + 2j, 3 - 5j
     z = gpu.array(np.array([a, b]).view(np.float64))
@@ -193,6 +198,7 @@ def test_complex_numbers(gpu):
     assert z.numpy().view(complex)[0] == pytest.approx(a * b + (a / b).conjugate())
 
 
+@pytest.mark.slow
 def test_a_virtual_destructor_needs_no_heap(gpu):
     out = gpu.zeros(6, np.float32)
     hcq.Kernel(LIBRARY, "areas")[1, 6](out)

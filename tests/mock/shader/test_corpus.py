@@ -8,17 +8,22 @@ import pytest
 import hcq
 from tests.mock.shader.corpus.family import families
 
-QUICK = ("gfx1100", "sm_90")
+QUICK = ("gfx1100", "sm_90")  # each family is quick on one of these, and slow on the other
 SLOW = ("gfx1200", "sm_80", "sm_120")
-IN_TURN = ("sm_86", "sm_89", "sm_100", "sm_103", "sm_121")  # one for each family
+IN_TURN = ("sm_86", "sm_89", "sm_100", "sm_103", "sm_121")  # it is slow on one of these, and exhaustive on the others
+
+
+def one_of(archs, family, turn):
+    able = list(filter(family.builds_for, archs))
+    return able[turn % len(able)] if able else None
 
 
 def cases():
     for turn, ((module, _), family) in enumerate(families().items()):
-        others = list(filter(family.builds_for, IN_TURN))
-        slow = (*SLOW, others[turn % len(others)])
         for arch in filter(family.builds_for, QUICK + SLOW + IN_TURN):
-            marks = [] if arch in QUICK else [pytest.mark.slow if arch in slow else pytest.mark.exhaustive]
+            marks = [] if arch == one_of(QUICK, family, turn) else [pytest.mark.slow]
+            if arch in IN_TURN and arch != one_of(IN_TURN, family, turn):
+                marks.append(pytest.mark.exhaustive)
             for name in family.checks:
                 yield pytest.param(arch, family, name, id=f"{module}-{name}-{arch}", marks=marks)
 
