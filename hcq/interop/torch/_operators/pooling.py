@@ -22,14 +22,6 @@ class _Windows(NamedTuple):
     stop: torch.Tensor
     widest: Any
 
-    def within(self, least: Any, most: Any) -> "_Windows":
-        return _Windows(_clamp(self.start, least, most), _clamp(self.stop, least, most), self.widest)
-
-
-def _clamp(index: torch.Tensor, least: Any, most: Any) -> torch.Tensor:
-    """Inductor would make `clamp` a part of its formulas for addresses, and fail to simplify those."""
-    return torch.where(index < least, least, torch.where(index > most, most, index))
-
 
 def _adaptive(length: Any, count: Any) -> _Windows:
     index = torch.arange(count)
@@ -37,17 +29,17 @@ def _adaptive(length: Any, count: Any) -> _Windows:
     return _Windows(index * length // count, ((index + 1) * length + count - 1) // count, widest)
 
 
-def _gather(tensor: torch.Tensor, windows: Sequence[_Windows]) -> tuple[torch.Tensor, list[torch.Tensor], torch.Tensor]:
-    """The last axes become one for each result and then one for each window. Also the indices, and which count."""
+def _gather(tensor: torch.Tensor, windows: Sequence[_Windows], fill: float) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The last axes become one for each result and then one for each window, with `fill` to spare. Also the indices."""
     rank, indices, masks = len(windows), [], []
-    for axis, (each, length) in enumerate(zip(windows, tensor.shape[-len(windows) :], strict=True)):
-        start, stop, widest = each.within(0, length)
-        start, stop = (_along(bound, axis, 2 * rank) for bound in (start, stop))
-        index = start + _along(torch.arange(widest), rank + axis, 2 * rank)
-        masks.append(index < stop)
-        indices.append(torch.where(index < stop, index, torch.where(stop > 0, stop - 1, 0)))
-    values = aten._unsafe_index(tensor, [None] * (tensor.dim() - rank) + indices)
-    return values, indices, functools.reduce(operator.and_, masks)
+    for axis, ((start, stop, widest), length) in enumerate(zip(windows, tensor.shape[-rank:], strict=True)):
+        index = _along(start, axis, 2 * rank) + _along(torch.arange(widest), rank + axis, 2 * rank)
+        indices.append(index)
+        masks.append((index >= 0) & (index < length) & (index < _along(stop, axis, 2 * rank)))
+    # Inductor would make `clamp` a part of its formulas for addresses, and fail to simplify those.
+    safe = [torch.where(mask, index, 0) for mask, index in zip(masks, indices, strict=True)]
+    values = aten._unsafe_index(tensor, [None] * (tensor.dim() - rank) + safe)
+    return torch.where(functools.reduce(operator.and_, masks), values, fill), indices
 
 
 def _along(vector: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
@@ -55,8 +47,8 @@ def _along(vector: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
 
 
 def _sums(tensor: torch.Tensor, windows: Sequence[_Windows]) -> torch.Tensor:
-    values, _, is_inside = _gather(widened(tensor), windows)
-    return torch.where(is_inside, values, 0).sum([*range(-len(windows), 0)])
+    values, _ = _gather(widened(tensor), windows, 0)
+    return values.sum([*range(-len(windows), 0)])
 
 
 def _areas(windows: Sequence[_Windows]) -> Any:
@@ -92,16 +84,16 @@ def _adaptive_maximum(tensor: torch.Tensor, counts: Sequence[Any]) -> tuple[torc
     if 0 in counts:
         return _empty(tensor, counts, tensor.dtype), _empty(tensor, counts, torch.int64)
     rank = len(counts)
-    values, indices, _ = _gather(tensor, _all_adaptive(tensor.shape, counts))
+    least = -math.inf if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min
+    values, indices = _gather(tensor, _all_adaptive(tensor.shape, counts), least)
     place: Any = 0
     for index, length in zip(indices, tensor.shape[-rank:], strict=True):
         place = place * length + index
     axes = [*range(-rank, 0)]
     largest = values.amax(axes, keepdim=True)
-    # Of equal numbers PyTorch takes the first, and of NaNs the last.
-    first = torch.where(values == largest, place, math.prod(tensor.shape[-rank:])).amin(axes)
-    last = torch.where(values.isnan(), place, -1).amax(axes)
-    return largest.squeeze(axes), torch.where(last < 0, first, last)
+    # Of equal numbers PyTorch takes the first, and of NaNs the last. Where there is a NaN, nothing equals the largest.
+    ranks = torch.where(values.isnan(), -place, torch.where(values == largest, place, math.prod(tensor.shape[-rank:])))
+    return largest.squeeze(axes), ranks.amin(axes).abs()
 
 
 def _maximum_gradient(rank: int, gradient: torch.Tensor, tensor: torch.Tensor, *others: Any) -> torch.Tensor:
@@ -135,7 +127,10 @@ class _Average:
             self.windows.append(_Windows(start, start + size, size))
             self.transposed.append(_Windows((padded - size) // step + 1, padded // step + 1, -(-size // step)))
             margin = pad if count_include_pad else 0
-            counted.append(self.windows[-1].within(-margin, length + margin))
+            first = torch.where(start < -margin, -margin, start)
+            counted.append(
+                _Windows(first, torch.where(start + size > length + margin, length + margin, start + size), size)
+            )
         self.divisors = divisor_override or _areas(counted)
 
 
