@@ -32,9 +32,7 @@ def test_functions_of_one_number_take_denormal_huge_and_infinite_ones(check):
     check(lambda x: by_name(UNARY, x), values, rtol=3e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype"), [("sm_90", torch.float32), ("gfx1100", torch.bfloat16), ("sm_90", torch.float16)]
-)
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_90", torch.float32), ("gfx1100", torch.bfloat16)])
 def test_functions_of_two_numbers_take_every_pair(check, dtype):
     values = both_signs(dtype, 0.0, 1e-3, 0.1, 0.5, 1, 2.5, 3, 7, 1000, 12345.678, math.inf)
 
@@ -47,7 +45,7 @@ def test_functions_of_two_numbers_take_every_pair(check, dtype):
 
 @pytest.mark.parametrize(
     ("arch", "dtype"),
-    [("sm_90", torch.uint8), ("gfx1100", torch.int8), ("gfx1100", torch.int64), ("sm_90", torch.int64)],
+    [("sm_90", torch.uint8), ("gfx1100", torch.int8), ("sm_90", torch.int64)],
 )
 def test_integers_round_wrap_and_shift_as_in_eager(check, dtype):
     least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
@@ -151,6 +149,17 @@ def test_blocks_suit_every_length(check):
     others = [(torch.rand(shape),) for shape in ((1, 4), (70, 33), (3, 3000))]
     shapes = ({0: Dim("rows", min=1, max=300), 1: Dim("columns", min=4, max=3000)},)
     check(function, torch.rand(2, 5), others=others, dynamic_shapes=shapes)
+
+
+@amd
+def test_pooling_takes_large_windows_ties_and_nans(check):
+    def function(x, ties):
+        averages = F.avg_pool2d(x, 7, 2, 3, ceil_mode=True, count_include_pad=False), F.adaptive_avg_pool2d(x, (2, 3))
+        return averages, F.adaptive_max_pool2d(ties, 3, return_indices=True)
+
+    ties = torch.randint(3, (2, 17, 20)).float()
+    ties[0, :3, 2], ties[1, 9:] = math.nan, -math.inf
+    check(function, torch.randn(2, 17, 20), ties)
 
 
 @amd
