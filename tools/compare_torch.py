@@ -103,7 +103,7 @@ def run_torch(arguments: argparse.Namespace) -> Record:
 
 @contextlib.contextmanager
 def memory_samples(devices: hcq.Devices) -> Iterator[list[tuple[int, int]]]:
-    """Every 5 ms: the process's memory without mapped files, and how much of that stands for a mock's VRAM."""
+    """Every 5 ms: the process's memory without mapped files, and the VRAM that a mock has given out."""
     samples, ended = [], threading.Event()
 
     def sample() -> None:
@@ -153,14 +153,17 @@ def run_start(arguments: argparse.Namespace) -> Record:
             seconds.append((time.perf_counter() - started) / arguments.batch)
             tokens += [slot.numpy().item() for slot in (lead_in, *slots)]
 
-    ends = [arguments.started, *stamps.values()]
+    # Only the VRAM that is written takes host memory, so no more of it than the model's size is taken off.
+    ends, size = [arguments.started, *stamps.values()], sum(each.nbytes for each in model.parameters())
+    growth, vram = (np.array(samples) - samples[0]).T
+    vram = vram.clip(0, size)
     return {
         "call": statistics.median(seconds[1:]),
         "nodes": len(step),
         "start": dict(zip(stamps, np.diff(ends).tolist(), strict=True)),
-        "memory": max(resident - vram for resident, vram in samples) - (samples[0][0] - samples[0][1]),
-        "vram": samples[-1][1] - samples[0][1],
-        "model": sum(each.nbytes for each in model.parameters()),
+        "memory": int((growth - vram).max()),
+        "vram": int(vram[-1]),
+        "model": size,
         "tokens": tokens,
         "is_greedy": llama.check(model, prompt, tokens),
     }
@@ -222,7 +225,9 @@ def measure_host(arguments: argparse.Namespace) -> bool:
         arguments.file = str(Path(folder, "llama.hcq"))
         _, start, load = (in_new_process(worker, arguments) for worker in ("fill", "start", "load"))
     parts = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in start["start"].items())
-    memory = f"the model has {start['model'] / MIB:.0f} MiB; without {start['vram'] / MIB:.0f} MiB of a mock's VRAM"
+    memory = (
+        f"the model has {start['model'] / MIB:.0f} MiB; without {start['vram'] / MIB:.0f} MiB for its copy in a mock"
+    )
     rows = [
         ("one decode step through its graph", start["call"] * 1e6, 5, "µs", f"{start['nodes']} nodes"),
         ("a second start, to the first call", sum(start["start"].values()), 10, "s", parts),

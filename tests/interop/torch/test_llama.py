@@ -47,14 +47,18 @@ def test_three_gpus_of_both_vendors_decode_as_eager_pytorch_does(folder):
 
 
 def options(folder):
-    return ["--model", str(folder), "--context", str(CONTEXT), "--dtype", "float32", "--devices", "mock:sm_90"]
+    return ["--model", str(folder), "--context", str(CONTEXT), "--devices", "mock:sm_90"]
+
+
+def is_greedy(folder, tokens):
+    """After "abc", in bfloat16, where rounding may decide a tie."""
+    return llama.check(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16"), [0, 1, 2], tokens)
 
 
 def test_the_program_checks_itself_and_explains_mistakes(folder, capsys):
     assert llama.main([*options(folder), "--prompt", "abc", "--tokens", "4", "--check"]) == 0
-    tokens = eager(transformers.AutoModelForCausalLM.from_pretrained(folder), [0, 1, 2], 4)
     text, verdict = capsys.readouterr().out.splitlines()
-    assert text == "abc" + "".join(LETTERS[token] for token in tokens) and verdict.startswith("4 of 4 tokens equal")
+    assert text[:3] == "abc" and is_greedy(folder, [*map(LETTERS.index, text[3:])]) and "of 4 tokens equal" in verdict
     for mistake, message in [
         (["--prompt", ""], "at least"),
         (["--tokens", "14"], "16 together at most"),
@@ -85,14 +89,16 @@ def records(monkeypatch):
 def test_the_tool_compares_tokens_and_gives_no_verdict_on_mocks(folder, records, capsys):
     argv = [*options(folder), "--prompt", "abc", "--tokens", "4", "--rounds", "1", "--torch-device", "cpu"]
     assert compare_torch.main([*argv, "--sides", "hcq", "eager"]) == 0
-    assert (out := capsys.readouterr().out).count("| 4 of 4 |") == 2 and "No verdict" in out
-    records["hcq"]["tokens"][2] += 1
-    assert compare_torch.main([*argv, "--sides", "hcq", "eager"]) == 1 and "2 of 4, wrong" in capsys.readouterr().out
+    assert "No verdict" in capsys.readouterr().out
+    assert all(len(each["tokens"]) == 4 and is_greedy(folder, each["tokens"]) for each in records.values())
+    records["hcq"]["tokens"] = [*records["eager"]["tokens"][:2], -1, -1]
+    assert compare_torch.main([*argv, "--sides", "hcq", "eager", "--dtype", "float32"]) == 1
+    assert "2 of 4, wrong" in capsys.readouterr().out
 
 
 def test_the_tool_measures_the_host_and_checks_a_saved_model_without_torch(folder, records, capsys):
     records["fill"] = {}  # which only makes the next start quicker
     assert compare_torch.main([*options(folder), "--prompt", "abc", "--host", "--rounds", "1", "--batch", "2"]) == 0
-    tokens = eager(transformers.AutoModelForCausalLM.from_pretrained(folder), [0, 1, 2], 7)
-    assert (records["start"]["tokens"], records["load"]["token"]) == (tokens, tokens[1])
+    tokens = records["start"]["tokens"]
+    assert len(tokens) == 7 and is_greedy(folder, tokens) and records["load"]["token"] == tokens[1]
     assert records["start"]["vram"] > 0 and "are right" in capsys.readouterr().out
