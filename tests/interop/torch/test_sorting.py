@@ -33,7 +33,8 @@ def test_the_order_is_eagers_for_ties_nan_and_signed_zeros(check, dtypes):
 @on_nvidia
 def test_any_axis_and_shapes_with_little_to_sort(check):
     def sort(x):
-        return x.transpose(0, 2).topk(2, 1, largest=False), x[0, 0, 0].sort(), x[:0].sort(), x.topk(0)
+        flat = x[0].t().sort().values.t().view(-1)  # which needs eager's strides
+        return flat, x.topk(2, 1, largest=False), x[0, 0, 0].sort(), x[:0].sort(), x.topk(0)
 
     check(sort, torch.randn(5, 3, 4), **EXACT)
 

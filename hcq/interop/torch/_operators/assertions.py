@@ -5,12 +5,10 @@ goes on to use it. So operands are made harmless first, and a call asserts at it
 """
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-import triton
 import triton.language as tl
 
 from hcq.api import work
@@ -19,12 +17,18 @@ from hcq.encoding.expression import compared, require
 from hcq.errors import UsageError
 from hcq.interop.torch import _private, _tensors
 from hcq.interop.torch._memory import Resident
+from hcq.interop.torch._operators.general_kernels import general_kernel
 from hcq.interop.torch._operators.registry import operator
-from hcq.interop.triton import kernel
 
 aten = torch.ops.aten
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _REWRITES: dict[Any, Callable[..., Any]] = {}
+
+
+def _always_runs(function: _Function) -> _Function:
+    """Or torch would drop its calls, whose results nothing uses."""
+    torch.fx.has_side_effect(function)
+    return function
 
 
 class Checks:
@@ -55,16 +59,15 @@ class Checks:
             report(failure, [*self._holds])
 
 
-@torch.fx.has_side_effect
+@_always_runs
 @operator("(Tensor failure, str[] messages) -> ()", lambda *_: None)
 def report(_memory: Resident, failure: _tensors.Tensor, messages: list[str]) -> None:
     """In a kernel of its own: a thread that fails ends, and later kernels would use what it had left unwritten."""
     _assert[1](failure.pointer, tuple(messages), num_warps=1)
 
 
-@functools.partial(kernel, debug=True, sanitize_overflow=False, enable_fp_fusion=False)
-@triton.jit
-def _assert(failure, messages: tl.constexpr):
+@general_kernel
+def _assert(failure: tl.tensor, messages: tl.constexpr) -> None:
     number = tl.load(failure)
     for each in tl.static_range(len(messages)):
         tl.device_assert(number != each, messages[each])
@@ -78,7 +81,7 @@ def require_elements(length: Any, accesses: Any, message: str) -> None:
         raise UsageError(message)
 
 
-@torch.fx.has_side_effect
+@_always_runs
 @operator("(SymInt length, SymInt accesses, str message) -> ()", lambda *_: None)
 def refuse_empty(_memory: Resident, length: Any, accesses: Any, message: str) -> None:
     work.check(require(compared("ne", unwrap(length), 0) | compared("eq", unwrap(accesses), 0), message))
@@ -105,11 +108,11 @@ def with_checks(graph: torch.fx.Graph) -> torch.fx.Graph:
         for node in nodes:
             node.target, node.args = _rewritten, (checks, _private.without_out(node.target), *node.args)
         with graph.inserting_before(graph.output_node()):
-            graph.call_function(torch.fx.has_side_effect(Checks.finish), (checks,))
+            graph.call_function(_always_runs(Checks.finish), (checks,))
     return graph
 
 
-@torch.fx.has_side_effect
+@_always_runs
 def _rewritten(checks: Checks, overload: Any, /, *args: Any, out: Any = None, **keywords: Any) -> Any:
     result = _REWRITES[overload](checks, overload, *args, **keywords)
     return result if out is None else (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

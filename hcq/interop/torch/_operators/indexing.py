@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hcq.errors import UsageError
 from hcq.interop.torch._operators.assertions import Checks, deliver, out_of_range, rewrites
 from hcq.interop.torch._operators.registry import redirects
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 MASKS = torch.bool, torch.uint8
 
 

@@ -1,23 +1,21 @@
 """Writes through indices, where several values may meet in one place and are combined there."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
+from torch import Tensor
 
 from hcq.errors import UsageError
 from hcq.interop.torch import _tensors
 from hcq.interop.torch._memory import Resident
 from hcq.interop.torch._operators.assertions import Checks, deliver, is_in_place, rewrites
+from hcq.interop.torch._operators.general_kernels import general_kernel
 from hcq.interop.torch._operators.indexing import MASKS, axis_length, checked_indices, masked_put, name_of
 from hcq.interop.torch._operators.registry import operator
-from hcq.interop.triton import kernel
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 _ADDED_BY_INDUCTOR = torch.float32, torch.float64, torch.int32  # in place, and fused
 _REDUCTIONS = {"add": "sum", "multiply": "prod"} | {name: name for name in ("sum", "prod", "mean", "amax", "amin")}
@@ -134,25 +132,23 @@ def combine(
     return result
 
 
-@functools.partial(kernel, enable_fp_fusion=False)
-@triton.jit(do_not_specialize=["stride", "count"])
-def _copy(result, source, stride: tl.int64, count: tl.int64, block: tl.constexpr):
+@general_kernel
+def _copy(result: tl.tensor, source: tl.tensor, stride: tl.int64, count: tl.int64, block: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     tl.store(result + index, tl.load(source + index * stride, mask=index < count), mask=index < count)
 
 
-@functools.partial(kernel, enable_fp_fusion=False)
-@triton.jit(do_not_specialize=["place_stride", "value_stride", "count"])
+@general_kernel
 def _combine(
-    result,
-    places,
+    result: tl.tensor,
+    places: tl.tensor,
     place_stride: tl.int64,
-    values,
+    values: tl.tensor,
     value_stride: tl.int64,
     count: tl.int64,
     how: tl.constexpr,
     block: tl.constexpr,
-):
+) -> None:
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     pending = index < count
     index = tl.minimum(index, count - 1)

@@ -1,24 +1,22 @@
 """Random numbers. Inductor's kernels make them with Philox, from a key for each operator that is new at each call."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
+from torch import Tensor
 
 from hcq.errors import UsageError
 from hcq.interop.torch import _tensors
 from hcq.interop.torch._memory import Resident
 from hcq.interop.torch._operators.assertions import Checks, deliver, rewrites
+from hcq.interop.torch._operators.general_kernels import general_kernel
 from hcq.interop.torch._operators.registry import decomposes, implements
 from hcq.interop.torch._operators.sorting import order
-from hcq.interop.triton import kernel
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 NEW_KEYS = "aten.randint.low_out"  # as Inductor's code asks for them
 _BITS = 62  # of a draw
@@ -38,9 +36,8 @@ def _new_keys(memory: Resident, _low: int, _high: int, shape: Sequence[int], *, 
     _advance[1](out.pointer, memory.generator, *shape, _BLOCK, num_warps=1)
 
 
-@functools.partial(kernel, enable_fp_fusion=False)
-@triton.jit(do_not_specialize=["count"])
-def _advance(keys, generator, count, block: tl.constexpr):
+@general_kernel
+def _advance(keys: tl.tensor, generator: tl.tensor, count: tl.tensor, block: tl.constexpr) -> None:
     seed, counter = tl.load(generator), tl.load(generator + 1)
     for first in range(0, count, block):
         index = first + tl.arange(0, block)
@@ -52,7 +49,7 @@ def _advance(keys, generator, count, block: tl.constexpr):
 
 def _digits(dtype: torch.dtype) -> int:
     """Of a float's significand."""
-    return round(1 / torch.finfo(dtype).eps).bit_length()
+    return int(1 / torch.finfo(dtype).eps).bit_length()
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -3,13 +3,12 @@
 No two of the integers are equal, so every sort is stable, and one kernel serves all dtypes and both directions.
 """
 
-import functools
 import math
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
+from torch import Tensor
 
 from hcq.api.symbol import minimum, unwrap
 from hcq.encoding.limits import limits
@@ -17,11 +16,10 @@ from hcq.errors import UsageError
 from hcq.interop.torch import _tensors
 from hcq.interop.torch._memory import Resident
 from hcq.interop.torch._operators.assertions import require_elements
+from hcq.interop.torch._operators.general_kernels import general_kernel
 from hcq.interop.torch._operators.registry import decomposes, operator
-from hcq.interop.triton import kernel
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _INFINITIES = {
@@ -146,22 +144,21 @@ def smallest(_memory: Resident, keys: _tensors.Tensor, count: _tensors.Length) -
         keys, run, ways = merged, kept, _WAYS
 
 
-@functools.partial(kernel, enable_fp_fusion=False)
-@triton.jit(do_not_specialize=range(10))
+@general_kernel
 def _merge(
-    merged,
-    keys,
-    row_stride,
-    stride,
-    total,
-    length,
-    merged_length,
-    run,
-    steps,
-    kept,
+    merged: tl.tensor,
+    keys: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    total: tl.tensor,
+    length: tl.tensor,
+    merged_length: tl.tensor,
+    run: tl.tensor,
+    steps: tl.tensor,
+    kept: tl.tensor,
     ways: tl.constexpr,
     block: tl.constexpr,
-):
+) -> None:
     """A key's place in its group is the number of smaller ones there, found by bisecting each of the group's runs."""
     index = tl.program_id(0) * block + tl.arange(0, block)
     inside = index < total
