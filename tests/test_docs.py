@@ -37,6 +37,8 @@ def test_the_readme_example_prints_what_it_says(spec, tmp_path):
     ids=lambda page: page.name,
 )
 def test_the_examples_of_the_manual_run(page, tmp_path):
+    if page.name == "pytorch.md":
+        pytest.importorskip("torch")
     run(program_of(page), tmp_path)
 
 
