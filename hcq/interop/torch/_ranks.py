@@ -61,7 +61,8 @@ class Job:
         return [memory.device for memory in self._memories[: None if self.is_parallel else 1]]
 
     def build(self, examples: inspect.BoundArguments, axes: Axes, lengths: Lengths) -> Ranks:
-        traces, size = [], len(self._memories)
+        traces: list[Traced] = []
+        size = len(self._memories)
         while len(traces) < len(self.devices):
             rank = len(traces)
             with _group.standing_in(rank, size, is_expected=self.is_parallel or size > 1) as group:

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -158,12 +158,13 @@ def _replication_gradient(gradient: torch.Tensor, tensor: torch.Tensor, padding:
     return _sums(gradient, windows[::-1]).to(tensor.dtype)
 
 
+_BY_RANK: dict[str, Callable[..., torch.Tensor]] = {
+    "avg_pool{}d": _average,
+    "avg_pool{}d_backward": _average_gradient,
+    "_adaptive_avg_pool{}d_backward": _adaptive_average_gradient,
+    "adaptive_max_pool{}d_backward": _maximum_gradient,
+    "max_pool{}d_with_indices_backward": _maximum_gradient,
+}
 for _rank in (2, 3):
-    for _name, _function in {
-        "avg_pool{}d": _average,
-        "avg_pool{}d_backward": _average_gradient,
-        "_adaptive_avg_pool{}d_backward": _adaptive_average_gradient,
-        "adaptive_max_pool{}d_backward": _maximum_gradient,
-        "max_pool{}d_with_indices_backward": _maximum_gradient,
-    }.items():
+    for _name, _function in _BY_RANK.items():
         decomposes(getattr(aten, _name.format(_rank)).default)(functools.partial(_function, _rank))
