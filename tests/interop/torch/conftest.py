@@ -47,7 +47,10 @@ def check(bridge):
             buffers = tree_map_only(torch.Tensor, bridge.upload, arguments)
             got = tree_map_only(hcq.Buffer, bridge.download, (graph(*buffers), buffers))
             arguments = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), arguments)
-            torch.testing.assert_close(got, (function(*arguments), arguments), equal_nan=True, **tolerance)
+            # oneDNN's results depend on the CPU: with AVX-512, its GELU of infinity is NaN.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                expected = function(*arguments)
+            torch.testing.assert_close(got, (expected, arguments), equal_nan=True, **tolerance)
         return graph
 
     return run
