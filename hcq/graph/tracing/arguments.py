@@ -250,6 +250,8 @@ def _static(value: Any, name: str, is_named: bool) -> Token:
     if not is_named and value is not None and not isinstance(value, str | bool | np.bool_ | enum.Enum):
         if isinstance(value, np.ndarray):
             hint = "upload it with device.array(), or for a struct give its tobytes()"
+        elif hasattr(value, "__torch_function__"):
+            hint = "upload it with bridge.upload()"
         else:
             hint = "name it in static=, or use a closure" if isinstance(value, Hashable) else "use a closure"
         raise UsageError(f"the argument {name} is a {type_name(value)}, which a graph cannot rebind; {hint}")

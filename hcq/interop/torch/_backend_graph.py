@@ -139,7 +139,8 @@ class Functional:
 def _check_operator(node: torch.fx.Node) -> None:
     if node.op == "call_function" and getattr(node.target, "namespace", "") == "higher_order":
         inner = next((each for each in node.args[:2] if hasattr(each, "overloadpacket")), None)
-        raise UsageError(f"hcq has no GPU kernel for {inner or node.target}, and runs nothing on the CPU")
+        name = f"{inner} within {node.target}" if inner else node.target
+        raise UsageError(f"hcq has no GPU kernel for {name}, and runs nothing on the CPU")
     if isinstance(_fake(node), (torch.Tensor, *_SYMBOLIC)) and _private.free_unbacked_symbols(_fake(node)):
         raise _needs_values()
 

@@ -1,20 +1,17 @@
 """The GPU's copies of a compiled model's parameters and buffers. The CPU's tensors are always what counts."""
 
-import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
-from hcq.interop.torch._memory import Resident, check_tensor
+from hcq.interop.torch._checksum import checksum
+from hcq.interop.torch._memory import Resident, bytes_of, check_tensor
 from hcq.interop.torch._tensors import numpy_dtype
 
-_BLOCK_WORDS = 2048
 _ByRunner = weakref.WeakKeyDictionary[Any, Any]
 
 
@@ -26,21 +23,6 @@ def span(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.dtype.itemsize)
 
 
-def checksum(content: npt.NDArray[np.uint8]) -> bytes:
-    """A sum for each block, of its 32-bit words times random 64-bit factors; and the bytes that fill no block.
-
-    Whatever has changed in a block, its sum stays the same with a chance of at most one in 2**33.
-    """
-    whole = content.size - content.size % (4 * _BLOCK_WORDS)
-    sums = np.einsum("ij,j->i", content[:whole].view(np.uint32).reshape(-1, _BLOCK_WORDS), _factors())
-    return b"".join((sums.tobytes(), content[whole:].tobytes()))
-
-
-@functools.cache
-def _factors() -> npt.NDArray[np.uint64]:
-    return np.random.default_rng().integers(1 << 64, size=_BLOCK_WORDS, dtype=np.uint64)
-
-
 @dataclass
 class Copy:
     buffer: Buffer | None = None
@@ -49,8 +31,6 @@ class Copy:
 
 
 class Weights:
-    """No version counter sees `p.data.mul_()` or a write through numpy, so the bytes themselves are compared."""
-
     def __init__(self, device: Device) -> None:
         self.device, self.resident = device, Resident(device)
         self.programs: _ByRunner = weakref.WeakKeyDictionary()
@@ -80,8 +60,7 @@ class Weights:
 
     def upload(self, dense: torch.Tensor, copy: Copy | None) -> Buffer:
         """A flat buffer with the elements of a contiguous tensor."""
-        # numpy() would keep the tensor from ever being resized.
-        content: Any = np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+        content = bytes_of(dense)
         elements = content.view(numpy_dtype(dense.dtype))
         if copy is None:
             return self.device.array(elements)

@@ -69,8 +69,8 @@ def _refuse_fixed(programs: Sequence[Ranks], *, in_at_least: int) -> None:
         are_fixed = [variable in each.fixed for each in programs if each.lengths[variable] > 1]
         if len(are_fixed) >= in_at_least and all(are_fixed):
             raise UsageError(
-                f"the function needs the value of {variable.name}, as int(), range() or a tensor of fixed shape do; "
-                "leave it out of dynamic_shapes"
+                f"the function needs the value of {variable.name}, as int(), len(), range(), math's functions or "
+                "a tensor of fixed shape do; compute with shape[...] itself, or leave it out of dynamic_shapes"
             )
 
 

@@ -25,6 +25,7 @@ from hcq.interop.torch._operators.random import reseed
 from hcq.interop.torch._ranks import Function, Job
 from hcq.interop.torch._shapes import Axes, Lengths, read_axes, solve
 from hcq.interop.torch._shards import ShardedResident
+from hcq.interop.torch._sharing import Sharing
 from hcq.interop.torch._tensors import numpy_dtype
 from hcq.interop.torch._tracing import named_leaves
 
@@ -37,6 +38,7 @@ class Bridge:
         if not listed or not all(isinstance(device, Device) for device in listed):
             raise UsageError(f"Bridge takes the devices that hcq.open returns, or some of them, not {devices!r}")
         self._memories = [ShardedResident(device) for device in listed]
+        self._sharing = Sharing(len(listed))
 
     def capture(
         self, module_or_function: Function | Sequence[Function], /, *examples: Any, dynamic_shapes: Any = None
@@ -57,6 +59,7 @@ class Bridge:
         programs = _branches.explore(build, lengths)
         if any(len(each.programs) != len(job.devices) for each in programs):  # only some lengths need the others
             programs = _branches.explore(build, lengths)
+        self._sharing.admit([[each.programs[rank].traced for each in programs] for rank in range(len(job.devices))])
         if any(program.is_random for each in programs for program in each.programs):
             reseed(self._memories)
 

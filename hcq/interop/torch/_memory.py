@@ -1,8 +1,10 @@
 """Tensors on their way to and from one GPU, and that GPU's copies of parameters and state."""
 
 import functools
+import logging
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +13,10 @@ from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.device import Device
 from hcq.api.view import View
 from hcq.errors import UsageError
-from hcq.interop.torch import _private
+from hcq.interop.torch._checksum import checksum
 from hcq.interop.torch._tensors import Tensor, numpy_dtype, torch_dtype
+
+log = logging.getLogger("hcq")
 
 
 def check_tensor(tensor: object, what: str) -> torch.Tensor:
@@ -26,10 +30,14 @@ def check_tensor(tensor: object, what: str) -> torch.Tensor:
     return tensor
 
 
-def upload(device: Device, tensor: torch.Tensor) -> Buffer:
+def bytes_of(tensor: torch.Tensor) -> Any:
+    """A flat array, which shares a contiguous tensor's memory. numpy() would keep that from ever being resized."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    content = np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
-    return device.array(content.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape))
+    return np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
+
+
+def upload(device: Device, tensor: torch.Tensor) -> Buffer:
+    return device.array(bytes_of(tensor).view(numpy_dtype(tensor.dtype)).reshape(tensor.shape))
 
 
 def download(buffer: Buffer) -> torch.Tensor:
@@ -43,7 +51,7 @@ def download(buffer: Buffer) -> torch.Tensor:
 @dataclass
 class _Copy:
     memory: Buffer  # the bytes of a whole storage
-    version: int  # of the tensor, when it was uploaded
+    checksum: bytes  # of the CPU's, as last seen
     is_state: bool = False  # whether a graph writes it
 
 
@@ -62,14 +70,20 @@ class Resident:
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self._copies
 
-    def place(self, tensor: torch.Tensor, *, is_written: bool) -> None:
-        """Upload what is new, or has changed on the CPU. But once a graph writes it, the GPU's copy is what counts."""
-        storage, version = tensor.untyped_storage(), _private.version(tensor)
-        copy = self._copies.get(storage)
-        if copy is None or (copy.version != version and not copy.is_state):
-            memory = copy.memory if copy else self.device.empty(storage.nbytes())
-            memory.write(np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage)))
-            copy = self._copies[storage] = _Copy(memory, version)
+    def place(self, tensor: torch.Tensor, name: str, *, is_written: bool) -> None:
+        """Upload what is new, or has changed on the CPU. But once a graph has changed it, the GPU's copy counts."""
+        storage = tensor.untyped_storage()
+        content = bytes_of(torch.empty(0, dtype=torch.uint8).set_(storage))
+        copy, present = self._copies.get(storage), checksum(content)
+        if copy is None:
+            copy = self._copies[storage] = _Copy(self.device.array(content), present)
+        elif copy.checksum != present:
+            on_gpu = checksum(copy.memory.numpy()) if copy.is_state else copy.checksum
+            if on_gpu == copy.checksum:
+                copy.memory.write(content)
+            elif on_gpu != present:
+                log.warning("%s has changed on both the CPU and the GPU, whose values stay; see Bridge.buffer", name)
+            copy.checksum = present
         copy.is_state |= is_written
 
     def tensor(self, tensor: torch.Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -39,13 +39,14 @@ class Snapshot:
         self._contents: list[tuple[str, Any, dict[Any, Any]]] = []
         self._noted: dict[int, _Noted] = {}
         self.paths: dict[int, list[str]] = {}  # by the id of a tensor
-        self._tensors: list[torch.Tensor] = []  # once for each place
+        self._places: Counter[torch.UntypedStorage] = Counter()
         pending, seen = deque([("", root)]), {}
         while pending:
             path, value = pending.popleft()
             if isinstance(value, torch.Tensor):
                 self.paths.setdefault(id(value), []).append(path)
-                self._tensors.append(value)
+                if value.layout == torch.strided:
+                    self._places[value.untyped_storage()] += 1
                 self.note(value)
             if id(value) not in seen and not _is_opaque(value):
                 seen[id(value)] = value
@@ -64,8 +65,7 @@ class Snapshot:
 
     def is_alone(self, tensor: torch.Tensor) -> bool:
         """Whether nothing else that the function reaches has this tensor's memory."""
-        storage = tensor.untyped_storage()
-        return sum(each.layout == torch.strided and each.untyped_storage() is storage for each in self._tensors) == 1
+        return self._places[tensor.untyped_storage()] == 1
 
     def changes(self) -> list[Change]:
         changes = []
@@ -125,8 +125,7 @@ class Snapshot:
                     yield path, _Attributes(item)
                 else:
                     yield _join(path, None, key), item
-            if isinstance(value, torch.nn.Module):
-                yield path, type(value).forward
+            yield from ((path, method) for method in _own_methods(type(value)))
         elif isinstance(value, _Attributes):
             self._contents.append((path, value, dict(value.entries)))
             yield from ((_join(path, None, key), item) for key, item in value.entries.items())
@@ -155,7 +154,15 @@ def _is_opaque(value: Any) -> bool:
 
 
 def _is_library(function: types.FunctionType) -> bool:
-    return "site-packages" in function.__code__.co_filename
+    return any(folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages"))
+
+
+def _own_methods(kind: type) -> Iterator[types.FunctionType]:
+    """Those of the user's classes, and `forward`."""
+    for base in kind.__mro__:
+        if base.__module__.partition(".")[0] not in _OPAQUE_PACKAGES and not base.__module__.startswith("torch."):
+            functions = {name: each for name, each in vars(base).items() if isinstance(each, types.FunctionType)}
+            yield from (each for name, each in functions.items() if name == "forward" or not _is_library(each))
 
 
 def _names(code: types.CodeType) -> list[str]:

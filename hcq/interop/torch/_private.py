@@ -28,6 +28,7 @@ NAMES = {
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TracingContext": "torch._guards:TracingContext",
+    "UnsupportedOperatorException": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
     "V": "torch._inductor.virtualized:V",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "collectives": "torch:ops._c10d_functional",
@@ -58,6 +59,7 @@ NAMES = {
 PATCHED = {
     "torch.compiler:_is_compiling_flag": True,  # so that libraries avoid reading values, as under torch.export
     "torch.compiler:_is_exporting_flag": True,
+    "torch._subclasses.fake_tensor:log.disabled": True,  # it prints each error that it raises, also for a trial length
 }
 PATCHED_TO_LOWER: dict[str, Any] = {
     "torch.utils._triton:triton_hash_with_backend": lambda: "hcq",  # it would ask for a vendor's runtime

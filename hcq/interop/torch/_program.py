@@ -40,11 +40,11 @@ class Program:
         self._constants = {name: _unpack(*packed) for name, packed in lowered.constants.items()}
         self.is_random = NEW_KEYS in lowered.call
         self._pinned = {each: length for each, length in traced.lengths.items() if each not in traced.symbols}
-        for constant in self._constants.values():
-            memory.place(constant, is_written=False)
+        for name, constant in self._constants.items():
+            memory.place(constant, name, is_written=False)
         for each in traced.inputs:
             if each.real is not None and not isinstance(each, Shard):
-                memory.place(each.real, is_written=each.is_written)
+                memory.place(each.real, each.name, is_written=each.is_written)
 
     def evaluate(self, number: Formula, lengths: Mapping[Variable, Operand]) -> Operand:
         return evaluate(number, {str(symbol): length for symbol, length in self.traced.at(lengths).items()})

@@ -23,6 +23,7 @@ aten = torch.ops.aten
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _LITERALS = aten.lift_fresh.default, aten.lift_fresh_copy.default
 _READING = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__}
+_FUSED_OPTIMIZERS = "_fused_adam", "_fused_adagrad", "_fused_sgd"
 _ON_THE_GPU = "a graph's values stay on the GPU"
 
 
@@ -41,6 +42,8 @@ class Input:
 
 class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
     """It sits below autograd, so a backward pass is recorded like anything else."""
+
+    supports_higher_order_operators = True  # so that they get here, to be refused by name
 
     def __init__(self, fake_mode: Any, symbols: list[torch.SymInt], objects: Snapshot, questions: Questions) -> None:
         super().__init__()
@@ -81,6 +84,10 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
             return self._literal(args[0])
         if function.namespace == "c10d":  # the bridge's own group never gets here
             raise UsageError(FOREIGN)
+        if function.namespace == "higher_order":
+            raise UsageError(f"hcq has no GPU kernel for {function}; for a condition, see torch.where and hcq.cond")
+        if function.__name__.startswith(_FUSED_OPTIMIZERS):
+            raise UsageError("make the optimizer without fused=True; a graph's arithmetic is fused anyway")
         if function.namespace == "profiler":
             return function(*args, **kwargs or {})
         if torch.Tag.nondeterministic_seeded in function.tags:
@@ -100,6 +107,8 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
                 f"the function reads a tensor's value, as `if` and item() do ({function}), but {_ON_THE_GPU}; "
                 'use torch.where, or torch.compile(backend="hcq"), which returns to the host there'
             ) from None
+        except _private.UnsupportedOperatorException:
+            raise UsageError(f"hcq has no GPU kernel for {function}, and runs nothing on the CPU") from None
         except _private.DynamicOutputShapeException:
             raise UsageError(f"the shape of what {function} gives depends on values, but {_ON_THE_GPU}") from None
         written = [*_tensors(_private.written_arguments(function, args, kwargs))]
@@ -212,6 +221,8 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
             self._refuse(f"reads the values of {self._objects.name(args[0])} with {function.__name__}()")
         if getattr(function, "__name__", "") == "__set__":
             if function.__self__ is torch.Tensor.data:
+                if vars(args[1]).get("hcq_data_of") == _identity(args[0], args[1]):
+                    return None  # the end of `p.data -= step`, which was done in place
                 self._refuse(f"assigns to the `data` of {self._objects.name(args[0])}, where copy_() would do")
             if function.__self__ is torch.Tensor.grad:
                 self._objects.note(args[0])
@@ -220,10 +231,17 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
                 name: bool(each) if type(each) is torch.SymBool else each for name, each in (kwargs or {}).items()
             }
         with self._questions.from_function(False):
-            return REDIRECTS.get(function, function)(*args, **kwargs or {})
+            result = REDIRECTS.get(function, function)(*args, **kwargs or {})
+        if getattr(function, "__self__", None) is torch.Tensor.data:
+            vars(result)["hcq_data_of"] = _identity(args[0], result)
+        return result
 
     def _refuse(self, deed: str) -> NoReturn:
         raise UsageError(f"the function {deed}, but {_ON_THE_GPU}")
+
+
+def _identity(owner: torch.Tensor, data: torch.Tensor) -> tuple[Any, ...]:
+    return id(owner), data.shape, data.stride(), data.storage_offset()
 
 
 def _ask_what_torch_assumes(function: Any, *args: Any) -> None:

@@ -16,7 +16,8 @@ from hcq.api.device import Device
 from hcq.api.transfer import copy
 from hcq.errors import UsageError
 from hcq.interop.torch import _private
-from hcq.interop.torch._memory import Resident, upload
+from hcq.interop.torch._checksum import checksum
+from hcq.interop.torch._memory import Resident, bytes_of, upload
 from hcq.interop.torch._recorder import Input
 from hcq.interop.torch._tensors import Tensor
 from hcq.interop.torch._tracing import Traced
@@ -36,30 +37,31 @@ class Shard(Input):
 class ShardedResident(Resident):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        # By geometry, with the version that was uploaded.
-        self._shards: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, tuple[Buffer, int]]]
+        # By geometry, with the checksum of what was uploaded.
+        self._shards: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, tuple[Buffer, bytes]]]
         self._shards = weakref.WeakKeyDictionary()
 
     def has_shards(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self._shards
 
-    def place(self, tensor: torch.Tensor, *, is_written: bool) -> None:
+    def place(self, tensor: torch.Tensor, name: str, *, is_written: bool) -> None:
         if is_written and self.has_shards(tensor):
             raise UsageError(
-                "the function writes a tensor of which other work reads a shard, and would miss that; "
+                f"the function writes {name}, of which other work reads a shard, and would miss that; "
                 "capture this function first, or give each rank a clone of its shard"
             )
-        super().place(tensor, is_written=is_written)
+        super().place(tensor, name, is_written=is_written)
 
     def place_shard(self, view: torch.Tensor) -> Tensor:
         """Like `place`, it uploads what is new or has changed on the CPU."""
-        shards, version = self._shards.setdefault(view.untyped_storage(), {}), _private.version(view)
+        shards = self._shards.setdefault(view.untyped_storage(), {})
+        dense = view.permute(_outermost_first(view)).contiguous()
         buffer, uploaded = shards.get(_geometry(view), (None, None))
-        if uploaded != version:
-            fresh = upload(self.device, view.permute(_outermost_first(view)))
+        if uploaded != (present := checksum(bytes_of(dense))):
+            fresh = upload(self.device, dense)
             if buffer is not None:
                 copy(buffer, fresh)
-            shards[_geometry(view)] = fresh if buffer is None else buffer, version
+            shards[_geometry(view)] = fresh if buffer is None else buffer, present
         buffer, _ = shards[_geometry(view)]
         return Tensor(buffer.reshape(buffer.size), tuple(view.shape), _packed_strides(view))
 

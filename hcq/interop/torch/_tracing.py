@@ -1,9 +1,10 @@
 """A function's work as one graph of ATen's operators, with all that it reads and writes as inputs."""
 
+import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import sympy
@@ -53,6 +54,7 @@ class Number:
         return f"Number({self.value})"
 
 
+_UNSEEN = "in a place such as an lru_cache, which now holds a stand-in and must be cleared"
 _COMPARED = Number, float, bool, str, type(None)
 
 
@@ -64,6 +66,7 @@ class Traced:
     symbols: dict[Variable, torch.SymInt]  # for those above 1. The trace serves no other value of the rest
     inputs: list[Input]
     result: Any
+    replaced: dict[str, torch.Tensor] = field(default_factory=dict)  # by path; no replay does that to them
 
     @property
     def fixed(self) -> set[Variable]:
@@ -95,15 +98,17 @@ def trace(function: Callable[..., Any], examples: inspect.BoundArguments, axes: 
     objects = Snapshot(function)
     changes: list[Change] = []
     try:
-        with _private.for_every_length():
+        with _private.for_every_length(), _without_autocast_cache():
             traced, keeps_tensors = _run(function, examples, axes, lengths, objects)
             changes = objects.changes() + objects.changed_gradients()
+            traced.replaced = {path: old for path, old, _ in changes if _has_storage(old)}
             # A replay runs none of its Python, so the next call has to do the same as this one.
             if changes or keeps_tensors:
                 _check_repeat(traced, _run(function, examples, axes, lengths, objects)[0], changes)
+                _warn_of_numbers(changes, objects.changes())
             return traced
     except KeptTensorError as error:
-        place = next((each.path for each in changes if _holds(each.after, error.args[0])), "somewhere")
+        place = next((each.path for each in changes if _holds(each.after, error.args[0])), _UNSEEN)
         raise UsageError(
             f"the function uses a tensor that its last call made and kept ({place}), and a replay would start afresh; "
             "make such state before the capture and with a fixed shape, as a static cache has, or an optimizer after "
@@ -111,6 +116,17 @@ def trace(function: Callable[..., Any], examples: inspect.BoundArguments, axes: 
         ) from None
     finally:
         objects.restore()
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """It would keep stand-ins for the casts of parameters, or serve casts that a replay never repeats."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def _run(
@@ -195,7 +211,14 @@ def _check_repeat(first: Traced, second: Traced, changes: list[Change]) -> None:
             f"the function changes {places}, and its next call does other work; "
             "a replay runs no Python, so keep what changes in a tensor"
         )
-    if numbers := [each.path for each in changes if isinstance(each.before, int | float) and each.before != each.after]:
+
+
+def _warn_of_numbers(first: list[Change], both: list[Change]) -> None:
+    """Takes the changes of the first call, and of two. A counter may start as an attribute of its class."""
+    last = {each.path: each.after for each in both}
+    values = {path: (before, after, last.get(path, before)) for path, before, after in first}
+    distinct = {path: {each for each in seen if isinstance(each, int | float)} for path, seen in values.items()}
+    if numbers := [path for path, seen in distinct.items() if len(seen) > 1]:
         log.warning("the function changes %s, which replays of its graph will not do", ", ".join(numbers[:3]))
 
 
@@ -209,6 +232,10 @@ def _is_same(first: Input, second: Input) -> bool:
         return first.real is second.real
     storages = first.real.untyped_storage(), second.real.untyped_storage()
     return storages[0] is storages[1] or (first.is_literal and bytes(storages[0]) == bytes(storages[1]))
+
+
+def _has_storage(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
 def _holds(value: Any, tensor: torch.Tensor) -> bool:

@@ -125,14 +125,6 @@ def test_tied_parameters_are_uploaded_once_for_all_graphs(bridge):
     assert bridge.download(bridge.buffer(head.weight[::2, 1:3])).tolist() == [[2, 2]] * 256
 
 
-@on_amd
-def test_a_later_capture_uploads_a_parameter_that_has_changed(bridge):
-    weight = torch.ones(4)
-    bridge.capture(lambda: weight + 1)
-    weight *= 3
-    assert call(bridge, bridge.capture(lambda: weight + 1)).tolist() == [4] * 4
-
-
 def test_state_stays_on_the_gpu_and_is_shared(bridge):
     module = History()
     eager, before = copy.deepcopy(module), copy.deepcopy(module.state_dict())
@@ -193,6 +185,66 @@ def test_state_that_a_replay_would_lose_is_refused(bridge):
     with pytest.raises(hcq.UsageError, match="changes step, and its next call does other work"):
         bridge.capture(counting, torch.ones(2))
     assert step == 0
+
+
+CALLS = 0
+
+
+@on_amd
+def test_a_counter_is_noticed_in_any_method_and_on_the_class(bridge, caplog):
+    class Scaler:
+        calls = 0
+
+        def __call__(self, x):
+            return x * self.count_globally()
+
+        def count_globally(self):
+            global CALLS
+            CALLS += 1
+            return CALLS
+
+        def count(self, x):
+            self.calls += 1
+            return x + 1
+
+    with pytest.raises(hcq.UsageError, match="changes CALLS, and its next call does other work"):
+        bridge.capture(Scaler(), torch.ones(2))
+    assert CALLS == 0
+    bridge.capture(Scaler().count, torch.ones(2))
+    assert "changes calls, which replays of its graph will not do" in caplog.text
+
+
+@on_amd
+def test_a_step_by_hand_may_go_through_data(bridge):
+    weight = nn.Parameter(torch.ones(2, 2))
+
+    def step():
+        weight.data -= 0.25
+
+    def turn():
+        weight.data = weight.data.t()
+
+    graph = bridge.capture(step)
+    graph(), graph()
+    assert bridge.download(bridge.buffer(weight)).eq(0.5).all() and weight.eq(1).all()
+    with pytest.raises(hcq.UsageError, match="assigns to the `data` of weight"):
+        bridge.capture(turn)
+
+
+@on_amd
+def test_autocast_may_surround_a_capture(check):
+    with torch.autocast("cpu", torch.bfloat16):
+        check(nn.Linear(4, 2), torch.randn(3, 4), atol=0.02, rtol=0.02)
+        assert torch.is_autocast_cache_enabled()
+
+
+@on_amd
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_fused_optimizer_is_refused_by_name(bridge, kind):
+    (weight := nn.Parameter(torch.ones(2))).sum().backward()
+    (optimizer := kind([weight], fused=True)).step()
+    with pytest.raises(hcq.UsageError, match="without fused=True"):
+        bridge.capture(lambda: optimizer.step())
 
 
 def test_a_training_step_is_one_graph(bridge):
@@ -296,6 +348,7 @@ WEIGHT = torch.ones(3)
         (lambda x: x * WEIGHT.tolist()[0], None, r"reads the values of WEIGHT with tolist\(\)"),
         (lambda x: x.nonzero(), None, "aten.nonzero.default gives depends on values"),
         (lambda x: torch.linalg.inv(x.diag()), None, "no GPU kernel for aten.linalg_inv_ex"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), None, "no GPU kernel for cond"),
         (lambda x: x.unsqueeze_(0), None, "changes the shape or the strides of x"),
         (lambda x, y: x, None, "examples do not fit"),
         (lambda x: x + 1, ({0: Dim("n")},), "axis 0 of x needs a bound"),
@@ -326,6 +379,8 @@ def test_uploads_and_downloads_keep_every_type(bridge):
                 method(wrong)
     with pytest.raises(hcq.UsageError, match="no function that this bridge has captured uses this tensor"):
         bridge.buffer(torch.ones(3))
+    with pytest.raises(hcq.UsageError, match=r"upload it with bridge.upload\(\)"):
+        bridge.capture(torch.neg, WEIGHT)(WEIGHT)
     with pytest.raises(hcq.UsageError, match="Bridge takes the devices"):
         Bridge("mock:sm_90")
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hcq
-from hcq.interop.torch import _backend, _backend_memory, _backend_program
+from hcq.interop.torch import _backend, _backend_program, _checksum
 
 amd, nvidia = (pytest.mark.parametrize("arch", [arch]) for arch in ("gfx1100", "sm_90"))
 
@@ -248,13 +248,13 @@ def test_weights_stay_until_they_change(compiled, calls):
 def test_the_checksum_sees_every_bit_and_every_pair_of_signs():
     numbers = np.random.default_rng(0).random(2500)
     content = numbers.view(np.uint8)
-    sums = {_backend_memory.checksum(content)}
+    sums = {_checksum.checksum(content)}
     for bit in (bits := range(0, content.size * 8, 97)):
         content[bit // 8] ^= 1 << bit % 8
-        sums.add(_backend_memory.checksum(content))
+        sums.add(_checksum.checksum(content))
     for start in (starts := range(0, numbers.size, 50)):
         numbers[start : start + 2] *= -1
-        sums.add(_backend_memory.checksum(content))
+        sums.add(_checksum.checksum(content))
     assert len(sums) == 1 + len(bits) + len(starts)
 
 
