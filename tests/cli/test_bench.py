@@ -167,6 +167,12 @@ def test_import_is_measured_in_fresh_interpreters(capsys):
     assert (row["row"], row["samples"], row["target"]) == ("import", 1, "target 50.0 ms")
 
 
+def test_the_manuals_table_has_the_figure_of_an_import_alone(capsys):
+    assert main(["bench", "--devices", "mock:gfx1100", "--rows", "import", "--batches", "1", "--markdown"]) == 0
+    heading, _, row = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
+    assert heading[3] == "without a GPU" and "ms" in row[3]
+
+
 def test_the_manuals_table_has_a_column_for_each_gpu_and_marks_misses(capsys, monkeypatch):
     monkeypatch.setitem(ROWS, "eager", ROWS["eager"]._replace(most_us=1e-9))
     assert main(["bench", "--devices", BOTH, "--rows", "replay-10,eager", "--markdown"]) == 0

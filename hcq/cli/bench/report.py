@@ -47,7 +47,7 @@ def print_costs(records: Records) -> None:
 
 
 def print_for_manual(records: Records) -> None:
-    archs = list(dict.fromkeys(record["arch"] for record in records if record["arch"]))
+    archs = list(dict.fromkeys(record["arch"] for record in records if record["arch"])) or [None]
     by_row: dict[str, dict[str | None, dict[str, Any]]] = {}
     for record in records:
         if "skipped" not in record:
@@ -59,7 +59,7 @@ def print_for_manual(records: Records) -> None:
         cells = [_figure(each) if each else "" for each in found]
         colds = " / ".join(show_time(each["cold"] if each else None) for each in found) if some["cold"] else ""
         lines.append([f"`{name}`", some["title"], (some["target"] or "").removeprefix("target "), *cells, colds])
-    print_markdown(["row", "call", "target", *archs, "cold"], lines)
+    print_markdown(["row", "call", "target", *(arch or "without a GPU" for arch in archs), "cold"], lines)
     if costs := _costs([record for record in records if record["row"] in ("replay-1000", "replay-4-gpus")], "node"):
         print_markdown(["graph", "GPU", *_NODE_COLUMNS], costs)
     if costs := _costs(records, "round"):
