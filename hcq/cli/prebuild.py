@@ -50,5 +50,9 @@ def prebuild(package: Path) -> None:
             entry.unlink(missing_ok=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     prebuild(Path(__file__).parent.parent)
+
+
+if __name__ == "__main__":
+    main()

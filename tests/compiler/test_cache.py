@@ -1,9 +1,12 @@
 import re
+import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+import hcq
 from hcq.amd import compiler as clang
 from hcq.api import compiler
 from hcq.cli import prebuild
@@ -112,6 +115,13 @@ def test_prebuilding_without_compilers_warns_and_drops_stale_entries(package, co
     prebuild.prebuild(package)
     assert sorted(re.findall(r"warning: .* not prebuilt for (\w+)", capsys.readouterr().err)) == ["amd", "nv"]
     assert not list(cache.PREBUILT.iterdir())
+
+
+def test_the_compilers_name_for_the_prebuild_command_builds_the_whole_package(monkeypatch):
+    packages = []
+    monkeypatch.setattr(prebuild, "prebuild", packages.append)
+    runpy.run_module("hcq.compiler.prebuild", run_name="__main__")
+    assert packages == [Path(hcq.__file__).parent]
 
 
 def test_prebuilding_stops_at_a_source_that_does_not_compile(package, compiles):
