@@ -2,6 +2,7 @@ import re
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -120,7 +121,7 @@ def test_prebuilding_without_compilers_warns_and_drops_stale_entries(package, co
 def test_the_compilers_name_for_the_prebuild_command_builds_the_whole_package(monkeypatch):
     packages = []
     monkeypatch.setattr(prebuild, "prebuild", packages.append)
-    runpy.run_module("hcq.compiler.prebuild", run_name="__main__")
+    runpy.run_path(find_spec("hcq.compiler.prebuild").origin, run_name="__main__")
     assert packages == [Path(hcq.__file__).parent]
 
 
