@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hcq.encoding.expression import Operand
 from hcq.encoding.image import Recording, Section, high, low
-from hcq.hal.backend import Dispatch, Needs
+from hcq.hal.backend import Dispatch
 from hcq.nv import compute, qmd
 from hcq.nv.abi import clc6c0, clc56f, clcbc0
 from hcq.nv.compute import NvComputeEncoder
@@ -112,9 +112,9 @@ class InlineLaunch(Stream):
         self._is_graph = True
         super().expect(launches)
 
-    def launch(self, launch: Dispatch, arguments: tuple[object, ...] = (), needs: Needs | None = None) -> None:
+    def launch(self, launch: Dispatch, arguments: tuple[object, ...] = ()) -> None:
         if self._is_graph or self._launches:
-            super().launch(launch, arguments, needs)
+            super().launch(launch, arguments)
             return
         context, address, slots = self._context, self._mirror_address, self.out.slots
         described, bank = context.describe(launch, slots), context.bank_offset

@@ -6,16 +6,17 @@ recording's data, which a packet of its own calls.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hcq.amd import aql, dispatch, packets, pm4
 from hcq.amd.aql import ACQUIRING, FENCE, ORDERED, OVERLAPPING, PM4_IB_PACKET
 from hcq.amd.loader import AmdKernel
+from hcq.amd.runs import KeptSteps, Step, Steps
 from hcq.amd.target import Target
 from hcq.encoding.expression import Operand
 from hcq.encoding.image import IMAGE_SLOT, Blank, Recording, Section, SlotTable, packet_template
-from hcq.hal.backend import Dispatch, RunItem, UnrollingEncoder, check_unrolled_size
+from hcq.hal.backend import Dispatch, Launches, UnrollingEncoder, are_constant, check_unrolled_size
 from hcq.hal.indirect import GridSource
 
 FROM_GPU_CLOCK = 9  # src_sel
@@ -34,7 +35,7 @@ class EncodedLaunch(NamedTuple):
 
 
 class AqlEncoder(UnrollingEncoder):
-    def __init__(self, out: Recording, target: Target, publisher: Callable[[], Dispatch]) -> None:
+    def __init__(self, out: Recording, target: Target, publisher: Callable[[], Dispatch], kept: KeptSteps) -> None:
         """`publisher` gives the kernel of publish_packet.cu."""
         super().__init__(out)
         self._target = target
@@ -44,6 +45,7 @@ class AqlEncoder(UnrollingEncoder):
         self._launches = 0
         self._gate: Operand | None = None
         self._plans: dict[Dispatch, EncodedLaunch] = {}
+        self._steps: Steps[int] = Steps(kept)  # whose state is `_header`
 
     def begin(self) -> None:
         """No fence is known to drop cached code, so ROCR too sends an ACQUIRE_MEM for that."""
@@ -104,21 +106,19 @@ class AqlEncoder(UnrollingEncoder):
     def close(self) -> None:
         """What is held back is for the next launch, and the next submission's `begin` covers that."""
 
-    def launch_run(self, run: Iterable[RunItem]) -> None:
-        out, data = self.out, self.out.data
-        for launch, arguments, barrier, _ in run:
-            if launch.grid_barrier:
-                x, y, z = launch.config.grid
-                self.signal(launch.grid_barrier + dispatch.GRID_BLOCKS_OFFSET, x * y * z)
-                self._header = ACQUIRING
-            elif barrier and self._header == OVERLAPPING:
-                self._header = ORDERED
-            if self._gate is None:
-                segment, templates = self._plans.get(launch) or self._plan(launch)
-                start = data.place(segment.template, arguments, segment.alignment)
-                out.stamp(templates.get(self._header) or self._packet(launch, self._header), (self._launches,), start)
-            else:
-                self._launch_gated(launch, arguments)
+    def launch_run(self, launches: Launches, run: range) -> None:
+        if (first := launches.dispatches[run.start]).grid_barrier:
+            x, y, z = first.config.grid
+            self.signal(first.grid_barrier + dispatch.GRID_BLOCKS_OFFSET, x * y * z)
+            self._header = ACQUIRING
+        if self._gate is None:
+            self._header = self._steps.stamp(self.out, launches, run, self._step, self._header, self._launches)
+            self._launches += len(run)
+            return
+        for index in run:
+            if launches.barriers[index] and index > run.start:
+                self.barrier()
+            self._launch_gated(launches.dispatches[index], launches.arguments[index])
             self._header = OVERLAPPING
             self._launches += 1
 
@@ -133,6 +133,11 @@ class AqlEncoder(UnrollingEncoder):
         self._launches -= 1
         self._publish(launch, source.area, ORDERED, ORDERED, grid=source.area + places[-3].offset)
         self._launches += 1
+
+    def _step(self, header: int, launch: Dispatch, barrier: bool) -> Step[int]:
+        segment = self._plan(launch).segment
+        packet = self._packet(launch, ORDERED if barrier and header == OVERLAPPING else header)
+        return Step(segment.template, segment.alignment, packet, OVERLAPPING, are_constant(*launch.config))
 
     def _launch_gated(self, launch: Dispatch, arguments: tuple[object, ...]) -> None:
         """A gate changes only before a flush. So unless one is due, the publisher need not wait for earlier work."""

@@ -18,6 +18,7 @@ from hcq.amd.memory import Memory
 from hcq.amd.options import Options
 from hcq.amd.pm4 import Pm4Encoder
 from hcq.amd.process import Kfd
+from hcq.amd.runs import KeptSteps
 from hcq.amd.sdma import SdmaEncoder, box_limits
 from hcq.amd.target import Target
 from hcq.amd.topology import Node, saves_waves
@@ -76,6 +77,7 @@ class AmdGpu(Gpu):
         self._queues = queues.Queues(driver, memory, node, self._events)
         # Of the two gfx1103 dies, the one with a single shader array (GC 11.0.4) saves its waves correctly.
         mended = chip.arch == "gfx1103" and node.properties["simd_arrays_per_engine"] == 1
+        self._kept_steps: dict[RingWords, tuple[Target, KeptSteps]] = {}
         self._target = Target(
             chip=chip,
             xccs=node.xccs,
@@ -158,9 +160,12 @@ class AmdGpu(Gpu):
         return aql_queue.running_launch(ring) if isinstance(ring, PacketRingSpec) else super().running_launch(ring, own)
 
     def compute_encoder(self, out: Recording, own: RingWords) -> Pm4Encoder | AqlEncoder:
+        target, kept = self._kept_steps.get(own) or (None, {})
+        if target is not self._target:
+            target, kept = self._kept_steps[own] = self._target, {}
         if self._uses_aql:
-            return AqlEncoder(out, self._target, lambda: self._publisher)
-        return Pm4Encoder(out, self._target, own)
+            return AqlEncoder(out, target, lambda: self._publisher, kept)
+        return Pm4Encoder(out, target, own, kept)
 
     def copy_encoder(self, out: Recording, own: RingWords) -> SdmaEncoder:
         return SdmaEncoder(out, self._target, own.dummy)

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from hcq.amd import dispatch, packets
 from hcq.amd.abi import gfx11, pm4
@@ -19,6 +20,7 @@ from hcq.amd.packets import (
     WRITE_DATA,
     pm4_header,
 )
+from hcq.amd.runs import KeptSteps, Step, Steps
 from hcq.amd.target import Target
 from hcq.encoding.expression import Operand
 from hcq.encoding.image import (
@@ -30,7 +32,7 @@ from hcq.encoding.image import (
     packet_template,
 )
 from hcq.encoding.layout import PacketFormat
-from hcq.hal.backend import BranchingEncoder, Dispatch, RingWords, RunItem
+from hcq.hal.backend import BranchingEncoder, Dispatch, Launches, RingWords, are_constant
 from hcq.hal.indirect import GridSource
 
 EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
@@ -115,12 +117,15 @@ class EncodedLaunch:
     launch: Dispatch
     program: RegisterState
     segment: dispatch.KernargSegment
-    # Templates of its commands: by whether a barrier comes first, whether a mark does, and the state before.
-    commands: dict[tuple[bool, bool, RegisterState | None], Section]
+
+
+# Before a launch: whether the engine is busy, a barrier is due, progress is worth marking, some is marked and a gate is
+# set; and whose values the registers hold.
+_State: TypeAlias = tuple[bool, bool, bool, bool, bool, Dispatch | None]
 
 
 class Pm4Encoder(BranchingEncoder):
-    def __init__(self, out: Recording, target: Target, own: RingWords) -> None:
+    def __init__(self, out: Recording, target: Target, own: RingWords, kept: KeptSteps) -> None:
         super().__init__(out)
         self._target = target
         # A mark is not confirmed, which would stall the queue for a round trip to the host.
@@ -136,10 +141,10 @@ class Pm4Encoder(BranchingEncoder):
         self._busy = False  # a kernel may be running
         self._barrier_due = False
         self._signal_in_flight = False
-        self._program: RegisterState | None = None  # whose values the registers hold
+        self._previous: Dispatch | None = None  # whose values the registers hold
         self._programs: dict[tuple[object, ...], RegisterState] = {}
         self._plans: dict[Dispatch, EncodedLaunch] = {}
-        self._other_plans: dict[Dispatch, EncodedLaunch] = {}  # with a gate while there is none, and the other way
+        self._steps: Steps[_State] = Steps(kept)
         self._gate: Operand | None = None
         self._branches: Branches | None = None
 
@@ -201,8 +206,6 @@ class Pm4Encoder(BranchingEncoder):
         self._busy = self._barrier_due = False
 
     def gate(self, address: Operand | None) -> None:
-        if (address is None) != (self._gate is None):
-            self._plans, self._other_plans = self._other_plans, self._plans
         self._gate = address
 
     @contextlib.contextmanager
@@ -232,22 +235,12 @@ class Pm4Encoder(BranchingEncoder):
             self.out.append_packet(DRAIN + self._mark + bytes(4))
             self._marked = False
 
-    def launch_run(self, run: Iterable[RunItem]) -> None:
-        out, data = self.out, self.out.data
-        for launch, arguments, barrier, _ in run:
-            plan = self._plans.get(launch) or self._plan(launch)
-            start = data.place(plan.segment.template, arguments, plan.segment.alignment)
-            is_due = self._busy if barrier else self._barrier_due  # as after `barrier`
-            marks = (is_due or not self._busy) and (self._launches > 0 or self._branches is not None)
-            situation = is_due, marks, self._program
-            if (commands := plan.commands.get(situation)) is None:
-                commands = plan.commands[situation] = self._commands(plan, *situation)
-            out.stamp(commands, (self._launches, self._gate), start)
-
-            self._launches += 1
-            self._marked |= marks
-            self._program = plan.program if self._keeps_registers else None
-            self._busy, self._barrier_due = True, False
+    def launch_run(self, launches: Launches, run: range) -> None:
+        may_mark = self._launches > 0 or self._branches is not None
+        state = self._busy, self._barrier_due, may_mark, self._marked, self._gate is not None, self._previous
+        state = self._steps.stamp(self.out, launches, run, self._step, state, self._launches, self._gate)
+        self._busy, self._barrier_due, _, self._marked, _, self._previous = state
+        self._launches += len(run)
 
     def launch_indirect(
         self, launch: Dispatch, arguments: tuple[object, ...], preparer: Dispatch, source: GridSource
@@ -259,24 +252,33 @@ class Pm4Encoder(BranchingEncoder):
         self.launch(preparer, source.stage(self.out.data, plan.segment.template, arguments, places))
         self.out.append_packet(DRAIN + ACQUIRE)  # on gfx12 the packet reads its counts behind L2
         commands = Recording(self.out.data)
-        self._set_up(commands, plan, self._program)
+        self._set_up(commands, plan, self._previous)
         self._gate_next(commands, packets.DISPATCH_INDIRECT)
         commands.packet(
             packets.DISPATCH_INDIRECT, addr=source.area + places[-3].offset, dispatch_initiator=dispatch.INITIATOR
         )
         self.out.stamp(commands, (None, self._gate), 0, self.out.slots.index(source.area))
-        self._program = plan.program if self._keeps_registers else None
+        self._previous = launch if self._keeps_registers else None
+
+    def _step(self, state: _State, launch: Dispatch, barrier: bool) -> Step[_State]:
+        busy, barrier_due, may_mark, marked, has_gate, previous = state
+        is_due = busy if barrier else barrier_due  # as after `barrier`
+        plan, marks = self._plan(launch), (is_due or not busy) and may_mark
+        following = True, False, True, marked or marks, has_gate, launch if self._keeps_registers else None
+        commands = self._commands(plan, is_due, marks, previous)
+        is_constant = are_constant(*launch.config) and (previous is None or are_constant(*previous.config))
+        return Step(plan.segment.template, plan.segment.alignment, commands, following, is_constant)
 
     def _plan(self, launch: Dispatch) -> EncodedLaunch:
-        code = launch.code
-        assert isinstance(code, AmdKernel)
-        segment = dispatch.segment(
-            launch, code, self._target, self.out.slots, with_packet="dispatch_ptr" in code.user_sgprs
-        )
-        plan = self._plans[launch] = EncodedLaunch(launch, self._find_program(launch, code), segment, {})
-        return plan
+        if launch not in self._plans:
+            code = launch.code
+            assert isinstance(code, AmdKernel)
+            with_packet = "dispatch_ptr" in code.user_sgprs
+            segment = dispatch.segment(launch, code, self._target, self.out.slots, with_packet=with_packet)
+            self._plans[launch] = EncodedLaunch(launch, self._find_program(launch, code), segment)
+        return self._plans[launch]
 
-    def _commands(self, plan: EncodedLaunch, barrier: bool, marks: bool, previous: RegisterState | None) -> Section:
+    def _commands(self, plan: EncodedLaunch, barrier: bool, marks: bool, previous: Dispatch | None) -> Section:
         """The blanks are for the count in the mark, and for the gate."""
         out, config, grid_barrier = Recording(self.out.data), plan.launch.config, plan.launch.grid_barrier
         if barrier:
@@ -300,10 +302,11 @@ class Pm4Encoder(BranchingEncoder):
         if self._gate is not None:
             template.packet(packets.COND_EXEC, addr=Blank(1), exec_count=packet.nwords)
 
-    def _set_up(self, out: Recording, plan: EncodedLaunch, previous: RegisterState | None) -> None:
+    def _set_up(self, out: Recording, plan: EncodedLaunch, earlier: Dispatch | None) -> None:
         """The registers of a launch, with addresses that count from its segment."""
         program, code = plan.program, plan.launch.code
         assert isinstance(code, AmdKernel)
+        previous = earlier and self._plan(earlier).program
         if previous not in program.changes:
             program.changes[previous] = _set_registers(program.registers, previous.registers if previous else {})
         out.emit(*program.changes[previous])
@@ -335,7 +338,7 @@ class Pm4Encoder(BranchingEncoder):
     def _begin(self, branches: Branches, block: Block) -> None:
         """Several ways may lead here, with other values in the registers."""
         branches.begin(block)
-        self.out, self._program = branches.out, None
+        self.out, self._previous = branches.out, None
 
     def _hand_over(self) -> None:
         """Before packets that the encoder cannot see into: emit what is held back, and forget the registers."""
@@ -343,7 +346,7 @@ class Pm4Encoder(BranchingEncoder):
             self._land_signals()
         if self._barrier_due:
             self.out.append_packet(self._barrier)
-        self._busy, self._barrier_due, self._program = True, False, None
+        self._busy, self._barrier_due, self._previous = True, False, None
 
     def _land_signals(self) -> None:
         """RELEASE_MEM holds nothing back, so a wait could see the old value of a signal that this queue has lowered."""

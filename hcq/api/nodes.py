@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 from hcq.api.view import View
 from hcq.encoding.expression import Operand
 from hcq.hal.backend import LaunchConfig
+from hcq.native import core
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.ring import Ring
 
@@ -78,6 +79,9 @@ class Launch(_WithProgram):
     def map_operands(self, function: Mapper) -> "Launch":
         config, arguments, pointees = _map(function, (self.config, self.arguments, self.pointees))
         return Launch(self.device, self.program, LaunchConfig(*config), arguments, pointees)
+
+
+core.introduce(Launch, View)
 
 
 @dataclass(eq=False, slots=True)

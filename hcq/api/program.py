@@ -191,7 +191,7 @@ class Program:
 
     def encode(self, commands: CommandBuffer, config: LaunchConfig, arguments: tuple[object, ...]) -> None:
         """Views are given by address, unless the slot table has names for them. See also `require_multiples`."""
-        commands.compute.launch(self._dispatches.get(id(config)) or self.dispatch(config), arguments)
+        commands.compute.launch(self.dispatch(config), arguments)
 
     def require_multiples(self, slots: SlotTable, arguments: Sequence[Any]) -> None:
         """Refuse what the code was not compiled for: now, or else whenever it is given. Views are given by address."""
@@ -219,6 +219,8 @@ class Program:
         linker.kept.add(self.memory)
 
     def dispatch(self, config: LaunchConfig) -> Dispatch:
+        if known := self._dispatches.get(id(config)):
+            return known
         barrier = self.grid_barrier.address if self.grid_barrier else 0
         dispatch = Dispatch(self.variant.code, self.address, config, self.grouping.cluster, barrier)
         if are_constant(*config):
@@ -280,10 +282,6 @@ class Program:
         view = check_buffer(value.buffer, f"the tensor map's buffer in {parameter.what}", self.runtime)
         words: MapWords = self.check_reach(parameter, view), *value._words()
         return words
-
-
-def dispatches_of(launches: Sequence[Launch]) -> list[Dispatch]:
-    return [each.program._dispatches.get(id(each.config)) or each.program.dispatch(each.config) for each in launches]
 
 
 def _to_native(parameter: KernelParameter, value: Argument) -> object:

@@ -182,6 +182,13 @@ class Section(core.Section):
         self._add_sites(other.sites, np.array([len(self.content)]))
         self.content += other.content
 
+    def detached(self) -> "Section":
+        """A copy of a template whose sites follow only blanks and the image, which keeps no recording alive."""
+        copy = Section(SlotTable())
+        copy.content += self.content
+        copy.sites += self.sites
+        return copy
+
     def _add_sites(self, sites: bytearray, distances: npt.NDArray[np.int64]) -> None:
         """These, moved on by each of these numbers of bytes."""
         rows = np.tile(np.frombuffer(sites, np.int64).reshape(-1, 5), (len(distances), 1, 1))

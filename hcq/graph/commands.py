@@ -1,27 +1,27 @@
 """A plan's nodes as the commands of its rings."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import partial
-from itertools import islice
-from typing import cast
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from hcq.api.nodes import Launch, WhileLoop, Work
-from hcq.api.program import Program, dispatches_of
 from hcq.api.transfer import encode_transfer
 from hcq.api.view import View
 from hcq.encoding import tensor_map
 from hcq.encoding.expression import Operand, less, require
 from hcq.graph.edges import Baton, Batons, Counters, Edges
 from hcq.graph.gates import Gates, RegionEncoder, launch_helper
-from hcq.graph.passes.accesses import Accesses, Column, number, pick
+from hcq.graph.passes.accesses import Column
 from hcq.graph.passes.plan import Plan
 from hcq.graph.passes.regions import Region
 from hcq.graph.positions import LaunchNames
 from hcq.graph.profiling.logs import lay_out_logs
 from hcq.graph.profiling.stamps import end_timing, start_timing
-from hcq.hal.backend import RunItem
+from hcq.hal.backend import Launches
+from hcq.native import core
 from hcq.runtime.allocator import Allocation
 from hcq.runtime.executable import CommandBuffer, Linker
 
@@ -32,6 +32,14 @@ class Addresses(dict[object, Operand]):
     def of(self, view: View) -> Operand:
         root = view.root
         return (root.address if type(root) is Allocation else self[root]) + view.offset
+
+
+class _Kernels(NamedTuple):
+    """Of a plan, by kind of node. Those that are no launches have None."""
+
+    dispatches: list[Any]
+    names: list[Any]
+    stand_alone: list[bool]  # as a run
 
 
 class PlanEncoder:
@@ -49,7 +57,8 @@ class PlanEncoder:
         for each in plan.with_bodies():
             for region in each.regions.values():
                 self._add_region(region)
-            self._name_views(each.accesses)
+            linker.slots.name(each.accesses.unplaced, addresses.of)  # so that stamps take views for their addresses
+        self._kernels = {each: self._find_kernels(each) for each in plan.with_bodies()}
 
     def encode(self) -> None:
         """Ring by ring, so that each one's data lies together."""
@@ -60,11 +69,19 @@ class PlanEncoder:
                     commands.compute.expect(_count_launches(self._plan, commands))
             self._encode_ring(commands, self._plan, None)
 
-    def _name_views(self, accesses: Accesses) -> None:
-        """Let stamps take each view in place of its address."""
-        slots, views = self._linker.slots, accesses.views
-        slots.places.update(zip(views, (accesses.root_addresses + accesses.starts).tolist(), strict=True))
-        slots.name(pick(views, np.flatnonzero(accesses.is_placed == 0)), self._addresses.of)
+    def _find_kernels(self, plan: Plan) -> _Kernels:
+        kernels, is_timed = _Kernels([], [], []), self._stamps is not None
+        programs = [node.program for node in plan.kinds.first if type(node) is Launch]
+        self._linker.kept.update(programs)
+        if any(program.has_multiples or program.map_positions for program in programs):
+            self._require_alignments([node for node in plan.nodes if type(node) is Launch])
+        for node in plan.kinds.first:
+            program = node.program if type(node) is Launch else None
+            kernels.dispatches.append(program and program.dispatch(cast(Launch, node).config))
+            kernels.names.append(program and program.name)
+            is_special = program and (program.is_indirect or program.is_fenced or program.grid_barrier)
+            kernels.stand_alone.append(is_timed or bool(is_special))
+        return kernels
 
     def _add_region(self, region: Region) -> None:
         self._gates[region] = Gates(self._linker, region)
@@ -126,14 +143,13 @@ class PlanEncoder:
             return
         encoder, edges, stamps = commands.encoder, self._edges[plan], self._stamps_of(commands, plan)
         nodes, waits, signalling = cast(list[Work], plan.nodes), plan.schedule.waits, edges.signalling
-        starts, barriers = np.arange(len(own)), plan.schedule.barriers[own]
-        launches: Iterator[RunItem] = iter(())
+        places, barriers = own.tolist(), plan.schedule.barriers.take(own).tolist()
+        starts: Sequence[int] = range(len(own))
         if commands.ring.engine == "compute":
-            starts, launches = self._prepare_launches(commands, plan, own)
-        ends = np.append(starts[1:], len(own))
-        columns = own[starts], own[ends - 1], ends - starts, barriers[starts]
-        for first, last, length, barrier in zip(*(each.tolist() for each in columns), strict=True):
-            if barrier:
+            starts, launches = self._find_runs(plan, own), self._prepare_launches(commands, plan, own, barriers)
+        for start, stop in pairwise([*starts, len(own)]):
+            first, last = places[start], places[stop - 1]
+            if barriers[start]:
                 encoder.barrier()
             if first in waits:
                 _wait(commands, edges, first, waits[first])
@@ -142,53 +158,47 @@ class PlanEncoder:
             if not isinstance(node := nodes[first], Launch):
                 encode_transfer(commands, node, self._addresses.of)
             elif node.program.is_indirect:
-                node.program.encode(commands, node.config, next(launches)[1])
+                node.program.encode(commands, node.config, node.arguments)
             elif node.program.is_fenced:
                 encoder.memory_barrier()
-                commands.compute.launch_run(islice(launches, length))
+                commands.compute.launch_run(launches, range(start, stop))
                 encoder.memory_barrier()
             else:
-                commands.compute.launch_run(islice(launches, length))
+                commands.compute.launch_run(launches, range(start, stop))
             if stamps is not None:
                 end_timing(commands, stamps, last)
             if last in signalling:
                 edges.signal(commands, last)
 
-    def _prepare_launches(self, commands: CommandBuffer, plan: Plan, own: Column) -> tuple[Column, Iterator[RunItem]]:
-        """Returns where their runs start, and the items of all runs. A barrier before a run is left to the caller."""
-        launches, names = cast(list[Launch], pick(plan.nodes, own)), self._names[commands]
-        programs, program_of = number([launch.program for launch in launches])
-        self._linker.kept.update(programs)
-        self._require_alignments(programs, launches)
-
-        stands_alone = [self._stamps is not None or program.is_indirect or program.is_fenced for program in programs]
-        is_alone = np.array(stands_alone)[program_of]
-        is_start = is_alone | plan.schedule.has_waits[own]
+    def _find_runs(self, plan: Plan, own: Column) -> list[int]:
+        """Where each starts among these launches."""
+        stand_alone, schedule = self._kernels[plan].stand_alone, plan.schedule
+        if not schedule.waits and not any(stand_alone):
+            return [0]
+        is_alone = np.array(core.pick(stand_alone, plan.kinds.of_node.take(own)))
+        is_start = is_alone | schedule.has_waits[own]
         is_start[0] = True
-        is_start[1:] |= (is_alone | plan.schedule.is_awaited[own])[:-1]
+        is_start[1:] |= (is_alone | schedule.is_awaited[own])[:-1]
+        starts: list[int] = np.flatnonzero(is_start).tolist()
+        return starts
 
-        barriers = plan.schedule.barriers[own]
-        # As the ring counts its launches, with -1 for those before these.
-        numbers = np.append(-1, len(names) + np.arange(len(own)))
-        leaders, outsiders = (
-            numbers[own.searchsorted(each[own], side="right")].tolist()
-            for each in (plan.conflicts.leaders, plan.conflicts.outsiders)
-        )
-        kernels = np.array([program.name for program in programs], object)[program_of]
-        names.extend(pick(plan.origins, own), kernels.tolist(), barriers.tolist())
-        arguments, needs = [launch.arguments for launch in launches], zip(leaders, outsiders, strict=True)
-        items = zip(dispatches_of(launches), arguments, (barriers * ~is_start).tolist(), needs, strict=True)
-        return np.flatnonzero(is_start), items
+    def _prepare_launches(self, commands: CommandBuffer, plan: Plan, own: Column, barriers: list[int]) -> Launches:
+        kernels, kind_of, names = self._kernels[plan], plan.kinds.of_node.take(own), self._names[commands]
+        leaders, outsiders = plan.conflicts.leaders, plan.conflicts.outsiders
+        if len(names) or len(own) < len(plan.nodes):  # number them as the ring does, with -1 for those before these
+            numbers = np.append(-1, len(names) + np.arange(len(own)))
+            leaders, outsiders = (numbers[own.searchsorted(each[own], side="right")] for each in (leaders, outsiders))
+        names.extend(core.pick(plan.origins, own), core.pick(kernels.names, kind_of), barriers)
+        arguments = [launch.arguments for launch in cast(list[Launch], core.pick(plan.nodes, own))]
+        return Launches(core.pick(kernels.dispatches, kind_of), arguments, barriers, (leaders.data, outsiders.data))
 
-    def _require_alignments(self, programs: list[Program], launches: list[Launch]) -> None:
-        if any(program.has_multiples for program in programs):
-            for launch in launches:
+    def _require_alignments(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            if launch.program.has_multiples:
                 arguments = [self._addresses.of(each) if type(each) is View else each for each in launch.arguments]
                 launch.program.require_multiples(self._linker.slots, arguments)
-        if any(program.map_positions for program in programs):
-            for launch in launches:
-                for view in launch.mapped().values():
-                    self._require_aligned_map(view, launch.name)
+            for view in launch.mapped().values() if launch.program.map_positions else ():
+                self._require_aligned_map(view, launch.name)
 
     def _require_aligned_map(self, view: View, kernel: str) -> None:
         message = f"the buffer of a tensor map for {kernel} must start at a multiple of {tensor_map.GRANULE} bytes"
@@ -202,6 +212,8 @@ def _wait(commands: CommandBuffer, edges: Edges, node: int, awaited: tuple[int, 
 
 
 def _members(plan: Plan, commands: CommandBuffer) -> Column:
+    if plan.rings == [commands.ring]:
+        return np.arange(len(plan.nodes))
     return np.flatnonzero(plan.ring_of == (plan.rings.index(commands.ring) if commands.ring in plan.rings else -1))
 
 

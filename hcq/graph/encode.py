@@ -62,8 +62,8 @@ class Builder:
             workspace = self._runtime.workspace(heap.device._agent, host=heap.host)
             start = self._linker.claim(workspace, nbytes, mask, _gpus(plan.rings, mask))
             addresses |= {temporary: start + offset for temporary, offset in plan.places[heap].items()}
-        for root, mask in held.items():
-            if self._gpus_of[mask] & ~root.reach:
+        if any(gpus & ~plan.accesses.reach for gpus in self._gpus_of.values()):
+            for root, mask in held.items():
                 self._runtime.map_for_graph(root, self._gpus_of[mask])
         self._linker.held = held
 

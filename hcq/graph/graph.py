@@ -252,12 +252,8 @@ def _closure_ranges(plan: Plan) -> bytes:
 
     Starts and ends are sorted apart. That pairs them anew, but covers the same bytes, and suits a binary search.
     """
-    accesses, compared = plan.accesses, []
-    for view in (view for pair in plan.trace.disjoint for view in (pair.first, pair.second)):
+    compared = [view for pair in plan.trace.disjoint for view in (pair.first, pair.second)]
+    for view in compared:
         if type(view.root) is Allocation:
             view.root.captured = True  # the executable marks only those that nodes use
-            compared.append((view.root.address, view.extent.start, view.extent.stop))
-    used = accesses.root_addresses, accesses.starts, accesses.stops
-    rows = np.hstack([used, np.array(compared, np.int64).reshape(-1, 3).T])
-    ranges = (rows[0] + rows[1:]).compress((rows[0] > 0) & (rows[1] < rows[2]), axis=1)
-    return np.sort(ranges).T.tobytes()
+    return core.sort_addresses(plan.accesses.views + compared)

@@ -9,7 +9,7 @@ class LaunchNames:
     def __init__(self) -> None:
         self._origins: list[int] = []
         self._kernels: list[str] = []
-        self._barriers = bytearray()
+        self._barriers: list[int] = []
 
     def __len__(self) -> int:
         return len(self._origins)
@@ -24,4 +24,4 @@ class LaunchNames:
         """Launches of which the first starts on an idle engine."""
         self._origins += origins
         self._kernels += kernels
-        self._barriers += bytes([1, *barriers[1:]])
+        self._barriers += [1, *barriers[1:]]

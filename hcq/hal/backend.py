@@ -4,7 +4,7 @@ Addresses are the same on the CPU and on every GPU.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
@@ -122,11 +122,18 @@ class Dispatch:
     grid_barrier: int = 0
 
 
-# What a launch needs of the barriers before it, in launches as the recording counts them, with -1 for none: to follow
-# its *leader* and all that that one follows, and to follow all up to its *outsider*. No two launches have one leader.
-Needs: TypeAlias = tuple[int, int]
-# A launch among others: its dispatch, its arguments, whether a barrier comes before it, and its needs.
-RunItem: TypeAlias = tuple[Dispatch, tuple[object, ...], int, Needs | None]
+class Launches(NamedTuple):
+    """Launches in their ring's order, as columns.
+
+    Their *needs* are what each takes from the barriers before it: to follow its *leader* and all that that one follows,
+    and to follow all up to its *outsider*. Those are numbered as the recording counts its launches, with -1 for none,
+    and no two launches have one leader. With needs, an encoder may let a launch pass all other earlier work.
+    """
+
+    dispatches: list[Dispatch]  # the same object again where possible: each is encoded once
+    arguments: list[tuple[object, ...]]  # operands of a stamp, one for each parameter
+    barriers: list[int]  # whether one comes before it
+    needs: tuple[Sequence[int], Sequence[int]] | None = None  # the leaders and the outsiders
 
 
 def are_constant(grid: Dimensions, block: Dimensions, shared: Operand) -> bool:
@@ -197,18 +204,16 @@ class ComputeEncoder(Encoder):
     def expect(self, launches: int) -> None:
         """A hint, before any command: the recording will run about so many launches. It may add constant slots."""
 
-    def launch(self, launch: Dispatch, arguments: tuple[object, ...] = (), needs: Needs | None = None) -> None:
-        """`arguments` are operands of a stamp, one for each parameter. Give the same `Dispatch` object again where
-        possible: each is encoded once. With `needs`, the encoder may let the launch pass all other earlier work.
+    def launch(self, launch: Dispatch, arguments: tuple[object, ...] = ()) -> None:
+        self.launch_run(Launches([launch], [arguments], [False]), range(1))
+
+    @abstractmethod
+    def launch_run(self, launches: Launches, run: range) -> None:
+        """Those in the run, which may be thousands. The first one's barrier is the caller's. A cooperative one is alone.
 
         In a recording of several launches, the GPU's `running_launch` tells which one is running: 0 before and after
         the recording, else the count of launches before it (where launches overlap, before one of those).
         """
-        self.launch_run([(launch, arguments, False, needs)])
-
-    @abstractmethod
-    def launch_run(self, run: Iterable[RunItem]) -> None:
-        """Launches of any kernels, with nothing but barriers between them. A graph has thousands."""
 
     @abstractmethod
     def launch_indirect(

@@ -90,8 +90,8 @@ bool is_equal(PyObject *object, PyObject *expected) {
 
 /* `pattern` has the type of one element, and then each axis's length: for a dynamic one, the complement of its bound. */
 static bool read_lengths(PyObject *type, PyObject *pattern, Value *lengths) {
-    if (!PyObject_TypeCheck(type, buffer_type_type) || peek(type, names.element) != PyTuple_GetItem(pattern, 0)) return false;
-    PyObject *shape = peek(type, names.shape);
+    if (!PyObject_TypeCheck(type, buffer_type_type) || peek(type, element) != PyTuple_GetItem(pattern, 0)) return false;
+    PyObject *shape = peek(type, shape);
     if (Py_SIZE(shape) != Py_SIZE(pattern) - 1) return false;
     for (Py_ssize_t axis = 0; axis < Py_SIZE(shape); axis++) {
         Py_ssize_t length = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));

@@ -470,15 +470,25 @@ typedef struct {
     PyObject *nodes, *closure, *precedents;
     PyObject *context;         /* of its devices, once it has any */
     PyObject *ordinary, *base; /* by id, the code that the function has been seen to call; the frame that called it */
+    PyObject *at_hand[64][2];  /* some of the `precedents`, with their keys */
     const void *recent[64];    /* some of the objects in `closure` and `ordinary`, which keep them alive */
 } Recorder;
 
 int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, PyObject *args);
 PyObject *record_with_arguments(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *columns_number(PyObject *module, PyObject *objects);
+
+/* A node reads or writes the cells from `start` up to `stop`, at least one. Accesses come in the order of their nodes. */
+typedef struct {
+    int64_t node, start, stop, writes;
+} Access;
+
+PyObject *columns_find_kinds(PyObject *module, PyObject *nodes);
+PyObject *columns_pick(PyObject *module, PyObject *args);
 PyObject *columns_list_uses(PyObject *module, PyObject *args);
 PyObject *columns_describe_views(PyObject *module, PyObject *views);
-char *bytearray_extend(PyObject *array, Py_ssize_t nbytes);
+PyObject *columns_find_ring_masks(PyObject *module, PyObject *args);
+PyObject *columns_find_cells(PyObject *module, PyObject *args);
+PyObject *columns_sort_addresses(PyObject *module, PyObject *views);
 PyObject *pass_raise_levels(PyObject *module, PyObject *args);
 PyObject *pass_find_conflicts(PyObject *module, PyObject *args);
 PyObject *pass_synchronize(PyObject *module, PyObject *args);
@@ -503,14 +513,12 @@ PyObject *end_muting(PyObject *module, PyObject *unused);
 TYPES(DECLARE_TYPE)
 extern PyType_Spec buffer_spec;
 
-#define NAMES(X)                                                                                                   \
-    X(__file__) X(_agent) X(_launch) X(arguments) X(co_filename) X(device) X(device_id) X(element) X(extent)       \
-    X(f_back) X(freed) X(modes) X(nbytes) X(offset) X(pointees) X(program) X(reach) X(root) X(shape) X(start)      \
-    X(step) X(stop) X(strides) X(uses_only_buffers)
+#define NAMES(X) X(__file__) X(_launch) X(arguments) X(f_back) X(start) X(step) X(stop)
 #define DECLARE_NAME(name) PyObject *name;
 extern struct Names { NAMES(DECLARE_NAME) } names; /* of attributes, interned */
 
 extern PyTypeObject *buffer_type, *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype;
+extern PyTypeObject *launch_type, *view_type; /* Python's own classes, once it has introduced them */
 
 #define MEMBER(type, name, kind) {#name, kind, offsetof(type, name), READONLY, NULL}
 #define WEAK_REFERENCES(type) {"__weaklistoffset__", T_PYSSIZET, offsetof(type, weak_references), READONLY, NULL}
@@ -523,10 +531,24 @@ static inline bool is_diverted(void) { return diversions && (profiles || recorde
 
 void *allocate_array(size_t count, size_t size);
 void free_object(void *object);
+PyObject *release_arrays(Py_buffer *arrays, int count, PyObject *result);
 
-/* Borrowed, for attributes that their owner stores. */
-static inline PyObject *peek(PyObject *object, PyObject *name) {
-    PyObject *value = object ? PyObject_GetAttr(object, name) : NULL;
-    Py_XDECREF(value);
-    return value;
+/* Borrowed, for attributes that their owner stores. Each place of use remembers where the last class had it. */
+#define peek(object, name) ({ static Field field; read_field(object, #name, &field); })
+
+typedef struct {
+    PyObject *name;
+    PyTypeObject *class;
+    Py_ssize_t offset; /* 0 unless it is one of the class's `__slots__` */
+} Field;
+
+PyObject *look_up_field(PyObject *object, const char *name, Field *field);
+
+static inline PyObject *read_field(PyObject *object, const char *name, Field *field) {
+    PyObject *value = object && Py_TYPE(object) == field->class && field->offset ? *(PyObject **)((char *)object + field->offset) : NULL;
+    return value || !object ? value : look_up_field(object, name, field);
+}
+
+static inline Allocation *as_allocation(PyObject *root) {
+    return PyObject_TypeCheck(root, allocation_type) ? (Allocation *)root : NULL;
 }

@@ -1,9 +1,10 @@
 from collections.abc import Callable
 from types import EllipsisType, FrameType
-from typing import Any, Self, SupportsIndex, TypeAlias
+from typing import Any, Self, SupportsIndex, TypeAlias, TypeVar
 
 from typing_extensions import Buffer as Bytes
 
+_Item = TypeVar("_Item")
 # None when done; else a status, the slot or resource concerned, and a refused step's three 128-bit operands.
 Outcome: TypeAlias = tuple[int, int, bytes] | None
 
@@ -51,14 +52,19 @@ SHAPED_VIEW: int
 CONTAINER: int
 
 def with_arguments(launch: Any, arguments: tuple[Any, ...], /) -> Any: ...
-def number(objects: list[Any], /) -> tuple[list[Any], bytes]: ...
-def list_uses(nodes: list[Any], accessed: Any, launch_type: type, view_type: type, /) -> tuple[list[Any], bytes]: ...
-def describe_views(views: list[Any], /) -> tuple[list[Any], bytes]: ...
+def introduce(launch_type: type, view_type: type, /) -> None: ...
+def find_kinds(nodes: list[_Item], /) -> tuple[list[_Item], bytes]: ...
+def pick(items: list[_Item], indices: Any, /) -> list[_Item]: ...
+def list_uses(nodes: list[Any], modes: list[bytes | None], accessed: Any, /) -> tuple[list[Any], bytes]: ...
+def describe_views(views: list[Any], /) -> tuple[list[Any], bytes, bytes, dict[Any, int], float, int]: ...
+def find_ring_masks(uses: Any, ranges: Any, ring_of: Any, roots: list[Any], /) -> dict[Any, int]: ...
+def find_cells(uses: Any, ranges: Any, bases: Any, positions: Any, /) -> bytes: ...
+def sort_addresses(views: list[Any], /) -> bytes: ...
 def raise_levels(accesses: Any, ring_of: Any, levels: Any, /) -> None: ...
 def find_conflicts(
     accesses: Any, ring_of: Any, latest: Any, chain_of: Any, leaders: Any, outsiders: Any, /
 ) -> None: ...
-def synchronize(ring_of: Any, latest: Any, waits: Any, barriers: Any, /) -> None: ...
+def synchronize(ring_of: Any, latest: Any, waits: Any, barriers: Any, /) -> bool: ...
 def view(address: int, nbytes: int, /) -> memoryview: ...
 def address_of(buffer: Bytes, /) -> int: ...
 def float_bits(op: str, number: float, /) -> int: ...
@@ -202,10 +208,26 @@ class Section:
         """Append a template of data, and return its offset. The GPU finds this section at the slot `base`.
 
         An operand is an integer or an expression, of which a blank takes the bits that fit; bytes; a tuple of 64-bit
-        words; or something that the slot table has a `name` for.
+        words; a view with a constant address; or something that the slot table has a `name` for.
         """
     def stamp(self, template: Section, operands: tuple[object, ...], origin: int = 0, base: int = 0, /) -> None:
         """Append a template of commands, never split. Its addresses in the image count from `origin` past `base`."""
+    def stamp_run(
+        self,
+        data: Section,
+        dispatches: list[Any],
+        arguments: list[tuple[object, ...]],
+        barriers: list[int],
+        start: int,
+        stop: int,
+        tables: list[dict[Any, Any]],
+        state: int,
+        learn: Callable[[int, Any, int], object],
+        number: int,
+        gate: object,
+        /,
+    ) -> int:
+        """For hcq/amd/runs.py. Returns the last state."""
     def append_packet(self, words: bytes, /) -> int:
         """Append constant words, which are never split, and return their offset."""
 

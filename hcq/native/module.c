@@ -3,7 +3,7 @@
 
 #define DEFINE_TYPE(name) PyTypeObject *name##_type;
 TYPES(DEFINE_TYPE)
-PyTypeObject *buffer_type, *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype;
+PyTypeObject *buffer_type, *numpy_integer, *numpy_floating, *numpy_number, *numpy_dtype, *launch_type, *view_type;
 int diversions, profiles;
 _Thread_local Recorder *recorder;
 _Thread_local bool is_collecting;
@@ -18,6 +18,32 @@ void free_object(void *object) {
     PyTypeObject *type = Py_TYPE((PyObject *)object);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(object);
     Py_DECREF(type);
+}
+
+PyObject *release_arrays(Py_buffer *arrays, int count, PyObject *result) {
+    while (count--) PyBuffer_Release(&arrays[count]);
+    return result;
+}
+
+PyObject *look_up_field(PyObject *object, const char *name, Field *field) {
+    if (!field->name && !(field->name = PyUnicode_InternFromString(name))) return NULL;
+    if (Py_TYPE(object) != field->class) {
+        const PyMemberDef *member = PyType_GetSlot(Py_TYPE(object), Py_tp_members);
+        while (member && member->name && strcmp(member->name, name)) member++;
+        field->offset = member && member->name && member->type == T_OBJECT_EX ? member->offset : 0;
+        Py_XDECREF((PyObject *)field->class);
+        field->class = (PyTypeObject *)Py_NewRef((PyObject *)Py_TYPE(object)); /* so that no other gets its address */
+    }
+    PyObject *value = PyObject_GetAttr(object, field->name);
+    Py_XDECREF(value);
+    return value;
+}
+
+static PyObject *introduce(PyObject *Py_UNUSED(module), PyObject *args) {
+    if (!PyArg_ParseTuple(args, "O!O!", &PyType_Type, &launch_type, &PyType_Type, &view_type)) return NULL;
+    Py_INCREF((PyObject *)launch_type);
+    Py_INCREF((PyObject *)view_type);
+    Py_RETURN_NONE;
 }
 
 static PyObject *view(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -89,9 +115,13 @@ static PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"view", view, METH_VARARGS, NULL}, {"address_of", address_of, METH_O, NULL},
                                  {"with_arguments", (PyCFunction)(void (*)(void))record_with_arguments, METH_FASTCALL, NULL},
-                                 {"number", columns_number, METH_O, NULL},
+                                 {"introduce", introduce, METH_VARARGS, NULL},
+                                 {"find_kinds", columns_find_kinds, METH_O, NULL}, {"pick", columns_pick, METH_VARARGS, NULL},
                                  {"list_uses", columns_list_uses, METH_VARARGS, NULL},
                                  {"describe_views", columns_describe_views, METH_O, NULL},
+                                 {"find_ring_masks", columns_find_ring_masks, METH_VARARGS, NULL},
+                                 {"find_cells", columns_find_cells, METH_VARARGS, NULL},
+                                 {"sort_addresses", columns_sort_addresses, METH_O, NULL},
                                  {"raise_levels", pass_raise_levels, METH_VARARGS, NULL},
                                  {"find_conflicts", pass_find_conflicts, METH_VARARGS, NULL},
                                  {"synchronize", pass_synchronize, METH_VARARGS, NULL},

@@ -36,7 +36,7 @@ static void install(bool wanted) {
 /* Any evaluator makes calls dearer, so it leaves while the API runs, which takes no functions of the user's. */
 static PyObject *evaluate_muting(PyThreadState *thread, PyObject **frame, int is_throwing) {
     if (!captures) return evaluate_plainly(thread, frame, is_throwing);
-    PyObject *file = peek(frame[CODE_WORD], names.co_filename);
+    PyObject *file = peek(frame[CODE_WORD], co_filename);
     bool was_muted = is_muted, leaves = captures == all_captures && is_in_folder(file, api_folder);
     set_muted(thread, leaves || is_in_folder(file, own_folder));
     if (leaves) install(false);

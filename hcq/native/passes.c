@@ -2,17 +2,11 @@
  * of 64-bit integers, which they trust, and describes what they find. */
 #include "core.h"
 
-/* A node reads or writes the cells from `start` up to `stop`, at least one. Accesses come in the order of their nodes. */
-typedef struct {
-    int64_t node, start, stop, writes;
-} Access;
-
 /* What is known of a set of nodes: the greatest of some number, and a detail. Each pass says how two such merge. */
 typedef struct {
     int64_t greatest, detail;
 } Summary;
 
-typedef Summary Merge(Summary, Summary, const int64_t *context);
 static const Summary NOTHING = {-1, -1};
 
 /* The history of the cells is a segment tree, so an access costs at most a logarithm. Two ranges overlap exactly if a
@@ -27,8 +21,7 @@ typedef struct {
     int64_t cells;
     Vertex *vertices;
     int64_t *above; /* by vertex: the nearest above it that is inside some access, or 0. Others need no history */
-    Merge *merge;
-    const int64_t *context;
+    const int64_t *chain_of; /* to merge as `merge_latest` does; or NULL, for `merge_levels` */
 } History;
 
 enum { MOST_VERTICES = 128 };
@@ -46,7 +39,7 @@ static inline int find_inside(const History *history, const Access *access, int6
 static inline int find_above(const History *history, const Access *access, int64_t *found) {
     int count = 0;
     int64_t ends[] = {access->start, access->stop - 1};
-    for (int end = 0; end < 2; end++)
+    for (int end = ends[0] == ends[1]; end < 2; end++)
         for (int64_t vertex = history->above[history->cells + ends[end]]; vertex; vertex = history->above[vertex])
             found[count++] = vertex;
     return count;
@@ -79,8 +72,22 @@ static bool history_init(History *history, const Access *first, const Access *en
     return ready;
 }
 
+/* Of levels. The detail has a bit for each ring with a node of the greatest. */
+static inline Summary merge_levels(Summary one, Summary other) {
+    if (one.greatest == other.greatest) return (Summary){one.greatest, one.detail | other.detail};
+    return one.greatest > other.greatest ? one : other;
+}
+
+/* Of the nodes' own numbers. The detail is the greatest that is not in the chain of the greatest. */
+static inline Summary merge_latest(Summary one, Summary other, const int64_t *chain_of) {
+    Summary later = one.greatest > other.greatest ? one : other, earlier = one.greatest > other.greatest ? other : one;
+    int64_t outsider = chain_of[earlier.greatest] == chain_of[later.greatest] ? earlier.detail : earlier.greatest;
+    return (Summary){later.greatest, outsider > later.detail ? outsider : later.detail};
+}
+
 static inline void merge_into(const History *history, Summary *into, Summary other) {
-    if (other.greatest >= 0) *into = into->greatest < 0 ? other : history->merge(*into, other, history->context);
+    if (other.greatest < 0) return;
+    *into = into->greatest < 0 ? other : history->chain_of ? merge_latest(*into, other, history->chain_of) : merge_levels(*into, other);
 }
 
 /* The nodes so far that conflict with these accesses. */
@@ -113,25 +120,7 @@ static inline const Access *end_of_node(const Access *access, const Access *end,
     return access;
 }
 
-/* Of levels. The detail has a bit for each ring with a node of the greatest. */
-static Summary merge_levels(Summary one, Summary other, const int64_t *Py_UNUSED(context)) {
-    if (one.greatest == other.greatest) return (Summary){one.greatest, one.detail | other.detail};
-    return one.greatest > other.greatest ? one : other;
-}
-
-/* Of the nodes' own numbers. The detail is the greatest that is not in the chain of the greatest. */
-static Summary merge_latest(Summary one, Summary other, const int64_t *chain_of) {
-    Summary later = one.greatest > other.greatest ? one : other, earlier = one.greatest > other.greatest ? other : one;
-    int64_t outsider = chain_of[earlier.greatest] == chain_of[later.greatest] ? earlier.detail : earlier.greatest;
-    return (Summary){later.greatest, outsider > later.detail ? outsider : later.detail};
-}
-
 static int64_t length(const Py_buffer *array) { return array->len / sizeof(int64_t); }
-
-static PyObject *finish(Py_buffer *arrays, int count, bool done) {
-    while (count--) PyBuffer_Release(&arrays[count]);
-    return done ? Py_NewRef(Py_None) : NULL;
-}
 
 /* raise_levels(accesses, ring_of, levels) */
 PyObject *pass_raise_levels(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -139,7 +128,7 @@ PyObject *pass_raise_levels(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y*w*", arrays, arrays + 1, arrays + 2)) return NULL;
     const Access *own = arrays[0].buf, *end = own + arrays[0].len / sizeof *own;
     int64_t *ring_of = arrays[1].buf, *levels = arrays[2].buf;
-    History history = {.merge = merge_levels};
+    History history = {0};
     bool ready = history_init(&history, own, end);
     for (int64_t node = 0; ready && node < length(&arrays[1]); node++) {
         const Access *next = end_of_node(own, end, node);
@@ -151,7 +140,7 @@ PyObject *pass_raise_levels(PyObject *Py_UNUSED(module), PyObject *args) {
         own = next;
     }
     history_free(&history);
-    return finish(arrays, 3, ready);
+    return release_arrays(arrays, 3, ready ? Py_NewRef(Py_None) : NULL);
 }
 
 /* find_conflicts(accesses, ring_of, latest, chain_of, leaders, outsiders) */
@@ -161,7 +150,7 @@ PyObject *pass_find_conflicts(PyObject *Py_UNUSED(module), PyObject *args) {
     const Access *first = arrays[0].buf, *end = first + arrays[0].len / sizeof *first;
     int64_t *ring_of = arrays[1].buf, *latest = arrays[2].buf, *chain_of = arrays[3].buf, *leaders = arrays[4].buf,
             *outsiders = arrays[5].buf, nodes = length(&arrays[1]), rings = nodes ? length(&arrays[2]) / nodes : 0;
-    History history = {.merge = merge_latest, .context = chain_of};
+    History history = {.chain_of = chain_of};
     bool *is_leader = allocate_array(nodes, sizeof(bool)), ready = is_leader && history_init(&history, first, end);
     for (int64_t ring = 0; ready && ring < rings; ring++) {
         history_clear(&history);
@@ -181,7 +170,7 @@ PyObject *pass_find_conflicts(PyObject *Py_UNUSED(module), PyObject *args) {
     }
     free(is_leader);
     history_free(&history);
-    return finish(arrays, 6, ready);
+    return release_arrays(arrays, 6, ready ? Py_NewRef(Py_None) : NULL);
 }
 
 /* Of the conflicts on other rings, the latest that is not known to have ended: it may imply the earlier ones. */
@@ -200,9 +189,11 @@ PyObject *pass_synchronize(PyObject *Py_UNUSED(module), PyObject *args) {
             nodes = length(&arrays[0]), rings = nodes ? length(&arrays[1]) / nodes : 0;
     /* A row for each node: up to which node of each ring all have ended when it starts. Then each ring's last node. */
     int64_t *ended = allocate_array((nodes + 1) * rings, sizeof(int64_t));
-    if (!ended) return finish(arrays, 4, false);
+    if (!ended) return release_arrays(arrays, 4, NULL);
+    memset(waits, 0xFF, arrays[2].len);
     memset(ended, 0xFF, (nodes + 1) * rings * sizeof(int64_t));
     int64_t *previous = ended + nodes * rings;
+    bool has_waits = false;
     for (int64_t node = 0; node < nodes; node++) {
         int64_t ring = ring_of[node], *known = ended + node * rings, *conflicts = latest + node * rings, awaited;
         if (previous[ring] >= 0) memcpy(known, ended + previous[ring] * rings, rings * sizeof *known);
@@ -210,10 +201,11 @@ PyObject *pass_synchronize(PyObject *Py_UNUSED(module), PyObject *args) {
             for (int64_t each = 0; each < rings; each++)
                 if (ended[awaited * rings + each] > known[each]) known[each] = ended[awaited * rings + each];
             waits[node * rings + ring_of[awaited]] = known[ring_of[awaited]] = awaited;
+            has_waits = true;
         }
         if ((barriers[node] = conflicts[ring] > known[ring])) known[ring] = previous[ring];
         previous[ring] = node;
     }
     free(ended);
-    return finish(arrays, 4, true);
+    return release_arrays(arrays, 4, PyBool_FromLong(has_waits));
 }

@@ -19,6 +19,7 @@ static int recorder_init(Recorder *self, PyObject *args, PyObject *Py_UNUSED(kwa
 }
 
 static void recorder_dealloc(Recorder *self) {
+    for (int i = 0; i < 2 * 64; i++) Py_XDECREF(self->at_hand[i / 2][i % 2]);
     Py_XDECREF(self->nodes);
     Py_XDECREF(self->closure);
     Py_XDECREF(self->precedents);
@@ -28,9 +29,9 @@ static void recorder_dealloc(Recorder *self) {
     free_object(self);
 }
 
-static const void **recent_place(Recorder *self, const void *object) {
-    return &self->recent[(uintptr_t)object * 0x9E3779B97F4A7C15ull >> 58];
-}
+static int hash_of(const void *object) { return (uintptr_t)object * 0x9E3779B97F4A7C15ull >> 58; }
+
+static const void **recent_place(Recorder *self, const void *object) { return &self->recent[hash_of(object)]; }
 
 static bool is_ordinary(Recorder *self, PyObject *code) {
     if (*recent_place(self, code) == code) return true;
@@ -65,41 +66,43 @@ static bool can_record(Recorder *self) {
     return frame && frame == self->base && !is_collecting;
 }
 
+static bool is_buffer(PyObject *object) { return PyObject_TypeCheck(object, buffer_type); }
+
 static PyObject *device_of(PyObject *args) {
     for (Py_ssize_t i = 0; i < Py_SIZE(args); i++) {
         Buffer *buffer = (Buffer *)PyTuple_GetItem(args, i);
-        if (!PyObject_TypeCheck((PyObject *)buffer, buffer_type)) continue;
+        if (!is_buffer((PyObject *)buffer)) continue;
         if (buffer->span.allocation) return buffer->span.allocation->device_id;
-        return peek(peek(peek(buffer->view, names.device), names._agent), names.device_id);
+        return peek(peek(peek(buffer->view, device), _agent), device_id);
     }
     return NULL;
 }
 
 /* Its view, if the buffer is alive, contiguous, of this capture, and known to be within the GPU's reach. */
 static PyObject *take_buffer(Recorder *self, Buffer *buffer, uint64_t reach) {
-    PyObject *root = buffer->span.allocation ? (PyObject *)buffer->span.allocation : peek(buffer->view, names.root);
+    PyObject *root = buffer->span.allocation ? (PyObject *)buffer->span.allocation : peek(buffer->view, root);
     if (!root) return NULL;
-    if (PyObject_TypeCheck(root, allocation_type)) {
-        const Allocation *allocation = (Allocation *)root;
+    const Allocation *allocation = buffer->span.allocation ? buffer->span.allocation : as_allocation(root);
+    if (allocation) {
         if (allocation->freed || (PyObject *)allocation->domain->context != self->context || reach & ~allocation->reach) return NULL;
-    } else if (peek(root, names.freed) != Py_False || reach & ~PyLong_AsUnsignedLongLongMask(peek(root, names.reach))) {
+    } else if (peek(root, freed) != Py_False || reach & ~PyLong_AsUnsignedLongLongMask(peek(root, reach))) {
         return NULL;
     }
     if (!buffer->span.allocation)
-        return buffer->capture == self->capture && peek(buffer->view, names.strides) == Py_None ? Py_NewRef(buffer->view) : NULL;
+        return buffer->capture == self->capture && peek(buffer->view, strides) == Py_None ? Py_NewRef(buffer->view) : NULL;
     return hold(self, buffer) ? buffer_get_view(buffer, NULL) : NULL;
 }
 
 static PyObject *take_arguments(Recorder *self, PyObject *precedent, PyObject *args) {
     PyObject *given = PyTuple_GetItem(precedent, GIVEN), *check = PyTuple_GetItem(precedent, CHECK);
-    PyObject *earlier = peek(PyTuple_GetItem(precedent, NODE), names.arguments);
+    PyObject *earlier = peek(PyTuple_GetItem(precedent, NODE), arguments);
     const char *modes = PyBytes_AsString(PyTuple_GetItem(precedent, MODES));
     uint64_t reach = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(precedent, REACH));
     PyObject *arguments = Py_SIZE(args) == Py_SIZE(given) ? PyTuple_New(Py_SIZE(earlier)) : NULL;
     for (Py_ssize_t i = 0; arguments && i < Py_SIZE(earlier); i++) {
         PyObject *value = i < Py_SIZE(args) ? PyTuple_GetItem(args, i) : NULL, *argument = NULL;
-        if (!value || is_equal(value, PyTuple_GetItem(given, i))) argument = Py_NewRef(PyTuple_GetItem(earlier, i));
-        else if (PyObject_TypeCheck(value, buffer_type)) argument = modes[i] ? take_buffer(self, (Buffer *)value, reach) : NULL;
+        if (value && is_buffer(value)) argument = modes[i] ? take_buffer(self, (Buffer *)value, reach) : NULL;
+        else if (!value || is_equal(value, PyTuple_GetItem(given, i))) argument = Py_NewRef(PyTuple_GetItem(earlier, i));
         else if (check != Py_None) argument = PyObject_CallFunction(check, "nO", i, value);
         if (argument) PyTuple_SetItem(arguments, i, argument);
         else Py_CLEAR(arguments);
@@ -121,20 +124,34 @@ PyObject *record_with_arguments(PyObject *Py_UNUSED(module), PyObject *const *ar
     return count == 2 ? copy_node(args[0], args[1]) : PyErr_Format(PyExc_TypeError, "expected a launch and its arguments");
 }
 
+/* Borrowed, or NULL. To make and hash its key would take as long as all else. */
+static PyObject *find_precedent(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration) {
+    PyObject **last = self->at_hand[hash_of((char *)executables + (uintptr_t)device_id)];
+    if (last[0] && PyLong_AsVoidPtr(PyTuple_GetItem(last[0], 0)) == executables && PyTuple_GetItem(last[0], 1) == device_id &&
+        PyObject_RichCompareBool(PyTuple_GetItem(last[0], 2), configuration, Py_EQ) == 1)
+        return last[1];
+    PyObject *key = Py_BuildValue("NOO", PyLong_FromVoidPtr(executables), device_id, configuration);
+    PyObject *precedent = key ? Py_XNewRef(PyDict_GetItem(self->precedents, key)) : NULL, *dropped[] = {key, NULL};
+    if (precedent) {
+        memcpy(dropped, last, sizeof dropped);
+        memcpy(last, (PyObject *[]){key, precedent}, sizeof dropped);
+    }
+    Py_XDECREF(dropped[0]);
+    Py_XDECREF(dropped[1]);
+    return precedent;
+}
+
 /* 1 if it is recorded, 0 if it is left to Python, and -1 for an exception. */
 int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, PyObject *args) {
     if (!is_plain_key(configuration) || !can_record(self) || (!device_id && !(device_id = device_of(args))))
         return PyErr_Occurred() ? -1 : 0;
-    PyObject *kernel = PyLong_FromVoidPtr(executables), *key = kernel ? PyTuple_Pack(3, kernel, device_id, configuration) : NULL;
-    PyObject *precedent = key ? Py_XNewRef(PyDict_GetItem(self->precedents, key)) : NULL;
+    PyObject *precedent = Py_XNewRef(find_precedent(self, executables, device_id, configuration));
     PyObject *arguments = precedent ? take_arguments(self, precedent, args) : NULL;
     PyObject *node = arguments ? copy_node(PyTuple_GetItem(precedent, NODE), arguments) : NULL;
     bool is_recorded = node && PyList_Append(self->nodes, node) == 0;
     Py_XDECREF(node);
     Py_XDECREF(arguments);
     Py_XDECREF(precedent);
-    Py_XDECREF(key);
-    Py_XDECREF(kernel);
     return is_recorded ? 1 : PyErr_Occurred() ? -1 : 0;
 }
 
@@ -142,7 +159,7 @@ int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, Py
 static PyObject *recorder_take(Recorder *self, PyObject *const *buffers, Py_ssize_t count) {
     PyObject *views = can_record(self) ? PyTuple_New(count) : NULL;
     for (Py_ssize_t i = 0; views && i < count; i++) {
-        PyObject *view = PyObject_TypeCheck(buffers[i], buffer_type) ? take_buffer(self, (Buffer *)buffers[i], 0) : NULL;
+        PyObject *view = is_buffer(buffers[i]) ? take_buffer(self, (Buffer *)buffers[i], 0) : NULL;
         if (view) PyTuple_SetItem(views, i, view);
         else Py_CLEAR(views);
     }

@@ -17,9 +17,12 @@ typedef struct {
     Py_ssize_t start; /* in its content */
 } Stamp;
 
+/* What hcq/amd/runs.py has learned of a launch in one state. */
+enum { SEGMENT, ALIGNMENT, COMMANDS, NEXT_STATE };
+
 /* Returns the first of the new bytes. By itself an array grows by an eighth, and so is moved many times over; but it
  * keeps its memory when it shrinks by less than half. */
-char *bytearray_extend(PyObject *array, Py_ssize_t nbytes) {
+static char *bytearray_extend(PyObject *array, Py_ssize_t nbytes) {
     Py_ssize_t size = PyByteArray_Size(array);
     bool passes_power_of_two = (size ^ (size + nbytes)) > size;
     if (passes_power_of_two && size && size < MOST_DOUBLED_BYTES && PyByteArray_Resize(array, 2 * (size + nbytes) - 2) < 0) return NULL;
@@ -65,9 +68,11 @@ static bool fill_from_place(const Stamp *stamp, SiteRow blank, PyObject *operand
 
 static bool fill(const Stamp *stamp, SiteRow blank, PyObject *operand) {
     char *content = PyByteArray_AsString(stamp->section->content) + stamp->start;
-    if (PyLong_Check(operand)) {
+    const Allocation *root = Py_TYPE(operand) == view_type ? as_allocation(peek(operand, root)) : NULL;
+    PyObject *number = root ? peek(operand, offset) : operand;
+    if (PyLong_CheckExact(number) || (!root && PyLong_Check(number))) {
         Site site = site_of_row(&blank);
-        site_apply(&site, (uint32_t *)content, PyLong_AsUnsignedLongLongMask(operand));
+        site_apply(&site, (uint32_t *)content, (root ? root->address : 0) + PyLong_AsUnsignedLongLongMask(number));
     } else if (PyBytes_Check(operand)) {
         if (8 * PyBytes_Size(operand) > blank.width) return PyErr_Format(PyExc_ValueError, "too many bytes"), false;
         memcpy(content + blank.position / 8, PyBytes_AsString(operand), PyBytes_Size(operand));
@@ -78,8 +83,8 @@ static bool fill(const Stamp *stamp, SiteRow blank, PyObject *operand) {
 }
 
 /* The template's addresses in the image count from `origin` past the slot `base`. Returns where it starts, or -1. */
-static Py_ssize_t append_template(Section *self, PyObject *const *arguments, Py_ssize_t padding, int64_t origin, int64_t base) {
-    const Section *template = (Section *)arguments[0];
+static Py_ssize_t append_template(Section *self, const Section *template, PyObject *operands, Py_ssize_t padding, int64_t origin,
+                                  int64_t base) {
     Stamp stamp = {self, PyByteArray_Size(self->content) + padding};
     Py_ssize_t nbytes = PyByteArray_Size(template->content);
     char *end = PyErr_Occurred() ? NULL : bytearray_extend(self->content, padding + nbytes);
@@ -94,7 +99,7 @@ static Py_ssize_t append_template(Section *self, PyObject *const *arguments, Py_
             continue;
         }
         if (row->position + row->width > 8 * nbytes) return PyErr_Format(PyExc_ValueError, "a blank outside its template"), -1;
-        PyObject *operand = PyTuple_GetItem(arguments[1], ~row->slot);
+        PyObject *operand = PyTuple_GetItem(operands, ~row->slot);
         if (!operand || !fill(&stamp, *row, operand)) return -1;
     }
     return stamp.start;
@@ -119,17 +124,50 @@ static bool begin_packet(Section *self, Py_ssize_t nbytes) {
     return is_cut;
 }
 
+static Py_ssize_t place(Section *self, PyObject *template, PyObject *operands, PyObject *alignment, int64_t base) {
+    Py_ssize_t size = PyByteArray_Size(self->content), padding = -size & (PyLong_AsSsize_t(alignment) - 1);
+    return append_template(self, (Section *)template, operands, padding, size + padding, base);
+}
+
+static bool stamp(Section *self, PyObject *template, PyObject *operands, int64_t origin, int64_t base) {
+    return begin_packet(self, PyByteArray_Size(((Section *)template)->content)) &&
+           append_template(self, (Section *)template, operands, 0, origin, base) >= 0;
+}
+
 static PyObject *section_place(Section *self, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_template(arguments, count, 3)) return NULL;
-    Py_ssize_t size = PyByteArray_Size(self->content), padding = -size & (PyLong_AsSsize_t(arguments[2]) - 1);
-    Py_ssize_t start = append_template(self, arguments, padding, size + padding, number_or_zero(arguments, count, 3));
+    Py_ssize_t start = place(self, arguments[0], arguments[1], arguments[2], number_or_zero(arguments, count, 3));
     return start < 0 ? NULL : PyLong_FromSsize_t(start);
 }
 
 static PyObject *section_stamp(Section *self, PyObject *const *arguments, Py_ssize_t count) {
-    if (!has_template(arguments, count, 2) || !begin_packet(self, PyByteArray_Size(((Section *)arguments[0])->content))) return NULL;
+    if (!has_template(arguments, count, 2)) return NULL;
     int64_t origin = number_or_zero(arguments, count, 2), base = number_or_zero(arguments, count, 3);
-    return append_template(self, arguments, 0, origin, base) < 0 ? NULL : Py_NewRef(Py_None);
+    return stamp(self, arguments[0], arguments[1], origin, base) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *section_stamp_run(Section *self, PyObject *args) {
+    PyObject *data, *dispatches, *arguments, *barriers, *tables, *learn, *gate;
+    Py_ssize_t start, stop, state, number;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!nnO!nOnO", section_type, &data, &PyList_Type, &dispatches, &PyList_Type, &arguments,
+                          &PyList_Type, &barriers, &start, &stop, &PyList_Type, &tables, &state, &learn, &number, &gate))
+        return NULL;
+    for (Py_ssize_t i = start; i < stop; i++) {
+        int barrier = i > start && PyObject_IsTrue(PyList_GetItem(barriers, i));
+        PyObject *dispatch = PyList_GetItem(dispatches, i);
+        PyObject *step = Py_XNewRef(PyDict_GetItemWithError(PyList_GetItem(tables, 2 * state + barrier), dispatch));
+        if (!step && !(step = PyObject_CallFunction(learn, "nOi", state, dispatch, barrier))) return NULL;
+        Py_ssize_t origin = place((Section *)data, PyTuple_GetItem(step, SEGMENT), PyList_GetItem(arguments, i),
+                                  PyTuple_GetItem(step, ALIGNMENT), 0);
+        PyObject *count = origin < 0 ? NULL : PyLong_FromSsize_t(number++), *operands = count ? PyTuple_Pack(2, count, gate) : NULL;
+        bool is_stamped = operands && stamp(self, PyTuple_GetItem(step, COMMANDS), operands, origin, 0);
+        state = PyLong_AsSsize_t(PyTuple_GetItem(step, NEXT_STATE));
+        Py_XDECREF(operands);
+        Py_XDECREF(count);
+        Py_DECREF(step);
+        if (!is_stamped) return NULL;
+    }
+    return PyLong_FromSsize_t(state);
 }
 
 static PyObject *section_append_packet(Section *self, PyObject *packet) {
@@ -169,6 +207,7 @@ PyType_Spec section_spec = {
         {Py_tp_dealloc, section_dealloc},
         {Py_tp_methods, (PyMethodDef[]){{"place", (PyCFunction)(void (*)(void))section_place, METH_FASTCALL, NULL},
                                         {"stamp", (PyCFunction)(void (*)(void))section_stamp, METH_FASTCALL, NULL},
+                                        {"stamp_run", (PyCFunction)section_stamp_run, METH_VARARGS, NULL},
                                         {"append_packet", (PyCFunction)section_append_packet, METH_O, NULL}, {0}}},
         /* Writable for `+=`, which stores the same array again. */
         {Py_tp_members, (PyMemberDef[]){{"content", T_OBJECT_EX, offsetof(Section, content), 0, NULL},

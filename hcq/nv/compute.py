@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hcq.encoding.expression import Expr, Operand, minimum, where
 from hcq.encoding.image import IMAGE_SLOT, Recording, Section, constant_part, high, low, words_template
-from hcq.hal.backend import Dispatch, RunItem, UnrollingEncoder, check_unrolled_size
+from hcq.hal.backend import Dispatch, Launches, UnrollingEncoder, check_unrolled_size
 from hcq.hal.indirect import GridSource
 from hcq.nv import copy, methods
 from hcq.nv.abi import clc6c0
@@ -179,23 +179,24 @@ class NvComputeEncoder(UnrollingEncoder):
         if launches >= LEAST_LAUNCHES and self._context.options.mirror:
             self._fill_mirror()
 
-    def launch_run(self, run: Iterable[RunItem]) -> None:
-        data = self.out.data
-        content, held, tails = data.content, self._held, self._tails
-        for launch, arguments, barrier, needs in run:
-            if barrier:  # as `barrier`
+    def launch_run(self, launches: Launches, run: range) -> None:
+        data, (dispatches, arguments, barriers, needs) = self.out.data, launches
+        content, held, tails, known, first = data.content, self._held, self._tails, self._encoded, run.start
+        leaders, outsiders = needs if needs and self._side_chains else ((), ())
+        for index in run:
+            if barriers[index] and index > first:  # as `barrier`
                 self._links += held
                 held.clear()
                 self._barrier = self._running > 0
-            encoded, number = self._encoded.get(launch) or self._encode(launch), self._launches
+            encoded, number = known.get(dispatches[index]) or self._encode(dispatches[index]), self._launches
             if self._mirror and len(content) > self._mirror.limit:
                 self._renew_mirror(self._mirror)
-            qmd = data.place(encoded.template, arguments, ALIGNMENT, self._base)
+            qmd = data.place(encoded.template, arguments[index], ALIGNMENT, self._base)
             if self._mirror:
                 self._mirror.end = len(content)
-            if needs and self._side_chains:
-                leader, outsider = needs
-                waits, can_follow = leader >= self._ended or outsider >= self._ended, outsider < self._ended
+            if leaders:
+                leader, can_follow = leaders[index], outsiders[index] < self._ended
+                waits = leader >= self._ended or not can_follow
             else:
                 leader, waits, can_follow = number - 1, self._barrier, self._running == 1 and not self._held
             if waits and can_follow and encoded.can_link and leader in tails:

@@ -33,7 +33,7 @@ def encode():
         )
         out = Recording(Section(SlotTable()))
         own = RingWords(progress=0x10_0000_0040, dummy=0x10_0000_0080)
-        record(Pm4Encoder(out, target, own) if engine == "pm4" else SdmaEncoder(out, target, own.dummy))
+        record(Pm4Encoder(out, target, own, {}) if engine == "pm4" else SdmaEncoder(out, target, own.dummy))
         return array("I", out.content).tolist()
 
     return words

@@ -21,15 +21,14 @@ class Conflicts(NamedTuple):
     outsiders: Column  # its last conflict on its own ring that is in another chain
 
 
-def find_conflicts(cells: Column, ring_of: Column) -> Conflicts:
-    latest = np.empty((len(ring_of), ring_of.max(initial=-1) + 1), np.int64)
-    conflicts = Conflicts(latest, *np.empty((3, len(ring_of)), np.int64))
+def find_conflicts(cells: Column, ring_of: Column, rings: int) -> Conflicts:
+    conflicts = Conflicts(np.empty((len(ring_of), rings), np.int64), *np.empty((3, len(ring_of)), np.int64))
     core.find_conflicts(cells, ring_of, *conflicts)
     return conflicts
 
 
 def find_levels(cells: Column, ring_of: Column, least: Column | None = None) -> Column:
     """The lowest that put each node above its conflicts on its own ring, and not below those on others."""
-    levels = np.zeros_like(ring_of) if least is None else least.copy()
+    levels = np.zeros(len(ring_of), np.int64) if least is None else least.copy()
     core.raise_levels(cells, np.ascontiguousarray(ring_of), levels)
     return levels

@@ -9,8 +9,9 @@ import numpy as np
 
 from hcq.api.device import Device
 from hcq.api.lattice_kernel import as_launch
-from hcq.api.nodes import Body, Control, Copy, Fill, Work, has_control, uses
-from hcq.graph.passes.accesses import Accesses, Column, number, pick
+from hcq.api.nodes import Body, Control, Copy, Fill, Launch, Work, has_control, uses
+from hcq.encoding.image import column
+from hcq.graph.passes.accesses import Accesses, Column, Kinds, find_kinds
 from hcq.graph.passes.aliasing import Aliasing
 from hcq.graph.passes.dependencies import Conflicts, find_conflicts, find_levels
 from hcq.graph.passes.memory_plan import Lifetime, plan_memory
@@ -19,6 +20,8 @@ from hcq.graph.passes.regions import Region, number_nodes
 from hcq.graph.passes.routing import route
 from hcq.graph.passes.schedule import Schedule, schedule
 from hcq.graph.tracing.trace import Trace
+from hcq.native import core
+from hcq.runtime.ring import Ring
 
 REORDERING_BUDGET = 64 << 20  # what a heap may need beyond its size in program order
 
@@ -63,23 +66,20 @@ class Plan:
         self.aliasing = Aliasing(trace, overlaps)
         self.transfers: dict[Step, Copy | Fill] = {}  # by the launches that a body makes of them
         nodes, origins, regions = self._route(overlaps, body, first)
-        self.rings, self._program_ring_of = number([node.ring for node in nodes])
-        self.accesses = accesses = Accesses(nodes, self.aliasing)
-        self._cells = accesses.cells(np.arange(len(nodes)), accesses.bases)
+        kinds, numbers = find_kinds(nodes), dict[Ring, int]()
+        ring_of_kind = column([numbers.setdefault(node.ring, len(numbers)) for node in kinds.first])
+        self.rings, self._program_ring_of = list(numbers), ring_of_kind.take(kinds.of_node)
+        self._program_order = np.arange(len(nodes))
+        self.accesses = accesses = Accesses(nodes, kinds, self.aliasing)
+        self._cells = accesses.cells(self._program_order, accesses.bases)
         self._temporaries = self._find_temporaries(body)
-        # By allocation or placeholder: a bit for each ring that uses it.
-        self.ring_masks: dict[object, int] = dict(
-            zip(accesses.roots, accesses.ring_masks(self._program_ring_of, without=list(regions)), strict=True)
-        )
-        for region in regions.values():
-            self.rings += [ring for ring in region.rings if ring not in self.rings]
-            for root, ring in region.users():
-                self.ring_masks[root] |= 1 << self.rings.index(ring)
+        self.ring_masks = self._find_ring_masks(regions)
         self._program_regions = regions
 
         (order, self.heaps, offsets), self.conflicts, self.schedule = self._choose()
-        self.nodes, self.origins = pick(nodes, order), pick(origins, order)
-        self.ring_of: Column = self._program_ring_of[order]
+        self.nodes, self.origins = core.pick(nodes, order), core.pick(origins, order)
+        self.kinds = Kinds(kinds.first, kinds.of_node.take(order))
+        self.ring_of: Column = self._program_ring_of.take(order)
         positions = order.argsort().tolist() if regions else []
         self.regions = dict(sorted((positions[index], region) for index, region in regions.items()))  # by node
         self.places = {  # by heap: the offset of each temporary
@@ -115,7 +115,9 @@ class Plan:
 
     def _route(self, overlaps: bytes, body: Body | None, first: int) -> tuple[list[Step], list[int], dict[int, Region]]:
         """The nodes in program order, their origins, and the regions among them."""
-        captured = self.trace.nodes if body is None else body.nodes
+        captured = self.trace.nodes if body is None else list(body.nodes)
+        if all(type(node) is Launch and not node.is_empty for node in find_kinds(captured).first):
+            return cast(list[Step], captured), list(range(first, first + len(captured))), {}
         routed, places = route(captured, self.aliasing)
         if body is None and not has_control(captured):
             return cast(list[Step], routed), places, {}
@@ -132,6 +134,18 @@ class Plan:
                 nodes.append(node)
         return nodes, origins, {index: node for index, node in enumerate(nodes) if isinstance(node, Region)}
 
+    def _find_ring_masks(self, regions: dict[int, Region]) -> dict[object, int]:
+        """By allocation or placeholder: a bit for each ring that uses it. The regions' followers join the rings."""
+        ring_of = self._program_ring_of.copy()
+        for index in regions:
+            ring_of[index] = -1
+        masks = self.accesses.ring_masks(ring_of)
+        for region in regions.values():
+            self.rings += [ring for ring in region.rings if ring not in self.rings]
+            for root, ring in region.users():
+                masks[root] |= 1 << self.rings.index(ring)
+        return masks
+
     def _find_temporaries(self, body: Body | None) -> dict[Heap, list[int]]:
         """By their index among the roots. What a body did not allocate itself may carry values between its runs."""
         lasting: set[object] = set(self.trace.outputs)
@@ -146,8 +160,10 @@ class Plan:
 
     def _choose(self) -> _Candidate:
         """Program order stands unless another is better, since its author may have overlapped copies and kernels."""
-        in_order = self._complete(self._lay_out(np.arange(len(self._program_ring_of))))
-        levels = choose_levels(self._cells, self._program_ring_of) if in_order.schedule.barriers.any() else None
+        in_order = self._complete(self._lay_out(self._program_order))
+        is_one_chain = not self._temporaries and not np.count_nonzero(in_order.conflicts.chain_of)
+        may_gain = not is_one_chain and np.count_nonzero(in_order.schedule.barriers)
+        levels = choose_levels(self._cells, self._program_ring_of) if may_gain else None
         for stages in () if levels is None else stages_by_level(levels):
             layout = self._lay_out(self._pin_meetings(stages), by_chain=True)
             if all(nbytes <= in_order.layout.heaps[heap] + REORDERING_BUDGET for heap, nbytes in layout.heaps.items()):
@@ -161,7 +177,8 @@ class Plan:
 
     def _lay_out(self, stages: Column, *, by_chain: bool = False) -> _Layout:
         """Nodes go in the order of their stages, and memory is reused only in a later stage."""
-        layout, accesses = _Layout(stages.argsort(kind="stable"), {}, {}), self.accesses
+        order = stages if stages is self._program_order else stages.argsort(kind="stable")
+        layout, accesses = _Layout(order, {}, {}), self.accesses
         if not self._temporaries:
             return layout
         positions, stage_at = layout.order.argsort(), stages[layout.order]
@@ -169,22 +186,22 @@ class Plan:
         chain_of, chain_ends = np.zeros_like(stages), np.zeros_like(stages)
         if by_chain:
             cells = accesses.cells(positions, accesses.bases)
-            chain_of = find_conflicts(cells, self._program_ring_of[layout.order]).chain_of
+            chain_of = find_conflicts(cells, self._program_ring_of[order], len(self.rings)).chain_of
             np.maximum.at(chain_ends, chain_of, stage_at)
         chains = chain_of[last]
-        rows = np.column_stack([stage_at[first], stage_at[last], accesses.sizes, chains, chain_ends[chains]])
+        rows = np.column_stack([stage_at[first], stage_at[last], np.diff(accesses.bases), chains, chain_ends[chains]])
         for heap, roots in self._temporaries.items():
             layout.offsets[heap], layout.heaps[heap] = plan_memory(list(map(Lifetime._make, rows[roots].tolist())))
         return layout
 
     def _complete(self, layout: _Layout) -> _Candidate:
         """Temporaries count by their place in the heap, so that one which reuses memory follows its last user."""
-        bases, end = self.accesses.bases.copy(), self.accesses.end
-        for heap, roots in self._temporaries.items():
-            bases[roots] = end + np.array(layout.offsets[heap])
-            end += layout.heaps[heap]
-        is_unchanged = not self._temporaries and (np.diff(layout.order) > 0).all()
-        cells = self._cells if is_unchanged else self.accesses.cells(layout.order.argsort(), bases)
-        ring_of = self._program_ring_of[layout.order]
-        conflicts = find_conflicts(cells, ring_of)
+        cells, ring_of = self._cells, self._program_ring_of
+        if self._temporaries or layout.order is not self._program_order:
+            bases, end = self.accesses.bases.copy(), self.accesses.bases[-1]
+            for heap, roots in self._temporaries.items():
+                bases[roots] = end + np.array(layout.offsets[heap])
+                end += layout.heaps[heap]
+            cells, ring_of = self.accesses.cells(layout.order.argsort(), bases), ring_of[layout.order]
+        conflicts = find_conflicts(cells, ring_of, len(self.rings))
         return _Candidate(layout, conflicts, schedule(conflicts.latest, ring_of))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hcq.api.nodes import Copy, Fill, Launch, Node, Work
+from hcq.api.nodes import Copy, Fill, Node, Work
 from hcq.api.routing import choose_mover, direct_copy, pack, route_copy, route_strided
 from hcq.api.view import Placeholder, View
 from hcq.graph.passes.aliasing import Aliasing
@@ -20,8 +20,6 @@ class Routed(NamedTuple):
 
 def route(nodes: Sequence[Node], aliasing: Aliasing) -> Routed:
     """Nodes that are known to do nothing are left out."""
-    if not [node for node in nodes if type(node) is not Launch or node.is_empty]:
-        return Routed(list(nodes), list(range(len(nodes))))
     routed: list[Node] = []
     origins: list[int] = []
     crossing: dict[int, Copy] = {}  # by origin: the copies through the host that are to go side by side

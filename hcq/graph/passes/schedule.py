@@ -23,13 +23,13 @@ def schedule(latest: Column, ring_of: Column) -> Schedule:
 
     A wait or a barrier that others imply is dropped.
     """
-    awaited, barriers = np.full_like(latest, -1), np.empty_like(ring_of)
-    core.synchronize(ring_of, latest, awaited, barriers)
-    waits: dict[int, tuple[int, ...]] = {}  # lists would each burden the garbage collector
-    found = np.nonzero(awaited >= 0)
-    waiting, signalling = found[0], awaited[found]
-    for node, earlier in zip(waiting.tolist(), signalling.tolist(), strict=True):
-        waits[node] = (*waits[node], earlier) if node in waits else (earlier,)
+    awaited, barriers = np.empty(latest.shape, np.int64), np.empty(len(ring_of), np.int64)
     has_waits, is_awaited = np.zeros((2, len(ring_of)), np.bool_)
-    has_waits[waiting] = is_awaited[signalling] = True
+    waits: dict[int, tuple[int, ...]] = {}  # lists would each burden the garbage collector
+    if core.synchronize(ring_of, latest, awaited, barriers):
+        found = np.nonzero(awaited >= 0)
+        waiting, signalling = found[0], awaited[found]
+        for node, earlier in zip(waiting.tolist(), signalling.tolist(), strict=True):
+            waits[node] = (*waits[node], earlier) if node in waits else (earlier,)
+        has_waits[waiting] = is_awaited[signalling] = True
     return Schedule(waits, barriers, has_waits, is_awaited)

@@ -3,12 +3,14 @@
 import copy
 import inspect
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from hcq.api.buffer import Buffer
+from hcq.api.buffer_type import remember
 from hcq.api.symbol import StandIn, type_name
 from hcq.errors import UsageError
 from hcq.graph.tracing.arguments import BufferSpec, Flat, Keywords, Passing, Token, flatten, record_token
@@ -17,6 +19,7 @@ from hcq.graph.tracing.dynamic import Dynamic, check_dynamic, item_path, looks_d
 
 _HAVE_AXES = "buffer", "sequence", "record"
 _ORDINARY = Buffer, BufferSpec, StandIn, numbers.Number, np.generic, str, list, tuple, dict, type(None)
+_of_plain_functions: dict[Hashable, "Signature"] = {}  # `inspect` takes as long as capturing a hundred nodes
 
 
 class Signature:
@@ -54,6 +57,11 @@ class Signature:
     @classmethod
     def inherited(cls, function: Any) -> "Signature":
         """A jitted function has static and dynamic parameters of its own, which its bound methods show too."""
+        if type(function) is FunctionType and not vars(function):
+            key = function.__code__, len(function.__defaults__ or ()), *(function.__kwdefaults__ or ())
+            if (known := _of_plain_functions.get(key)) is None:
+                remember(_of_plain_functions, key, known := cls.of(function))
+            return known
         own = getattr(function, "_signature", None)
         return cls.of(function, own.static, own.dynamic) if isinstance(own, cls) else cls.of(function)
 
@@ -67,11 +75,7 @@ class Signature:
         return signature, others
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Flat:
-        try:
-            bound = self._signature.bind(*args, **kwargs or {})
-        except TypeError as error:
-            raise UsageError(f"the arguments do not fit {self._signature}: {error}") from None
-        positional, keywords = bound.args, Keywords(bound.kwargs)  # only those for ** are left in the caller's order
+        positional, keywords = self._bind(args, kwargs or {})
         passing = None
         if kwargs and not self._is_transparent:
             passing = Passing(tuple(kwargs), tuple(self._positional[len(args) : len(positional)]))
@@ -92,6 +96,16 @@ class Signature:
                 self._flatten(flat, value, name, name, self._extra if is_extra else None)
         flat.tie()
         return flat
+
+    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Keywords]:
+        """Only the keywords for ** are left in the caller's order."""
+        if not kwargs and len(args) == len(self._positional) == len(self.parameters):
+            return args, Keywords()
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(f"the arguments do not fit {self._signature}: {error}") from None
+        return bound.args, Keywords(bound.kwargs)
 
     def _flatten(self, flat: Flat, value: Any, name: str, parameter: str, collector: str | None = None) -> None:
         """The `collector` is the ** parameter, for a keyword that goes there."""

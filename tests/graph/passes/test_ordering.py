@@ -79,8 +79,9 @@ def test_the_mock_reports_a_link_that_passes_another_chain(monkeypatch, hazard, 
 
     launch_run = NvComputeEncoder.launch_run
 
-    def forget_outsiders(self, run):
-        launch_run(self, [(*item, needs and (needs[0], -1)) for *item, needs in run])
+    def forget_outsiders(self, launches, run):
+        needs = launches.needs and (launches.needs[0], [-1] * len(launches.barriers))
+        launch_run(self, launches._replace(needs=needs), run)
 
     monkeypatch.setattr(NvComputeEncoder, "launch_run", forget_outsiders)
     with pytest.raises(hcq.mock.RaceError), hcq.open("mock:sm_90") as (gpu,):

@@ -10,7 +10,7 @@ import pytest
 import hcq
 import hcq.mock
 from hcq.api.nodes import Copy
-from hcq.graph.passes.accesses import number, to_cells
+from hcq.graph.passes.accesses import find_kinds, to_cells
 from hcq.graph.passes.dependencies import find_conflicts, find_levels
 from hcq.graph.passes.memory_plan import Lifetime, plan_memory
 from hcq.graph.passes.plan import Plan
@@ -37,11 +37,12 @@ def cells(accesses):
         for space, start, stop, writes in own
     ]
     nodes, starts, stops, written = np.array(rows, np.int64).reshape(-1, 4).T
-    return to_cells(starts, stops, nodes, np.arange(len(rows)), written)
+    uses, ranges = np.column_stack([nodes, np.arange(len(rows)), written]), np.column_stack([0 * starts, starts, stops])
+    return to_cells(uses, ranges, np.zeros(1, np.int64), np.arange(len(accesses)))
 
 
 def conflicts_of(accesses, ring_of):
-    return find_conflicts(cells(accesses), np.array(ring_of))
+    return find_conflicts(cells(accesses), np.array(ring_of), max(ring_of) + 1)
 
 
 def dependencies(accesses, ring_of):
@@ -257,9 +258,9 @@ def test_dependent_kernels_are_chained_on_nvidia_unless_switched_off(monkeypatch
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 1000])
-def test_objects_are_numbered_by_identity_as_they_first_come(count):
+def test_nodes_that_are_no_launches_are_numbered_by_identity_as_they_first_come(count):
     equal = [[] for _ in range(count)]
     items = [*random.Random(count).choices(equal, k=count), *equal]
-    distinct, indices = number(items)
+    distinct, indices = find_kinds(items)
     assert list(map(id, distinct)) == list(dict.fromkeys(map(id, items)))
     assert [id(distinct[index]) for index in indices] == list(map(id, items))
