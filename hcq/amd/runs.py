@@ -1,7 +1,7 @@
 """Encoding runs of launches at the speed of copying.
 
-A launch's packets follow from its dispatch, from whether a barrier comes first, and from a little state that the earlier
-ones have left. So an encoder works out each such *step* once, and the native core stamps it out wherever it comes again.
+A launch's packets follow from its dispatch, from whether a barrier comes first, and from a little state that earlier
+launches have left. So an encoder works out each such *step* once, and the native core stamps it wherever it comes.
 """
 
 from collections.abc import Callable, Hashable

@@ -209,7 +209,7 @@ class ComputeEncoder(Encoder):
 
     @abstractmethod
     def launch_run(self, launches: Launches, run: range) -> None:
-        """Those in the run, which may be thousands. The first one's barrier is the caller's. A cooperative one is alone.
+        """A run may have thousands, but a cooperative launch is alone. The barrier before the first is the caller's.
 
         In a recording of several launches, the GPU's `running_launch` tells which one is running: 0 before and after
         the recording, else the count of launches before it (where launches overlap, before one of those).

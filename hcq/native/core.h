@@ -513,7 +513,7 @@ PyObject *end_muting(PyObject *module, PyObject *unused);
 TYPES(DECLARE_TYPE)
 extern PyType_Spec buffer_spec;
 
-#define NAMES(X) X(__file__) X(_launch) X(arguments) X(f_back) X(start) X(step) X(stop)
+#define NAMES(X) X(__file__) X(_launch) X(f_back) X(start) X(step) X(stop)
 #define DECLARE_NAME(name) PyObject *name;
 extern struct Names { NAMES(DECLARE_NAME) } names; /* of attributes, interned */
 

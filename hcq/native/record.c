@@ -113,9 +113,12 @@ static PyObject *take_arguments(Recorder *self, PyObject *precedent, PyObject *a
 /* A node's fields are the `__slots__` of its class. */
 static PyObject *copy_node(PyObject *earlier, PyObject *arguments) {
     PyObject *node = PyType_GenericAlloc(Py_TYPE(earlier), 0);
-    for (const PyMemberDef *field = PyType_GetSlot(Py_TYPE(earlier), Py_tp_members); node && field->name; field++)
-        *(PyObject **)((char *)node + field->offset) = Py_XNewRef(*(PyObject **)((char *)earlier + field->offset));
-    if (node && PyObject_SetAttr(node, names.arguments, arguments) < 0) Py_CLEAR(node);
+    static Field replaced;
+    if (node && !read_field(earlier, "arguments", &replaced)) Py_CLEAR(node);
+    for (const PyMemberDef *field = PyType_GetSlot(Py_TYPE(earlier), Py_tp_members); node && field->name; field++) {
+        PyObject *value = field->offset == replaced.offset ? arguments : *(PyObject **)((char *)earlier + field->offset);
+        *(PyObject **)((char *)node + field->offset) = Py_XNewRef(value);
+    }
     return node;
 }
 

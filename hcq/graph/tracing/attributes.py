@@ -20,7 +20,7 @@ def take_snapshot(owner: object) -> dict[str, object]:
     """By their paths: the numbers, strings and buffers that are nearest to the object."""
     snapshot: dict[str, object] = {}
     level = [("", owner)]
-    for _ in range(_DEPTH):
+    for _ in range(0 if owner is None else _DEPTH):
         level = [(path + step, item) for path, value in level for step, item in _items(value)][:_MAX_PLACES]
         snapshot |= {path: _plain(value) for path, value in level}
     return snapshot

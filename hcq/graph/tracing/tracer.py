@@ -211,7 +211,7 @@ class Tracer:
         self.copies = call.container_ids()
         with self._watching(call):
             result = function(*call.args, **call.kwargs)
-        self.trace.result = map_leaves(self._returned, result, self._receiver)
+        self.trace.result = None if result is None else map_leaves(self._returned, result, self._receiver)
         if self.refusal:
             raise UsageError(self.refusal)
         call.refuse_changes()
