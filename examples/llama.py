@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-gc.set_threshold(1_000_000)  # the imports make about as many objects, which Python would search again and again
+gc.set_threshold(3_000_000)  # the start makes over a million objects, which Python would search again and again
 
 import numpy as np
 import torch

@@ -256,6 +256,13 @@ def real_copy(real: torch.Tensor) -> torch.Tensor:
         return real.clone()
 
 
+def fake_like(fake_mode: Any, real: torch.Tensor) -> Any:
+    """With its shape and strides, in a storage of its own. It runs no operator."""
+    with _own.no_dispatch():
+        meta = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="meta")
+        return _own.FakeTensor(fake_mode, meta, real.device)
+
+
 def new_handle(fake: Any) -> Any:
     """Another fake tensor with the same storage and shape, and with no history. It runs no operator."""
     with _own.no_dispatch():

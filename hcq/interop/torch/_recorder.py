@@ -66,8 +66,9 @@ class Recorder(_private.TorchDispatchMode):  # type: ignore[misc]
     def new_input(self, name: str, shape: Any, dtype: torch.dtype, real: torch.Tensor | None = None) -> torch.Tensor:
         """Call it while this mode is not active."""
         with self._fake_mode, torch.inference_mode(False):  # or autograd refuses a view of a parameter
-            strides = None if real is None else real.stride()
-            fake = torch.empty_strided(shape, strides, dtype=dtype) if strides else torch.empty(shape, dtype=dtype)
+            fake: torch.Tensor = (
+                torch.empty(shape, dtype=dtype) if real is None else _private.fake_like(self._fake_mode, real)
+            )
         self.inputs.append(new := Input(name, fake, real, self._placeholder()))
         self._by_fake_storage[fake.untyped_storage()] = new
         self._track(fake, new.node)

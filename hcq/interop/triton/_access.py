@@ -1,10 +1,14 @@
 """Which pointers a Triton kernel only reads through, found by following them in its IR."""
 
+import functools
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from triton._C.libtriton import ir
 from triton.compiler import make_backend
+
+from hcq.compiler import cache
 
 # Their results are their operands, moved or rearranged.
 _DERIVING = {"tt.addptr", "tt.bitcast", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.splat", "arith.select"}
@@ -17,6 +21,16 @@ _ESCAPED = -1
 
 def find_read_only(compiled: Any) -> list[bool]:
     """By parameter. Any use that is not known to be harmless, such as a cast to an integer, counts as a write."""
+    key = cache.digest("read only", compiled.asm["ttir"], _own_source())
+    return list(map(bool, cache.Cache().fetch(key, str, lambda: bytes(_follow_pointers(compiled)))))
+
+
+@functools.cache
+def _own_source() -> str:
+    return Path(__file__).read_text("utf-8")
+
+
+def _follow_pointers(compiled: Any) -> list[bool]:
     context = ir.context()
     ir.load_dialects(context)
     make_backend(compiled.metadata.target).load_dialects(context)
