@@ -57,7 +57,7 @@ def rows(kernels: int, arch: str) -> dict[str, Row]:
             f"{graph}, 2 nodes changed", "replay", chain, min(13, HELD_PACKETS // kernels - 1), REPLAY_TARGETS[arch]
         ),
         "replay-shared": Row(f"{graph}, all changed: 2 shared inputs", "replay", shared, 4, 100),
-        "replay-inputs": Row(f"{graph}, all changed: an input each", "replay", own, 4, 100),
+        "replay-inputs": Row(f"{graph}, all changed: an input each", "replay", own, 4),
         "eager": Row("eager launch", "eager", workloads.one_launch, 200, 3, warm_up=85),  # a lap of each ring
         "build": Row("capture and instantiate, a node", "build", chain, 1, 1),
         "build-layers": Row("the same, other buffers in each node", "build", layers, 1, 1),

@@ -97,7 +97,7 @@ static inline void site_apply(const Site *site, uint32_t *words, Value value) {
 /* ring.c: a hardware queue with its timeline. A submission's ticket is its value on that timeline. */
 
 enum { IMAGE_ALIGNMENT = 256 }; /* as in hcq/encoding/image.py */
-enum { TEMPLATE_WORDS = 96, TEMPLATE_SITES = 12, MAX_PENDING = 4096, NOTED_WAITS = 2, MAX_COMMAND_BUFFERS = 128 };
+enum { PACKET_WORDS = 16, TEMPLATE_WORDS = 96, TEMPLATE_SITES = 12, MAX_PENDING = 4096, NOTED_WAITS = 2, MAX_COMMAND_BUFFERS = 128 };
 
 typedef struct {
     uint32_t words[TEMPLATE_WORDS]; /* its data, which goes to the arena, and then its commands */
@@ -170,6 +170,8 @@ typedef struct {
     SharedPiece *shared; /* NULL, or by piece: zeros where the image's own words serve */
     uint32_t npieces, longest_piece;
     bool called; /* run in place, not copied */
+    const uint32_t *common_packets; /* these two: NULL, or for `packets_stream` */
+    uint8_t *packet_sources;
     Wait *waits;
     int nwaits;
 } CommandBuffer;
@@ -177,6 +179,18 @@ typedef struct {
 /* Engines compare 32 bits, and AMD does not say whether with a sign, so a timeline leaves the top one clear. */
 enum { TIMELINE_BITS = 31 };
 static inline uint32_t timeline_value(uint64_t ticket) { return ticket & ((1u << TIMELINE_BITS) - 1); }
+
+/* Orders stores to host memory and to write-combined BAR memory before those that follow. */
+static inline void store_fence(void) {
+#if defined(__x86_64__)
+    __asm__ volatile("sfence" ::: "memory");
+#elif defined(__aarch64__)
+    __asm__ volatile("dsb st" ::: "memory");
+#else
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
 volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket);
 uint64_t ring_completed(Ring *ring);
 Status ring_admit(const CommandBuffer *commands, uint64_t data_bytes, size_t *backlog_words);
@@ -422,6 +436,12 @@ Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t 
 int executable_try(Executable *self, PyObject *const *arguments, Py_ssize_t count);
 bool executable_drain(Executable *self);
 PyObject *outcome_to_python(Executable *self, Outcome outcome);
+
+/* packets.c */
+
+void packets_write(Ring *ring, const uint32_t *packets, uint64_t nwords);
+bool packets_prepare(Executable *self, CommandBuffer *commands);
+void packets_stream(const CommandBuffer *commands, const uint32_t *image);
 
 /* result.c: what a graph returns. */
 

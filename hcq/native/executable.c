@@ -106,7 +106,7 @@ static bool read_commands(Executable *self, CommandBuffer *commands, PyObject *d
     if (shared_bytes) memcpy(commands->shared, shared, shared_bytes);
     for (uint32_t *cut = commands->cuts; cut < commands->cuts + commands->npieces; cut++)
         if (cut[1] - cut[0] > commands->longest_piece) commands->longest_piece = cut[1] - cut[0];
-    return true;
+    return packets_prepare(self, commands);
 }
 
 /* The new image goes right after the last one used, where the oldest is looked for. */
@@ -168,6 +168,7 @@ static void executable_dealloc(Executable *self) {
         free(self->command_buffers[i].cuts);
         free(self->command_buffers[i].shared);
         free(self->command_buffers[i].waits);
+        free(self->command_buffers[i].packet_sources);
     }
     if (!self->in_place && self->nimages) free(image_at(self, 0)->words);
     void *arrays[] = {self->steps, self->values, self->staged, self->is_operand, self->slots,   self->groups,

@@ -3,21 +3,10 @@
 
 /* Each run of 2^31 tickets has its own timeline slot, so waits on the last stay true. */
 enum { TIMELINE_SLOTS = 128, TIMELINE_STRIDE = 16 };
-enum { PACKET_WORDS = 16, TEMPLATE_DATA_WORDS = 16 };
+enum { TEMPLATE_DATA_WORDS = 16 };
 
 volatile uint32_t *timeline_slot(Ring *ring, uint64_t ticket) {
     return (volatile uint32_t *)(ring->timeline + (ticket >> TIMELINE_BITS) % TIMELINE_SLOTS * TIMELINE_STRIDE);
-}
-
-/* Orders stores to host memory and to write-combined BAR memory before those that follow. */
-static inline void store_fence(void) {
-#if defined(__x86_64__)
-    __asm__ volatile("sfence" ::: "memory");
-#elif defined(__aarch64__)
-    __asm__ volatile("dsb st" ::: "memory");
-#else
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-#endif
 }
 
 void store_doorbell(void *Py_UNUSED(context), void *doorbell, uint64_t value, int nbytes) {
@@ -101,25 +90,9 @@ static void pad(Ring *ring, uint64_t nwords) {
 
 static uint64_t words_to_end(Ring *ring) { return -ring->head.words & (ring->nwords - 1); }
 
-static void write_packets(Ring *ring, const uint32_t *packet, uint64_t nwords) {
-    uint32_t *const slots = ring->words, skipped = ring->skipped; /* in locals, since a store could change anything */
-    const uint64_t mask = ring->nwords - 1, end = ring->head.words + nwords;
-    for (uint64_t position = ring->head.words; position < end; position += PACKET_WORDS, packet += PACKET_WORDS) {
-        uint32_t *slot = slots + (position & mask), header = packet[0];
-        if ((uint16_t)header == skipped) {
-            header = ring->nop;
-            memset(slot + 1, 0, 4 * (PACKET_WORDS - 1));
-        } else {
-            memcpy(slot + 1, packet + 1, 4 * (PACKET_WORDS - 1));
-        }
-        __atomic_store_n(slot, header, __ATOMIC_RELEASE);
-    }
-    ring->head.words = end;
-}
-
 static void write_piece(Ring *ring, const uint32_t *words, uint64_t nwords) {
     if (ring->skipped) {
-        write_packets(ring, words, nwords);
+        packets_write(ring, words, nwords);
         return;
     }
     if (nwords > words_to_end(ring)) {
@@ -155,6 +128,10 @@ static void put_template(Ring *ring, Template *template, const volatile void *ad
 static void put_body(const CommandBuffer *commands, const uint32_t *image) {
     Ring *ring = commands->ring;
     uint32_t total = commands->cuts[commands->npieces] - commands->cuts[0];
+    if (commands->packet_sources && !ring->backlog) {
+        packets_stream(commands, image);
+        return;
+    }
     if (!commands->called && !ring->backlog && total <= words_to_end(ring)) {
         write_piece(ring, image + commands->cuts[0], total);
         return;

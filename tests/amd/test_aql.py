@@ -10,6 +10,7 @@ from hcq.amd import aql, aql_encoder, queues
 from hcq.cli import main
 from hcq.mock import Machine, RuleError
 from hcq.mock.amd.aql import AqlQueue
+from hcq.runtime import ring
 
 STACKS = """
 #define SPILL(name, words)                                                  \\
@@ -28,6 +29,11 @@ on_gfx942 = pytest.mark.parametrize("hcq_spec", ["mock:gfx942"])
 @pytest.fixture(autouse=True)
 def with_aql(all_gpus_visible, monkeypatch):
     monkeypatch.setenv("HCQ_AMD", " Queue = AQL")
+
+
+@pytest.fixture
+def short_ring(monkeypatch):
+    monkeypatch.setattr(ring, "SIZES", ring.Sizes(compute=256 * aql.PACKET_BYTES))
 
 
 @pytest.fixture
@@ -68,6 +74,27 @@ def test_a_graph_rings_once_with_the_index_of_its_last_packet(gpu, kernels, door
     [(value, written, kinds)] = doorbells
     assert value == written - 1
     assert kinds == [aql.VENDOR_SPECIFIC, *[aql.KERNEL_DISPATCH] * 20, aql.BARRIER_AND, aql.VENDOR_SPECIFIC]
+
+
+@on_each_kind
+def test_a_long_graph_is_streamed_whole_from_each_image_across_the_rings_end(short_ring, gpu, kernels):
+    """Its packets are constant, hold an address in the image, or follow an argument, and may then be skipped."""
+    state, flag = gpu.zeros(1, np.uint32), gpu.zeros(1, np.int32)
+
+    def step(first, blocks):
+        for index in range(70):
+            kernels.hash[blocks if index % 23 == 0 else 1, 1](state, first + index)
+        kernels.add[1, 1](flag, 1, 1)
+        hcq.copy(seen, flag)  # for which the queue signals
+
+    seen, wanted = gpu.zeros(1, np.int32), 0
+    graph = hcq.capture(step, 0, 1)
+    for call in range(12):
+        graph(100 * call, call % 2)
+        for index in range(70):
+            wanted = wanted if index % 23 == 0 and not call % 2 else (wanted * 31 + 100 * call + index) % 2**32
+    assert len(graph._executable._images) > 1
+    assert (state.numpy().tolist(), seen.numpy().tolist()) == ([wanted], [12])
 
 
 @on_each_kind
