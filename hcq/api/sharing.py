@@ -12,7 +12,7 @@ from hcq.api.nodes import Copy
 from hcq.api.staging import host_bytes, upload_internal
 from hcq.api.view import BYTE, View
 from hcq.errors import UsageError
-from hcq.runtime import exports
+from hcq.runtime import exports, sharing
 from hcq.runtime.allocator import PROBE_BYTES, Allocation
 from hcq.runtime.exports import TOKEN_BYTES, Export
 
@@ -51,7 +51,7 @@ def share(view: View, *, is_signal: bool = False) -> Handle:
         )
     # Not for queues, which may be waiting for the process that is to get the handle.
     runtime.monitor.wait_for_tickets(allocation.domain.pending_ordered(), f"the work before sharing {view!r}")
-    export, server = runtime.offer(allocation)
+    export, server = sharing.offer(runtime, allocation)
     assert isinstance(view.offset, int)
     place = view.offset, view.strides, allocation.nbytes
     return Handle(
@@ -66,7 +66,7 @@ def open_shared(device: "Device", handle: object) -> View:
     runtime.monitor.check()
     if not isinstance(handle, Handle):
         raise UsageError(f"open_shared takes what a buffer's or signal's share() gave, not {type(handle).__name__}")
-    allocation = runtime.find_shared(handle.token) or _import(device, handle)
+    allocation = sharing.find_shared(runtime, handle.token) or _import(device, handle)
     owner = next(each for each in device._devices if each._agent.device_id == allocation.device_id)
     return View(owner, allocation, handle.shape, handle.dtype, handle.offset, None, handle.strides)
 
@@ -80,7 +80,7 @@ def _import(device: "Device", handle: Handle) -> Allocation:
     with ExitStack() as undo:
         export = Export(handle.gpu, handle.token, exports.fetch(handle.server, handle.token, handle.pid))
         undo.callback(export.close)
-        allocation = runtime.import_shared((owner or device)._agent, export, handle.nbytes)
+        allocation = sharing.import_shared(runtime, (owner or device)._agent, export, handle.nbytes)
         if allocation and (owner or allocation.host or _link_moves_data(device, allocation)):
             undo.pop_all()
             return allocation

@@ -215,8 +215,9 @@ static int64_t *number_ends(const Range *ranges, size_t count, const int64_t *ba
     End *ends = allocate_array(4 * count, sizeof *ends);
     int64_t *cells = ends ? allocate_array(2 * count, sizeof *cells) : NULL;
     for (size_t i = 0; cells && i < count; i++) {
-        ends[2 * i] = (End){bases[ranges[i].root] + ranges[i].start, 2 * i};
-        ends[2 * i + 1] = (End){bases[ranges[i].root] + ranges[i].stop, 2 * i + 1};
+        uint64_t base = bases[ranges[i].root] + (1ull << 63); /* so that the negative sort first */
+        ends[2 * i] = (End){base + ranges[i].start, 2 * i};
+        ends[2 * i + 1] = (End){base + ranges[i].stop, 2 * i + 1};
     }
     if (cells) sort_ends(ends, 2 * count);
     for (size_t i = 1; cells && i < 2 * count; i++)

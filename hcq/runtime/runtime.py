@@ -14,15 +14,15 @@ from typing import NoReturn, Protocol
 from hcq.compiler.binary import KernelCode
 from hcq.errors import DriverError, OutOfMemoryError, UsageError, WaitTimeoutError
 from hcq.hal.backend import Driver, Engine, Gpu, RingSpec
-from hcq.hal.system import System, align_up, linux, memory_file
+from hcq.hal.system import System, align_up, linux
 from hcq.native import core
 from hcq.runtime import ring
 from hcq.runtime.allocator import SEGMENT_BYTES, Allocation, Pool, Segment, SharedPool, exclusive
 from hcq.runtime.borrowed import Borrowed
-from hcq.runtime.exports import Export
 from hcq.runtime.links import LinkRings
 from hcq.runtime.monitor import Monitor
 from hcq.runtime.ring import Ring
+from hcq.runtime.segments import Pinning, allocate_shareable, allocate_vram, free_vram
 from hcq.runtime.workspace import Workspace
 
 log = logging.getLogger("hcq")
@@ -93,7 +93,7 @@ class Runtime:
         self._drivers = drivers
         self._everyone = (1 << len(gpus)) - 1
         self._fixed: list[Segment] = []
-        self._has_own_pages = len(drivers) == 1 and drivers[0].has_own_pages
+        self.pinning = pinning = Pinning(system, drivers, self._everyone)
         self.max_signal_value = min((gpu.max_signal_value for gpu in gpus), default=0)
         rings = [self._create_rings(index, gpu) for index, gpu in enumerate(gpus)]
         link_rings = [
@@ -103,14 +103,16 @@ class Runtime:
         self.rings = [each for three in rings for each in three]
         self.context = core.Context(tuple(self.rings), sum(each.capacity for each in link_rings))
         self.monitor = Monitor(system, self.context, self.rings, timeout, self._describe_address)
-        self.host = Pool(system, self.context, None, self._pin, self.unregister)
+        self.host = Pool(system, self.context, None, pinning.pin, pinning.unregister)
         # Signals and commands, which no other library sees, can be in pages that the kernel never moves.
         self.own = (
-            Pool(system, self.context, None, self._pin_own, self.unregister) if self._has_own_pages else self.host
+            Pool(system, self.context, None, pinning.pin_own, pinning.unregister)
+            if pinning.has_own_pages
+            else self.host
         )
-        self.shared = SharedPool(system, self.context, None, self._pin_shareable, self.unregister)
+        self.shared = SharedPool(system, self.context, None, pinning.pin_shareable, pinning.unregister)
         self.borrowed = Borrowed(
-            system, self.context, self.monitor, self.host, self.register, self.unregister, self._everyone
+            system, self.context, self.monitor, self.host, pinning.register, pinning.unregister, self._everyone
         )
         self.agents = [
             Agent(
@@ -123,22 +125,22 @@ class Runtime:
                     system,
                     self.context,
                     index,
-                    partial(_allocate_vram, gpu, index),
-                    partial(_free_vram, gpu),
+                    partial(allocate_vram, gpu, index),
+                    partial(free_vram, gpu),
                     None,
                     device_id,
                 ),
                 shared=SharedPool(
-                    system, self.context, index, partial(_allocate_shareable, gpu, index), partial(_free_vram, gpu)
+                    system, self.context, index, partial(allocate_shareable, gpu, index), partial(free_vram, gpu)
                 ),
                 coherent=SharedPool(
                     system,
                     self.context,
                     index,
-                    partial(_allocate_shareable, gpu, index, coherent=True),
-                    partial(_free_vram, gpu),
+                    partial(allocate_shareable, gpu, index, coherent=True),
+                    partial(free_vram, gpu),
                 ),
-                staging=Pool(system, self.context, None, self._pin_own, self.unregister, STAGING_BYTES, device_id),
+                staging=Pool(system, self.context, None, pinning.pin_own, pinning.unregister, STAGING_BYTES, device_id),
                 links=1 << index,
                 device_id=device_id,
                 uploads=core.Domain(self.context),
@@ -316,38 +318,6 @@ class Runtime:
         agent.coherent.reclaim()
         return *agent.gpu.memory_info(), agent.vram.nbytes + agent.shared.nbytes + agent.coherent.nbytes
 
-    @exclusive
-    def offer(self, allocation: Allocation) -> tuple[Export, str]:
-        """Let other processes ask for a shareable allocation, at the name returned."""
-        self.monitor.check()
-        export: Export = allocation.segment.export
-        if export.descriptor is None:
-            assert allocation.owner is not None
-            export.descriptor = self.system.detach_file(self.agents[allocation.owner].gpu.export(allocation.address))
-        return export, export.offer(allocation)
-
-    def find_shared(self, token: bytes) -> Allocation | None:
-        blocks = (block for pool in self._pools if isinstance(pool, SharedPool) for block in pool.blocks_of(token))
-        return next(filter(None, (block.allocation for block in blocks)), None)
-
-    @exclusive
-    def import_shared(self, agent: Agent, export: Export, nbytes: int) -> Allocation | None:
-        """It takes over the export. VRAM counts as the agent's wherever it is; None if that is out of its reach."""
-        self.monitor.check()
-        assert export.descriptor is not None
-        if export.gpu is None:
-            dropped = self.shared.blocks_of(export.token)  # taking over their domain keeps the order
-            segment = self._pin_shareable(self.shared.segment_bytes(nbytes), export)
-            domain = dropped[0].domain if dropped else core.Domain(self.context)
-            return self.shared.adopt(segment, nbytes, domain, agent.device_id)
-        segment = Segment(0, agent.shared.segment_bytes(nbytes), agent.bit)
-        fd = self.system.attach_file(export.descriptor)
-        try:
-            segment.address, segment.export = agent.gpu.open_export(fd, segment.nbytes, export.gpu) or 0, export
-        finally:
-            self.system.close(fd)
-        return agent.shared.adopt(segment, nbytes, agent.domain, agent.device_id) if segment.address else None
-
     def find(self, address: int) -> Allocation | None:
         """The live allocation that holds this address."""
         pools: list[Pool | Borrowed] = [self.host, self.own, self.shared, self.borrowed]
@@ -443,40 +413,8 @@ class Runtime:
 
     def _create_ring(self, index: int, gpu: Gpu, engine: Engine, spec: RingSpec, arena_bytes: int, role: str) -> Ring:
         used = ring.HEADER_BYTES + arena_bytes
-        self._fixed.append(segment := self._pin_own(align_up(used, self.system.page_size)))
+        self._fixed.append(segment := self.pinning.pin_own(align_up(used, self.system.page_size)))
         return Ring(self.system, gpu, index, engine, spec, range(segment.address, segment.address + used), role)
-
-    def _pin_own(self, nbytes: int) -> Segment:
-        return self._pin(nbytes, self._drivers[0].register_own if self._has_own_pages else None)
-
-    def _pin_shareable(self, nbytes: int, export: Export | None = None) -> Segment:
-        export = export or Export(None, descriptor=memory_file(nbytes))
-        assert export.descriptor is not None
-        with contextlib.ExitStack() as undo:
-            undo.callback(export.close)
-            segment = self._pin(nbytes, descriptor=export.descriptor)
-            segment.export = export
-            undo.pop_all()
-        return segment
-
-    def _pin(self, nbytes: int, register: Callable[[int, int], None] | None = None, descriptor: int = -1) -> Segment:
-        segment = Segment(self.system.map_memory(nbytes, descriptor), nbytes, self._everyone)
-        # Not unmapped by close(): an array exported through DLPack may still point here.
-        weakref.finalize(segment, _unmap, self.system, segment.address, nbytes, os.getpid()).atexit = False
-        (register or self.register)(segment.address, nbytes)
-        return segment
-
-    def register(self, address: int, nbytes: int) -> None:
-        """Let every GPU reach these pages of the process."""
-        with contextlib.ExitStack() as undo:
-            for driver in self._drivers:
-                driver.register(address, nbytes)
-                undo.callback(driver.unregister, address)
-            undo.pop_all()
-
-    def unregister(self, segment: Segment) -> None:
-        for driver in self._drivers:
-            driver.unregister(segment.address)
 
     def _describe_address(self, address: int) -> str:
         def distance(allocation: Allocation) -> int:
@@ -510,28 +448,6 @@ def _out_of_memory(agent: Agent, nbytes: int, pool: Pool, cause: str) -> NoRetur
     raise OutOfMemoryError(
         f"cannot allocate {nbytes:,} bytes {place}, where hcq holds {pool.nbytes:,} ({cause}); free buffers or graphs"
     ) from None
-
-
-def _allocate_vram(gpu: Gpu, index: int, nbytes: int, coherent: bool = False) -> Segment:
-    segment = Segment(0, nbytes, 1 << index)  # first, since Ctrl-C strikes where a call begins
-    segment.address = gpu.allocate_coherent(nbytes) if coherent else gpu.allocate(nbytes)
-    return segment
-
-
-def _allocate_shareable(gpu: Gpu, index: int, nbytes: int, coherent: bool = False) -> Segment:
-    export = Export(gpu.location)
-    segment = _allocate_vram(gpu, index, nbytes, coherent)
-    segment.export = export
-    return segment
-
-
-def _free_vram(gpu: Gpu, segment: Segment) -> None:
-    gpu.free(segment.address)
-
-
-def _unmap(system: System, address: int, nbytes: int, pid: int) -> None:
-    if pid == os.getpid():  # a forked child never had these pages
-        system.munmap(address, nbytes)
 
 
 def close_abandoned() -> None:

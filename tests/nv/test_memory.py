@@ -93,7 +93,7 @@ def test_registering_mapped_memory_again_leaves_it_mapped():
         for host in (False, True):
             buffer = gpu.zeros(2 * MIB, host=host)
             with pytest.raises(hcq.DriverError, match="already"):
-                gpu._runtime.register(buffer.address, mmap.PAGESIZE)
+                gpu._runtime.pinning.register(buffer.address, mmap.PAGESIZE)
             hcq.fill(buffer, 7)
             assert (buffer.numpy() == 7).all()
 

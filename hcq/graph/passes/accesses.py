@@ -22,7 +22,6 @@ Column: TypeAlias = npt.NDArray[np.int64]
 _Node = TypeVar("_Node")
 
 _MOST_BYTES = 1 << 61
-_CLASSES_BASE = 3 * _MOST_BYTES  # above all roots and heaps
 
 
 class Kinds(NamedTuple, Generic[_Node]):
@@ -68,7 +67,7 @@ class Accesses:
             return to_cells(self._uses, self._ranges, bases, positions)
         own_bytes = column([number for at in range(len(self.roots)) for number in (len(bases), at, at + 1)])
         uses, ranges = np.vstack([self._uses, self._class_uses]), np.vstack([self._ranges, own_bytes.reshape(-1, 3)])
-        return to_cells(uses, ranges, np.append(bases, _CLASSES_BASE), positions)
+        return to_cells(uses, ranges, np.append(bases, -len(self.roots)), positions)  # below all roots
 
     def written_views(self) -> list[bool]:
         """By view: whether any node may write it."""

@@ -38,7 +38,8 @@ def cells(accesses):
     ]
     nodes, starts, stops, written = np.array(rows, np.int64).reshape(-1, 4).T
     uses, ranges = np.column_stack([nodes, np.arange(len(rows)), written]), np.column_stack([0 * starts, starts, stops])
-    return to_cells(uses, ranges, np.zeros(1, np.int64), np.arange(len(accesses)))
+    base = np.int64([-100 * ord("x") - 5])  # so that ranges lie on both sides of zero, as a barrier's does
+    return to_cells(uses, ranges, base, np.arange(len(accesses)))
 
 
 def conflicts_of(accesses, ring_of):
