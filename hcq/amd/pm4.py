@@ -32,7 +32,7 @@ from hcq.encoding.image import (
     packet_template,
 )
 from hcq.encoding.layout import PacketFormat
-from hcq.hal.backend import BranchingEncoder, Dispatch, Launches, RingWords, are_constant
+from hcq.hal.backend import BranchingEncoder, Dispatch, LaunchConfig, Launches, RingWords, are_constant
 from hcq.hal.indirect import GridSource
 
 EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
@@ -258,13 +258,20 @@ class Pm4Encoder(BranchingEncoder):
             packets.DISPATCH_INDIRECT, addr=source.area + places[-3].offset, dispatch_initiator=dispatch.INITIATOR
         )
         self.out.stamp(commands, (None, self._gate), 0, self.out.slots.index(source.area))
-        self._previous = launch if self._keeps_registers else None
+        self._previous = _without_grid(launch) if self._keeps_registers else None
 
     def _step(self, state: _State, launch: Dispatch, barrier: bool) -> Step[_State]:
         busy, barrier_due, may_mark, marked, has_gate, previous = state
         is_due = busy if barrier else barrier_due  # as after `barrier`
         plan, marks = self._plan(launch), (is_due or not busy) and may_mark
-        following = True, False, True, marked or marks, has_gate, launch if self._keeps_registers else None
+        following = (
+            True,
+            False,
+            True,
+            marked or marks,
+            has_gate,
+            _without_grid(launch) if self._keeps_registers else None,
+        )
         commands = self._commands(plan, is_due, marks, previous)
         is_constant = are_constant(*launch.config) and (previous is None or are_constant(*previous.config))
         return Step(plan.segment.template, plan.segment.alignment, commands, following, is_constant)
@@ -275,7 +282,7 @@ class Pm4Encoder(BranchingEncoder):
             assert isinstance(code, AmdKernel)
             with_packet = "dispatch_ptr" in code.user_sgprs
             segment = dispatch.segment(launch, code, self._target, self.out.slots, with_packet=with_packet)
-            self._plans[launch] = EncodedLaunch(launch, self._find_program(launch, code), segment)
+            self._plans[launch] = EncodedLaunch(launch, self._find_program(launch), segment)
         return self._plans[launch]
 
     def _commands(self, plan: EncodedLaunch, barrier: bool, marks: bool, previous: Dispatch | None) -> Section:
@@ -306,7 +313,7 @@ class Pm4Encoder(BranchingEncoder):
         """The registers of a launch, with addresses that count from its segment."""
         program, code = plan.program, plan.launch.code
         assert isinstance(code, AmdKernel)
-        previous = earlier and self._plan(earlier).program
+        previous = self._find_program(earlier) if earlier else None
         if previous not in program.changes:
             program.changes[previous] = _set_registers(program.registers, previous.registers if previous else {})
         out.emit(*program.changes[previous])
@@ -316,8 +323,9 @@ class Pm4Encoder(BranchingEncoder):
                 out.emit(SET_POINTER_HEADER, places[name], 0, 0)
                 out.relocate(bit=32 * (len(out) - 2), width=64, slot=IMAGE_SLOT, addend=offset)
 
-    def _find_program(self, launch: Dispatch, code: AmdKernel) -> RegisterState:
-        sizes = (*launch.config.block, launch.config.shared)
+    def _find_program(self, launch: Dispatch) -> RegisterState:
+        code, sizes = launch.code, (*launch.config.block, launch.config.shared)
+        assert isinstance(code, AmdKernel)
         # Symbolic sizes are keyed by identity. The RegisterState keeps them alive, so no id is reused.
         key = (code, launch.module_address, *[size if isinstance(size, int) else (id(size),) for size in sizes])
         if key not in self._programs:
@@ -355,6 +363,15 @@ class Pm4Encoder(BranchingEncoder):
 
     def _release(self, address: Operand, value: Operand, **fields: int) -> None:
         self.out.packet(_RELEASE, addr=address, data=value, **fields)
+
+
+_shared_dispatch = functools.lru_cache(maxsize=1024)(Dispatch)
+
+
+def _without_grid(launch: Dispatch) -> Dispatch:
+    """One object for the launches that leave the same in the registers, so that they share their steps."""
+    config = LaunchConfig((1, 1, 1), launch.config.block, launch.config.shared)
+    return _shared_dispatch(launch.code, launch.module_address, config) if are_constant(*config) else launch
 
 
 @functools.lru_cache(maxsize=64)

@@ -12,7 +12,8 @@ from hcq.encoding.expression import Operand
 from hcq.encoding.image import Recording, Section
 from hcq.hal.backend import Dispatch, Launches
 
-_MOST_KEPT = 1024
+_MOST_KEPT = 2048
+_MOST_GIVEN = 256  # by one recording. To keep all steps of a huge one would only push out those that come again
 _State = TypeVar("_State", bound=Hashable)
 
 
@@ -32,7 +33,7 @@ class Steps(Generic[_State]):
     """Those of one recording."""
 
     def __init__(self, kept: KeptSteps) -> None:
-        self._kept = kept
+        self._kept, self._given = kept, 0
         self._states: list[_State] = []
         self._numbers: dict[_State, int] = {}
         self._tables: list[dict[Dispatch, object]] = []  # two for each state: without a barrier, and with one
@@ -53,12 +54,18 @@ class Steps(Generic[_State]):
 
     def _learn(self, find_step: StepFunction[_State], state: int, launch: Dispatch, barrier: int) -> object:
         key = self._states[state], launch, bool(barrier)
-        if (step := self._kept.get(key)) is None and (step := find_step(*key)).is_constant:
-            if len(self._kept) >= _MOST_KEPT:
-                self._kept.clear()
-            self._kept[key] = step._replace(segment=step.segment.detached(), commands=step.commands.detached())
+        step = self._kept.get(key) or self._keep(key, find_step(*key))
         learned = self._tables[2 * state + barrier][launch] = *step[:3], self._number(step.following)
         return learned
+
+    def _keep(self, key: Hashable, step: Step[_State]) -> Step[_State]:
+        if step.is_constant and self._given < _MOST_GIVEN:
+            self._given += 1
+            if len(self._kept) >= _MOST_KEPT:
+                self._kept.clear()
+            segment, alignment, commands, following, _ = step
+            self._kept[key] = Step(segment.detached(), alignment, commands.detached(), following, True)
+        return step
 
     def _number(self, state: _State) -> int:
         if (number := self._numbers.get(state)) is None:

@@ -107,6 +107,9 @@ class SlotTable:
         return index
 
 
+_NO_SLOTS = SlotTable()  # of templates that are finished
+
+
 class Section(core.Section):
     """A growing run of bytes, with sites: bit fields that are filled from slots. Writing over a site keeps it."""
 
@@ -184,7 +187,7 @@ class Section(core.Section):
 
     def detached(self) -> "Section":
         """A copy of a template whose sites follow only blanks and the image, which keeps no recording alive."""
-        copy = Section(SlotTable())
+        copy = Section(_NO_SLOTS)
         copy.content += self.content
         copy.sites += self.sites
         return copy

@@ -127,9 +127,8 @@ PyObject *record_with_arguments(PyObject *Py_UNUSED(module), PyObject *const *ar
     return count == 2 ? copy_node(args[0], args[1]) : PyErr_Format(PyExc_TypeError, "expected a launch and its arguments");
 }
 
-/* Borrowed, or NULL. To make and hash its key would take as long as all else. */
-static PyObject *find_precedent(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration) {
-    PyObject **last = self->at_hand[hash_of((char *)executables + (uintptr_t)device_id)];
+/* Borrowed, or NULL. `last` is tried first, since to make and hash a key takes as long as all else. */
+static PyObject *find_precedent(Recorder *self, PyObject **last, PyObject *executables, PyObject *device_id, PyObject *configuration) {
     if (last[0] && PyLong_AsVoidPtr(PyTuple_GetItem(last[0], 0)) == executables && PyTuple_GetItem(last[0], 1) == device_id &&
         PyObject_RichCompareBool(PyTuple_GetItem(last[0], 2), configuration, Py_EQ) == 1)
         return last[1];
@@ -148,10 +147,12 @@ static PyObject *find_precedent(Recorder *self, PyObject *executables, PyObject 
 int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, PyObject *args) {
     if (!is_plain_key(configuration) || !can_record(self) || (!device_id && !(device_id = device_of(args))))
         return PyErr_Occurred() ? -1 : 0;
-    PyObject *precedent = Py_XNewRef(find_precedent(self, executables, device_id, configuration));
+    PyObject **last = self->at_hand[hash_of((char *)executables + (uintptr_t)device_id)];
+    PyObject *precedent = Py_XNewRef(find_precedent(self, last, executables, device_id, configuration));
     PyObject *arguments = precedent ? take_arguments(self, precedent, args) : NULL;
     PyObject *node = arguments ? copy_node(PyTuple_GetItem(precedent, NODE), arguments) : NULL;
     bool is_recorded = node && PyList_Append(self->nodes, node) == 0;
+    if (!is_recorded) Py_CLEAR(last[0]); /* Python may leave another */
     Py_XDECREF(node);
     Py_XDECREF(arguments);
     Py_XDECREF(precedent);

@@ -105,11 +105,9 @@ class Runtime:
         self.monitor = Monitor(system, self.context, self.rings, timeout, self._describe_address)
         self.host = Pool(system, self.context, None, pinning.pin, pinning.unregister)
         # Signals and commands, which no other library sees, can be in pages that the kernel never moves.
-        self.own = (
-            Pool(system, self.context, None, pinning.pin_own, pinning.unregister)
-            if pinning.has_own_pages
-            else self.host
-        )
+        self.own = self.host
+        if pinning.has_own_pages:
+            self.own = Pool(system, self.context, None, pinning.pin_own, pinning.unregister)
         self.shared = SharedPool(system, self.context, None, pinning.pin_shareable, pinning.unregister)
         self.borrowed = Borrowed(
             system, self.context, self.monitor, self.host, pinning.register, pinning.unregister, self._everyone

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hcq
-from tests.graph.kernels import add
+from tests.graph.kernels import add, through_integer
 
 
 def chain(gpu, y, n, nodes):
@@ -132,3 +132,21 @@ def test_a_profiler_may_keep_the_frames_of_a_capture(gpu):
         sys.setprofile(earlier)
     graph()
     assert y.numpy()[0] == 5
+
+
+def grids_in_any_order(gpu, y, n, nodes):
+    for blocks in np.random.default_rng(0).integers(1, 21, nodes).tolist():
+        add[blocks, 1](y, y, 1)
+
+
+def a_wide_number_that_changes_once(gpu, y, n, nodes):
+    launch = through_integer.on(gpu)[1, 1]
+    for index in range(nodes):
+        launch(1 if index < 2 else 2, 0)
+
+
+@pytest.mark.parametrize("pattern", [grids_in_any_order, a_wide_number_that_changes_once])
+def test_a_launch_that_comes_again_runs_none_of_hcqs_python_on_amd(pattern):
+    with hcq.open("mock:gfx1100") as (gpu,):
+        cost(gpu, pattern, 100)
+        assert cost(gpu, pattern, 700)[0] - cost(gpu, pattern, 100)[0] < 6 * 600

@@ -101,7 +101,8 @@ class Accesses:
         class_of = column([numbers.setdefault(aliasing.class_of(root), len(numbers) - 1) for root in self.roots])
         uses = self._uses.copy()
         uses[:, 1] = len(self.views) + class_of[self._root_of]
-        return uses[class_of[self._root_of] >= 0]
+        shared: Column = uses[class_of[self._root_of] >= 0]
+        return shared
 
 
 def _modes(node: Accessor) -> bytes | None:

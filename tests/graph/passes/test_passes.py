@@ -265,3 +265,25 @@ def test_nodes_that_are_no_launches_are_numbered_by_identity_as_they_first_come(
     distinct, indices = find_kinds(items)
     assert list(map(id, distinct)) == list(dict.fromkeys(map(id, items)))
     assert [id(distinct[index]) for index in indices] == list(map(id, items))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_cells_number_the_ends_of_ranges_anywhere_in_the_address_space(seed):
+    pick = np.random.default_rng(seed)
+    ends = np.sort(pick.integers(-1 << 61, 1 << 61, (300, 2)) >> pick.integers(0, 62, (300, 1)))
+    uses = np.column_stack([pick.integers(50, size=600), pick.integers(300, size=600), pick.integers(2, size=600)])
+    ranges, positions = np.column_stack([np.zeros(300, np.int64), ends]), pick.permutation(50)
+    rank = {end: index for index, end in enumerate(sorted(set(ends.flat)))}
+    rows = [[positions[node], *map(rank.get, ends[index]), writes] for node, index, writes in uses]
+    wanted = sorted((row for row in rows if row[1] < row[2]), key=lambda row: row[0])
+    assert to_cells(uses, ranges, np.zeros(1, np.int64), positions).tolist() == wanted
+
+
+def test_launches_are_of_one_kind_if_only_their_arguments_differ(gpu):
+    def step(x, y):
+        for buffer, blocks, amount in ((x, 1, 1), (y, 1, 2), (x, 2, 1), (y, 1, 3)):
+            add[blocks, 1](buffer, x, amount)
+            hcq.copy(y, x)
+
+    nodes = hcq.capture(step, words(gpu, 0, 0), words(gpu, 0, 0))._trace.nodes
+    assert find_kinds(nodes).of_node.tolist() == [0, 1, 0, 2, 3, 4, 0, 5]
