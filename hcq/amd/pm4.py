@@ -32,7 +32,15 @@ from hcq.encoding.image import (
     packet_template,
 )
 from hcq.encoding.layout import PacketFormat
-from hcq.hal.backend import BranchingEncoder, Dispatch, LaunchConfig, Launches, RingWords, are_constant
+from hcq.hal.backend import (
+    BranchingEncoder,
+    Dispatch,
+    LaunchConfig,
+    Launches,
+    RingWords,
+    are_constant,
+    constant_dispatch,
+)
 from hcq.hal.indirect import GridSource
 
 EVENT_INDEX_PARTIAL_FLUSH, EVENT_INDEX_END_OF_PIPE = 4, 5
@@ -365,13 +373,10 @@ class Pm4Encoder(BranchingEncoder):
         self.out.packet(_RELEASE, addr=address, data=value, **fields)
 
 
-_shared_dispatch = functools.lru_cache(maxsize=1024)(Dispatch)
-
-
 def _without_grid(launch: Dispatch) -> Dispatch:
     """One object for the launches that leave the same in the registers, so that they share their steps."""
     config = LaunchConfig((1, 1, 1), launch.config.block, launch.config.shared)
-    return _shared_dispatch(launch.code, launch.module_address, config) if are_constant(*config) else launch
+    return constant_dispatch(launch.code, launch.module_address, config) if are_constant(*config) else launch
 
 
 @functools.lru_cache(maxsize=64)

@@ -36,17 +36,21 @@ class Modules:
         key: object = binary
         if source and module.has_data and self._first_sources.setdefault(binary, source) != source:
             key = binary, source
-        memory = self._shared.get(key)
-        if source in self._reached and self._reached[source] is not memory:
+        if source in self._reached and self._reached[source] is not self._shared.get(key):
             raise _second_copy(variant)
-        if memory is None:
-            image = self.allocate(binary, module)
-            upload_internal(image, self.relocated(module, image))
-            memory = self._shared.setdefault(key, image.allocation)
+        memory = self.share(key, binary, module)
         if module.has_state:
             self._kept.add(memory)
         if source and module.has_data:
             self._of_source.setdefault(source, weakref.WeakSet()).add(memory)
+        return memory
+
+    def share(self, key: object, binary: bytes, module: Module) -> Allocation:
+        """The one copy for all that give this key."""
+        if (memory := self._shared.get(key)) is None:
+            image = self.allocate(binary, module)
+            upload_internal(image, self.relocated(module, image))
+            memory = self._shared.setdefault(key, image.allocation)
         return memory
 
     def allocate(self, binary: bytes, module: Module) -> View:

@@ -24,7 +24,7 @@ from hcq.encoding import tensor_map
 from hcq.encoding.expression import Expr, Operand, Slot, bounded, less, maximum, require, where
 from hcq.encoding.image import SlotTable
 from hcq.errors import UsageError
-from hcq.hal.backend import Dimensions, Dispatch, LaunchConfig, are_constant
+from hcq.hal.backend import Dimensions, Dispatch, LaunchConfig, are_constant, constant_dispatch
 from hcq.hal.system import PAGE, align_up
 from hcq.native import core
 from hcq.runtime.allocator import Allocation
@@ -102,7 +102,7 @@ class Program:
         self.indirect: Program | None = None  # the same with its grid in a buffer, once a launch has asked for that
         self._zeros = (0,) * variant.trailing_zeros
         self._configs: dict[Hashable, LaunchConfig] = {}  # that have passed
-        self._dispatches: dict[Hashable, Dispatch] = {}  # by the id of a config, and by the value of a constant one
+        self._dispatches: dict[Hashable, Dispatch] = {}  # by the id of their config
 
     def check_launch(self, device: "Device", configuration: tuple[Any, ...], values: Any) -> Launch:
         return Launch(device, self, self.check_config(*configuration), self.check_arguments(values))
@@ -222,9 +222,8 @@ class Program:
         if known := self._dispatches.get(id(config)):
             return known
         barrier = self.grid_barrier.address if self.grid_barrier else 0
-        dispatch = Dispatch(self.variant.code, self.address, config, self.grouping.cluster, barrier)
-        if are_constant(*config):
-            remember(self._dispatches, config, dispatch := self._dispatches.get(config, dispatch))
+        make = constant_dispatch if are_constant(*config) else Dispatch
+        dispatch = make(self.variant.code, self.address, config, self.grouping.cluster, barrier)
         remember(self._dispatches, id(dispatch.config), dispatch)
         return dispatch
 

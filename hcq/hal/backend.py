@@ -3,6 +3,7 @@
 Addresses are the same on the CPU and on every GPU.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -120,6 +121,10 @@ class Dispatch:
     # Of a cooperative launch, whose blocks are all resident: the address of `GRID_BARRIER_BYTES` of VRAM. They start as
     # zeros, and the cooperative launches of a GPU share them, one after the other.
     grid_barrier: int = 0
+
+
+# Encoders know a dispatch by its identity, so equal ones are to be one object.
+constant_dispatch = functools.lru_cache(maxsize=4096)(Dispatch)
 
 
 class Launches(NamedTuple):

@@ -93,7 +93,8 @@ class Accesses:
     @functools.cached_property
     def _root_of(self) -> Column:
         """By use."""
-        return self._ranges[self._uses[:, 1], 0]
+        roots: Column = self._ranges[self._uses[:, 1], 0]
+        return roots
 
     def _find_class_uses(self, aliasing: Aliasing) -> Column:
         """Buffers that may be the same bytes also meet in one byte for their class, whose range follows the views'."""

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import os
 import struct
 from collections.abc import Sequence
@@ -182,18 +181,20 @@ class _GraphReader:
         self._tracer.add(Launch(device, program, config, tuple(arguments)))
 
     def _unfold_repeats(self, nodes: list[Node]) -> None:
-        by_place: dict[int, Node] = {}
-        length = len(nodes)
-        for index, places, columns in self._manifest.get("repeats", []):
-            length += len(places)
+        repeats = self._manifest.get("repeats", [])
+        by_place: list[Any] = [None] * (len(nodes) + sum(len(places) for _, places, _ in repeats))
+        for index, places, columns in repeats:
             first: Launch = expect(pick(nodes, index), Launch)
             arguments = [self._column(first, position, each, len(places)) for position, each in enumerate(columns)]
             if len(arguments) != len(first.arguments):
                 raise ValueError(f"{first.name} has the wrong arguments")
             rows = zip(*arguments, strict=True) if arguments else [()] * len(places)
-            by_place.update(zip(places, map(core.with_arguments, itertools.repeat(first), rows), strict=True))
-        by_place |= zip(itertools.filterfalse(by_place.__contains__, range(length)), nodes, strict=True)
-        nodes[:] = map(by_place.__getitem__, range(len(by_place)))
+            natural(min(places, default=0))
+            for place, row in zip(places, rows, strict=True):
+                by_place[place] = core.with_arguments(first, row)
+        for place, node in zip([at for at, taken in enumerate(by_place) if taken is None], nodes, strict=True):
+            by_place[place] = node
+        nodes[:] = by_place
 
     def _column(self, first: Launch, position: int, indices: Any, length: int) -> list[Argument]:
         """One argument of each launch that repeats `first`."""

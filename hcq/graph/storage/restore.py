@@ -10,6 +10,7 @@ from hcq.api.binaries import MAX_BINARY_BYTES
 from hcq.api.buffer import Buffer
 from hcq.api.device import Device
 from hcq.api.mailboxes import MOST_CAPACITY, Mailbox, are_coherent
+from hcq.api.modules import image_in
 from hcq.api.staging import upload_internal
 from hcq.api.view import View, product
 from hcq.encoding.expression import Expr, Operand, bounded, less, minimum, require, same, where
@@ -84,7 +85,7 @@ class Restored:
         return b"".join(chunk for _, chunk in self._file.chunks(natural(place[0]), natural(place[1], limit)))
 
     def _module(self, row: Any) -> tuple[Device, bytes, View]:
-        """Not shared with other users of the same binary, whose variables must keep their own values."""
+        """One with variables is not shared with other users of its binary, since theirs must keep their own values."""
         device = pick(self.devices, row["device"])
         binary = self._read(pick(self._manifest["binaries"], row["binary"]), MAX_BINARY_BYTES)
         module = compiler.parse(binary)
@@ -94,6 +95,8 @@ class Restored:
                 "give it GPUs like those it was saved on, or capture and save it on these"
             )
         changes = np.frombuffer(self._read(row["changes"], 2 * module.nbytes + 1), np.uint64).reshape(-1, 2)
+        if not module.has_data and not len(changes):
+            return device, binary, image_in(device, device._modules.share(binary, binary, module), module)
         image = device._modules.allocate(binary, module)
         words = np.frombuffer(device._modules.relocated(module, image), np.uint64).copy()
         natural(int(changes[:, 0].max(initial=0)), len(words))

@@ -169,7 +169,7 @@ def _fold_repeats(rows: Iterable[list[Any]]) -> dict[str, list[Any]]:
     """Launches that differ from an earlier one only in their views are stored as columns, which are quick to read.
 
     A row of repeats has that node's index among those stored whole, their places in the graph, and by parameter the
-    view that each is given; no column for a parameter that takes none.
+    view that each is given; no column for a parameter that is the same in all.
     """
     nodes: list[Any] = []
     repeats: dict[str, list[Any]] = {}
@@ -185,4 +185,8 @@ def _fold_repeats(rows: Iterable[list[Any]]) -> dict[str, list[Any]]:
                 continue
             repeats[form] = [len(nodes), [], [[] for _ in views]]
         nodes.append(row)
+    for index, _, columns in repeats.values():
+        for column, first in zip(columns, nodes[index][3], strict=True):
+            if column and set(column) == {first["view"]}:
+                column.clear()
     return {"nodes": nodes, "repeats": [row for row in repeats.values() if row[1]]}
