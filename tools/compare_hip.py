@@ -183,7 +183,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if not 3 <= arguments.kernels <= MOST_KERNELS:
         parser.error(f"--kernels is from 3 to {MOST_KERNELS:,}")
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # both sides, since two cores can differ in speed
     arch = arguments.arch
     chosen = [row for name, row in rows(arguments.kernels, arch).items() if name in (arguments.rows or [name])]
     try:
@@ -197,4 +196,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # both sides, since two cores can differ in speed
     sys.exit(main())
