@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 from hcq.cli.bench.loops import Testbed
@@ -55,6 +56,7 @@ class Trial:
         self._bed.devices.synchronize()
         if machine := self._bed.devices.machine:
             machine.run()  # the packets behind the last signal
+            gc.collect(0)  # or the next build would pay for searching the mock's new objects
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[None]:
