@@ -153,6 +153,7 @@ def run_start(arguments: argparse.Namespace) -> Record:
                 step(slot)
             seconds.append((time.perf_counter() - started) / arguments.batch)
             tokens += [slot.numpy().item() for slot in (lead_in, *slots)]
+            devices.synchronize()  # or the next round could find an image busy, and build another
 
     # Only the VRAM that is written takes host memory, so no more of it than the model's size is taken off.
     ends, size = [arguments.started, *stamps.values()], sum(each.nbytes for each in model.parameters())
