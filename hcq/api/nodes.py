@@ -61,9 +61,13 @@ class Launch(_WithProgram):
         x, y, z = self.config.grid
         self.is_empty = (type(x) is int and not x) or (type(y) is int and not y) or (type(z) is int and not z)
 
+    @property
+    def uses_only_arguments(self) -> bool:
+        return self.program.uses_only_buffers and not self.pointees
+
     def accessed(self) -> Accessed:
         program = self.program
-        if program.uses_only_buffers and not self.pointees:
+        if self.uses_only_arguments:
             return self.arguments, program.modes
         maps = self.mapped()
         # Writing the barrier keeps two cooperative grids from waiting for each other's places.

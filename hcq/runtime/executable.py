@@ -194,7 +194,7 @@ class Linker:
             called = in_place and commands.ring.spec.call_words > 0
             cuts = _cuts(commands.out, commands.ring.spec.call_words if called else 0)
             label = self.what, commands.launches
-            starts = array("I", map((place.start // 4).__add__, cuts)).tobytes()
+            starts = array("I", [place.start // 4 + at for at in cuts]).tobytes()
             command_buffers.append((commands.ring, label, starts, self._share_pieces(commands.out, cuts), called))
         if len(command_buffers) > _MASK_BITS:
             self._fold_masks()
@@ -247,8 +247,6 @@ class Linker:
 
 def _cuts(out: Recording, longest: int) -> list[int]:
     """The ends of pieces, merged up to `longest` words. No piece is empty."""
-    if not longest:
-        return list(dict.fromkeys([*out.cuts, len(out)]))
     cuts = [0]
     for cut in (*out.cuts[1:], len(out)):
         if len(cuts) > 1 and cut - cuts[-2] <= longest and cuts[-1] not in out.ends:

@@ -17,6 +17,7 @@ from hcq.encoding.image import column
 from hcq.errors import OutOfMemoryError
 from hcq.graph.passes.aliasing import Aliasing
 from hcq.native import core
+from hcq.runtime.allocator import Allocation
 
 Column: TypeAlias = npt.NDArray[np.int64]
 _Node = TypeVar("_Node")
@@ -48,7 +49,8 @@ class Accesses:
     """Roots lie one after the other in an address space of their own, in which temporaries do not yet share memory."""
 
     def __init__(self, nodes: list[Any], kinds: Kinds[Any], aliasing: Aliasing) -> None:
-        self.views, uses = core.list_uses(nodes, core.pick(list(map(_modes, kinds.first)), kinds.of_node), _accessor())
+        modes = core.pick(list(map(_modes, kinds.first)), kinds.of_node)
+        self.views, uses = core.list_uses(nodes, modes, functools.partial(_accessed, {}))
         # A view is *placed* if its address is a constant. `reach` has a bit for each GPU that reaches all allocations.
         self.roots, ranges, bases, self.unplaced, total, self.reach = core.describe_views(self.views)
         if total >= _MOST_BYTES:
@@ -107,25 +109,19 @@ class Accesses:
 
 
 def _modes(node: Accessor) -> bytes | None:
-    """Of a launch that uses nothing but its arguments."""
-    return node.program.modes if type(node) is Launch and node.program.uses_only_buffers and not node.pointees else None
+    return node.program.modes if type(node) is Launch and node.uses_only_arguments else None
 
 
-def _accessor() -> Any:
-    images: dict[object, View] = {}
-
-    def accessed(node: Accessor) -> Accessed:
-        operands, modes = node.accessed()
-        # A kernel reads all variables of its module, and writes them unless they are only `__constant__` data.
-        if type(node) is Launch and node.program.has_data:
-            module = node.program.variant.module
-            if (key := (node.device, node.program.memory, module)) not in images:
-                images[key] = image_in(*key)
-            operands += (images[key],)
-            modes += bytes([Mode.WRITTEN if module.has_state else Mode.READ])
-        return operands, modes
-
-    return accessed
+def _accessed(images: dict[Allocation, View], node: Accessor) -> Accessed:
+    operands, modes = node.accessed()
+    # A kernel reads all variables of its module, and writes them unless they are only `__constant__` data.
+    if type(node) is Launch and node.program.has_data:
+        memory, module = node.program.memory, node.program.variant.module
+        if memory not in images:
+            images[memory] = image_in(node.device, memory, module)
+        operands += (images[memory],)
+        modes += bytes([Mode.WRITTEN if module.has_state else Mode.READ])
+    return operands, modes
 
 
 def _rows(table: bytes, width: int) -> Column:
