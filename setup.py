@@ -36,7 +36,7 @@ class BuildWithKernels(build_ext):
 
 setup(
     ext_modules=[
-        extension("hcq.native.core", "hcq/native/*", "-fvisibility=hidden"),
+        extension("hcq.native.core", "hcq/native/*", "-fvisibility=hidden", "-fno-plt"),
         # These are plain libraries, loaded through cffi or preloaded.
         extension("hcq.mock._atomics", "hcq/mock/atomics"),
         extension("hcq.mock._doorbell", "hcq/mock/doorbell"),

@@ -3,8 +3,9 @@
     python tools/compare_hip.py
     python tools/compare_hip.py --arch gfx942 --rocm /opt/rocm --rows eager,build --markdown
 
-Both sides have the same code object, and take turns at each row. Times are the calling thread's CPU time while the
-GPU is held, so neither includes GPU work or waiting. At the end of a row, each buffer is compared with numpy's.
+Both sides have the same code object, and take turns at each row. The GPU is held meanwhile, so neither includes GPU
+work or waiting. HIP's time is its calling thread's CPU time. hcq's is all that passes, which is never less: to read a
+thread's CPU time takes longer than a replay. At the end of a row, each buffer is compared with numpy's.
 """
 
 import argparse
@@ -13,7 +14,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -148,7 +148,6 @@ def measure(folder: Path, arch: str, row: Row, batches: int) -> tuple[str, Sprea
     with hip.process, hcq.open(f"mock:{arch}") as devices:
         bench_row = BenchRow(row.title, LOOPS[row.kind], row.workload, per_node=row.kind == "build")
         trial, version = Trial(loops.Testbed(devices, arch), bench_row), hip.version()
-        trial.sampler.clock = time.thread_time_ns
         theirs, ours = in_turns([hip.sample, partial(trial.sampler.sample, row.batch)], row.warm_up, batches)
         hip.verify()
         if not trial.verify():
@@ -161,7 +160,7 @@ def compare(folder: Path, arch: str, chosen: Sequence[Row], batches: int, markdo
     for row in chosen:
         version, theirs, ours = measure(folder, arch, row, batches)
         if not table:
-            print(f"HIP {version} and hcq on a mock {arch}, in CPU time; {show_host()}")
+            print(f"HIP {version} and hcq on a mock {arch}; {show_host()}")
             print_row("", HEADING, WIDTHS)
         ratio = theirs.median / ours.median
         met = ratio >= row.target if row.target else None

@@ -13,31 +13,35 @@ uint64_t matches;
 static bool is_a(PyObject *object, PyTypeObject *type) { return PyType_IsSubtype(Py_TYPE(object), type); }
 
 /* Subclasses could run Python code, so they take the slow path. bool is one of them. */
-static bool read_integer(PyObject *object, Value *value) {
-    if (!PyLong_CheckExact(object)) {
-        if (!is_a(object, numpy_integer)) return false;
-        PyObject *plain = PyNumber_Index(object);
-        if (!plain) PyErr_Clear();
-        bool read = plain && read_integer(plain, value);
-        Py_XDECREF(plain);
-        return read;
-    }
-    int overflow;
-    *value = PyLong_AsLongLongAndOverflow(object, &overflow);
-    if (overflow <= 0) return !overflow;
-    *value = PyLong_AsUnsignedLongLong(object);
-    if (!PyErr_Occurred()) return true;
+static bool read_unusual_integer(PyObject *object, Value *value) {
+    PyObject *plain = PyLong_CheckExact(object) || is_a(object, numpy_integer) ? PyNumber_Index(object) : NULL;
+    int overflow = -1;
+    if (plain) *value = PyLong_AsLongLongAndOverflow(plain, &overflow);
+    if (overflow > 0) *value = PyLong_AsUnsignedLongLong(plain);
+    bool is_read = overflow >= 0 && !PyErr_Occurred();
     PyErr_Clear();
-    return false;
+    Py_XDECREF(plain);
+    return is_read;
 }
 
-static bool read_real(PyObject *object, Matching how, Value *value) {
-    if (PyFloat_CheckExact(object) || is_a(object, numpy_floating)) {
-        *value = value_of_double(PyFloat_AsDouble(object));
-        return true;
-    }
-    if (how == STRICT || !read_integer(object, value)) return false;
-    *value = value_of_double((double)*value);
+static inline bool read_integer(PyObject *object, Value *value) {
+    int overflow = 1;
+    if (PyLong_CheckExact(object)) *value = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return !overflow || read_unusual_integer(object, value);
+}
+
+static inline bool set_integer(Executable *self, int slot, PyObject *object) {
+    Value value;
+    if (!read_integer(object, &value)) return false;
+    slot_set(self, slot, value);
+    return true;
+}
+
+static bool set_real(Executable *self, int slot, PyObject *object, Matching how) {
+    bool is_float = PyFloat_CheckExact(object) || is_a(object, numpy_floating);
+    Value integer;
+    if (!is_float && (how == STRICT || !read_integer(object, &integer))) return false;
+    slot_set(self, slot, value_of_double(is_float ? PyFloat_AsDouble(object) : (double)integer));
     return true;
 }
 
@@ -50,18 +54,17 @@ static PyObject *item_of(PyObject *sequence, Py_ssize_t index) {
     return PyTuple_CheckExact(sequence) ? PyTuple_GetItem(sequence, index) : PyList_GetItem(sequence, index);
 }
 
-static bool read_dimensions(PyObject *object, Value *values) {
+static inline bool set_dimensions(Executable *self, int slot, PyObject *object) {
     Py_ssize_t length = length_of(object);
-    values[1] = values[2] = 1;
-    if (length < 0) return read_integer(object, values);
-    if (length < 1 || length > 3) return false;
-    for (Py_ssize_t i = 0; i < length; i++)
-        if (!read_integer(item_of(object, i), values + i)) return false;
+    if (!length || length > 3 || !set_integer(self, slot, length < 0 ? object : item_of(object, 0))) return false;
+    for (int axis = 1; axis < 3; axis++)
+        if (axis >= length) slot_set(self, slot + axis, 1);
+        else if (!set_integer(self, slot + axis, item_of(object, axis))) return false;
     return true;
 }
 
 /* Not numpy records: they may be in another byte order. */
-static bool read_bytes(PyObject *object, Py_ssize_t nbytes, Value *values) {
+static bool set_bytes(Executable *self, int slot, PyObject *object, Py_ssize_t nbytes) {
     Py_buffer view;
     if (!PyBytes_CheckExact(object) && !is_a(object, numpy_number)) return false;
     if (PyObject_GetBuffer(object, &view, PyBUF_SIMPLE) < 0) {
@@ -72,7 +75,7 @@ static bool read_bytes(PyObject *object, Py_ssize_t nbytes, Value *values) {
     for (Py_ssize_t offset = 0; fits && offset < nbytes; offset += 8) {
         uint64_t chunk = 0;
         memcpy(&chunk, (char *)view.buf + offset, nbytes - offset < 8 ? nbytes - offset : 8);
-        *values++ = chunk;
+        slot_set(self, slot++, chunk);
     }
     PyBuffer_Release(&view);
     return fits;
@@ -89,7 +92,7 @@ bool is_equal(PyObject *object, PyObject *expected) {
 }
 
 /* `pattern` has the type of one element, and then each axis's length: for a dynamic one, the complement of its bound. */
-static bool read_lengths(PyObject *type, PyObject *pattern, Value *lengths) {
+static bool set_lengths(Executable *self, int slot, PyObject *type, PyObject *pattern) {
     if (!PyObject_TypeCheck(type, buffer_type_type) || peek(type, element) != PyTuple_GetItem(pattern, 0)) return false;
     PyObject *shape = peek(type, shape);
     if (Py_SIZE(shape) != Py_SIZE(pattern) - 1) return false;
@@ -97,19 +100,19 @@ static bool read_lengths(PyObject *type, PyObject *pattern, Value *lengths) {
         Py_ssize_t length = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
         Py_ssize_t wanted = PyLong_AsSsize_t(PyTuple_GetItem(pattern, axis + 1));
         if (wanted < 0 ? length > ~wanted : length != wanted) return false;
-        if (wanted < 0) *lengths++ = length;
+        if (wanted < 0) slot_set(self, slot++, length);
     }
     return true;
 }
 
 /* A buffer's type names its device, and so its context too. */
-static inline bool span_fits(const Executable *self, const Binding *binding, const Span *span) {
+static inline bool span_fits(Executable *self, const Binding *binding, const Span *span) {
     if (binding->expected == Py_None) return span->allocation->domain->context == self->context;
     if (span->signature == binding->expected) return true;
-    return binding->kind == DYNAMIC && read_lengths(span->signature, binding->expected, self->staged + binding->slot + 1);
+    return binding->kind == DYNAMIC && set_lengths(self, binding->slot + 1, span->signature, binding->expected);
 }
 
-static inline bool read_span(Executable *self, const Binding *binding, PyObject *object, Matching how) {
+static inline bool set_span(Executable *self, const Binding *binding, PyObject *object, Matching how) {
     PyTypeObject *type = Py_TYPE(object); /* only hcq itself has bare spans */
     if ((PyObject *)type != binding->type && type != span_type) return false;
     Span *span = (Span *)object;
@@ -119,30 +122,26 @@ static inline bool read_span(Executable *self, const Binding *binding, PyObject 
     if (allocation->seen == matches) allocation->seen_twice = self->shared = matches;
     if (allocation->captured) self->shared = matches;
     allocation->seen = matches;
-    Value *staged = self->staged + binding->slot;
-    if (binding->kind == RANGE) staged[1] = span->nbytes;
-    staged[0] = span->address;
+    slot_set(self, binding->slot, span->address);
+    if (binding->kind == RANGE) slot_set(self, binding->slot + 1, span->nbytes);
     self->resources[binding->resource].staged = object;
     return true;
 }
 
 static bool match(Matcher *matcher, PyObject *object);
 
-static bool match_items(Matcher *matcher, PyObject *sequence, Py_ssize_t first) {
-    Executable *self = matcher->executable;
-    PyObject *(*item_at)(PyObject *, Py_ssize_t) = PyList_CheckExact(sequence) ? PyList_GetItem : PyTuple_GetItem;
+/* Spares the usual item the recursion. */
+static inline bool match_item(Matcher *matcher, PyObject *item) {
     const Binding *next = matcher->next;
-    for (Py_ssize_t i = first, count = Py_SIZE(sequence); i < count; i++) {
-        PyObject *item = item_at(sequence, i);
-        if ((next->kind == ADDRESS || next->kind == POINTER) && item != Py_None) { /* spare these the recursion */
-            if (!read_span(self, next++, item, matcher->how)) return false;
-            continue;
-        }
-        matcher->next = next;
-        if (!match(matcher, item)) return false;
-        next = matcher->next;
-    }
-    matcher->next = next;
+    if ((next->kind != ADDRESS && next->kind != POINTER) || item == Py_None) return match(matcher, item);
+    matcher->next++;
+    return set_span(matcher->executable, next, item, matcher->how);
+}
+
+static bool match_items(Matcher *matcher, PyObject *sequence, Py_ssize_t first) {
+    PyObject *(*item_at)(PyObject *, Py_ssize_t) = PyList_CheckExact(sequence) ? PyList_GetItem : PyTuple_GetItem;
+    for (Py_ssize_t i = first, count = Py_SIZE(sequence); i < count; i++)
+        if (!match_item(matcher, item_at(sequence, i))) return false;
     return true;
 }
 
@@ -178,31 +177,31 @@ static bool match_record(Matcher *matcher, const Binding *binding, PyObject *obj
 static bool match(Matcher *matcher, PyObject *object) {
     Executable *self = matcher->executable;
     const Binding *binding = matcher->next++;
-    Value *value = self->staged + binding->slot;
+    int slot = binding->slot;
     if (matcher->found) matcher->found[binding - self->binders->bindings] = object;
     bool type_fits = binding->type == Py_None || binding->type == (PyObject *)Py_TYPE(object);
     switch (binding->kind) {
     case ADDRESS:
     case DYNAMIC:
-    case RANGE: return read_span(self, binding, object, matcher->how);
+    case RANGE: return set_span(self, binding, object, matcher->how);
     case POINTER:
-        if (object != Py_None) return read_span(self, binding, object, matcher->how);
-        *value = 0;
+        if (object != Py_None) return set_span(self, binding, object, matcher->how);
+        slot_set(self, slot, 0);
         self->resources[binding->resource].staged = Py_None;
         return true;
     case SAME: return object == self->resources[binding->count].staged;
-    case INTEGER: return type_fits && read_integer(object, value);
-    case REAL: return type_fits && read_real(object, matcher->how, value);
-    case DIMENSIONS: return read_dimensions(object, value);
+    case INTEGER: return type_fits && set_integer(self, slot, object);
+    case REAL: return type_fits && set_real(self, slot, object, matcher->how);
+    case DIMENSIONS: return set_dimensions(self, slot, object);
     case CONSTANT: return is_equal(object, binding->expected);
     case IDENTITY: return (Py_ssize_t)object == binding->count;
     case RECORD:
     case SLOTS: return match_record(matcher, binding, object);
     case BYTES:
-        if (binding->resource < 0) return read_bytes(object, binding->count, value);
+        if (binding->resource < 0) return set_bytes(self, slot, object, binding->count);
         self->resources[binding->resource].staged = Py_None;
-        if (object == Py_None) return *value = 0, true;
-        return read_span(self, binding, object, matcher->how) || read_bytes(object, binding->count, value);
+        if (object == Py_None) return slot_set(self, slot, 0), true;
+        return set_span(self, binding, object, matcher->how) || set_bytes(self, slot, object, binding->count);
     default: return type_fits && length_of(object) == binding->count && match_items(matcher, object, 0);
     }
 }
@@ -212,7 +211,7 @@ static void skip(Matcher *matcher) {
     for (Py_ssize_t i = 0; binding->kind == SEQUENCE && i < binding->count; i++) skip(matcher);
 }
 
-/* Stage the first `count` bindings. After a match, either commit or abandon. */
+/* Set the slots of the first `count` bindings. After a match, either commit or abandon. */
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how) {
     Matcher matcher = {self, binder->bindings, how, NULL};
     matches++;
@@ -225,6 +224,21 @@ bool bind_match(Executable *self, const Binder *binder, PyObject *const *argumen
         }
     }
     return true;
+}
+
+/* For a kernel's executable, which binds a grid, a block, the shared bytes and a sequence. `configuration` is a tuple of
+ * the first two or three. */
+bool bind_match_launch(Executable *self, PyObject *configuration, Arguments args) {
+    const Binding *grid = self->binders->bindings, *block = grid + 1, *shared = grid + 2, *sequence = grid + 3;
+    Matcher matcher = {self, sequence + 1, LENIENT, NULL};
+    matches++;
+    bool fits = sequence->count == args.count && set_dimensions(self, grid->slot, PyTuple_GetItem(configuration, 0)) &&
+                set_dimensions(self, block->slot, PyTuple_GetItem(configuration, 1));
+    if (Py_SIZE(configuration) == 2) slot_set(self, shared->slot, 0);
+    else fits = fits && set_integer(self, shared->slot, PyTuple_GetItem(configuration, 2));
+    for (Py_ssize_t i = 0; fits && i < args.count; i++) fits = match_item(&matcher, args.items[i]);
+    if (!fits) bind_abandon(self, self->binders);
+    return fits;
 }
 
 /* Whether a graph's arguments match; if so, `found` has the object of each of their bindings, only to be compared. */
@@ -240,7 +254,10 @@ bool bind_find(Executable *self, PyObject *args, Matching how, PyObject **found)
 }
 
 void bind_abandon(Executable *self, const Binder *binder) {
-    for (int i = binder->first_slot; i < binder->end_slot; i++) self->staged[i] = self->values[i];
+    while (self->end_change > self->changes) {
+        const Change *change = --self->end_change;
+        self->values[change->slot] = change->before;
+    }
     for (int i = binder->first_resource; i < binder->end_resource; i++) self->resources[i].staged = NULL;
 }
 
@@ -255,19 +272,16 @@ static void move_to_front(Executable *self, Group *group) {
     self->newest = group;
 }
 
-/* Give the slots from `first` to `end` their staged values. */
-void slots_commit(Executable *self, unsigned first, unsigned end) {
-    const Value *staged = self->staged;
-    Value *values = self->values;
+void slots_commit(Executable *self) {
     Slot *slots = self->slots;
-    Group *groups = self->groups;
     uint64_t now = self->clock;
-    for (unsigned i = first; i < end; i++) {
-        if (values[i] == staged[i]) continue;
-        values[i] = staged[i];
-        slots[i].changed = now;
-        if (groups[i / GROUP_SLOTS].changed != now) move_to_front(self, &groups[i / GROUP_SLOTS]);
+    for (const Change *change = self->changes, *end = self->end_change; change < end; change++) {
+        Group *group = &self->groups[change->slot / GROUP_SLOTS];
+        group->suspects |= 1u << change->slot % GROUP_SLOTS;
+        slots[change->slot].changed = now;
+        if (group->changed != now) move_to_front(self, group);
     }
+    self->end_change = self->changes;
 }
 
 /* A kept allocation is left in `dropped`, since its finalizer must not run before the commit is whole. */
@@ -287,27 +301,35 @@ void resource_set(Executable *self, Resource *resource, Allocation *allocation, 
 /* False for the usual launch, which has other buffers than the last one but the same geometry. */
 static bool must_derive(Executable *self, const Binder *binder) {
     if (binder->first_derived == binder->end_slot) return false;
-    for (int i = binder->first_slot; i < binder->first_derived; i++)
-        if (self->is_operand[i] && self->staged[i] != self->values[i]) return true;
+    for (const Change *change = self->changes; change < self->end_change; change++)
+        if (self->is_operand[change->slot]) return true;
     return !binder->derived;
+}
+
+static Outcome derive(Executable *self, const Binder *binder) {
+    for (int i = binder->first_derived; i < binder->end_slot; i++) {
+        Value value = self->values[i];
+        if (!evaluate(&self->steps[i], self->values, &value)) {
+            for (int j = 0; j < 3; j++) self->refused[j] = self->values[self->steps[i].operands[j]];
+            bind_abandon(self, binder);
+            return (Outcome){REFUSED, i};
+        }
+        slot_set(self, i, value);
+    }
+    return (Outcome){DONE, 0};
 }
 
 /* With `keep` the buffers stay alive, for submissions yet to come. */
 Outcome bind_commit(Executable *self, Binder *binder, bool keep) {
-    int end = must_derive(self, binder) ? binder->end_slot : binder->first_derived;
-    for (int i = binder->first_derived; i < end; i++) {
-        if (evaluate(&self->steps[i], self->staged, &self->staged[i])) continue;
-        for (int j = 0; j < 3; j++) self->refused[j] = self->staged[self->steps[i].operands[j]];
-        bind_abandon(self, binder);
-        return (Outcome){REFUSED, i};
-    }
+    Outcome outcome = must_derive(self, binder) ? derive(self, binder) : (Outcome){DONE, 0};
+    if (outcome.status != DONE) return outcome;
     binder->derived = true;
-    slots_commit(self, binder->first_slot, end);
+    slots_commit(self);
     Resource *each = self->resources + binder->first_resource, *last = self->resources + binder->end_resource;
     for (; each < last; each++) {
         if (each->staged) resource_set(self, each, each->staged == Py_None ? NULL : ((Span *)each->staged)->allocation, keep);
         if (keep) each->staged = NULL;
     }
     for (int i = binder->first_resource; keep && i < binder->end_resource; i++) Py_CLEAR(self->resources[i].dropped);
-    return (Outcome){DONE, 0};
+    return outcome;
 }

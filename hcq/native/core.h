@@ -60,6 +60,16 @@ typedef struct {
     int index;
 } Outcome;
 
+/* PEP 590. It is in the limited API from Python 3.12 on, and is the same in 3.11. */
+enum { HAVE_VECTORCALL = 1 << 11 };
+typedef PyObject *(*Vectorcall)(PyObject *function, PyObject *const *args, size_t count_and_flag, PyObject *keywords);
+
+/* A call's, as Python passes them without making a tuple. */
+typedef struct {
+    PyObject *const *items;
+    Py_ssize_t count;
+} Arguments;
+
 /* Sites: `width` bits at bit `bit` of `word` follow `(slot + addend) >> shift`. */
 
 typedef struct {
@@ -70,20 +80,20 @@ typedef struct {
     int64_t addend;
     uint32_t word;
     uint8_t bit, width, shift;
+    uint8_t whole_words; /* 1 or 2 if it is just that many, else 0 */
 } Site;
 
 static inline Site site_of_row(const SiteRow *row) {
-    return (Site){row->addend, row->position / 32, row->position % 32, row->width, row->shift};
+    bool is_whole = !(row->position % 32 | row->width % 32 | row->shift);
+    return (Site){row->addend, row->position / 32, row->position % 32, row->width, row->shift, is_whole ? row->width / 32 : 0};
 }
 
 static inline void site_apply(const Site *site, uint32_t *words, Value value) {
     uint32_t *word = words + site->word;
     __builtin_prefetch(word, 1); /* stores miss the cache one after the other, prefetches side by side */
-    if (site->width == 64 && !site->bit && !site->shift) {
-        uint64_t address = (uint64_t)value + site->addend;
-        memcpy(word, &address, sizeof address);
-        return;
-    }
+    uint64_t sum = (uint64_t)value + site->addend;
+    if (__builtin_expect(site->whole_words == 2, true)) return (void)memcpy(word, &sum, sizeof sum);
+    if (site->whole_words) return (void)(*word = sum);
     uint64_t bits = (uint64_t)((value + site->addend) >> site->shift);
     for (int bit = site->bit, left = site->width; left > 0; bit = 0, word++) {
         int taken = left < 32 - bit ? left : 32 - bit;
@@ -320,7 +330,7 @@ bool evaluate(const Step *step, const Value *values, Value *result);
     X(REAL)       /* a float; an integer too, unless the match is strict */                                  \
     X(DIMENSIONS) /* one to three integers, in three slots */                                                \
     X(ADDRESS)    /* a span, of the BufferType `expected` if that is not None */                             \
-    X(DYNAMIC)    /* a span, with the lengths of its dynamic axes in further slots; see `read_lengths` */    \
+    X(DYNAMIC)    /* a span, with the lengths of its dynamic axes in further slots; see `set_lengths`  */    \
     X(POINTER)    /* a span, or None for the null pointer */                                                 \
     X(SAME)       /* the very span that the resource `count` was given */                                    \
     X(RANGE)      /* a span, with its length in a second slot */                                             \
@@ -355,11 +365,17 @@ typedef struct {
     uint32_t first_site, end_site;
 } Slot;
 
+typedef struct {
+    Value before;
+    uint32_t slot;
+} Change;
+
 /* Groups of slots form a list by the time of their last change, so an image finds what it has missed at the front. */
 enum { GROUP_SLOTS = 16 };
 
 typedef struct Group {
     uint64_t changed;
+    uint32_t suspects; /* a bit for each slot that an image may have missed */
     struct Group *newer, *older;
 } Group;
 
@@ -390,8 +406,9 @@ typedef struct {
 
     int nslots;
     Step *steps;
-    Value *values, *staged; /* equal, except during a bind */
-    bool *is_operand;       /* others are derived from that slot */
+    Value *values;
+    Change *changes, *end_change; /* those of the bind that is under way */
+    bool *is_operand;             /* others are derived from that slot */
     Slot *slots;
     Group *groups, *newest;
     Site *sites;
@@ -407,6 +424,16 @@ typedef struct {
     char *images; /* side by side, in the order of their last use, circularly */
     Value refused[3]; /* the operands of the step that last failed */
 } Executable;
+
+/* At most once for each slot, until the changes are committed or abandoned. */
+static inline void slot_set(Executable *self, uint32_t slot, Value value) {
+    Value before = self->values[slot];
+    if (before == value) return;
+    self->values[slot] = value;
+    Change *change = self->end_change++;
+    change->before = before;
+    change->slot = slot;
+}
 
 static inline size_t image_size(Executable *self) { return sizeof(Image) + self->ncommand_buffers * sizeof(uint64_t); }
 
@@ -425,15 +452,17 @@ extern uint64_t matches; /* numbers the calls of bind_match */
 
 bool is_equal(PyObject *object, PyObject *expected);
 bool bind_match(Executable *self, const Binder *binder, PyObject *const *arguments, Py_ssize_t count, Matching how);
+bool bind_match_launch(Executable *self, PyObject *configuration, Arguments args);
 bool bind_find(Executable *self, PyObject *args, Matching how, PyObject **found);
 Outcome bind_commit(Executable *self, Binder *binder, bool keep);
 void bind_abandon(Executable *self, const Binder *binder);
-void slots_commit(Executable *self, unsigned first, unsigned end);
+void slots_commit(Executable *self);
 void resource_set(Executable *self, Resource *resource, Allocation *allocation, bool keep);
 void image_fill(Executable *self, uint32_t *words, uint64_t address);
 Outcome executable_submit(Executable *self);
 Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t count);
 int executable_try(Executable *self, PyObject *const *arguments, Py_ssize_t count);
+int executable_try_matched(Executable *self);
 bool executable_drain(Executable *self);
 PyObject *outcome_to_python(Executable *self, Outcome outcome);
 
@@ -494,7 +523,7 @@ typedef struct {
     const void *recent[64];    /* some of the objects in `closure` and `ordinary`, which keep them alive */
 } Recorder;
 
-int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, PyObject *args);
+int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, Arguments args);
 PyObject *record_with_arguments(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* A node reads or writes the cells from `start` up to `stop`, at least one. Accesses come in the order of their nodes. */
@@ -569,6 +598,10 @@ static inline PyObject *read_field(PyObject *object, const char *name, Field *fi
     return value || !object ? value : look_up_field(object, name, field);
 }
 
-static inline Allocation *as_allocation(PyObject *root) {
-    return PyObject_TypeCheck(root, allocation_type) ? (Allocation *)root : NULL;
-}
+/* Python's classes derive from the core's, so each place of use remembers the last one that did. */
+#define is_instance(object, base) ({ static PyTypeObject *last; Py_TYPE(object) == last || derives(Py_TYPE(object), base, &last); })
+
+bool derives(PyTypeObject *class, PyTypeObject *base, PyTypeObject **last);
+
+static inline bool is_buffer(PyObject *object) { return is_instance(object, buffer_type); }
+static inline Allocation *as_allocation(PyObject *root) { return is_instance(root, allocation_type) ? (Allocation *)root : NULL; }

@@ -5,10 +5,11 @@
 
 static bool read_steps(Executable *self, PyObject *rows) {
     int count = self->nslots = PyList_Size(rows);
-    if (!ALLOCATE(self->steps, count) || !ALLOCATE(self->values, count) || !ALLOCATE(self->staged, count) ||
-        !ALLOCATE(self->is_operand, count) || !ALLOCATE(self->slots, count + GROUP_SLOTS) ||
+    if (!ALLOCATE(self->steps, count) || !ALLOCATE(self->values, count) || !ALLOCATE(self->changes, count) ||
+        !ALLOCATE(self->is_operand, count) || !ALLOCATE(self->slots, count) ||
         !ALLOCATE(self->groups, count / GROUP_SLOTS + 1))
         return false;
+    self->end_change = self->changes;
     for (int i = 0; i < count; i++) {
         PyObject *name;
         unsigned long long first;
@@ -16,7 +17,7 @@ static bool read_steps(Executable *self, PyObject *rows) {
         if (!PyArg_ParseTuple(PyList_GetItem(rows, i), "UKLL", &name, &first, &second, &third)) return false;
         int op = self->steps[i].op = op_by_name(name);
         if (op < 0) return false;
-        if (op_is_constant(op)) self->values[i] = self->staged[i] = (Value)((unsigned __int128)second << 64 | first);
+        if (op_is_constant(op)) self->values[i] = (Value)((unsigned __int128)second << 64 | first);
         else self->steps[i] = (Step){op, {first, second, third}};
         for (int j = 0; j < 3; j++) self->is_operand[self->steps[i].operands[j]] = true;
     }
@@ -171,8 +172,8 @@ static void executable_dealloc(Executable *self) {
         free(self->command_buffers[i].packet_sources);
     }
     if (!self->in_place && self->nimages) free(image_at(self, 0)->words);
-    void *arrays[] = {self->steps, self->values, self->staged, self->is_operand, self->slots,   self->groups,
-                      self->sites, self->resources,  self->images, self->binders,    self->command_buffers, self->touches};
+    void *arrays[] = {self->steps, self->values, self->changes, self->is_operand, self->slots, self->groups,
+                      self->sites, self->resources, self->images, self->binders, self->command_buffers, self->touches};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
     Py_XDECREF(self->content);
     Py_XDECREF(self->user_waits);
@@ -242,8 +243,8 @@ static PyObject *method_adopt(Executable *self, PyObject *args) {
         if (is_skipped < 0) return NULL;
         if (is_skipped) continue;
         Binder *own = &self->binders[index], *other = &earlier->binders[index];
-        memcpy(self->staged + own->first_slot, earlier->values + other->first_slot,
-               (own->first_derived - own->first_slot) * sizeof(Value));
+        for (int i = 0; i < own->first_derived - own->first_slot; i++)
+            slot_set(self, own->first_slot + i, earlier->values[other->first_slot + i]);
         bind_commit(self, own, true); /* the same checks have passed before */
         for (int i = 0; i < own->end_resource - own->first_resource; i++)
             hold(self, own->first_resource + i, earlier->resources[other->first_resource + i].kept);
@@ -276,8 +277,8 @@ static PyObject *method_relocate(Executable *self, PyObject *args) {
     PyObject *content;
     if (!PyArg_ParseTuple(args, "iiO", &slot, &index, &content)) return NULL;
     Allocation *allocation = content == Py_None ? NULL : (Allocation *)content;
-    if (allocation) self->staged[slot] = allocation->address;
-    slots_commit(self, slot, slot + 1);
+    if (allocation) slot_set(self, slot, allocation->address);
+    slots_commit(self);
     self->binders->derived = false;
     hold(self, index, allocation);
     Py_RETURN_NONE;

@@ -7,8 +7,6 @@
 enum { VECTORCALL_OFFSET_WORD = 7, METHOD_WORD = 2 }; /* in `PyTypeObject`, and in `PyCFunctionObject` */
 enum { ID, TYPE, IS, IS_NOT, FUNCTIONS };
 
-typedef PyObject *(*Vectorcall)(PyObject *function, PyObject *const *args, size_t count_and_flag, PyObject *keywords);
-
 static PyObject *functions[FUNCTIONS], *handler, *own_folder;
 static Vectorcall call_plainly[FUNCTIONS];
 

@@ -39,6 +39,14 @@ PyObject *look_up_field(PyObject *object, const char *name, Field *field) {
     return value;
 }
 
+bool derives(PyTypeObject *class, PyTypeObject *base, PyTypeObject **last) {
+    if (!PyType_IsSubtype(class, base)) return false;
+    PyObject *earlier = (PyObject *)*last;
+    *last = (PyTypeObject *)Py_NewRef((PyObject *)class);
+    Py_XDECREF(earlier);
+    return true;
+}
+
 static PyObject *introduce(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!O!", &PyType_Type, &launch_type, &PyType_Type, &view_type)) return NULL;
     Py_INCREF((PyObject *)launch_type);

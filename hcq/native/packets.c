@@ -72,7 +72,7 @@ bool packets_prepare(Executable *self, CommandBuffer *commands) {
         uint32_t word = site->word - start, last = word + (site->bit + site->width - 1) / 32;
         if (word / PACKET_WORDS >= count) continue;
         uint8_t *source = &sources[word / PACKET_WORDS];
-        bool is_address = site < self->sites + self->slots[0].end_site && site->width == 64 && !(site->bit | site->shift | word % 2);
+        bool is_address = site < self->sites + self->slots[0].end_site && site->whole_words == 2 && word % 2 == 0;
         if (is_address && *source == CONSTANT_PACKET) {
             *source = word % PACKET_WORDS / 2;
             site_apply(site, content, 0);

@@ -66,11 +66,9 @@ static bool can_record(Recorder *self) {
     return frame && frame == self->base && !is_collecting;
 }
 
-static bool is_buffer(PyObject *object) { return PyObject_TypeCheck(object, buffer_type); }
-
-static PyObject *device_of(PyObject *args) {
-    for (Py_ssize_t i = 0; i < Py_SIZE(args); i++) {
-        Buffer *buffer = (Buffer *)PyTuple_GetItem(args, i);
+static PyObject *device_of(Arguments args) {
+    for (Py_ssize_t i = 0; i < args.count; i++) {
+        Buffer *buffer = (Buffer *)args.items[i];
         if (!is_buffer((PyObject *)buffer)) continue;
         if (buffer->span.allocation) return buffer->span.allocation->device_id;
         return peek(peek(peek(buffer->view, device), _agent), device_id);
@@ -93,14 +91,14 @@ static PyObject *take_buffer(Recorder *self, Buffer *buffer, uint64_t reach) {
     return hold(self, buffer) ? buffer_get_view(buffer, NULL) : NULL;
 }
 
-static PyObject *take_arguments(Recorder *self, PyObject *precedent, PyObject *args) {
+static PyObject *take_arguments(Recorder *self, PyObject *precedent, Arguments args) {
     PyObject *given = PyTuple_GetItem(precedent, GIVEN), *check = PyTuple_GetItem(precedent, CHECK);
     PyObject *earlier = peek(PyTuple_GetItem(precedent, NODE), arguments);
     const char *modes = PyBytes_AsString(PyTuple_GetItem(precedent, MODES));
     uint64_t reach = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(precedent, REACH));
-    PyObject *arguments = Py_SIZE(args) == Py_SIZE(given) ? PyTuple_New(Py_SIZE(earlier)) : NULL;
+    PyObject *arguments = args.count == Py_SIZE(given) ? PyTuple_New(Py_SIZE(earlier)) : NULL;
     for (Py_ssize_t i = 0; arguments && i < Py_SIZE(earlier); i++) {
-        PyObject *value = i < Py_SIZE(args) ? PyTuple_GetItem(args, i) : NULL, *argument = NULL;
+        PyObject *value = i < args.count ? args.items[i] : NULL, *argument = NULL;
         if (value && is_buffer(value)) argument = modes[i] ? take_buffer(self, (Buffer *)value, reach) : NULL;
         else if (!value || is_equal(value, PyTuple_GetItem(given, i))) argument = Py_NewRef(PyTuple_GetItem(earlier, i));
         else if (check != Py_None) argument = PyObject_CallFunction(check, "nO", i, value);
@@ -144,7 +142,7 @@ static PyObject *find_precedent(Recorder *self, PyObject **last, PyObject *execu
 }
 
 /* 1 if it is recorded, 0 if it is left to Python, and -1 for an exception. */
-int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, PyObject *args) {
+int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, Arguments args) {
     if (!is_plain_key(configuration) || !can_record(self) || (!device_id && !(device_id = device_of(args))))
         return PyErr_Occurred() ? -1 : 0;
     PyObject **last = self->at_hand[hash_of((char *)executables + (uintptr_t)device_id)];

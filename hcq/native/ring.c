@@ -51,7 +51,8 @@ Status ring_admit(const CommandBuffer *commands, uint64_t data_bytes, size_t *ba
     uint64_t skipped =
         !commands->called && commands->longest_piece > TEMPLATE_WORDS ? commands->longest_piece : TEMPLATE_WORDS;
     /* Three entries more: before the calls, after them, and at the ring's end. */
-    Position wanted = {words + skipped + ring->alignment, (commands->called ? commands->npieces : 0) + 3, 2 * data_bytes};
+    Position wanted = {words + skipped + ring->alignment, (commands->called ? commands->npieces : 0) + 3,
+                       2 * (data_bytes + -data_bytes % IMAGE_ALIGNMENT)};
     *backlog_words = 0;
     if (!ring->entries && wanted.words > ring->nwords / 2) {
         *backlog_words = words + commands->nwaits + commands->npieces + 2;
@@ -84,8 +85,11 @@ static void end_segment(Ring *ring) {
     ring->segment = ring->head.words;
 }
 
+/* Never past the ring's end. */
 static void pad(Ring *ring, uint64_t nwords) {
-    while (nwords--) ring->words[ring->head.words++ & (ring->nwords - 1)] = ring->nop;
+    uint32_t *word = ring->words + (ring->head.words & (ring->nwords - 1)), nop = ring->nop;
+    ring->head.words += nwords;
+    while (nwords--) *word++ = nop;
 }
 
 static uint64_t words_to_end(Ring *ring) { return -ring->head.words & (ring->nwords - 1); }
@@ -190,6 +194,13 @@ void ring_pump(Ring *ring) {
     ring->backlog_start = ring->backlog_end = 0;
 }
 
+/* A lap of a ring is longer than the cache, and the fence before a doorbell waits for every miss. */
+static void prefetch_next(const Ring *ring) {
+    for (int line = 1; line <= 4; line++) __builtin_prefetch(ring->words + ((ring->head.words + 16 * line) & (ring->nwords - 1)), 1);
+    __builtin_prefetch(ring->arena + ((ring->head.arena + IMAGE_ALIGNMENT - 1) & (ring->arena_bytes - IMAGE_ALIGNMENT)), 1);
+    __builtin_prefetch(&ring->submissions[(ring->submitted + 2) % MAX_PENDING], 1);
+}
+
 /* Submit what `ring_admit` admitted, and return its ticket. Takes over `backlog`. */
 uint64_t ring_submit(const CommandBuffer *commands, const uint32_t *image, uint32_t *backlog) {
     Ring *ring = commands->ring;
@@ -217,6 +228,7 @@ uint64_t ring_submit(const CommandBuffer *commands, const uint32_t *image, uint3
         Py_XDECREF(submission->label); /* only tuples and strings: no Python runs */
         submission->label = Py_NewRef(commands->label);
     }
+    prefetch_next(ring);
     return ticket;
 }
 

@@ -1,6 +1,8 @@
 /* Submitting an executable: find an image that no GPU reads, bring it up to date, order it, and ring. */
 #include "core.h"
 
+enum { PREFETCHED_IMAGES = 4, PREFETCHED_SLOTS = 4 };
+
 static inline void apply_slot(const Site *sites, const Slot *slot, uint32_t *words, Value value) {
     for (const Site *site = sites + slot->first_site, *end = sites + slot->end_site; site < end; site++)
         site_apply(site, words, value);
@@ -11,26 +13,31 @@ void image_fill(Executable *self, uint32_t *words, uint64_t address) {
     for (int i = 0; i < self->nslots; i++) apply_slot(self->sites, &self->slots[i], words, i ? self->values[i] : address);
 }
 
-/* The next submission will probably change the same slots, in the `next` image. AMD's pinned pages are small, so each
-   of those stores could miss the TLB; a few prefetches get the page walks done meanwhile. */
-static void image_refresh(Executable *self, Image *image, const uint32_t *next) {
-    int prefetches = next == image->words ? 0 : 4;
+/* The next submissions will probably change the same words in the next images. AMD's pinned pages are small, so each of
+   those stores could wait for a page walk; begun together, the walks overlap. */
+static void prefetch_images(Executable *self, uint32_t word) {
+    for (int i = self->last_image + 1; i <= self->last_image + PREFETCHED_IMAGES; i++)
+        __builtin_prefetch(image_at(self, i < self->nimages ? i : 0)->words + word);
+}
+
+static void image_refresh(Executable *self, Image *image) {
+    int prefetches = self->nimages > 1 && self->clock % PREFETCHED_IMAGES == 0 ? PREFETCHED_SLOTS : 0;
     const Site *sites = self->sites; /* in locals, since a store to the image could change anything */
     const Slot *slots = self->slots;
     const Value *values = self->values;
     uint32_t *words = image->words;
     uint64_t refreshed = image->refreshed;
-    for (const Group *group = self->newest; group && group->changed > refreshed; group = group->older)
-        for (size_t i = (group - self->groups) * GROUP_SLOTS, end = i + GROUP_SLOTS; i < end; i++)
-            if (slots[i].changed > refreshed) {
-                apply_slot(sites, &slots[i], words, values[i]);
-                if (prefetches > 0 && slots[i].first_site < slots[i].end_site) {
-                    __builtin_prefetch(next + sites[slots[i].first_site].word);
-                    prefetches--;
-                }
-            }
+    for (Group *group = self->newest; group && group->changed > refreshed; group = group->older) {
+        for (uint32_t left = group->suspects; left; left &= left - 1) {
+            size_t i = (group - self->groups) * GROUP_SLOTS + __builtin_ctz(left);
+            if (slots[i].changed <= refreshed) continue;
+            apply_slot(sites, &slots[i], words, values[i]);
+            if (prefetches && slots[i].first_site < slots[i].end_site) prefetches--, prefetch_images(self, sites[slots[i].first_site].word);
+        }
+        if (self->nimages == 1) group->suspects = 0;
+    }
     image->refreshed = self->clock++;
-    memset(words, 0, self->signal_bytes);
+    if (self->signal_bytes) memset(words, 0, self->signal_bytes);
 }
 
 static bool image_retired(Executable *self, Image *image) {
@@ -149,7 +156,7 @@ Outcome executable_submit(Executable *self) {
     }
 
     Image *image = image_at(self, self->last_image = chosen);
-    image_refresh(self, image, image_at(self, chosen + 1 < self->nimages ? chosen + 1 : 0)->words);
+    image_refresh(self, image);
     if (!self->in_place && self->data_bytes) {
         char *data = ring_take_arena(self->command_buffers[0].ring, self->data_bytes, IMAGE_ALIGNMENT);
         apply_slot(self->sites, &self->slots[0], image->words, (uintptr_t)data);
@@ -162,10 +169,13 @@ Outcome executable_submit(Executable *self) {
     return (Outcome){status, 0};
 }
 
-Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
-    if (!bind_match(self, self->binders, arguments, count, LENIENT)) return (Outcome){MISMATCH, 0};
+static Outcome run_matched(Executable *self) {
     Outcome outcome = bind_commit(self, self->binders, false);
     return outcome.status == DONE ? executable_submit(self) : outcome;
+}
+
+Outcome executable_run(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    return bind_match(self, self->binders, arguments, count, LENIENT) ? run_matched(self) : (Outcome){MISMATCH, 0};
 }
 
 bool executable_drain(Executable *self) {
@@ -175,7 +185,11 @@ bool executable_drain(Executable *self) {
 }
 
 /* 1 if it has run; 0 if that takes Python, and nothing has happened; -1 with an exception. */
-int executable_try(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
-    Status status = is_diverted() ? MISMATCH : executable_run(self, arguments, count).status;
+int executable_try_matched(Executable *self) {
+    Status status = run_matched(self).status;
     return status == BACKLOG ? (executable_drain(self) ? 1 : -1) : status == DONE;
+}
+
+int executable_try(Executable *self, PyObject *const *arguments, Py_ssize_t count) {
+    return !is_diverted() && bind_match(self, self->binders, arguments, count, LENIENT) ? executable_try_matched(self) : 0;
 }

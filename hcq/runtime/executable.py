@@ -178,13 +178,14 @@ class Linker:
         """Only once. Unless `bound`, commands and data are copied out at each submission, if they are small enough."""
         for commands in self.command_buffers:
             commands.encoder.close()
+        data_bytes = len(self.data.content)
         self.data.allocate(0, IMAGE_ALIGNMENT)
         in_place = len(self.command_buffers) > 1 or any(
             self._runs_in_place(commands, bound) for commands in self.command_buffers
         )
         sections: list[Section] = [self.data, *(commands.out for commands in self.command_buffers)]
-        data_bytes, content = len(self.data.content), self.data.content  # grown in place, since it can be huge
-        places = [range(data_bytes)]
+        content = self.data.content  # grown in place, since it can be huge
+        places = [range(len(content))]
         for commands in self.command_buffers:
             places.append(range(len(content), len(content) + len(commands.out.content)))
             content += commands.out.content
