@@ -549,6 +549,7 @@ static inline bool is_in_folder(PyObject *file, PyObject *folder) { return PyUni
 PyObject *intercept(PyObject *module, PyObject *args);
 PyObject *trace_other_threads(PyObject *module, PyObject *args);
 PyObject *begin_muting(PyObject *module, PyObject *args);
+PyObject *filter_tracing(PyObject *module, PyObject *unused);
 PyObject *end_muting(PyObject *module, PyObject *unused);
 
 /* module.c */
@@ -577,6 +578,8 @@ extern int diversions, profiles;
 extern _Thread_local Recorder *recorder;
 extern _Thread_local bool is_collecting;
 static inline bool is_diverted(void) { return diversions && (profiles || recorder); }
+
+static inline size_t hash_address(const void *address, int bits) { return (uintptr_t)address * 0x9E3779B97F4A7C15ull >> (64 - bits); }
 
 void *allocate_array(size_t count, size_t size);
 void free_object(void *object);

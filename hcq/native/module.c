@@ -141,6 +141,7 @@ static PyModuleDef definition = {
                                  {"intercept", intercept, METH_VARARGS, NULL},
                                  {"trace_other_threads", trace_other_threads, METH_VARARGS, NULL},
                                  {"begin_muting", begin_muting, METH_VARARGS, NULL},
+                                 {"filter_tracing", filter_tracing, METH_NOARGS, NULL},
                                  {"end_muting", end_muting, METH_NOARGS, NULL},
                                  {"is_plain_key", module_is_plain_key, METH_O, NULL}, {0}},
 };

@@ -29,7 +29,7 @@ static void recorder_dealloc(Recorder *self) {
     free_object(self);
 }
 
-static int hash_of(const void *object) { return (uintptr_t)object * 0x9E3779B97F4A7C15ull >> 58; }
+static int hash_of(const void *object) { return hash_address(object, 6); }
 
 static const void **recent_place(Recorder *self, const void *object) { return &self->recent[hash_of(object)]; }
 

@@ -31,7 +31,7 @@ class Testbed:
         self.platform = Platform(
             lambda rank, array: self.gpus[rank].array(array),
             hcq.Buffer.numpy,
-            lambda out, a, b: kernel[1, THREADS](out, a, b),
+            _as_users(lambda out, a, b: kernel[1, THREADS](out, a, b)),
             hcq.copy,
             hcq.fill,
             hcq.Buffer.write,
@@ -221,7 +221,8 @@ def allocations(bed: Testbed, work: Scenario) -> TimedLoop:
 
 
 def build(_: Testbed, work: Scenario) -> TimedLoop:
-    return _making_graphs(lambda: hcq.capture(work.step, *work.calls[-1]))
+    step = _as_users(work.step)
+    return _making_graphs(lambda: hcq.capture(step, *work.calls[-1]))
 
 
 def load(bed: Testbed, work: Scenario) -> TimedLoop:
@@ -229,6 +230,12 @@ def load(bed: Testbed, work: Scenario) -> TimedLoop:
     folder = tempfile.TemporaryDirectory()  # it goes with the loop
     hcq.capture(work.step, *work.calls[-1]).save(Path(folder.name, "graph"))
     return _making_graphs(lambda: hcq.load(Path(folder.name, "graph"), bed.gpus[:1]))
+
+
+def _as_users(function: Callable[..., object]) -> Callable[..., object]:
+    """A capture watches a function for `is`, `id` and `type`, which takes time, unless its file is one of hcq's."""
+    function.__code__ = function.__code__.replace(co_filename="<workload>")
+    return function
 
 
 def _calling(function: Callable[..., object]) -> TimedLoop:

@@ -40,6 +40,8 @@ class TraceFunction:
             sys.settrace(self._enter)
             with _lock:
                 _trace_other_threads(True)
+            if self._mutes:
+                core.filter_tracing()
             yield
         finally:
             self._is_installed = False
