@@ -513,18 +513,27 @@ PyObject *result_build(const Result *self, Executable *used, PyObject *args, boo
 
 /* record.c, columns.c, passes.c and section.c: the inner loops of building a graph. */
 
+/* A launch that Python has checked. It owns `key` and `entry`, which are as in `precedents` and keep the others. */
+typedef struct {
+    PyObject *key, *entry;
+    PyObject *executables, *device_id, *configuration;
+    PyObject *node, *given, *check;
+    const char *modes;
+    uint64_t reach;
+} Precedent;
+
 typedef struct {
     PyObject_HEAD
     PyObject *capture; /* only compared */
     PyObject *nodes, *closure, *precedents;
     PyObject *context;         /* of its devices, once it has any */
     PyObject *ordinary, *base; /* by id, the code that the function has been seen to call; the frame that called it */
-    PyObject *at_hand[64][2];  /* some of the `precedents`, with their keys */
+    Precedent at_hand[64];     /* some of the `precedents` */
     const void *recent[64];    /* some of the objects in `closure` and `ordinary`, which keep them alive */
 } Recorder;
 
 int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, Arguments args);
-PyObject *record_with_arguments(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *record_repeat_launch(PyObject *module, PyObject *args);
 
 /* A node reads or writes the cells from `start` up to `stop`, at least one. Accesses come in the order of their nodes. */
 typedef struct {
@@ -563,7 +572,7 @@ PyObject *end_muting(PyObject *module, PyObject *unused);
 TYPES(DECLARE_TYPE)
 extern PyType_Spec buffer_spec;
 
-#define NAMES(X) X(__file__) X(_launch) X(f_back) X(start) X(step) X(stop)
+#define NAMES(X) X(__file__) X(_launch) X(start) X(step) X(stop)
 #define DECLARE_NAME(name) PyObject *name;
 extern struct Names { NAMES(DECLARE_NAME) } names; /* of attributes, interned */
 

@@ -122,7 +122,7 @@ static PyModuleDef definition = {
     .m_name = "hcq.native.core",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"view", view, METH_VARARGS, NULL}, {"address_of", address_of, METH_O, NULL},
-                                 {"with_arguments", (PyCFunction)(void (*)(void))record_with_arguments, METH_FASTCALL, NULL},
+                                 {"repeat_launch", record_repeat_launch, METH_VARARGS, NULL},
                                  {"introduce", introduce, METH_VARARGS, NULL},
                                  {"find_kinds", columns_find_kinds, METH_O, NULL}, {"pick", columns_pick, METH_VARARGS, NULL},
                                  {"list_uses", columns_list_uses, METH_VARARGS, NULL},

@@ -29,6 +29,7 @@ enum { MOST_VERTICES = 128 };
 /* The fewest vertices that make up the range. */
 static inline int find_inside(const History *history, const Access *access, int64_t *found) {
     int count = 0;
+    if (access->stop - access->start == 1) return *found = history->cells + access->start, 1;
     for (int64_t low = history->cells + access->start, high = history->cells + access->stop; low < high; low /= 2, high /= 2) {
         if (low & 1) found[count++] = low++;
         if (high & 1) found[count++] = --high;

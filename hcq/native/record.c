@@ -2,9 +2,6 @@
  * that one's, with other arguments. A copy has its buffers checked here too. hcq/graph/tracing/tracer.py has the rest. */
 #include "core.h"
 
-/* As `Tracer.remember` leaves it. */
-enum { NODE, GIVEN, MODES, REACH, CHECK };
-
 static int recorder_init(Recorder *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *capture, *nodes, *closure, *precedents, *ordinary;
     if (!PyArg_ParseTuple(args, "OO!O!O!O!", &capture, &PyList_Type, &nodes, &PyDict_Type, &closure, &PyDict_Type, &precedents,
@@ -18,8 +15,15 @@ static int recorder_init(Recorder *self, PyObject *args, PyObject *Py_UNUSED(kwa
     return 0;
 }
 
+static void replace_precedent(Precedent *place, Precedent next) {
+    Precedent last = *place;
+    *place = next;
+    Py_XDECREF(last.key);
+    Py_XDECREF(last.entry);
+}
+
 static void recorder_dealloc(Recorder *self) {
-    for (int i = 0; i < 2 * 64; i++) Py_XDECREF(self->at_hand[i / 2][i % 2]);
+    for (int i = 0; i < 64; i++) replace_precedent(&self->at_hand[i], (Precedent){0});
     Py_XDECREF(self->nodes);
     Py_XDECREF(self->closure);
     Py_XDECREF(self->precedents);
@@ -51,13 +55,21 @@ static bool hold(Recorder *self, Buffer *buffer) {
     return is_held;
 }
 
+/* The limited API has only the attribute, and to look that up costs more than to get it. */
+static PyObject *caller_of(PyObject *frame) {
+    static const PyGetSetDef *f_back;
+    if (!f_back)
+        for (f_back = PyType_GetSlot(Py_TYPE(frame), Py_tp_getset); strcmp(f_back->name, "f_back");) f_back++;
+    return f_back->get(frame, f_back->closure);
+}
+
 /* Whether its devices are usable, and every caller is known to be neither a finalizer nor a signal handler. */
 static bool can_record(Recorder *self) {
     if (!self->context || !((Context *)self->context)->usable) return false;
     PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
     while (frame && frame != self->base && frame != Py_None) {
         PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
-        PyObject *caller = is_ordinary(self, code) ? PyObject_GetAttr(frame, names.f_back) : NULL;
+        PyObject *caller = is_ordinary(self, code) ? caller_of(frame) : NULL;
         Py_DECREF(code);
         Py_DECREF(frame);
         frame = caller;
@@ -91,17 +103,14 @@ static PyObject *take_buffer(Recorder *self, Buffer *buffer, uint64_t reach) {
     return hold(self, buffer) ? buffer_get_view(buffer, NULL) : NULL;
 }
 
-static PyObject *take_arguments(Recorder *self, PyObject *precedent, Arguments args) {
-    PyObject *given = PyTuple_GetItem(precedent, GIVEN), *check = PyTuple_GetItem(precedent, CHECK);
-    PyObject *earlier = peek(PyTuple_GetItem(precedent, NODE), arguments);
-    const char *modes = PyBytes_AsString(PyTuple_GetItem(precedent, MODES));
-    uint64_t reach = PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(precedent, REACH));
-    PyObject *arguments = args.count == Py_SIZE(given) ? PyTuple_New(Py_SIZE(earlier)) : NULL;
+static PyObject *take_arguments(Recorder *self, const Precedent *precedent, Arguments args) {
+    PyObject *earlier = peek(precedent->node, arguments);
+    PyObject *arguments = args.count == Py_SIZE(precedent->given) ? PyTuple_New(Py_SIZE(earlier)) : NULL;
     for (Py_ssize_t i = 0; arguments && i < Py_SIZE(earlier); i++) {
         PyObject *value = i < args.count ? args.items[i] : NULL, *argument = NULL;
-        if (value && is_buffer(value)) argument = modes[i] ? take_buffer(self, (Buffer *)value, reach) : NULL;
-        else if (!value || is_equal(value, PyTuple_GetItem(given, i))) argument = Py_NewRef(PyTuple_GetItem(earlier, i));
-        else if (check != Py_None) argument = PyObject_CallFunction(check, "nO", i, value);
+        if (value && is_buffer(value)) argument = precedent->modes[i] ? take_buffer(self, (Buffer *)value, precedent->reach) : NULL;
+        else if (!value || is_equal(value, PyTuple_GetItem(precedent->given, i))) argument = Py_NewRef(PyTuple_GetItem(earlier, i));
+        else if (precedent->check != Py_None) argument = PyObject_CallFunction(precedent->check, "nO", i, value);
         if (argument) PyTuple_SetItem(arguments, i, argument);
         else Py_CLEAR(arguments);
     }
@@ -120,40 +129,60 @@ static PyObject *copy_node(PyObject *earlier, PyObject *arguments) {
     return node;
 }
 
-/* with_arguments(launch, arguments) */
-PyObject *record_with_arguments(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    return count == 2 ? copy_node(args[0], args[1]) : PyErr_Format(PyExc_TypeError, "expected a launch and its arguments");
+/* repeat_launch(launch, columns, places, nodes) sets each of those nodes to the launch with one row as its arguments. */
+PyObject *record_repeat_launch(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *launch, *columns, *places, *nodes;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!", launch_type, &launch, &PyList_Type, &columns, &PyList_Type, &places, &PyList_Type, &nodes))
+        return NULL;
+    for (Py_ssize_t row = 0; row < Py_SIZE(places); row++) {
+        Py_ssize_t place = PyLong_AsSsize_t(PyList_GetItem(places, row));
+        PyObject *arguments = place == -1 && PyErr_Occurred() ? NULL : PyTuple_New(Py_SIZE(columns));
+        for (Py_ssize_t i = 0; arguments && i < Py_SIZE(columns); i++) {
+            PyObject *argument = PyList_GetItem(PyList_GetItem(columns, i), row);
+            if (argument) PyTuple_SetItem(arguments, i, Py_NewRef(argument));
+            else Py_CLEAR(arguments);
+        }
+        PyObject *node = arguments ? copy_node(launch, arguments) : NULL;
+        Py_XDECREF(arguments);
+        if (!node || PyList_SetItem(nodes, place, node) < 0) return NULL;
+    }
+    Py_RETURN_NONE;
 }
 
-/* Borrowed, or NULL. `last` is tried first, since to make and hash a key takes as long as all else. */
-static PyObject *find_precedent(Recorder *self, PyObject **last, PyObject *executables, PyObject *device_id, PyObject *configuration) {
-    if (last[0] && PyLong_AsVoidPtr(PyTuple_GetItem(last[0], 0)) == executables && PyTuple_GetItem(last[0], 1) == device_id &&
-        PyObject_RichCompareBool(PyTuple_GetItem(last[0], 2), configuration, Py_EQ) == 1)
-        return last[1];
-    PyObject *key = Py_BuildValue("NOO", PyLong_FromVoidPtr(executables), device_id, configuration);
-    PyObject *precedent = key ? Py_XNewRef(PyDict_GetItem(self->precedents, key)) : NULL, *dropped[] = {key, NULL};
-    if (precedent) {
-        memcpy(dropped, last, sizeof dropped);
-        memcpy(last, (PyObject *[]){key, precedent}, sizeof dropped);
-    }
-    Py_XDECREF(dropped[0]);
-    Py_XDECREF(dropped[1]);
-    return precedent;
+/* `known` is a plain key. */
+static bool is_same_key(PyObject *key, PyObject *known) {
+    if (key == known || !PyTuple_CheckExact(key)) return is_equal(key, known);
+    bool is_same = PyTuple_CheckExact(known) && Py_SIZE(key) == Py_SIZE(known);
+    for (Py_ssize_t i = 0; is_same && i < Py_SIZE(key); i++) is_same = is_same_key(PyTuple_GetItem(key, i), PyTuple_GetItem(known, i));
+    return is_same;
+}
+
+/* Whether `last` now has it. That is tried first, since to make and hash a key takes as long as all else. */
+static bool find_precedent(Recorder *self, Precedent *last, PyObject *executables, PyObject *device_id, PyObject *configuration) {
+    if (last->key && last->executables == executables && last->device_id == device_id && is_same_key(configuration, last->configuration))
+        return true;
+    PyObject *key = is_plain_key(configuration) ? Py_BuildValue("NOO", PyLong_FromVoidPtr(executables), device_id, configuration) : NULL;
+    Precedent found = {key, key ? Py_XNewRef(PyDict_GetItem(self->precedents, key)) : NULL, executables, device_id, configuration};
+    Py_ssize_t count; /* the entry is as `Tracer.remember` leaves it */
+    bool is_found = found.entry && PyArg_ParseTuple(found.entry, "OOy#KO", &found.node, &found.given, &found.modes, &count, &found.reach, &found.check);
+    if (is_found) replace_precedent(last, found);
+    else replace_precedent(&found, (Precedent){0});
+    return is_found;
 }
 
 /* 1 if it is recorded, 0 if it is left to Python, and -1 for an exception. */
 int record_launch(Recorder *self, PyObject *executables, PyObject *device_id, PyObject *configuration, Arguments args) {
-    if (!is_plain_key(configuration) || !can_record(self) || (!device_id && !(device_id = device_of(args))))
-        return PyErr_Occurred() ? -1 : 0;
-    PyObject **last = self->at_hand[hash_of((char *)executables + (uintptr_t)device_id)];
-    PyObject *precedent = Py_XNewRef(find_precedent(self, last, executables, device_id, configuration));
-    PyObject *arguments = precedent ? take_arguments(self, precedent, args) : NULL;
-    PyObject *node = arguments ? copy_node(PyTuple_GetItem(precedent, NODE), arguments) : NULL;
+    if (!can_record(self) || (!device_id && !(device_id = device_of(args)))) return PyErr_Occurred() ? -1 : 0;
+    Precedent *last = &self->at_hand[hash_of((char *)executables + (uintptr_t)device_id)], precedent = {0};
+    if (find_precedent(self, last, executables, device_id, configuration)) precedent = *last;
+    Py_XINCREF(precedent.entry); /* its check runs Python, which may launch */
+    PyObject *arguments = precedent.entry ? take_arguments(self, &precedent, args) : NULL;
+    PyObject *node = arguments ? copy_node(precedent.node, arguments) : NULL;
     bool is_recorded = node && PyList_Append(self->nodes, node) == 0;
-    if (!is_recorded) Py_CLEAR(last[0]); /* Python may leave another */
+    if (!is_recorded) Py_CLEAR(last->key); /* Python may leave another */
     Py_XDECREF(node);
     Py_XDECREF(arguments);
-    Py_XDECREF(precedent);
+    Py_XDECREF(precedent.entry);
     return is_recorded ? 1 : PyErr_Occurred() ? -1 : 0;
 }
 

@@ -66,13 +66,21 @@ static bool fill_from_place(const Stamp *stamp, SiteRow blank, PyObject *operand
     return done;
 }
 
-static bool fill(const Stamp *stamp, SiteRow blank, PyObject *operand) {
-    char *content = PyByteArray_AsString(stamp->section->content) + stamp->start;
+/* If it is an integer, or a view whose address is one: what is to be added to `*base`. */
+static inline PyObject *as_constant(PyObject *operand, uint64_t *base) {
     const Allocation *root = Py_TYPE(operand) == view_type ? as_allocation(peek(operand, root)) : NULL;
     PyObject *number = root ? peek(operand, offset) : operand;
-    if (PyLong_CheckExact(number) || (!root && PyLong_Check(number))) {
+    *base = root ? root->address : 0;
+    return PyLong_CheckExact(number) || (!root && PyLong_Check(number)) ? number : NULL;
+}
+
+static bool fill(const Stamp *stamp, SiteRow blank, PyObject *operand) {
+    char *content = PyByteArray_AsString(stamp->section->content) + stamp->start;
+    uint64_t base;
+    PyObject *number = as_constant(operand, &base);
+    if (number) {
         Site site = site_of_row(&blank);
-        site_apply(&site, (uint32_t *)content, (root ? root->address : 0) + PyLong_AsUnsignedLongLongMask(number));
+        site_apply(&site, (uint32_t *)content, base + PyLong_AsUnsignedLongLongMask(number));
     } else if (PyBytes_Check(operand)) {
         if (8 * PyBytes_Size(operand) > blank.width) return PyErr_Format(PyExc_ValueError, "too many bytes"), false;
         memcpy(content + blank.position / 8, PyBytes_AsString(operand), PyBytes_Size(operand));
@@ -146,28 +154,51 @@ static PyObject *section_stamp(Section *self, PyObject *const *arguments, Py_ssi
     return stamp(self, arguments[0], arguments[1], origin, base) ? Py_NewRef(Py_None) : NULL;
 }
 
+static bool are_constant(PyObject *operands) {
+    uint64_t base;
+    for (Py_ssize_t i = 0; i < Py_SIZE(operands); i++) {
+        PyObject *operand = PyTuple_GetItem(operands, i);
+        if (!operand || !(as_constant(operand, &base) || PyBytes_Check(operand))) return false;
+    }
+    return true;
+}
+
+static Py_ssize_t place_segment(PyObject *data, PyObject *step, PyObject *arguments) {
+    return place((Section *)data, PyTuple_GetItem(step, SEGMENT), arguments, PyTuple_GetItem(step, ALIGNMENT), 0);
+}
+
+/* The segments that calls patch come first and together, so that a replay touches few pages. */
 static PyObject *section_stamp_run(Section *self, PyObject *args) {
     PyObject *data, *dispatches, *arguments, *barriers, *tables, *learn, *gate;
     Py_ssize_t start, stop, state, number;
     if (!PyArg_ParseTuple(args, "O!O!O!O!nnO!nOnO", section_type, &data, &PyList_Type, &dispatches, &PyList_Type, &arguments,
                           &PyList_Type, &barriers, &start, &stop, &PyList_Type, &tables, &state, &learn, &number, &gate))
         return NULL;
-    for (Py_ssize_t i = start; i < stop; i++) {
+    struct { PyObject *step; Py_ssize_t origin; } *launches = allocate_array(stop - start, sizeof *launches);
+    PyObject *operands = launches ? PyTuple_Pack(2, Py_None, gate) : NULL;
+    bool goes_on = operands;
+    for (Py_ssize_t i = start; goes_on && i < stop; i++) {
         int barrier = i > start && PyObject_IsTrue(PyList_GetItem(barriers, i));
-        PyObject *dispatch = PyList_GetItem(dispatches, i);
-        PyObject *step = Py_XNewRef(PyDict_GetItemWithError(PyList_GetItem(tables, 2 * state + barrier), dispatch));
-        if (!step && !(step = PyObject_CallFunction(learn, "nOi", state, dispatch, barrier))) return NULL;
-        Py_ssize_t origin = place((Section *)data, PyTuple_GetItem(step, SEGMENT), PyList_GetItem(arguments, i),
-                                  PyTuple_GetItem(step, ALIGNMENT), 0);
-        PyObject *count = origin < 0 ? NULL : PyLong_FromSsize_t(number++), *operands = count ? PyTuple_Pack(2, count, gate) : NULL;
-        bool is_stamped = operands && stamp(self, PyTuple_GetItem(step, COMMANDS), operands, origin, 0);
+        PyObject *dispatch = PyList_GetItem(dispatches, i), *own = PyList_GetItem(arguments, i);
+        PyObject *step = PyDict_GetItemWithError(PyList_GetItem(tables, 2 * state + barrier), dispatch);
+        if (!step) Py_XDECREF(step = PyObject_CallFunction(learn, "nOi", state, dispatch, barrier)); /* `tables` has it now */
+        if (!step) break;
+        launches[i - start].step = step;
+        launches[i - start].origin = -1;
+        if (!are_constant(own)) goes_on = (launches[i - start].origin = place_segment(data, step, own)) >= 0;
         state = PyLong_AsSsize_t(PyTuple_GetItem(step, NEXT_STATE));
-        Py_XDECREF(operands);
-        Py_XDECREF(count);
-        Py_DECREF(step);
-        if (!is_stamped) return NULL;
     }
-    return PyLong_FromSsize_t(state);
+    goes_on = !PyErr_Occurred();
+    for (Py_ssize_t i = start; goes_on && i < stop; i++) {
+        PyObject *step = launches[i - start].step;
+        Py_ssize_t origin = launches[i - start].origin;
+        if (origin < 0) origin = place_segment(data, step, PyList_GetItem(arguments, i));
+        PyObject *count = origin < 0 ? NULL : PyLong_FromSsize_t(number++);
+        goes_on = count && PyTuple_SetItem(operands, 0, count) == 0 && stamp(self, PyTuple_GetItem(step, COMMANDS), operands, origin, 0);
+    }
+    Py_XDECREF(operands);
+    free(launches);
+    return goes_on ? PyLong_FromSsize_t(state) : NULL;
 }
 
 static PyObject *section_append_packet(Section *self, PyObject *packet) {

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -228,8 +227,8 @@ def build(_: Testbed, work: Scenario) -> TimedLoop:
 def load(bed: Testbed, work: Scenario) -> TimedLoop:
     """For a workload without a closure, of which each loaded graph would have a copy of its own."""
     folder = tempfile.TemporaryDirectory()  # it goes with the loop
-    hcq.capture(work.step, *work.calls[-1]).save(Path(folder.name, "graph"))
-    return _making_graphs(lambda: hcq.load(Path(folder.name, "graph"), bed.gpus[:1]))
+    hcq.capture(work.step, *work.calls[-1]).save(f"{folder.name}/graph")
+    return _making_graphs(lambda: hcq.load(f"{folder.name}/graph", bed.gpus[:1]))
 
 
 def _as_users(function: Callable[..., object]) -> Callable[..., object]:

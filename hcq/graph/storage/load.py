@@ -186,12 +186,9 @@ class _GraphReader:
         for index, places, columns in repeats:
             first: Launch = expect(pick(nodes, index), Launch)
             arguments = [self._column(first, position, each, len(places)) for position, each in enumerate(columns)]
-            if len(arguments) != len(first.arguments):
+            if len(arguments) != len(first.arguments) or any(len(each) != len(places) for each in arguments):
                 raise ValueError(f"{first.name} has the wrong arguments")
-            rows = zip(*arguments, strict=True) if arguments else [()] * len(places)
-            natural(min(places, default=0))
-            for place, row in zip(places, rows, strict=True):
-                by_place[place] = core.with_arguments(first, row)
+            core.repeat_launch(first, arguments, places, by_place)
         for place, node in zip([at for at, taken in enumerate(by_place) if taken is None], nodes, strict=True):
             by_place[place] = node
         nodes[:] = by_place

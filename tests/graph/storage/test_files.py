@@ -236,9 +236,11 @@ def test_launches_that_differ_only_in_their_views_keep_their_order_and_their_che
         [1, places, columns],
         [first, [3, 6, 12], columns],
         [first, [3, 6, 6], columns],
+        [first, [3, 6, -3], columns],
+        [first, [3, 6, 9.0], columns],
         [first, places, columns[:3]],
     ]
-    damaged += [[first, places, [views, *columns[1:]]] for views in ([0, 0], [0, 0, -1], [0, 0, 99])]
+    damaged += [[first, places, [views, *columns[1:]]] for views in ([0, 0], [0] * 4, [0, 0, -1], [0, 0, 99])]
     for row in [*damaged, [first, places, [columns[0]] * 4]]:
         join(path, manifest | {"repeats": [row, other]}, data)
         with pytest.raises(hcq.UsageError, match="manifest"):
