@@ -215,7 +215,7 @@ class Buffer(core.Buffer):
         capture = work.current.capture
         if self._capture is None:
             if capture is not None:
-                capture.closure[id(self)] = self
+                capture.closure.append(self)
         elif self._capture is not capture:
             work.refuse_kept(what, "return it, or make a buffer before the first call and copy into that")
         return view

@@ -38,7 +38,7 @@ class Capture(Protocol):
     is_running: bool
     has_told_types: bool  # whether `isinstance` has taken a symbol for a number
     refusal: str | None  # raised again in the end, since a function that caught it has taken another path
-    closure: dict[int, "Buffer"]  # by id: the buffers that the function reaches by itself
+    closure: list["Buffer"]  # those that the function reaches by itself, once or more
     recorder: core.Recorder
 
     def add(self, node: Node) -> None: ...

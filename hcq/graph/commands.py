@@ -143,7 +143,7 @@ class PlanEncoder:
             return
         encoder, edges, stamps = commands.encoder, self._edges[plan], self._stamps_of(commands, plan)
         nodes, waits, signalling = cast(list[Work], plan.nodes), plan.schedule.waits, edges.signalling
-        places, barriers = own.tolist(), plan.schedule.barriers.take(own).tolist()
+        places, barriers = own.data, plan.schedule.barriers.take(own).tolist()
         starts: Sequence[int] = range(len(own))
         if commands.ring.engine == "compute":
             starts, launches = self._find_runs(plan, own), self._prepare_launches(commands, plan, own, barriers)
@@ -188,7 +188,7 @@ class PlanEncoder:
         if len(names) or len(own) < len(plan.nodes):  # number them as the ring does, with -1 for those before these
             numbers = np.append(-1, len(names) + np.arange(len(own)))
             leaders, outsiders = (numbers[own.searchsorted(each[own], side="right")] for each in (leaders, outsiders))
-        names.extend(core.pick(plan.origins, own), core.pick(kernels.names, kind_of), barriers)
+        names.extend(plan.origins.take(own), core.pick(kernels.names, kind_of), barriers)
         arguments: list[Any] = [launch.arguments for launch in cast(list[Launch], core.pick(plan.nodes, own))]
         return Launches(core.pick(kernels.dispatches, kind_of), arguments, barriers, (leaders.data, outsiders.data))
 

@@ -13,6 +13,7 @@ from typing import assert_never
 from hcq.api.kernel import Kernel
 from hcq.api.nodes import Cond, WhileLoop
 from hcq.encoding.expression import Operand
+from hcq.encoding.image import column
 from hcq.graph.edges import Baton
 from hcq.graph.passes.plan import Plan
 from hcq.graph.passes.regions import Region
@@ -164,7 +165,7 @@ def launch_helper(
     commands.compute.barrier()
     program.encode(commands, _ONE_THREAD, arguments)
     assert isinstance(commands.launches, LaunchNames)
-    commands.launches.extend([region.origin], [name], [1])
+    commands.launches.extend(column([region.origin]), [name], [1])
 
 
 @cache

@@ -239,7 +239,7 @@ class Recorder:
         self,
         capture: object,
         nodes: list[Any],
-        closure: dict[int, Any],
+        closure: list[Any],
         precedents: dict[Any, Any],
         ordinary: dict[int, object],
         /,

@@ -4,7 +4,7 @@
 
 static int recorder_init(Recorder *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *capture, *nodes, *closure, *precedents, *ordinary;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!", &capture, &PyList_Type, &nodes, &PyDict_Type, &closure, &PyDict_Type, &precedents,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!", &capture, &PyList_Type, &nodes, &PyList_Type, &closure, &PyDict_Type, &precedents,
                           &PyDict_Type, &ordinary))
         return -1;
     self->capture = capture;
@@ -48,9 +48,7 @@ static bool is_ordinary(Recorder *self, PyObject *code) {
 
 static bool hold(Recorder *self, Buffer *buffer) {
     if (*recent_place(self, buffer) == buffer) return true;
-    PyObject *id = PyLong_FromVoidPtr(buffer);
-    bool is_held = id && PyDict_SetItem(self->closure, id, (PyObject *)buffer) == 0;
-    Py_XDECREF(id);
+    bool is_held = PyList_Append(self->closure, (PyObject *)buffer) == 0;
     if (is_held) *recent_place(self, buffer) = buffer;
     return is_held;
 }

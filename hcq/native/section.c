@@ -23,7 +23,7 @@ enum { SEGMENT, ALIGNMENT, COMMANDS, NEXT_STATE };
 /* Returns the first of the new bytes. By itself an array grows by an eighth, and so is moved many times over; but it
  * keeps its memory when it shrinks by less than half. */
 static char *bytearray_extend(PyObject *array, Py_ssize_t nbytes) {
-    Py_ssize_t size = PyByteArray_Size(array);
+    Py_ssize_t size = Py_SIZE(array);
     bool passes_power_of_two = (size ^ (size + nbytes)) > size;
     if (passes_power_of_two && size && size < MOST_DOUBLED_BYTES && PyByteArray_Resize(array, 2 * (size + nbytes) - 2) < 0) return NULL;
     return PyByteArray_Resize(array, size + nbytes) < 0 ? NULL : PyByteArray_AsString(array) + size;
@@ -93,15 +93,15 @@ static bool fill(const Stamp *stamp, SiteRow blank, PyObject *operand) {
 /* The template's addresses in the image count from `origin` past the slot `base`. Returns where it starts, or -1. */
 static Py_ssize_t append_template(Section *self, const Section *template, PyObject *operands, Py_ssize_t padding, int64_t origin,
                                   int64_t base) {
-    Stamp stamp = {self, PyByteArray_Size(self->content) + padding};
-    Py_ssize_t nbytes = PyByteArray_Size(template->content);
+    Stamp stamp = {self, Py_SIZE(self->content) + padding};
+    Py_ssize_t nbytes = Py_SIZE(template->content);
     char *end = PyErr_Occurred() ? NULL : bytearray_extend(self->content, padding + nbytes);
     if (!end) return -1;
     memset(end, 0, padding);
     memcpy(end + padding, PyByteArray_AsString(template->content), nbytes);
 
     const SiteRow *row = (SiteRow *)PyByteArray_AsString(template->sites);
-    for (const SiteRow *last = row + PyByteArray_Size(template->sites) / sizeof *row; row < last; row++) {
+    for (const SiteRow *last = row + Py_SIZE(template->sites) / sizeof *row; row < last; row++) {
         if (row->slot >= 0) {
             if (!add_site(&stamp, *row, row->slot ? row->slot : base, row->slot ? 0 : origin)) return -1;
             continue;
@@ -124,7 +124,7 @@ static int64_t number_or_zero(PyObject *const *arguments, Py_ssize_t count, Py_s
 
 /* A packet is never split, so one that would make its piece too long starts the next. */
 static bool begin_packet(Section *self, Py_ssize_t nbytes) {
-    Py_ssize_t size = PyByteArray_Size(self->content);
+    Py_ssize_t size = Py_SIZE(self->content);
     if (size + nbytes <= self->last_cut + self->piece_bytes || size == self->last_cut) return true;
     PyObject *cut = PyLong_FromSsize_t((self->last_cut = size) / 4);
     bool is_cut = cut && PyList_Append(self->cuts, cut) == 0;
@@ -133,12 +133,12 @@ static bool begin_packet(Section *self, Py_ssize_t nbytes) {
 }
 
 static Py_ssize_t place(Section *self, PyObject *template, PyObject *operands, PyObject *alignment, int64_t base) {
-    Py_ssize_t size = PyByteArray_Size(self->content), padding = -size & (PyLong_AsSsize_t(alignment) - 1);
+    Py_ssize_t size = Py_SIZE(self->content), padding = -size & (PyLong_AsSsize_t(alignment) - 1);
     return append_template(self, (Section *)template, operands, padding, size + padding, base);
 }
 
 static bool stamp(Section *self, PyObject *template, PyObject *operands, int64_t origin, int64_t base) {
-    return begin_packet(self, PyByteArray_Size(((Section *)template)->content)) &&
+    return begin_packet(self, Py_SIZE(((Section *)template)->content)) &&
            append_template(self, (Section *)template, operands, 0, origin, base) >= 0;
 }
 
@@ -202,7 +202,7 @@ static PyObject *section_stamp_run(Section *self, PyObject *args) {
 }
 
 static PyObject *section_append_packet(Section *self, PyObject *packet) {
-    Py_ssize_t nbytes = PyBytes_Size(packet), start = PyByteArray_Size(self->content);
+    Py_ssize_t nbytes = PyBytes_Size(packet), start = Py_SIZE(self->content);
     char *end = nbytes >= 0 && begin_packet(self, nbytes) ? bytearray_extend(self->content, nbytes) : NULL;
     if (!end) return NULL;
     memcpy(end, PyBytes_AsString(packet), nbytes);

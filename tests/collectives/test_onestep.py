@@ -126,7 +126,7 @@ def test_a_graph_keeps_the_kernels_that_meet_together(kernels):
         xs, ys = (upload(gpus, np.zeros((2, 8), np.int32)) for _ in range(2))
         plan = plan_of(step, xs, ys)
         assert [node.name for node in plan.nodes][8:10] == ["one_step"] * 2
-        assert plan.origins[:8] != list(range(8))  # the rest is still reordered
+        assert plan.origins.tolist()[:8] != list(range(8))  # the rest is still reordered
         hcq.jit(step)(xs, ys)
         assert_each_holds(xs, np.int32([[6] * 8, [4] * 8]))
 

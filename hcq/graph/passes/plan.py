@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -35,6 +35,15 @@ class Heap(NamedTuple):
     host: bool
 
 
+class _Routed(NamedTuple):
+    """In program order."""
+
+    nodes: list[Step]
+    kinds: Kinds[Step]
+    origins: Column
+    regions: dict[int, Region]  # by node
+
+
 class _Layout(NamedTuple):
     """An order of the nodes, and places for the temporaries that suit it."""
 
@@ -58,6 +67,7 @@ class Plan:
     """Touches no GPU and allocates nothing. Its nodes are in the order in which their rings start them."""
 
     nodes: list[Step]
+    origins: Column  # by node: the number of the captured one that it comes from
     heaps: dict[Heap, int]  # their sizes
 
     def __init__(self, trace: Trace, overlaps: bytes = b"", body: Body | None = None, first: int = 0) -> None:
@@ -65,8 +75,8 @@ class Plan:
         self.trace = trace
         self.aliasing = Aliasing(trace, overlaps)
         self.transfers: dict[Step, Copy | Fill] = {}  # by the launches that a body makes of them
-        nodes, origins, regions = self._route(overlaps, body, first)
-        kinds, numbers = find_kinds(nodes), dict[Ring, int]()
+        nodes, kinds, origins, regions = self._route(overlaps, body, first)
+        numbers: dict[Ring, int] = {}
         ring_of_kind = column([numbers.setdefault(node.ring, len(numbers)) for node in kinds.first])
         self.rings, self._program_ring_of = list(numbers), ring_of_kind.take(kinds.of_node)
         self._program_order = np.arange(len(nodes))
@@ -77,9 +87,10 @@ class Plan:
         self._program_regions = regions
 
         (order, self.heaps, offsets), self.conflicts, self.schedule = self._choose()
-        self.nodes, self.origins = core.pick(nodes, order), core.pick(origins, order)
-        self.kinds = Kinds(kinds.first, kinds.of_node.take(order))
-        self.ring_of: Column = self._program_ring_of.take(order)
+        self.nodes, self.kinds, self.origins, self.ring_of = nodes, kinds, origins, self._program_ring_of
+        if order is not self._program_order:
+            self.nodes, self.kinds = core.pick(nodes, order), Kinds(kinds.first, kinds.of_node.take(order))
+            self.origins, self.ring_of = origins.take(order), self.ring_of.take(order)
         positions = order.argsort().tolist() if regions else []
         self.regions = dict(sorted((positions[index], region) for index, region in regions.items()))  # by node
         self.places = {  # by heap: the offset of each temporary
@@ -113,16 +124,17 @@ class Plan:
         rows = np.column_stack([self.conflicts.latest, self.conflicts.outsiders]).tolist()
         return [sorted(set(row) - {-1}) for row in rows]
 
-    def _route(self, overlaps: bytes, body: Body | None, first: int) -> tuple[list[Step], list[int], dict[int, Region]]:
-        """The nodes in program order, their origins, and the regions among them."""
-        captured = self.trace.nodes if body is None else list(body.nodes)
-        if all(type(node) is Launch and not node.is_empty for node in find_kinds(captured).first):
-            return cast(list[Step], captured), list(range(first, first + len(captured))), {}
+    def _route(self, overlaps: bytes, body: Body | None, first: int) -> _Routed:
+        captured: list[Any] = self.trace.nodes if body is None else list(body.nodes)
+        kinds = find_kinds(captured)
+        if all(type(node) is Launch and not node.is_empty for node in kinds.first):
+            return _Routed(captured, kinds, np.arange(first, first + len(captured)), {})
+        nodes: list[Step] = []
         routed, places = route(captured, self.aliasing)
         if body is None and not has_control(captured):
-            return cast(list[Step], routed), places, {}
+            nodes += cast(list[Step], routed)
+            return _Routed(nodes, find_kinds(nodes), column(places), {})
         numbers = list(number_nodes(captured, first))
-        nodes: list[Step] = []
         origins = [numbers[place] for place in places]
         for node, origin in zip(routed, origins, strict=True):
             if isinstance(node, Control):
@@ -132,7 +144,8 @@ class Plan:
                 self.transfers[launch] = node
             else:
                 nodes.append(node)
-        return nodes, origins, {index: node for index, node in enumerate(nodes) if isinstance(node, Region)}
+        regions = {index: node for index, node in enumerate(nodes) if isinstance(node, Region)}
+        return _Routed(nodes, find_kinds(nodes), column(origins), regions)
 
     def _find_ring_masks(self, regions: dict[int, Region]) -> dict[object, int]:
         """By allocation or placeholder: a bit for each ring that uses it. The regions' followers join the rings."""

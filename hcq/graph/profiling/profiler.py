@@ -201,7 +201,7 @@ def _event(label: _Label, address: int) -> Event:
 def _labels(plan: Plan) -> list[_Label]:
     return [
         _label(plan.transfers.get(node, node), graph=plan.trace.name, node=origin)._replace(ring=node.ring)
-        for node, origin in zip(plan.nodes, plan.origins, strict=True)
+        for node, origin in zip(plan.nodes, plan.origins.tolist(), strict=True)
     ]
 
 

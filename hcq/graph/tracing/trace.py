@@ -35,7 +35,7 @@ class Trace:
     checks: list[Expr] = field(default_factory=list)
     disjoint: list[Disjoint] = field(default_factory=list)
     snapshots: set[Allocation] = field(default_factory=set)  # of the arrays that the function uploads
-    closure: dict[int, Buffer] = field(default_factory=dict)  # only to keep the user's objects alive
+    closure: list[Buffer] = field(default_factory=list)  # only to keep the user's objects alive
     result: Any = None  # with views and expressions where each call has its own buffers and numbers
     runtime: Runtime | None = None
 

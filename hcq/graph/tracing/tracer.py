@@ -1,6 +1,6 @@
 """Running a function on stand-ins for its arguments, to learn the work that it issues."""
 
-import contextlib
+import functools
 import gc
 import math
 import sys
@@ -29,7 +29,7 @@ from hcq.graph.tracing.escapes import find_stand_ins
 from hcq.graph.tracing.identity import Answer, Asked, Identities
 from hcq.graph.tracing.pointers import Pointers
 from hcq.graph.tracing.trace import RECEIVER, GraphParameter, Trace
-from hcq.graph.tracing.watching.hook import answering
+from hcq.graph.tracing.watching.hook import call_watched
 from hcq.native import core
 from hcq.runtime.allocator import ALIGNMENT
 from hcq.runtime.executable import Linker, slot_value
@@ -96,7 +96,7 @@ class Tracer:
             # A stand-in that the function keeps refers to this tracer, which must not keep all else alive.
             self.trace, self._flat = Trace(trace.name), Flat([], [], [])
             self._receiver = self._pointers = None
-            self.stand_ins, self.closure, self._precedents = [], {}, {}
+            self.stand_ins, self.closure, self._precedents = [], [], {}
             self.recorder = self._new_recorder()
         for index, (token, name, value) in enumerate(trace.parameters):
             if id(flat.values[index]) in self._asked_buffers:
@@ -207,24 +207,21 @@ class Tracer:
     def _call(self, function: Callable[..., Any]) -> None:
         """In a frame of its own, whose stand-ins go when it ends."""
         call = SymbolicCall(self._flat, self.trace.parameters)
-        self.stand_ins, self.recorder.base = call.stand_ins, sys._getframe()
-        self.copies = call.container_ids()
-        with self._watching(call):
-            result = function(*call.args, **call.kwargs)
+        self.stand_ins, self.copies = call.stand_ins, call.container_ids()
+        result = self._watch(function, call) if self._watches else self._enter(function, call)
         self.trace.result = None if result is None else map_leaves(self._returned, result, self._receiver)
         if self.refusal:
             raise UsageError(self.refusal)
         call.refuse_changes()
 
-    @contextlib.contextmanager
-    def _watching(self, call: SymbolicCall) -> Iterator[None]:
-        if not self._watches:
-            yield
-            return
+    def _enter(self, function: Callable[..., Any], call: SymbolicCall) -> object:
+        self.recorder.base = sys._getframe()
+        return function(*call.args, **call.kwargs)
+
+    def _watch(self, function: Callable[..., Any], call: SymbolicCall) -> object:
         identities = Identities(self, self._flat, self.stand_ins)
         records = {token.detail[0] for token in self._flat.tokens if token.kind == "record"}
-        with answering(identities, records):
-            yield
+        result = call_watched(functools.partial(self._enter, function, call), identities, records)
         self.answers, self.asked = identities.take_answers(), identities.asked
         self.compares_buffers = identities.compares_buffers
         for container in call.plain_containers():
@@ -232,6 +229,7 @@ class Tracer:
             # A tuple that is only kept, as a cache keeps its keys, is a value like a string.
             if id(container) in identities.compared or not issubclass(kind, Hashable) or compares_by_identity(kind):
                 self.track(copy)
+        return result
 
     def _parameter(self, token: Token, example: Any, name: str) -> GraphParameter:
         value = example

@@ -116,7 +116,7 @@ def test_a_kernel_that_waits_for_an_upload_does_not_pass_those_that_hide_it(any_
 
     ys = [words(any_gpu, 0) for _ in range(2)]
     plan = Plan(hcq.capture(step, ys, words(any_gpu, 0), words(any_gpu, 0, host=True))._trace)
-    assert plan.origins[:5] == [0, 1, 1 + LENGTH, 2, 2 + LENGTH]
+    assert plan.origins.tolist()[:5] == [0, 1, 1 + LENGTH, 2, 2 + LENGTH]
     assert plan.schedule.waits == {2 * LENGTH + 1: (0,)}
 
 
@@ -171,6 +171,6 @@ def test_any_schedule_gives_the_eager_result(monkeypatch, spec, budget):
                 step(eager, blocks)
                 graph(replayed, blocks)
             assert list(map(read, replayed)) == list(map(read, eager)), f"program {seed}"
-            origins = Plan(graph._trace).origins
+            origins = Plan(graph._trace).origins.tolist()
             reordered += origins != sorted(origins)
     assert reordered >= 4

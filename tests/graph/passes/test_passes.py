@@ -237,7 +237,7 @@ def test_only_a_copy_that_may_overlap_itself_goes_through_a_temporary(any_gpu):
     a, b = words(any_gpu, 0, 0, 0, 0), words(any_gpu, 0, 0, 0, 0)
     for overlaps, origins in [(b"", [1, 2, 2, 3, 3, 4]), (b"\1\1", [1, 2, 2, 3, 3, 4, 4])]:
         plan = plan_of(step, a, b, 0, overlaps=overlaps)
-        assert plan.origins == origins and all(isinstance(node, Copy) for node in plan.nodes)
+        assert plan.origins.tolist() == origins and all(isinstance(node, Copy) for node in plan.nodes)
 
 
 @pytest.mark.parametrize(("switch", "sent"), [("chain=1", 1), ("chain=0", 5)])

@@ -1,8 +1,7 @@
 """Installing the hooks that this version of Python has."""
 
-import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from hcq.graph.tracing.watching.answerer import Answerer, answer_call, answerers, current, warn
 from hcq.graph.tracing.watching.hashing import asking_answerer
@@ -15,29 +14,23 @@ from hcq.native import core
 _monitor = Monitor()
 
 
-@contextlib.contextmanager
-def answering(answerer: Answerer, records: Iterable[type]) -> Iterator[None]:
-    """Let it answer the questions meanwhile. `records` are the classes of the arguments that are copied."""
+def call_watched(function: Callable[[], object], answerer: Answerer, records: Iterable[type]) -> object:
+    """The answerer gets its questions. `records` are the classes of the arguments that are copied.
+
+    It is no context manager, since the hooks would watch the code of `contextlib` too.
+    """
     interrupted = current.answerer
-    try:
-        current.answerer = answerer
-        with asking_answerer(records), _hooks(answerer):
-            yield
-    finally:
-        current.answerer = interrupted
-
-
-@contextlib.contextmanager
-def _hooks(answerer: Answerer) -> Iterator[None]:
-    if not is_layout_known():
-        warn("hcq does not know this version of Python")
-        yield
-        return
-    try:
-        answerers.add(answerer)
-        core.intercept(answer_call, OWN_FOLDER, answerers)
-        with _monitor.installed() if hasattr(sys, "monitoring") else TraceFunction().installed():
-            yield
-    finally:
-        answerers.discard(answerer)
-        core.intercept(answer_call, OWN_FOLDER, answerers)
+    with asking_answerer(records):
+        try:
+            current.answerer = answerer
+            if not is_layout_known():
+                warn("hcq does not know this version of Python")
+                return function()
+            answerers.add(answerer)
+            core.intercept(answer_call, OWN_FOLDER, answerers)
+            return (_monitor if hasattr(sys, "monitoring") else TraceFunction()).call(function)
+        finally:
+            current.answerer = interrupted
+            if answerer in answerers:
+                answerers.remove(answerer)
+                core.intercept(answer_call, OWN_FOLDER, answerers)

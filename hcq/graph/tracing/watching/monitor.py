@@ -1,13 +1,12 @@
 """The hook from Python 3.12 on: a tool of `sys.monitoring`."""
 
 import atexit
-import contextlib
 import dis
 import functools
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -33,13 +32,12 @@ class Monitor:
         self._captures = self._idle_events = self._rests = 0
         self._watched: dict[int, weakref.ref[CodeType]] = {}
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def call(self, function: Callable[[], object]) -> object:
         with self._lock:
             self._captures, self._idle_events = self._captures + 1, 0
         try:
             self._wake()
-            yield
+            return function()
         finally:
             with self._lock:
                 self._captures -= 1

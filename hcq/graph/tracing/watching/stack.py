@@ -2,6 +2,7 @@
 
 import ctypes
 import dis
+import functools
 import sys
 from types import CodeType, FrameType
 
@@ -42,6 +43,7 @@ class Operand:
             ctypes.pythonapi["Py_DecRef"](ctypes.py_object(old))
 
 
+@functools.cache
 def is_layout_known() -> bool:
     """By the table, and by finding a variable where the table says."""
     witness = object()

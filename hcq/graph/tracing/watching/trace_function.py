@@ -1,11 +1,10 @@
 """The hook in Python 3.11: a function for `sys.settrace`."""
 
-import contextlib
 import inspect
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -27,12 +26,10 @@ class TraceFunction:
         is_alone = self._displaced is None and sys.getprofile() is None  # other tools must see hcq's frames too
         self._mutes: bool = outer._mutes if isinstance(outer, TraceFunction) else is_alone
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def call(self, function: Callable[[], object]) -> object:
         if not _takes_events(self._displaced):
             warn("another tool's trace function cannot be called")
-            yield
-            return
+            return function()
         try:
             if self._mutes:
                 core.begin_muting(OWN_FOLDER, _API_FOLDER)
@@ -42,7 +39,7 @@ class TraceFunction:
                 _trace_other_threads(True)
             if self._mutes:
                 core.filter_tracing()
-            yield
+            return function()
         finally:
             self._is_installed = False
             if self._mutes:
