@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +28,10 @@ class Placeholder:
     is_argument: bool = False
     alignment: int = ALIGNMENT  # what code may be compiled to take its address to be a multiple of
     freed: bool = False
-    reach: int = 0  # a bit for each GPU that is known to reach it
+    reach: int = field(init=False)  # a bit for each GPU that is known to reach it
+
+    def __post_init__(self) -> None:
+        self.reach = self.device._agent.bit
 
     def whole(self) -> "View":
         return View(self.device, self, (self.nbytes,), BYTE)

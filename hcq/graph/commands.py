@@ -189,7 +189,8 @@ class PlanEncoder:
             numbers = np.append(-1, len(names) + np.arange(len(own)))
             leaders, outsiders = (numbers[own.searchsorted(each[own], side="right")] for each in (leaders, outsiders))
         names.extend(plan.origins.take(own), core.pick(kernels.names, kind_of), barriers)
-        arguments: list[Any] = [launch.arguments for launch in cast(list[Launch], core.pick(plan.nodes, own))]
+        nodes = plan.nodes if len(own) == len(plan.nodes) else core.pick(plan.nodes, own)
+        arguments: list[Any] = [launch.arguments for launch in cast(list[Launch], nodes)]
         return Launches(core.pick(kernels.dispatches, kind_of), arguments, barriers, (leaders.data, outsiders.data))
 
     def _require_alignments(self, launches: list[Launch]) -> None:

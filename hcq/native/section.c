@@ -18,7 +18,12 @@ typedef struct {
 } Stamp;
 
 /* What hcq/amd/runs.py has learned of a launch in one state. */
-enum { SEGMENT, ALIGNMENT, COMMANDS, NEXT_STATE };
+typedef struct {
+    const Section *segment;
+    Py_ssize_t alignment;
+    const Section *commands;
+    Py_ssize_t next_state;
+} Learned;
 
 /* Returns the first of the new bytes. By itself an array grows by an eighth, and so is moved many times over; but it
  * keeps its memory when it shrinks by less than half. */
@@ -63,7 +68,7 @@ static bool fill_from_place(const Stamp *stamp, SiteRow blank, PyObject *operand
                                                      PyLong_AsLongLong(PyTuple_GetItem(place, 1)))
                                           : fill(stamp, blank, place);
     Py_DECREF(place);
-    return done;
+    return done && !PyErr_Occurred();
 }
 
 /* If it is an integer, or a view whose address is one: what is to be added to `*base`. */
@@ -95,7 +100,7 @@ static Py_ssize_t append_template(Section *self, const Section *template, PyObje
                                   int64_t base) {
     Stamp stamp = {self, Py_SIZE(self->content) + padding};
     Py_ssize_t nbytes = Py_SIZE(template->content);
-    char *end = PyErr_Occurred() ? NULL : bytearray_extend(self->content, padding + nbytes);
+    char *end = bytearray_extend(self->content, padding + nbytes);
     if (!end) return -1;
     memset(end, 0, padding);
     memcpy(end + padding, PyByteArray_AsString(template->content), nbytes);
@@ -132,26 +137,26 @@ static bool begin_packet(Section *self, Py_ssize_t nbytes) {
     return is_cut;
 }
 
-static Py_ssize_t place(Section *self, PyObject *template, PyObject *operands, PyObject *alignment, int64_t base) {
-    Py_ssize_t size = Py_SIZE(self->content), padding = -size & (PyLong_AsSsize_t(alignment) - 1);
-    return append_template(self, (Section *)template, operands, padding, size + padding, base);
+static Py_ssize_t place(Section *self, const Section *template, PyObject *operands, Py_ssize_t alignment, int64_t base) {
+    Py_ssize_t size = Py_SIZE(self->content), padding = -size & (alignment - 1);
+    return append_template(self, template, operands, padding, size + padding, base);
 }
 
-static bool stamp(Section *self, PyObject *template, PyObject *operands, int64_t origin, int64_t base) {
-    return begin_packet(self, Py_SIZE(((Section *)template)->content)) &&
-           append_template(self, (Section *)template, operands, 0, origin, base) >= 0;
+static bool stamp(Section *self, const Section *template, PyObject *operands, int64_t origin, int64_t base) {
+    return begin_packet(self, Py_SIZE(template->content)) && append_template(self, template, operands, 0, origin, base) >= 0;
 }
 
 static PyObject *section_place(Section *self, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_template(arguments, count, 3)) return NULL;
-    Py_ssize_t start = place(self, arguments[0], arguments[1], arguments[2], number_or_zero(arguments, count, 3));
+    int64_t alignment = PyLong_AsLongLong(arguments[2]), base = number_or_zero(arguments, count, 3);
+    Py_ssize_t start = PyErr_Occurred() ? -1 : place(self, (Section *)arguments[0], arguments[1], alignment, base);
     return start < 0 ? NULL : PyLong_FromSsize_t(start);
 }
 
 static PyObject *section_stamp(Section *self, PyObject *const *arguments, Py_ssize_t count) {
     if (!has_template(arguments, count, 2)) return NULL;
     int64_t origin = number_or_zero(arguments, count, 2), base = number_or_zero(arguments, count, 3);
-    return stamp(self, arguments[0], arguments[1], origin, base) ? Py_NewRef(Py_None) : NULL;
+    return !PyErr_Occurred() && stamp(self, (Section *)arguments[0], arguments[1], origin, base) ? Py_NewRef(Py_None) : NULL;
 }
 
 static bool are_constant(PyObject *operands) {
@@ -163,38 +168,39 @@ static bool are_constant(PyObject *operands) {
     return true;
 }
 
-static Py_ssize_t place_segment(PyObject *data, PyObject *step, PyObject *arguments) {
-    return place((Section *)data, PyTuple_GetItem(step, SEGMENT), arguments, PyTuple_GetItem(step, ALIGNMENT), 0);
+/* From the table for this state and barrier. `learn` puts it there if it is missing. */
+static bool find_learned(PyObject *tables, PyObject *learn, Py_ssize_t state, PyObject *dispatch, int barrier, Learned *found) {
+    PyObject *step = PyDict_GetItemWithError(PyList_GetItem(tables, 2 * state + barrier), dispatch);
+    if (!step) Py_XDECREF(step = PyObject_CallFunction(learn, "nOi", state, dispatch, barrier));
+    if (!step) return false;
+    *found = (Learned){(Section *)PyTuple_GetItem(step, 0), PyLong_AsSsize_t(PyTuple_GetItem(step, 1)),
+                       (Section *)PyTuple_GetItem(step, 2), PyLong_AsSsize_t(PyTuple_GetItem(step, 3))};
+    return true;
 }
 
 /* The segments that calls patch come first and together, so that a replay touches few pages. */
 static PyObject *section_stamp_run(Section *self, PyObject *args) {
-    PyObject *data, *dispatches, *arguments, *barriers, *tables, *learn, *gate;
+    Section *data;
+    PyObject *dispatches, *arguments, *barriers, *tables, *learn, *gate;
     Py_ssize_t start, stop, state, number;
     if (!PyArg_ParseTuple(args, "O!O!O!O!nnO!nOnO", section_type, &data, &PyList_Type, &dispatches, &PyList_Type, &arguments,
                           &PyList_Type, &barriers, &start, &stop, &PyList_Type, &tables, &state, &learn, &number, &gate))
         return NULL;
-    struct { PyObject *step; Py_ssize_t origin; } *launches = allocate_array(stop - start, sizeof *launches);
+    struct { Learned step; Py_ssize_t origin; } *launches = allocate_array(stop - start, sizeof *launches), *launch = launches;
     PyObject *operands = launches ? PyTuple_Pack(2, Py_None, gate) : NULL;
     bool goes_on = operands;
-    for (Py_ssize_t i = start; goes_on && i < stop; i++) {
+    for (Py_ssize_t i = start; goes_on && i < stop; i++, state = launch++->step.next_state) {
         int barrier = i > start && PyObject_IsTrue(PyList_GetItem(barriers, i));
-        PyObject *dispatch = PyList_GetItem(dispatches, i), *own = PyList_GetItem(arguments, i);
-        PyObject *step = PyDict_GetItemWithError(PyList_GetItem(tables, 2 * state + barrier), dispatch);
-        if (!step) Py_XDECREF(step = PyObject_CallFunction(learn, "nOi", state, dispatch, barrier)); /* `tables` has it now */
-        if (!step) break;
-        launches[i - start].step = step;
-        launches[i - start].origin = -1;
-        if (!are_constant(own)) goes_on = (launches[i - start].origin = place_segment(data, step, own)) >= 0;
-        state = PyLong_AsSsize_t(PyTuple_GetItem(step, NEXT_STATE));
+        PyObject *own = PyList_GetItem(arguments, i);
+        launch->origin = -1;
+        goes_on = find_learned(tables, learn, state, PyList_GetItem(dispatches, i), barrier, &launch->step) &&
+                  (are_constant(own) || (launch->origin = place(data, launch->step.segment, own, launch->step.alignment, 0)) >= 0);
     }
-    goes_on = !PyErr_Occurred();
-    for (Py_ssize_t i = start; goes_on && i < stop; i++) {
-        PyObject *step = launches[i - start].step;
-        Py_ssize_t origin = launches[i - start].origin;
-        if (origin < 0) origin = place_segment(data, step, PyList_GetItem(arguments, i));
-        PyObject *count = origin < 0 ? NULL : PyLong_FromSsize_t(number++);
-        goes_on = count && PyTuple_SetItem(operands, 0, count) == 0 && stamp(self, PyTuple_GetItem(step, COMMANDS), operands, origin, 0);
+    launch = launches;
+    for (Py_ssize_t i = start; goes_on && i < stop; i++, launch++) {
+        if (launch->origin < 0) launch->origin = place(data, launch->step.segment, PyList_GetItem(arguments, i), launch->step.alignment, 0);
+        PyObject *count = launch->origin < 0 ? NULL : PyLong_FromSsize_t(number++);
+        goes_on = count && PyTuple_SetItem(operands, 0, count) == 0 && stamp(self, launch->step.commands, operands, launch->origin, 0);
     }
     Py_XDECREF(operands);
     free(launches);
