@@ -150,3 +150,28 @@ def test_a_launch_that_comes_again_runs_none_of_hcqs_python_on_amd(pattern):
     with hcq.open("mock:gfx1100") as (gpu,):
         cost(gpu, pattern, 100)
         assert cost(gpu, pattern, 700)[0] - cost(gpu, pattern, 100)[0] < 6 * 600
+
+
+def test_a_launch_on_a_new_temporary_is_recorded_without_python(any_gpu, monkeypatch):
+    launch, checked = hcq.Kernel._launch, []
+    monkeypatch.setattr(hcq.Kernel, "_launch", lambda *args: checked.append(launch(*args)))
+    assert len(hcq.capture(lambda y: chain(any_gpu, y, 1, 50), any_gpu.zeros(1, np.uint32))) == 50
+    assert len(checked) == 1
+
+
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx942"])
+def test_what_a_replay_patches_lies_together_on_amd(arch):
+    def step(out, x):
+        add[1, 1](state, x, 1)
+        for _ in range(200):
+            add[1, 1](state, state, 1)
+        add[1, 1](out, state, 1)
+
+    with hcq.open(f"mock:{arch}") as (gpu,):
+        state, first, second = (gpu.zeros(1, np.uint32) for _ in range(3))
+        graph, images = hcq.capture(step, first, second), []
+        for arguments in ((first, second), (second, first)):
+            graph(*arguments)
+            images.append(np.array(graph._executable.snapshot()))
+        assert (first.numpy()[0], second.numpy()[0]) == (202, 404)
+    assert 0 < np.ptp(np.flatnonzero(images[0] != images[1])) < 1024

@@ -113,7 +113,7 @@ def test_hcqs_own_frames_do_not_call_the_hook(any_gpu, monkeypatch):
     seen = []
     monkeypatch.setattr(trace_function, "find_questions", lambda code: seen.append(code.co_filename) or {})
     with tracing(None):
-        hcq.capture(lambda n: hcq.fill(any_gpu.empty(8)[n:], n + 1), 1)
+        hcq.capture(lambda n: hcq.fill(any_gpu.empty(8)[n:], n + (n is OWN)), 1)
     assert __file__ in seen and not [each for each in seen if "/hcq/api/" in each]
 
 
@@ -197,3 +197,16 @@ def test_the_places_of_operands_agree_with_the_compiler(module):
             variables.extend(map(code._varname_from_oparg, itertools.count()))
         assert {each.start for each in places} == {len(variables)}
         assert code.co_stacksize - max(map(len, places)) in (0, 1), code
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring calls the hook once for each function")
+def test_only_code_with_a_question_calls_the_hook_however_many_functions_there_are(any_gpu, monkeypatch):
+    x, seen, answers = any_gpu.empty(8), [], []
+    find = trace_function.find_questions
+    monkeypatch.setattr(trace_function, "find_questions", lambda code: seen.append(code) or find(code))
+    quiet = [eval("lambda value: value") for _ in range(600)]  # more than the native core remembers
+    asking = [eval("lambda left, right: left is right") for _ in range(600)]
+    with tracing(None):
+        hcq.capture(lambda y: answers.extend(ask(hand(y), x) for hand, ask in zip(quiet, asking, strict=True)), x)
+    assert answers == [True] * 600
+    assert not {id(each.__code__) for each in quiet} & set(map(id, seen))
