@@ -214,6 +214,19 @@ def test_a_failure_in_a_silenced_child_is_printed_and_fails_the_run(mock, name):
     assert re.match(rf"hcq mock: process \d+: {message}", err)
 
 
+def test_a_signal_that_comes_as_the_program_starts_reaches_it(mock, monkeypatch):
+    start = subprocess.Popen
+
+    def start_and_terminate(command, **options):
+        process = start(command, **options)
+        if command[0] == "sleep":
+            signal.raise_signal(signal.SIGTERM)
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_terminate)
+    assert mock("sleep", "60")[0] == 128 + signal.SIGTERM
+
+
 def test_a_signal_to_the_command_reaches_the_program():
     script = 'trap "exit 5" TERM; echo ready; while :; do sleep 0.05; done'
     command = [sys.executable, "-m", "hcq", "mock", "--devices", "gfx1100", "--", "sh", "-c", script]

@@ -21,6 +21,7 @@ from hcq.mock.preload.folder import LIBRARY, Folder
 POLL_SECONDS = 0.1
 CANNOT_RUN, NOT_FOUND, KILLED = 126, 127, 128  # as a shell has them
 FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
+FORWARDED = (*FROM_TERMINAL, signal.SIGTERM, signal.SIGHUP)
 
 
 def run(command: Sequence[str], gpus: str, trace: str | None = None, **options: Any) -> int:
@@ -37,14 +38,19 @@ def run(command: Sequence[str], gpus: str, trace: str | None = None, **options: 
     with tempfile.TemporaryDirectory(prefix="hcq-mock-") as path:
         folder = Folder(path)
         folder.prepare(gpus, options, trace)
+        return _supervise(command, folder)
+
+
+def _supervise(command: Sequence[str], folder: Folder) -> int:
+    with _catching_signals() as caught:
         try:
             program = subprocess.Popen(command, env=_environment(folder), close_fds=False)
         except OSError as error:
             _say(f"cannot run {command[0]}: {error.strerror}")
             return NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
         try:
-            with folder.failures.open(errors="replace") as failures, _forwarding_signals(program):
-                has_failed = _relay(program, failures)
+            with folder.failures.open(errors="replace") as failures:
+                has_failed = _relay(program, failures, caught)
         finally:
             program.kill()  # if it still runs, since its folder is about to go
     return KILLED - program.returncode if program.returncode < 0 else program.returncode or int(has_failed)
@@ -69,9 +75,11 @@ def _environment(folder: Folder) -> dict[str, str]:
     }
 
 
-def _relay(program: "subprocess.Popen[bytes]", failures: TextIO) -> bool:
+def _relay(program: "subprocess.Popen[bytes]", failures: TextIO, signals: list[int]) -> bool:
     has_failed = has_ended = False
     while not has_ended:
+        while signals:
+            program.send_signal(signals.pop(0))
         with suppress(subprocess.TimeoutExpired):
             program.wait(POLL_SECONDS)
             has_ended = True
@@ -82,14 +90,19 @@ def _relay(program: "subprocess.Popen[bytes]", failures: TextIO) -> bool:
 
 
 @contextmanager
-def _forwarding_signals(program: "subprocess.Popen[bytes]") -> Iterator[None]:
-    def forward(number: int, _frame: object) -> None:
-        if number not in FROM_TERMINAL or not _is_in_foreground():  # or else the program has had it too
-            program.send_signal(number)
+def _catching_signals() -> Iterator[list[int]]:
+    """Those that are for the program, which may run before `Popen` returns. It inherits those that are ignored."""
 
-    before = {number: signal.signal(number, forward) for number in (*FROM_TERMINAL, signal.SIGTERM, signal.SIGHUP)}
+    def catch(number: int, _frame: object) -> None:
+        if number not in FROM_TERMINAL or not _is_in_foreground():  # or else the program has had it too
+            caught.append(number)
+
+    caught: list[int] = []
+    before = {
+        number: signal.signal(number, catch) for number in FORWARDED if signal.getsignal(number) != signal.SIG_IGN
+    }
     try:
-        yield
+        yield caught
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
