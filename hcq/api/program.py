@@ -14,7 +14,7 @@ from hcq.api.buffer import Buffer, check_buffer
 from hcq.api.buffer_type import remember
 from hcq.api.grouping import UNGROUPED, Grouping, choose_cluster, grouping_conditions
 from hcq.api.nodes import Argument, Launch, MapWords, Mode
-from hcq.api.scalars import element_type, from_bits, is_floating, to_bits, to_bytes, to_number, to_struct
+from hcq.api.scalars import element_type, from_bits, is_floating, to_bits, to_bytes, to_number, to_struct, to_wide_bits
 from hcq.api.symbol import StandIn, Symbol, is_a, type_name, unwrap
 from hcq.api.tensor_map import LAYOUT_BYTES, TensorMap
 from hcq.api.view import View
@@ -65,7 +65,8 @@ class KernelParameter:
         self.is_pointer = type_ is not None and type_.kind == "pointer"
         self.may_be_buffer = self.is_pointer or (type_ is None and size == _POINTER_BYTES)
         self.may_be_map = may_be_map
-        self.number = type_ if type_ and type_.kind not in ("pointer", "bytes") else None
+        self.wide_integer = type_ if type_ and type_.kind in ("signed", "unsigned") and size > 8 else None
+        self.number = type_ if type_ and type_.kind not in ("pointer", "bytes") and not self.wide_integer else None
         self.mode = Mode.READ if type_ and type_.const else Mode.WRITTEN
 
 
@@ -268,6 +269,8 @@ class Program:
             return self._check_map(parameter, value)
         if type_ := parameter.number:
             return to_bits(to_number(value, type_, what), type_, what)
+        if type_ := parameter.wide_integer:
+            return to_wide_bits(to_number(value, type_, what), type_, what)
         return _untyped(parameter, value)
 
     def _check_map(self, parameter: KernelParameter, value: TensorMap) -> Argument:

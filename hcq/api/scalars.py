@@ -68,6 +68,14 @@ def to_pattern(number: Number, type_: ParameterType, what: str) -> Operand:
     return to_bits(number, type_, what) & (1 << 8 * type_.size) - 1
 
 
+def to_wide_bits(number: Number, type_: ParameterType, what: str) -> bytes | Words:
+    """Of a 128-bit integer, which is passed as a struct is. A slot has a sign, and holds no more than that."""
+    if not isinstance(number, Expr):
+        return int(to_pattern(number, type_, what)).to_bytes(type_.size, "little")
+    checked = number if type_.kind == "signed" else bounded(number, 0, (1 << 127) - 1, what)
+    return checked & (1 << 64) - 1, checked >> 64
+
+
 def from_bits(bits: int, type_: ParameterType) -> int | float:
     """A number that `to_bits` turns into these."""
     if not is_floating(type_):

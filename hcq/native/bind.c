@@ -10,9 +10,12 @@ typedef struct {
 
 uint64_t matches;
 
-static bool is_a(PyObject *object, PyTypeObject *type) { return PyType_IsSubtype(Py_TYPE(object), type); }
+/* For numpy's scalars. A user's subclass could run Python in the middle of a match, so it takes the slow path. */
+static bool is_a(PyObject *object, PyTypeObject *type) {
+    return PyType_IsSubtype(Py_TYPE(object), type) && !(PyType_GetFlags(Py_TYPE(object)) & Py_TPFLAGS_HEAPTYPE);
+}
 
-/* Subclasses could run Python code, so they take the slow path. bool is one of them. */
+/* Subclasses of int take the slow path too. bool is one of them. */
 static bool read_unusual_integer(PyObject *object, Value *value) {
     PyObject *plain = PyLong_CheckExact(object) || is_a(object, numpy_integer) ? PyNumber_Index(object) : NULL;
     int overflow = -1;

@@ -84,7 +84,7 @@ typedef struct {
 } Site;
 
 static inline Site site_of_row(const SiteRow *row) {
-    bool is_whole = !(row->position % 32 | row->width % 32 | row->shift);
+    bool is_whole = row->width <= 64 && !(row->position % 32 | row->width % 32 | row->shift);
     return (Site){row->addend, row->position / 32, row->position % 32, row->width, row->shift, is_whole ? row->width / 32 : 0};
 }
 

@@ -210,3 +210,34 @@ def test_a_stack_that_does_not_fit_names_its_kernel(arch):
     source = "__global__ void hungry(int *out, int i) { volatile int table[40000]; table[i] = i; *out = table[i]; }"
     with hcq.open(hcq.mock.Machine(arch, vram=2 << 30)) as (gpu,), pytest.raises(hcq.Error, match="hungry"):
         hcq.Kernel(source, "hungry")[1, 1](gpu.zeros(1, np.int32), 5)
+
+
+WIDE = """
+extern "C" __global__ void wide(unsigned long long *out, __int128 a, unsigned __int128 b) {
+  out[0] = a, out[1] = a >> 64, out[2] = b, out[3] = b >> 64;
+}"""
+
+
+def test_integers_of_128_bits_arrive_whole(gpu, tmp_path):
+    wide, out = hcq.Kernel(WIDE, "wide"), gpu.zeros(4, np.uint64)
+
+    def arrived():
+        content = out.numpy().tobytes()
+        hcq.fill(out, 0)
+        return int.from_bytes(content[:16], "little", signed=True), int.from_bytes(content[16:], "little")
+
+    squares = hcq.capture(lambda a, b: wide[1, 1](out, a * abs(a), b), 1, 1)
+    queue = gpu.compute_queue().exec(wide, (out, 0, 0), 1, 1)
+    for a, b in (-3, 0x1122334455667788), (5 << 64 | 7, (1 << 128) - 1), (-1 << 127, 1 << 64):
+        wide[1, 1](out, a, b)
+        assert arrived() == (a, b)
+        queue.update_exec(0, args=(out, a, b)).submit()
+        assert arrived() == (a, b)
+        hcq.capture(lambda out, a=a, b=b: wide[1, 1](out, a, b), out).save(tmp_path / "graph")
+        hcq.load(tmp_path / "graph", gpu)(out)
+        assert arrived() == (a, b)
+    squares(-(1 << 50), (1 << 64) - 1)
+    assert arrived() == (-(1 << 100), (1 << 64) - 1)
+    for refused in (lambda: squares(1, -1), lambda: wide[1, 1](out, 1 << 127, 0), lambda: wide[1, 1](out, 0, 0.5)):
+        with pytest.raises(hcq.UsageError, match=r"argument \d of wide"):
+            refused()

@@ -98,3 +98,17 @@ def test_dropped_memory_that_a_queue_still_reads_is_not_handed_out(gpu):
     del source
     assert address not in [gpu.empty(4, np.uint8).address for _ in range(100)]
     gate.value = 1
+
+
+@pytest.mark.parametrize(("base", "method"), [(np.int64, "__index__"), (np.float32, "__float__")])
+def test_a_number_whose_conversion_launches_the_same_kernel_loses_no_launch(any_gpu, base, method):
+    store = hcq.Kernel('extern "C" __global__ void store(float *out, float value) { *out = value; }', "store")
+    out, other = any_gpu.zeros(1, np.float32), any_gpu.zeros(1, np.float32)
+
+    def convert(self):
+        store[1, 1](other, 2)
+        return self.item()
+
+    store[1, 1](out, 1)
+    store[1, 1](out, type("Launching", (base,), {method: convert})(7))
+    assert out.numpy()[0] == 7

@@ -79,8 +79,10 @@ def check_argument(device: Device, program: Program, position: int, value: Any) 
                 _check_bits(word, min(8, parameter.size - 8 * index), parameter.what)
     elif isinstance(value, View):
         raise ValueError(f"{parameter.what} is not a {parameter.type or 'buffer'}")
+    elif parameter.wide_integer:  # in version 1
+        return program.check_value(position, expect(value, int))
     else:
-        _check_bits(value, natural(parameter.size, 17), parameter.what)
+        _check_bits(value, natural(parameter.size, 9), parameter.what)
     return 0 if value is None else value
 
 
