@@ -126,20 +126,33 @@ def memory_samples(devices: hcq.Devices) -> Iterator[list[tuple[int, int]]]:
         sample()
 
 
+def run_memory(arguments: argparse.Namespace) -> Record:
+    """Apart from the timed start, which the sampling would slow."""
+    from examples import llama
+
+    with open_pinned(arguments.devices) as devices:
+        gpu, (_, prompt, model) = devices[0], llama.load(arguments)
+        with memory_samples(devices) as samples:
+            graphs = llama.capture([gpu], model, arguments.context, min(len(prompt), 2))
+            graphs.prefill([gpu.array(np.int64([prompt]))])
+
+    # Only the VRAM that is written takes host memory, so no more of it than the model's size is taken off.
+    size = sum(each.nbytes for each in model.parameters())
+    growth, vram = (np.array(samples) - samples[0]).T
+    vram = vram.clip(0, size)
+    return {"peak": int((growth - vram).max()), "vram": int(vram[-1]), "model": size}
+
+
 def run_start(arguments: argparse.Namespace) -> Record:
-    """As "fill", it only fills the caches."""
     from examples import llama
 
     stamps = {"imports": now()}
     with open_pinned(arguments.devices) as devices:
         gpu, (_, prompt, model) = devices[0], llama.load(arguments)
         stamps["GPU and weights"] = now()
-        with memory_samples(devices) as samples:
-            graphs = llama.capture([gpu], model, arguments.context, min(len(prompt), 2))
-            (token,) = graphs.prefill([gpu.array(np.int64([prompt]))])
-            stamps["two captures with the upload"] = now()
-        if arguments.worker == "fill":
-            return {}
+        graphs = llama.capture([gpu], model, arguments.context, min(len(prompt), 2))
+        (token,) = graphs.prefill([gpu.array(np.int64([prompt]))])
+        stamps["two captures with the upload"] = now()
         tokens = [token.numpy().item()]
         hcq.save(arguments.file, graphs._asdict())
 
@@ -155,17 +168,10 @@ def run_start(arguments: argparse.Namespace) -> Record:
             tokens += [slot.numpy().item() for slot in (lead_in, *slots)]
             devices.synchronize()  # or the next round could find an image busy, and build another
 
-    # Only the VRAM that is written takes host memory, so no more of it than the model's size is taken off.
-    ends, size = [arguments.started, *stamps.values()], sum(each.nbytes for each in model.parameters())
-    growth, vram = (np.array(samples) - samples[0]).T
-    vram = vram.clip(0, size)
     return {
         "call": statistics.median(seconds[1:]),
         "nodes": len(step),
-        "start": dict(zip(stamps, np.diff(ends).tolist(), strict=True)),
-        "memory": int((growth - vram).max()),
-        "vram": int(vram[-1]),
-        "model": size,
+        "start": dict(zip(stamps, np.diff([arguments.started, *stamps.values()]).tolist(), strict=True)),
         "tokens": tokens,
         "is_greedy": llama.check(model, prompt, tokens),
     }
@@ -184,7 +190,7 @@ def run_load(arguments: argparse.Namespace) -> Record:
 
 
 WORKERS = {"hcq": run_hcq, "eager": run_torch, "reduce-overhead": run_torch}
-WORKERS |= {"fill": run_start, "start": run_start, "load": run_load}
+WORKERS |= {"memory": run_memory, "start": run_start, "load": run_load}
 
 
 def in_new_process(worker: str, arguments: argparse.Namespace) -> Record:
@@ -225,16 +231,16 @@ def compare_speed(arguments: argparse.Namespace) -> bool:
 def measure_host(arguments: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         arguments.file = str(Path(folder, "llama.hcq"))
-        _, start, load = (in_new_process(worker, arguments) for worker in ("fill", "start", "load"))
+        in_new_process("memory", arguments)  # which fills the caches
+        memory, start, load = (in_new_process(worker, arguments) for worker in ("memory", "start", "load"))
     parts = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in start["start"].items())
-    memory = (
-        f"the model has {start['model'] / MIB:.0f} MiB; without {start['vram'] / MIB:.0f} MiB for its copy in a mock"
-    )
+    peak, model, vram = (memory[name] / MIB for name in ("peak", "model", "vram"))
+    sizes = f"the model has {model:.0f} MiB; without {vram:.0f} MiB for its copy in a mock"
     rows = [
         ("one decode step through its graph", start["call"] * 1e6, 5, "µs", f"{start['nodes']} nodes"),
         ("a second start, to the first call", sum(start["start"].values()), 10, "s", parts),
         ("hcq.load to the first call", load["load"] - load["read"], 2, "s", f"beyond {load['read']:.2f} s of reading"),
-        ("peak memory while uploading, beyond the model", start["memory"] / MIB, 256, "MiB", memory),
+        ("peak memory while uploading, beyond the model", peak, 256, "MiB", sizes),
     ]
     lines = [
         [title, mark_missed(f"{value:.2f} {unit}", value <= target), f"{target} {unit}", note]
