@@ -31,7 +31,7 @@ class BenchRow(NamedTuple):
 
 
 _TEN, _THOUSAND, _RELAY = partial(chain, 10), partial(chain, 1000), partial(workloads.relay, 4, 500)
-_SHARED = partial(workloads.chain_on_arguments, 1000)
+_SHARED, _MORE_SHARED = (partial(workloads.chain_on_arguments, kernels) for kernels in (1000, 10_000))
 _short = partial(BenchRow, workload=_TEN)
 _long = partial(BenchRow, loop=loops.replay, batch=8, batches=5)
 _loop = partial(_short, most_times=1.5, batch=8, batches=5)
@@ -39,6 +39,7 @@ _view = partial(BenchRow, workload=workloads.windows, most_times=2)
 _transfer = partial(BenchRow, overwrites=True, batches=9)
 _allreduce = partial(_transfer, workload=partial(workloads.sums, 8), batch=8, gpus=8)
 _build = partial(BenchRow, loop=loops.build, most_us=5, control=None, batch=1, batches=7, per_node=True)
+_load = partial(_build, loop=loops.load, most_us=None, most_times=1)
 
 ROWS = {
     UNIT: _short("replay, 10 kernels, 2 inputs changed", loops.replay, control=None),
@@ -91,15 +92,10 @@ ROWS = {
     "build": _build("capture and build, for each of 1,000 nodes", workload=_THOUSAND),
     "build-layers": _build("capture and build, other buffers in each node", workload=partial(workloads.layers, 1000)),
     "build-shared": _build("capture and build, 2 inputs in each node", workload=_SHARED),
+    "build-10000": _build("capture and build, the same of 10,000 nodes", workload=_MORE_SHARED, batches=5),
     "build-4-gpus": _build("capture and build, the 1,000 nodes on 4 GPUs", workload=_RELAY, gpus=4),
-    "load": _build(
-        "hcq.load, for each of 1,000 nodes",
-        loop=loops.load,
-        workload=_SHARED,
-        most_us=None,
-        most_times=1,
-        control="build-shared",
-    ),
+    "load": _load("hcq.load, for each of 1,000 nodes", workload=_SHARED, control="build-shared"),
+    "load-10000": _load("hcq.load, for each of 10,000 nodes", workload=_MORE_SHARED, control="build-10000", batches=5),
 }
 
 

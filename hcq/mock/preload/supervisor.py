@@ -98,9 +98,8 @@ def _catching_signals() -> Iterator[list[int]]:
             caught.append(number)
 
     caught: list[int] = []
-    before = {
-        number: signal.signal(number, catch) for number in FORWARDED if signal.getsignal(number) != signal.SIG_IGN
-    }
+    heeded = [number for number in FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, catch) for number in heeded}
     try:
         yield caught
     finally:
