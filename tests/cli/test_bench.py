@@ -64,7 +64,7 @@ def test_every_row_agrees_with_numpy_and_rings_each_queue_once_without_an_ioctl(
         **dict.fromkeys(rows, (0, 1)),
         **dict.fromkeys(["replay-4-gpus", "allreduce-jit", "allreduce-eager"], (0, 8)),
         **dict.fromkeys(["slice", "view", "reshape", "empty"], (0, 0)),
-        **dict.fromkeys(["build", "build-layers", "build-shared", "build-4-gpus", "load"], (None, None)),
+        **dict.fromkeys([name for name in rows if name.startswith(("build", "load"))], (None, None)),
     }
     assert rows["replay-10"]["per_node"]["barriers"] == 9 / 10
     assert rows["replay-4-gpus"]["per_node"]["waits"] == 19 / 20

@@ -101,11 +101,10 @@ def test_the_tool_compares_tokens_and_gives_no_verdict_on_mocks(folder, records,
 
 
 def test_the_tool_measures_the_host_and_checks_a_saved_model_without_torch(folder, records, capsys):
-    records["fill"] = {}  # which only makes the next start quicker
     assert compare_torch.main([*options(folder), "--prompt", "abc", "--host", "--rounds", "1", "--batch", "2"]) == 0
     tokens = records["start"]["tokens"]
     assert len(tokens) == 7 and is_greedy(folder, tokens) and records["load"]["token"] == tokens[1]
-    assert records["start"]["vram"] > 0 and "are right" in capsys.readouterr().out
+    assert records["memory"]["vram"] > 0 and "are right" in capsys.readouterr().out
 
 
 def test_the_tool_can_do_without_the_models_weights(folder, records, tmp_path, capsys):
