@@ -245,6 +245,8 @@ static int ring_init(Ring *self, PyObject *args, PyObject *kwargs) {
                                      &self->read_back, &self->skipped) ||
         !(self->submissions = allocate_array(MAX_PENDING, sizeof(Submission))))
         return -1;
+    /* Touch the table now, or submissions on the ring's first lap would take its page faults. */
+    for (volatile Submission *each = self->submissions; each < self->submissions + MAX_PENDING; each++) each->label = NULL;
     /* The driver may have used the ring to set it up; those entries retire with the first submission. */
     if (self->entries) self->head.entries = *(volatile uint32_t *)self->write_pointer;
     else self->head.words = *(volatile uint64_t *)self->write_pointer >> self->pointer_shift;
