@@ -18,6 +18,7 @@ def extension(name: str, pattern: str, *flags: str, libraries: tuple[str, ...] =
         sorted(glob(f"{pattern}.c")),
         depends=glob("hcq/native/*.h") + glob("hcq/mock/shader/interpreter/*.[ch]") + glob("hcq/mock/preload/*.h"),
         extra_compile_args=[*FLAGS, *flags],
+        extra_link_args=[*FLAGS, *flags],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         libraries=["m", *libraries],
         py_limited_api=True,
@@ -36,7 +37,8 @@ class BuildWithKernels(build_ext):
 
 setup(
     ext_modules=[
-        extension("hcq.native.core", "hcq/native/*", "-fvisibility=hidden", "-fno-plt"),
+        # A launch passes through many of these files, so they are optimized together.
+        extension("hcq.native.core", "hcq/native/*", "-fvisibility=hidden", "-fno-plt", "-flto"),
         # These are plain libraries, loaded through cffi or preloaded.
         extension("hcq.mock._atomics", "hcq/mock/atomics"),
         extension("hcq.mock._doorbell", "hcq/mock/doorbell"),
