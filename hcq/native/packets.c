@@ -40,8 +40,9 @@ static inline void stream_sum(uint32_t *slot, const uint32_t *packet, const uint
 }
 
 /* Most packets differ between images only in an address. They are read from one copy, which stays in the cache.
- * As in HIP's batches, only the first header waits for the rest: the engine cannot pass that one. */
-void packets_stream(const CommandBuffer *commands, const uint32_t *image) {
+ * As in HIP's batches, only the first header waits for the rest: the engine cannot pass that one.
+ * Inlined, its loop runs out of registers and is a tenth slower. */
+__attribute__((noinline)) void packets_stream(const CommandBuffer *commands, const uint32_t *image) {
     Ring *ring = commands->ring;
     const uint64_t first = ring->head.words, mask = ring->nwords - 1, nwords = commands->cuts[commands->npieces] - commands->cuts[0];
     const uint32_t *own = image + commands->cuts[0], *common = commands->common_packets;
